@@ -1,0 +1,73 @@
+"""What a training run ran on, what changed since, and how to get it back."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._compare.diff import diff as diff
+    from ._compare.gate import check as check
+    from ._compare.lock import write_lock as write_lock
+    from ._reproduce.restore import restore as restore
+    from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
+    from ._runs import record_run as record_run
+    from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
+    from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
+    from ._sections.class_information import (
+        EnvironmentClassInformationConfig as EnvironmentClassInformationConfig,
+    )
+    from ._sections.conda import EnvironmentCondaConfig as EnvironmentCondaConfig
+    from ._sections.git import GitRepositoryConfig as GitRepositoryConfig
+    from ._sections.gpu import EnvironmentCUDAConfig as EnvironmentCUDAConfig
+    from ._sections.gpu import EnvironmentGPUConfig as EnvironmentGPUConfig
+    from ._sections.hardware import EnvironmentHardwareConfig as EnvironmentHardwareConfig
+    from ._sections.launcher import EnvironmentLauncherConfig as EnvironmentLauncherConfig
+    from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
+    from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
+    from ._sections.root import EnvironmentConfig as EnvironmentConfig
+    from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
+    from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
+    from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
+    from ._storage.load import load as load
+    from ._storage.save import save as save
+    from ._system.errors import NshenvError as NshenvError
+
+# Each name is imported on first use, so that a command pays only for what it needs.
+_MODULES = {
+    "CodeSnapshot": "_reproduce.snapshot",
+    "EnvironmentCUDAConfig": "_sections.gpu",
+    "EnvironmentClassInformationConfig": "_sections.class_information",
+    "EnvironmentCondaConfig": "_sections.conda",
+    "EnvironmentConfig": "_sections.root",
+    "EnvironmentGPUConfig": "_sections.gpu",
+    "EnvironmentHardwareConfig": "_sections.hardware",
+    "EnvironmentLSFInformationConfig": "_sections.batch",
+    "EnvironmentLauncherConfig": "_sections.launcher",
+    "EnvironmentLinuxEnvironmentConfig": "_sections.linux",
+    "EnvironmentPBSInformationConfig": "_sections.batch",
+    "EnvironmentPackageConfig": "_sections.packages",
+    "EnvironmentSLURMInformationConfig": "_sections.slurm",
+    "EnvironmentSnapshotConfig": "_sections.snapshot",
+    "EnvironmentTorchConfig": "_sections.torch",
+    "GitRepositoryConfig": "_sections.git",
+    "NshenvError": "_system.errors",
+    "check": "_compare.gate",
+    "diff": "_compare.diff",
+    "load": "_storage.load",
+    "record_run": "_runs",
+    "restore": "_reproduce.restore",
+    "save": "_storage.save",
+    "write_lock": "_compare.lock",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name == "cluster":
+            return importlib.import_module(".cluster", __name__)
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return list(_MODULES)

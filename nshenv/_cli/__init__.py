@@ -1,0 +1,41 @@
+"""The command line: arguments, rendering and exit codes."""
+
+import gc
+import logging
+import os
+import sys
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from .output import say
+
+        say(record.getMessage())
+
+
+def main() -> None:
+    # Imports are most of a command's time, and create no garbage worth looking for.
+    gc.disable()
+    from .._system.errors import describe
+    from .commands import app
+    from .output import say
+
+    logger = logging.getLogger("nshenv")
+    logger.addHandler(_StandardError())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            app(prog_name="nshenv")
+        finally:
+            sys.stdout.flush()
+            gc.freeze()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        say(describe(error))
+        sys.exit(2)

@@ -1,0 +1,83 @@
+"""The options that several commands share, and the capture that they describe."""
+
+import enum
+import math
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from .output import progress, say
+
+if TYPE_CHECKING:
+    from .._reproduce.patch import Limits
+    from .._sections.root import EnvironmentConfig
+
+
+class Format(str, enum.Enum):
+    table = "table"
+    json = "json"
+    markdown = "markdown"
+
+
+def _positive(value: float) -> float:
+    if not (math.isfinite(value) and value > 0):
+        raise BadParameter("it must be a number above 0")
+    return value
+
+
+_TERM = "A kind (packages) or a path pattern (python_packages.ipython); repeat it, or use commas."
+
+OutputFormat = Annotated[Format, Option("--format", help="How to print the result.")]
+Python = Annotated[
+    str | None, Option(metavar="PATH", help="Describe this interpreter or virtualenv; it needs no nshenv.")
+]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", callback=_positive, help="Time limit for git and the GPU probe.")
+]
+Only = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Just these. {_TERM}")]
+Ignore = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Not these. {_TERM}")]
+Include = Annotated[
+    list[str] | None,
+    Option(metavar="WHAT", help="These too, such as code or numerics, beside the default kinds."),
+]
+Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
+MaxFileSize = Annotated[
+    float, Option(metavar="MIB", callback=_positive, help="Largest untracked file in the patch, in MiB.")
+]
+MaxPatchSize = Annotated[float, Option(metavar="MIB", callback=_positive, help="Largest patch, in MiB.")]
+
+
+def limits(max_file_size: float, max_patch_size: float) -> "Limits":
+    from .._reproduce.patch import Limits
+
+    return Limits(int(max_file_size * 2**20), int(max_patch_size * 2**20))
+
+
+def _mention_other_environment() -> None:
+    """pipx and uvx run nshenv from an environment of its own, which is seldom the one meant."""
+    is_conda_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
+    active = os.environ.get("VIRTUAL_ENV") or (None if is_conda_base else os.environ.get("CONDA_PREFIX"))
+    if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
+        say(
+            f"describing {sys.prefix}, not the active environment; for that one, add --python {active}"
+        )
+
+
+def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":
+    from .._sections import interpreter, paths
+    from .._sections.root import EnvironmentConfig
+    from .._system.process import deadline_in
+
+    for path in options.get("skip", ()):
+        if not paths.beneath(EnvironmentConfig, path):
+            raise BadParameter(f"the record has no field {path!r}", param_hint="--skip")
+    if python is None:
+        _mention_other_environment()
+    else:
+        # A capture would only list a wrong path among its problems.
+        interpreter.ask(python, deadline_in(timeout))
+    with progress() as step:
+        step("Reading the environment")
+        return EnvironmentConfig.from_current_environment(python=python, timeout=timeout, **options)

@@ -1,0 +1,68 @@
+"""Tables, messages and progress. Nothing that is given here is read as markup."""
+
+import contextlib
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .._system.text import printable
+
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A table's row. A cell may be several lines."""
+
+    cells: Sequence[str | Sequence[str]]
+    style: str = ""
+
+    def texts(self, separator: str, escape: Callable[[str], str] = str) -> list[str]:
+        cells = ([cell] if isinstance(cell, str) else cell for cell in self.cells)
+        return [separator.join(escape(printable(text)) for text in cell) for cell in cells]
+
+
+def say(message: str) -> None:
+    print(f"nshenv: {printable(message)}", file=sys.stderr)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+
+
+def print_markdown(headers: Sequence[str], lines: Sequence[Line]) -> None:
+    print(f"| {' | '.join(map(markdown_text, headers))} |\n|{'---|' * len(headers)}")
+    for line in lines:
+        print(f"| {' | '.join(line.texts('; ', markdown_text))} |")
+
+
+def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=headers is not None, header_style="bold")
+    for index, _ in enumerate(lines[0].cells):
+        table.add_column(Text(printable(headers[index])) if headers else "", overflow="fold")
+    for line in lines:
+        table.add_row(*map(Text, line.texts("\n")), style=line.style or None)
+    # In a file or a pipe, a folded path could not be searched for.
+    console = Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(row.rstrip() for row in captured.get().splitlines()))
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A status line on a terminal. Elsewhere, nothing."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("") as status:
+        yield lambda step: status.update(Text(printable(step)))

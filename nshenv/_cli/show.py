@@ -1,0 +1,160 @@
+"""A record on one screen."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from .._sections import paths
+from .._sections.base import Section
+from .._sections.fingerprint import unknown_test
+from .._sections.git import GitRepositoryConfig
+from .._sections.gpu import EnvironmentCUDAConfig
+from .._sections.hardware import EnvironmentHardwareConfig
+from .._sections.linux import EnvironmentLinuxEnvironmentConfig
+from .._sections.root import EnvironmentConfig, version_number
+from .._system.text import listing
+from ..cluster._job import describe_job
+from .output import Line
+
+_S = TypeVar("_S", bound=Section)
+_MAX_PROBLEMS = 6
+
+
+def _or_empty(section: _S | None, cls: type[_S]) -> _S:
+    return cls.empty() if section is None else section
+
+
+def _size(count: int | None) -> str | None:
+    if count is None:
+        return None
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
+
+
+def _parts(*parts: tuple[str, Any]) -> str:
+    """Each template filled with its value, where there is one."""
+    return ", ".join(template.format(value) for template, value in parts if value not in (None, "", False))
+
+
+def _code(record: EnvironmentConfig) -> str:
+    git = _or_empty(record.git, GitRepositoryConfig)
+    if not git.is_git_repo:
+        return "not in a git repository" if git.is_git_repo is False else ""
+    commit = git.commit_hash[:12] if git.commit_hash else "no commit"
+    counts = _parts(
+        ("{} changed", len(git.changed_files or ())), ("{} untracked", len(git.untracked_files or ()))
+    )
+    state = {True: f"dirty ({counts})" if counts else "dirty", False: "clean", None: "state unknown"}[
+        git.is_dirty
+    ]
+    place = f"{commit} on {git.branch}" if git.branch else f"{commit}, detached"
+    return _parts(("{}", place), ("{}", state), ("not pushed", git.is_pushed is False))
+
+
+def _torch(record: EnvironmentConfig, cuda: EnvironmentCUDAConfig) -> str:
+    package = (record.python_packages or {}).get("torch")
+    version = (record.torch is not None and record.torch.version) or (package is not None and package.version)
+    if not version:
+        return "" if unknown_test(record)("torch.version") else "not installed"
+    return _parts(
+        ("{}", version),
+        ("CUDA {}", cuda.version),
+        ("HIP {}", cuda.hip_version),
+        ("cuDNN {}", cuda.cudnn_version),
+        ("NCCL {}", cuda.nccl_version),
+    )
+
+
+def _gpus(hardware: EnvironmentHardwareConfig, cuda: EnvironmentCUDAConfig) -> str:
+    models = Counter(_parts(("{}", gpu.name), ("{}", _size(gpu.total_memory))) for gpu in hardware.gpus or ())
+    listed = "; ".join(f"{count} x {model}" for model, count in models.items())
+    return _parts(
+        ("{}", listed or ("none" if hardware.gpu_count == 0 else None)),
+        ("driver {}", cuda.driver_version),
+        ("but torch cannot use them", bool(listed) and cuda.is_available is False),
+    )
+
+
+def _packages(record: EnvironmentConfig) -> str:
+    packages = record.python_packages or {}
+    return _parts(
+        ("{} installed", len(packages)),
+        ("editable: {}", listing((name for name, package in packages.items() if package.editable), 3)),
+        ("shadowed: {}", listing((name for name, package in packages.items() if package.shadowed), 3)),
+        ("conda environment {}", record.conda is not None and record.conda.name),
+    )
+
+
+def _share(mine: object, total: object) -> str | None:
+    return f"{mine} of {total}" if mine and total else str(mine or total or "")
+
+
+def summary(record: EnvironmentConfig) -> list[Line]:
+    hardware = _or_empty(record.hardware, EnvironmentHardwareConfig)
+    linux = _or_empty(record.linux, EnvironmentLinuxEnvironmentConfig)
+    cuda = _or_empty(hardware.cuda, EnvironmentCUDAConfig)
+    job = next((job for job in (record.slurm, record.lsf, record.pbs) if job is not None), None)
+    launcher, container = record.launcher, linux.container
+    is_limited = (hardware.ram_limit or 0) < (hardware.ram_total or 1 << 70)
+    leading = {
+        "Code": _code(record),
+        "Python": _parts(
+            ("{}", version_number(record.python_version or "")),
+            ("{}", record.python_implementation),
+            ("{}", record.python_executable),
+        ),
+        "torch": _torch(record, cuda),
+        "GPUs": _gpus(hardware, cuda),
+        "CPUs": _parts(
+            ("{}", _share(hardware.cpu_count_available, hardware.cpu_count_logical)),
+            ("quota {:g}", hardware.cpu_quota),
+            ("{}", hardware.cpu_model),
+        ),
+        "Memory": _parts(
+            ("{}", _share(is_limited and _size(hardware.ram_limit), _size(hardware.ram_total))),
+            ("{} free on the host", _size(hardware.ram_available)),
+        ),
+    }
+    further = {
+        "Job": job is not None and describe_job(job),
+        "Launcher": launcher is not None
+        and _parts(
+            ("{}", launcher.name), ("rank {}", str(launcher.rank)), ("world size {}", launcher.world_size)
+        ),
+        "Host": _parts(
+            ("{}", linux.hostname),
+            ("{}", linux.distribution or linux.system),
+            ("{}", linux.machine),
+            ("{}", linux.libc),
+            ("in {}", container is not None and container.kind),
+        ),
+        "Disk": _parts(("{} free", _size(hardware.disk_free)), ("at {}", hardware.disk_path)),
+        "Packages": _packages(record),
+        "Remote": record.git is not None and record.git.remote_url,
+        "Snapshot": record.snapshot is not None and record.snapshot.snapshot_dir,
+        "Model": record.model is not None and record.model.full_name,
+        "Seed": record.seed is not None and str(record.seed),
+        "Captured": record.captured_at and f"{record.captured_at:%Y-%m-%d %H:%M:%S %Z}",
+    }
+    lines = [Line([name, text or "unknown"]) for name, text in leading.items()]
+    lines += [Line([name, str(text)]) for name, text in further.items() if text]
+    return [*lines, *_problems(record)]
+
+
+def _problems(record: EnvironmentConfig) -> Iterator[Line]:
+    fields: dict[str | None, list[str]] = {}
+    for problem in record.problems or ():
+        fields.setdefault(problem.message, []).append(str(problem.field))
+    for message, names in list(fields.items())[:_MAX_PROBLEMS]:
+        yield Line(["Problem", f"{listing(names, 2)}: {message}"], "yellow")
+    if len(fields) > _MAX_PROBLEMS:
+        yield Line(["Problem", f"and {len(fields) - _MAX_PROBLEMS} more; see --all"], "yellow")
+
+
+def everything(record: EnvironmentConfig) -> list[Line]:
+    return [
+        Line([path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
+        for path, _, (value,) in paths.leaves([record], differing=False)
+        if value is not None
+    ]

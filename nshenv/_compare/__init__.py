@@ -1,0 +1,1 @@
+"""What differs between records, and whether an environment is the one expected."""

@@ -1,0 +1,96 @@
+"""Comparing two or more records."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from .._sections import paths
+from .._sections.fingerprint import VERSION_SUFFIXES, failed_paths, unknown_test
+from .._sections.markers import Kind
+from .._sections.root import EnvironmentConfig
+from .._sections.selection import Selection, Terms
+from .._system.errors import NshenvError
+from . import sources
+from .changes import Change, Diff, in_order, is_package_version, release_only
+from .sources import Named, Source
+
+
+def selected_beneath(path: str, selection: Selection) -> dict[str, Kind]:
+    """The significant paths at or under `path` that the selection may hold. A `*` stands for any key."""
+    candidates = paths.beneath(EnvironmentConfig, path)
+    is_within = paths.matcher((path,))
+    for term in selection.only:
+        if is_within(term):
+            candidates |= paths.beneath(EnvironmentConfig, term)
+    return {
+        path: kind for path, kind in candidates.items() if kind.is_significant and selection.holds(path, kind)
+    }
+
+
+def _changes(records: Sequence[EnvironmentConfig], selection: Selection) -> Iterator[Change]:
+    tests = [unknown_test(record) for record in records]
+    is_cut = [VERSION_SUFFIXES in (record.not_recorded or ()) for record in records]
+    for path, kind, values in paths.leaves(records, differing=True):
+        if not selection.holds(path, kind):
+            continue
+        verdicts = {test: test(path) for test in set(tests)}
+        known = [index for index, test in enumerate(tests) if not verdicts[test]]
+        compared = {repr(values[index]) for index in known}
+        if any(is_cut) and path.startswith("python_packages.") and is_package_version(path):
+            whole = {values[index] for index in known if not is_cut[index]}
+            compared = whole if len(whole) > 1 else {repr(release_only(values[index])) for index in known}
+        if len(compared) > 1:
+            unknown = tuple(index for index, test in enumerate(tests) if verdicts[test])
+            yield Change(
+                path, kind, [None if verdicts[t] else v for t, v in zip(tests, values, strict=True)], unknown
+            )
+
+
+def _without_echoes(changes: list[Change]) -> list[Change]:
+    """When a package comes, goes or changes its version, the rest of its metadata says nothing new."""
+    packages = [change.path.removesuffix(".version") for change in changes if is_package_version(change.path)]
+    is_echo = paths.matcher(tuple(packages))
+    return [change for change in changes if change.kind.is_significant or not is_echo(change.path)]
+
+
+def compare(
+    records: Sequence[EnvironmentConfig],
+    labels: list[str],
+    selection: Selection = Selection(),
+    *,
+    volatile: bool = False,
+    noun: str = "records",
+) -> Diff:
+    if volatile or Kind.VOLATILE.value in selection.only:
+        changes = list(_changes(records, selection))
+    else:
+        steady = Selection(selection.only, (*selection.ignore, Kind.VOLATILE.value))
+        changes = _without_echoes(list(_changes(records, steady)))
+    not_compared = [
+        f"{path} ({label})"
+        for record, label in zip(records, labels, strict=True)
+        for path in failed_paths(record)
+        if selected_beneath(path, selection)
+    ]
+    return Diff(labels, in_order(changes), not_compared, noun)
+
+
+def diff_named(
+    named: Sequence[Named], selection: Selection, volatile: bool, here: Callable[[], EnvironmentConfig]
+) -> Diff:
+    if not named:
+        raise NshenvError("diff needs at least one record")
+    records, labels = [item.record for item in named], sources.labels(named)
+    if len(records) == 1:
+        records, labels = [*records, here()], [*labels, "here"]
+    noun = "nodes" if sources.are_nodes(named) else "records"
+    return compare(records, labels, selection, volatile=volatile, noun=noun)
+
+
+def diff(*records: Source, only: Terms = (), ignore: Terms = (), volatile: bool = False) -> Diff:
+    """What differs between records, files of records, or folders of them. One alone is held against here.
+
+    `only` and `ignore` take kinds (`"packages"`) and path patterns (`"python_packages.nvidia-*"`).
+    The result is false when nothing significant differs.
+    """
+    selection = Selection.parse(EnvironmentConfig, only, ignore)
+    named = sources.gather_sources(records, lambda _: None)
+    return diff_named(named, selection, volatile, EnvironmentConfig.from_current_environment)

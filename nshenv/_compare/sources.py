@@ -1,0 +1,86 @@
+"""Turning the arguments of a diff (records, files, folders) into named records."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._sections.root import EnvironmentConfig
+from .._storage import foreign
+from .._storage.documents import NoRecordError, is_sharded_checkpoint
+from .._storage.load import Loader
+from .._system.errors import NshenvError
+from .._system.files import PathLike
+from .._system.text import natural_key
+
+Source = EnvironmentConfig | PathLike
+REFUSED_SUFFIX = ".refused"
+"""Of the file that lies beside the record of an attempt which was not allowed to run."""
+
+_log = logging.getLogger("nshenv")
+
+
+@dataclass(frozen=True)
+class Named:
+    record: EnvironmentConfig
+    file: Path | None = None
+
+    @property
+    def node(self) -> str | None:
+        slurm, linux = self.record.slurm, self.record.linux
+        return (None if slurm is None else slurm.hostname) or (None if linux is None else linux.hostname)
+
+
+def _in_folder(folder: Path, loader: Loader, on_progress: Callable[[str], None]) -> Iterator[Named]:
+    files = sorted(folder.glob("*.json"), key=lambda file: natural_key(file.stem))
+    found = False
+    for number, file in enumerate(files, 1):
+        on_progress(f"Reading record {number} of {len(files)}")
+        try:
+            yield Named(loader.load(file, EnvironmentConfig), file)
+            found = True
+        except NoRecordError as error:
+            _log.info("skipped %s", error)
+    if not found:
+        raise NshenvError(f"{folder}: the folder holds no record (*.json)")
+
+
+def gather_sources(sources: Sequence[Source], on_progress: Callable[[str], None]) -> list[Named]:
+    named, loader = [], Loader()
+    for source in sources:
+        if isinstance(source, EnvironmentConfig):
+            named.append(Named(foreign.upgraded(source)))
+        elif not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
+            raise NshenvError(
+                f"diff takes records and paths, not a {type(source).__name__}; unpack a list with *"
+            )
+        elif Path(source).is_dir() and not is_sharded_checkpoint(Path(source)):
+            named += _in_folder(Path(source), loader, on_progress)
+        else:
+            on_progress(f"Reading {source}")
+            named.append(Named(loader.load(source, EnvironmentConfig), Path(source)))
+    return named
+
+
+def _all_differ(values: Sequence[object]) -> bool:
+    return None not in values and len(set(values)) == len(values)
+
+
+def are_nodes(named: Sequence[Named]) -> bool:
+    return _all_differ([item.node for item in named])
+
+
+def labels(named: Sequence[Named]) -> list[str]:
+    """A file goes by its name, and a record in memory by its node; among many, a file by both."""
+    by_node = are_nodes(named)
+    by_stem = _all_differ([item.file.stem for item in named if item.file])
+    result = []
+    for number, item in enumerate(named, 1):
+        if item.file is None:
+            result.append(str(item.node) if by_node else f"record {number}")
+            continue
+        label = item.file.stem if by_stem else str(item.file)
+        if by_node and len(named) > 2 and str(item.node) not in label:
+            label += f" ({item.node})"
+        result.append(label + (" (refused)" if item.file.with_suffix(REFUSED_SUFFIX).exists() else ""))
+    return result

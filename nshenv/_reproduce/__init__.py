@@ -1,0 +1,1 @@
+"""Getting a run back: its code, its packages, or both."""

@@ -1,0 +1,199 @@
+"""A record's packages as a list that installs."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from .._sections.distributions import local_path
+from .._sections.fingerprint import UNLISTED_PACKAGES, VERSION_SUFFIXES, failed_paths
+from .._sections.packages import EnvironmentPackageConfig
+from .._sections.root import EnvironmentConfig, version_number
+from .._system.code_rule import EXPORT_HEADER
+from .._system.errors import NshenvError
+from .._system.redaction import MASK
+from .._system.text import printable
+from .untrusted import checked
+
+_TORCH_INDEX = "https://download.pytorch.org/whl"
+_TORCH_BUILD = re.compile(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$")
+
+
+@dataclass(frozen=True)
+class Requirement:
+    name: str
+    line: str | None
+    """None if the record gives nothing to install it from."""
+    index: str | None = None
+    """An index that it needs."""
+    note: str | None = None
+    """Why it may not install, or not as it was."""
+
+
+@dataclass
+class Export:
+    text: str
+    notes: list[str] = field(default_factory=list)
+
+
+def _vcs_line(name: str, url: str, commit: str, subdirectory: str | None) -> str:
+    system = "" if re.match(r"(hg|svn|bzr)\+", url) else "git+"
+    within = f"#subdirectory={quote(subdirectory)}" if subdirectory else ""
+    return f"{name} @ {system}{url}@{commit}{within}"
+
+
+def _as_url(remote: str) -> str:
+    """pip takes neither a bare path nor `user@host:path`."""
+    if "://" in remote:
+        return remote
+    return (
+        Path(remote).as_uri()
+        if Path(remote).is_absolute()
+        else "ssh://" + re.sub(":/?", "/", remote, count=1)
+    )
+
+
+def folder_within(package: EnvironmentPackageConfig, root: Path | None, name: str) -> str | None:
+    """The project's folder within a checkout, for a package that was installed from there."""
+    folder = None if package.commit else local_path(package.url)
+    if folder is None or root is None:
+        return None
+    folder /= package.subdirectory or ""
+    # The URL may reach the checkout through a link.
+    for spelling in (folder, folder.resolve()):
+        if spelling.is_relative_to(root):
+            return checked(
+                spelling.relative_to(root).as_posix(), "subdirectory", f"python_packages.{name}.url"
+            )
+    return None
+
+
+def _from_checkout(name: str, package: EnvironmentPackageConfig) -> Requirement | None:
+    git, path = package.git, f"python_packages.{name}.git"
+    if git is None or not git.commit_hash or (within := folder_within(package, git.root, name)) is None:
+        return None
+    notes = ["its uncommitted changes are not included"] if git.changes_sha256 else []
+    if git.remote_url and git.is_pushed:
+        source = checked(git.remote_url, "remote", f"{path}.remote_url")
+    else:
+        source = checked(git.root, "remote", f"{path}.root")
+        notes.append(f"its commit was not pushed, so it installs only from {source}")
+    url, commit = (
+        checked(_as_url(source), "url", path),
+        checked(git.commit_hash, "commit", f"{path}.commit_hash"),
+    )
+    line = _vcs_line(name, url, commit, None if within == "." else within)
+    return Requirement(name, line, note="; ".join(notes) or None)
+
+
+def _from_url(name: str, package: EnvironmentPackageConfig) -> Requirement:
+    path = f"python_packages.{name}"
+    url = checked(package.url, "url", f"{path}.url")
+    within = package.subdirectory and checked(package.subdirectory, "subdirectory", f"{path}.subdirectory")
+    if from_checkout := _from_checkout(name, package):
+        return from_checkout
+    if MASK in url:
+        return Requirement(name, None, note=f"its URL needs a credential that was not recorded: {url}")
+    if (local := local_path(url)) and not local.exists():
+        return Requirement(name, None, note=f"it was installed from {local}, which does not exist here")
+    note = f"it installs only from {local}" if local else None
+    if package.commit:
+        commit = checked(package.commit, "revision", f"{path}.commit")
+        return Requirement(name, _vcs_line(name, url, commit, within), note=note)
+    return Requirement(
+        name, f"{name} @ {url}" + (f"#subdirectory={quote(within)}" if within else ""), note=note
+    )
+
+
+def requirement_of(name: str, package: EnvironmentPackageConfig) -> Requirement:
+    from packaging.version import Version
+
+    path = f"python_packages.{name}"
+    checked(name, "name", path)
+    checked(package.name or name, "name", f"{path}.name")
+    version = package.version and checked(package.version, "version", f"{path}.version")
+    if package.url:
+        return _from_url(name, package)
+    try:
+        parsed = Version(version or "")
+    except ValueError:
+        return Requirement(name, None, note=f"no installer accepts its version, {version}")
+    line = f"{name}=={version}"
+    if parsed.local and (build := _TORCH_BUILD.search(line)):
+        return Requirement(
+            name, line, f"{_TORCH_INDEX}/{'nightly/' if parsed.is_devrelease else ''}{build[1]}"
+        )
+    note = "it is a local build, which no public index has" if parsed.local else None
+    return Requirement(name, line, note=note)
+
+
+def requirements_of(record: EnvironmentConfig) -> list[Requirement]:
+    if record.python_packages is None:
+        raise NshenvError("the record holds no list of packages")
+    return [requirement_of(name, package) for name, package in sorted(record.python_packages.items())]
+
+
+def notes_of(record: EnvironmentConfig, requirements: list[Requirement]) -> list[str]:
+    notes = [f"{item.name}: {item.note}" for item in requirements if item.note]
+    notes += (
+        f"{path} could not be read" for path in failed_paths(record) if path.startswith("python_packages")
+    )
+    if VERSION_SUFFIXES in (record.not_recorded or ()):
+        notes.append("the record's versions were cut to X.Y.Z, so builds and pre-releases are lost")
+    if UNLISTED_PACKAGES in (record.not_recorded or ()):
+        notes.append("the record lists only some of its packages")
+    return [printable(note) for note in notes]
+
+
+def _pip_lines(requirements: list[Requirement]) -> list[str]:
+    indexes = sorted({item.index for item in requirements if item.index})
+    return [*(f"--extra-index-url {index}" for index in indexes), *(r.line for r in requirements if r.line)]
+
+
+def _file(header: str, notes: list[str], lines: list[str]) -> Export:
+    # A backslash would join the next line to the comment.
+    comments = [f"# {note}".rstrip("\\") for note in notes]
+    return Export("\n".join([f"{EXPORT_HEADER}. {header}", *comments, *lines, ""]), notes)
+
+
+def as_requirements(record: EnvironmentConfig) -> Export:
+    requirements = requirements_of(record)
+    notes = notes_of(record, requirements)
+    if record.conda is not None:
+        notes.append("this is a conda environment, some of whose packages no index has; see --format conda")
+    return _file("Install with: pip install --no-deps -r FILE", notes, _pip_lines(requirements))
+
+
+def _channel(url: str) -> str:
+    return re.sub(r"/(noarch|(linux|osx|win)-\w+)/?$", "", checked(url, "channel", "a conda channel"))
+
+
+def as_conda(record: EnvironmentConfig) -> Export:
+    conda, installed = record.conda, record.python_packages or {}
+    packages = {} if conda is None else conda.packages or {}
+    by_pip = [
+        item for item in requirements_of(record) if not packages or installed[item.name].installer != "conda"
+    ]
+    specs = [
+        "=".join(
+            checked(value, what, f"conda.packages.{name}")
+            for value, what in ((name, "name"), (package.version, "version"), (package.build, "name"))
+            if value
+        )
+        for name, package in sorted(packages.items())
+    ]
+    if not packages:
+        version = checked(version_number(record.python_version or "3"), "version", "python_version")
+        specs = [f"python={version}"]
+    specs += ["pip"] if by_pip and "pip" not in packages else []
+    channels = dict.fromkeys(_channel(package.channel) for package in packages.values() if package.channel)
+    notes = notes_of(record, by_pip) + [
+        f"the channel {url} needs its token" for url in channels if MASK in url
+    ]
+    # JSON strings are valid YAML, whatever they hold.
+    lines = [f"name: {json.dumps(Path((conda is not None and conda.name) or 'restored').name)}", "channels:"]
+    lines += (f"  - {json.dumps(channel)}" for channel in channels or ["conda-forge"])
+    lines += ["dependencies:", *(f"  - {json.dumps(spec)}" for spec in specs)]
+    lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in _pip_lines(by_pip))] if by_pip else []
+    return _file("Install with: conda env create -p PREFIX -f FILE", notes, lines)

@@ -1,0 +1,127 @@
+"""Rebuilding a recorded checkout: its commit, its submodules and its patch."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._sections.git import GitRepositoryConfig
+from .._system import git, git_output, worktree
+from .._system.code_rule import CodeRule
+from .._system.errors import NshenvError
+from .._system.process import deadline_in
+from .._system.redaction import redact
+from .patch import Patch
+from .untrusted import checked
+
+_TIME_FOR_A_COMMAND = 3600
+_ENV = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
+
+
+@dataclass(frozen=True)
+class Code:
+    """A recorded checkout, with every value checked."""
+
+    commit: str | None
+    sources: list[str]
+    """Where to fetch from, in order."""
+    remote: str | None
+    submodules: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, section: GitRepositoryConfig, path: str, override: str | None = None) -> "Code":
+        commit = section.commit_hash and checked(section.commit_hash, "commit", f"{path}.commit_hash")
+        submodules = {
+            checked(name, "subdirectory", f"{path}.submodules"): checked(at, "commit", f"{path}.submodules")
+            for name, at in sorted((section.submodules or {}).items())
+        }
+        if override:
+            source = os.path.abspath(override) if os.path.exists(override) else override
+            return cls(commit, [source], redact(source), submodules)
+        remote = section.remote_url and checked(section.remote_url, "remote", f"{path}.remote_url")
+        root = section.root and checked(section.root, "remote", f"{path}.root")
+        sources = [root] if root and os.path.lexists(os.path.join(root, ".git")) else []
+        return cls(commit, sources + ([remote] if remote else []), remote, submodules)
+
+
+def _git(folder: Path, *arguments: str, stdin: bytes | None = None) -> bytes:
+    return git.run(folder, *arguments, deadline=deadline_in(_TIME_FOR_A_COMMAND), env=_ENV, stdin=stdin)
+
+
+def _fetch(folder: Path, source: str, commit: str) -> None:
+    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    # Some servers give out only the commits that a branch or a tag names.
+    for wanted in ([f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]):
+        options = ("--quiet", "--update-shallow", "--no-recurse-submodules", *wanted[:-1], "--")
+        child = git.start(
+            folder, "fetch", *options, source, wanted[-1], deadline=deadline, env=_ENV, may_prompt=True
+        )
+        result = child.finish(deadline)
+        if not git.start(folder, "cat-file", "-e", commit, deadline=deadline).finish(deadline).code:
+            return
+    raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
+
+
+def _check_out(folder: Path, code: Code, on_progress: Callable[[str], None]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
+    if code.remote:
+        _git(folder, "remote", "add", "--", "origin", code.remote)
+    if code.commit is None:
+        return
+    failures = []
+    for source in code.sources:
+        on_progress(f"Fetching {code.commit[:12]} from {redact(source)}")
+        try:
+            _fetch(folder, source, code.commit)
+        except NshenvError as error:
+            failures.append(f"{redact(source)}: {error}")
+        else:
+            _git(folder, "checkout", "--quiet", "--detach", "--no-recurse-submodules", code.commit)
+            return
+    raise NshenvError(
+        f"cannot fetch commit {code.commit} for {folder.name} "
+        f"({'; '.join(failures) or 'the checkout is gone, and there is no remote'}). "
+        "Push it from a clone that has it, or name that clone with --repo"
+    )
+
+
+def _submodule_url(parent: Path, path: str) -> str | None:
+    """As git resolves it from .gitmodules; None for a submodule that the commit does not know."""
+    try:
+        _git(parent, "submodule", "--quiet", "init", "--", path)
+        names = git_output.parse_settings(_git(parent, *git_output.SUBMODULE_PATHS))
+        key = next(key for key, value in names.items() if value == path).removesuffix(".path")
+        return os.fsdecode(_git(parent, "config", "--get", f"{key}.url")).strip()
+    except (NshenvError, StopIteration):
+        return None
+
+
+def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> None:
+    _check_out(folder, code, on_progress)
+    for path, commit in code.submodules.items():
+        if os.path.realpath(folder / path) != os.path.join(os.path.realpath(folder), *path.split("/")):
+            raise NshenvError(f"refusing the record: its submodule {path} lies behind a link")
+        above = max((other for other in code.submodules if path.startswith(f"{other}/")), key=len, default="")
+        parent, inner = folder / above, path[len(above) :].lstrip("/")
+        url = _submodule_url(parent, inner)
+        copies = (os.path.join(source, path) for source in code.sources)
+        sources = [copy for copy in copies if os.path.lexists(os.path.join(copy, ".git"))]
+        _check_out(folder / path, Code(commit, sources + ([url] if url else []), url), on_progress)
+        _git(parent, "update-index", "--add", "--replace", "--cacheinfo", git_output.GITLINK, commit, inner)
+
+
+def apply(folder: Path, code: Code, patch: Patch) -> None:
+    """Apply a patch, and see that the result is the code that the record's digest names."""
+    if patch.body:
+        _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=patch.body)
+    # Every untracked file here came from the patch, and is code whatever its name.
+    for repository in (".", *code.submodules):
+        _git(folder / repository, "add", "--intent-to-add", "--force", "--", ".")
+    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    changes = worktree.read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
+    if worktree.digest_of(worktree.states_of(changes) | patch.left_out) != patch.changes_sha256:
+        raise NshenvError(
+            "the patch does not give the code that the record describes, so it was altered; "
+            "give the original with --patch, or restore the commit alone with --no-patch"
+        )

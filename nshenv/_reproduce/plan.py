@@ -1,0 +1,164 @@
+"""What a restore will do. Making the plan checks the whole record and changes nothing."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._sections.fingerprint import unknown_test
+from .._sections.git import GitRepositoryConfig
+from .._sections.root import EnvironmentConfig, version_number
+from .._storage.load import load
+from .._system import frozen
+from .._system.errors import NshenvError
+from .._system.files import PathLike, require_empty_folder
+from .._system.redaction import redact
+from .._system.text import listing, printable
+from . import export, installer
+from .export import Requirement
+from .fetch import Code
+from .installer import Python
+from .patch import Patch, beside, is_patch_for, too_large_note
+from .untrusted import checked
+
+
+@dataclass
+class Plan:
+    record: EnvironmentConfig
+    dest: Path
+    code: Code
+    patch: Patch | None
+    code_only: bool
+    python: Python | None = None
+    installer: list[str] = field(default_factory=list)
+    requirements: list[Requirement] = field(default_factory=list)
+    projects: dict[str, tuple[Path, bool]] = field(default_factory=dict)
+    """The packages that come from restored code: the folder of each, and whether it is editable."""
+    dependencies: dict[Path, Code] = field(default_factory=dict)
+    """The checkouts of editable installs from other repositories, by where they will lie."""
+    conda_file: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What is known beforehand not to come back."""
+
+    def _steps(self) -> Iterator[str]:
+        for folder, code in {self.dest / "code": self.code, **self.dependencies}.items():
+            sources = " or ".join(map(redact, code.sources)) or "nowhere (no checkout and no remote is known)"
+            yield (
+                f"Fetch commit {code.commit[:12]} from {sources} into {folder}"
+                if code.commit
+                else f"Create {folder}"
+            )
+        if self.code.submodules:
+            yield f"Fetch the submodules {listing(self.code.submodules)}"
+        if self.patch:
+            yield f"Apply the uncommitted changes ({len(self.patch.body):,} bytes)"
+        if self.conda_file:
+            yield f"Write {self.dest / 'environment.yml'} for conda"
+        if self.python:
+            tool = "uv" if self.installer[1:] == ["pip"] else "pip"
+            yield f"Build {self.dest / 'venv'} on Python {self.python.version} ({self.python.executable})"
+            if pinned := [item.name for item in self.requirements if " @ " not in str(item.line)]:
+                yield f"Install with {tool}, at the recorded versions: {listing(pinned, 8)}"
+            yield from (f"Install {item.line}" for item in self.requirements if " @ " in str(item.line))
+            yield from (f"Install {name} from {folder}" for name, (folder, _) in self.projects.items())
+
+    def steps(self) -> list[str]:
+        return list(map(printable, self._steps()))
+
+
+def _find_patch(path: Path, record: EnvironmentConfig, digest: str, given: PathLike | None) -> Patch:
+    """A checkpoint has no patch beside it, so the run's directory is searched too."""
+    folders = [folder for folder in (*path.absolute().parents[:4], record.base_dir) if folder]
+    others = [file for folder in folders if os.path.isdir(folder) for file in sorted(folder.glob("*.patch"))]
+    if record.snapshot is not None and record.snapshot.snapshot_dir:
+        others.append(record.snapshot.snapshot_dir / frozen.PATCH)
+    found = (file for file in (beside(path), *others) if os.path.isfile(file) and is_patch_for(file, digest))
+    file = Path(given) if given else next(found, beside(path))
+    if not file.is_file():
+        raise NshenvError(
+            f"the run had uncommitted changes, but their patch {file} is missing; "
+            "give it with --patch, or restore the commit alone with --no-patch"
+        )
+    if (patch := Patch.read(file)).changes_sha256 != digest:
+        raise NshenvError(
+            f"{file} is the patch of another record; give the right one with --patch, or use --no-patch"
+        )
+    return patch
+
+
+def _plan_packages(plan: Plan, section: GitRepositoryConfig, python: PathLike | None) -> None:
+    record = plan.record
+    for requirement in export.requirements_of(record):
+        name, package = requirement.name, (record.python_packages or {})[requirement.name]
+        within = export.folder_within(package, section.root, name)
+        # A repository may lie within another, and be no submodule of it.
+        own = {section.root, *(section.root / path for path in plan.code.submodules if section.root)}
+        other = package.git if package.git is not None and package.git.root not in own else None
+        if (
+            other is not None
+            and other.commit_hash
+            and (inner := export.folder_within(package, other.root, name))
+        ):
+            code = Code.of(other, f"python_packages.{name}.git")
+            same = (folder for folder, known in plan.dependencies.items() if known == code)
+            plan.dependencies[folder := next(same, plan.dest / "editable" / name)] = code
+            plan.projects[name] = folder / inner, True
+            if other.changes_sha256:
+                plan.notes.append(
+                    f"{name} had uncommitted changes in its own repository, which are in no patch"
+                )
+        elif within and not re.search(r"\.(whl|zip|tar\.\w+)$", within):
+            plan.projects[name] = plan.dest / "code" / within, bool(package.editable)
+        else:
+            plan.requirements.append(requirement)
+    plan.notes += export.notes_of(record, [item for item in plan.requirements if not item.line])
+    plan.requirements = [item for item in plan.requirements if item.line]
+    if not (python or record.python_version):
+        raise NshenvError("the record names no Python version; name an interpreter with --python")
+    version = checked(version_number(record.python_version or "3"), "version", "python_version")
+    plan.python = Python.at(os.fspath(python)) if python else installer.find_python(version)
+    plan.installer = installer.find_installer(plan.python)
+    if plan.python.version != version:
+        plan.notes.append(f"The run had Python {version}, not {plan.python.version}; --python names another")
+
+
+def make_plan(
+    path: PathLike,
+    dest: PathLike,
+    *,
+    repo: PathLike | None,
+    python: PathLike | None,
+    patch: PathLike | bool,
+    code_only: bool,
+) -> Plan:
+    record, folder = load(path), Path(os.path.abspath(dest))
+    section = record.git
+    if section is None or not (section.commit_hash or section.changes_sha256):
+        raise NshenvError(
+            f"{path} names no commit, so there is no code to restore; `nshenv export` gives its packages"
+        )
+    plan = Plan(record, folder, Code.of(section, "git", os.fspath(repo) if repo else None), None, code_only)
+    if record.python_packages:
+        export.requirements_of(record)  # An unsafe record is refused as a whole.
+    require_empty_folder(folder)
+    if section.changes_sha256 and patch is not False:
+        digest = checked(section.changes_sha256, "commit", "git.changes_sha256")
+        plan.patch = _find_patch(Path(path), record, digest, None if patch is True else patch)
+        plan.notes += filter(None, [too_large_note(plan.patch)])
+    if has_unknown_changes(record):
+        plan.notes.append(
+            "The run's checkout may have had uncommitted changes, which the record does not hold"
+        )
+    if record.conda is not None and not code_only:
+        conda = export.as_conda(record)
+        plan.conda_file = conda.text
+        plan.notes += conda.notes
+    elif not code_only:
+        _plan_packages(plan, section, python)
+    return plan
+
+
+def has_unknown_changes(record: EnvironmentConfig) -> bool:
+    is_clean = record.git is not None and record.git.is_dirty is False
+    return not is_clean and unknown_test(record)("git.changes_sha256")

@@ -1,0 +1,76 @@
+"""The patch that goes with a record which was just captured."""
+
+import logging
+import os
+from pathlib import Path
+
+from .._sections.checkout import source_files
+from .._sections.root import RUN_DIRECTORIES, EnvironmentConfig
+from .._storage.save import save
+from .._system import frozen, worktree
+from .._system.code_rule import CodeRule
+from .._system.errors import NshenvError, describe
+from .._system.files import AlreadyExistsError, write_atomically
+from .._system.process import deadline_in
+from .._system.text import printable
+from .patch import Limits, Patch, beside, too_large_note, untracked_notes
+from .patch_builder import build
+
+_log = logging.getLogger("nshenv")
+
+
+def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Patch | None:
+    outputs = filter(None, (getattr(record, name) for name in RUN_DIRECTORIES))
+    rule = CodeRule(
+        root, outputs, source_files(None if record.model is None else record.model.source_file_path)
+    )
+    deadline = deadline_in(60)
+    tree = worktree.read_worktree(root, deadline)
+    changes = worktree.read_changes(tree, rule, deadline)
+    for note in untracked_notes(tree.untracked, changes.__contains__):
+        _log.info("%s", note)
+    return build(root, tree, changes, limits, deadline) if changes else None
+
+
+def patch_for(record: EnvironmentConfig, limits: Limits) -> Patch | None:
+    """The patch of a record that was just captured; None if its code is all committed."""
+    section = record.git
+    if section is None or section.root is None or not section.is_dirty:
+        return None
+    snapshot = None if record.snapshot is None else record.snapshot.snapshot_dir
+    if (
+        snapshot
+        and frozen.is_snapshot(snapshot)
+        and section.root.is_relative_to(frozen.read_manifest(snapshot).source)
+    ):
+        patch = Patch.read(snapshot / frozen.PATCH) if (snapshot / frozen.PATCH).exists() else None
+    else:
+        patch = _from_checkout(record, section.root, limits)
+    if (patch and patch.changes_sha256) != section.changes_sha256:
+        raise NshenvError("the code is no longer what the record describes")
+    if patch and (note := too_large_note(patch)):
+        _log.warning("%s", note)
+    return patch
+
+
+def patch_or_warning(record: EnvironmentConfig, limits: Limits) -> bytes | None:
+    """A record without its patch is better than no record."""
+    try:
+        patch = patch_for(record, limits)
+    except (NshenvError, OSError) as error:
+        _log.warning("The uncommitted changes were not saved as a patch: %s", printable(describe(error)))
+        return None
+    return patch.to_bytes() if patch else None
+
+
+def save_with_patch(record: EnvironmentConfig, path: Path, limits: Limits | None, overwrite: bool) -> None:
+    """Write a record and, unless `limits` is None, its patch beside it."""
+    if path.suffix == ".patch":
+        raise NshenvError(f"{path} is the name of a record's patch; end the record's own name with .json")
+    patch = patch_or_warning(record, limits) if limits else None
+    if patch and not overwrite and os.path.lexists(beside(path)):
+        raise AlreadyExistsError(path if os.path.lexists(path) else beside(path))
+    save(record, path, overwrite=overwrite)
+    if patch:
+        write_atomically(beside(path), patch, overwrite=overwrite)
+        _log.info("Wrote the uncommitted changes to %s", beside(path))

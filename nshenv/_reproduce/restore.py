@@ -1,0 +1,179 @@
+"""Rebuilding a run's code and packages from its record."""
+
+import logging
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._compare.changes import Diff
+from .._compare.diff import compare, selected_beneath
+from .._sections.fingerprint import failed_paths
+from .._sections.markers import Kind
+from .._sections.root import EnvironmentConfig
+from .._sections.selection import Selection
+from .._system import environ
+from .._system.errors import NshenvError, describe
+from .._system.files import PathLike, require_empty_folder
+from .._system.text import printable
+from . import fetch
+from .installer import HIDDEN_VARIABLES, Virtualenv
+from .patch import untracked_notes
+from .plan import Plan, has_unknown_changes, make_plan
+
+_log = logging.getLogger("nshenv")
+_MUST_MATCH = (Kind.CODE, Kind.PYTHON, Kind.PACKAGES)
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What a restore built, and how close that is to the record."""
+
+    code: Path
+    venv: Path | None
+    matches: bool
+    """Whether code, Python and packages are as recorded; with `code_only`, the code."""
+    diff: Diff
+    """What still differs, the platform and the GPUs included."""
+    notes: list[str]
+    """What did not come back, and what to do about it."""
+    command: str | None
+    """The recorded command line, for the restored folders."""
+
+
+def _restore_code(plan: Plan, on_progress: Progress) -> None:
+    """On failure the destination is as it was, so that the restore can be tried again."""
+    require_empty_folder(plan.dest)
+    created = plan.dest / "code" if plan.dest.exists() else plan.dest
+    try:
+        fetch.rebuild(plan.dest / "code", plan.code, on_progress)
+        if plan.patch:
+            fetch.apply(plan.dest / "code", plan.code, plan.patch)
+    except BaseException:
+        shutil.rmtree(created, ignore_errors=True)
+        raise
+
+
+def _install(plan: Plan, venv: Virtualenv, on_progress: Progress) -> Iterator[str]:
+    for folder, code in plan.dependencies.items():
+        try:
+            fetch.rebuild(folder, code, on_progress)
+        except NshenvError as error:
+            yield str(error).removesuffix(", or name that clone with --repo")
+    failures = venv.install([item for item in plan.requirements if not item.index], on_progress)
+    failures |= venv.install([item for item in plan.requirements if item.index], on_progress)
+    for name, (folder, is_editable) in plan.projects.items():
+        on_progress(f"Installing {name} from {folder}")
+        if not folder.resolve().is_relative_to(plan.dest.resolve()):
+            failures[name] = f"{folder} is a link that leads out of {plan.dest}"
+        elif complaint := venv.try_install("--editable" if is_editable else "--", str(folder)):
+            failures[name] = complaint
+    for name, complaint in failures.items():
+        yield f"{name} would not install; install it yourself into {plan.dest / 'venv'}. {complaint}"
+
+
+def _command(record: EnvironmentConfig, code: Path, python: str) -> str | None:
+    if not record.argv:
+        return None
+    snapshot = None if record.snapshot is None else record.snapshot.snapshot_dir
+    moves = {snapshot: code, None if record.git is None else record.git.root: code}
+    if record.python_executable and os.path.isabs(python):
+        moves = {record.python_executable.parent: Path(python).parent, **moves}
+
+    def moved(text: str) -> str | None:
+        path = Path(text)
+        return next(
+            (
+                str(new / path.relative_to(old))
+                for old, new in moves.items()
+                if old and path.is_relative_to(old)
+            ),
+            None,
+        )
+
+    folder = moved(str(record.cwd)) or str(code)
+    script = record.argv[0]
+    if not script.startswith("-") and record.cwd and not moved(str(record.cwd)):
+        script = os.path.normpath(record.cwd / script)
+    return printable(
+        f"cd {shlex.quote(folder)} && {shlex.join([python, moved(script) or script, *record.argv[1:]])}"
+    )
+
+
+def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
+    record, code, notes, python = plan.record, plan.dest / "code", list(plan.notes), None
+    _restore_code(plan, on_progress)
+    untracked = [] if record.git is None else record.git.untracked_files or []
+    too_large = plan.patch.left_out if plan.patch else {}
+    notes += untracked_notes(untracked, lambda path: path in too_large or os.path.lexists(code / path))
+    if plan.conda_file:
+        (plan.dest / "environment.yml").write_text(plan.conda_file)
+        create = shlex.join(
+            ["conda", "env", "create", "-p", f"{plan.dest}/env", "-f", f"{plan.dest}/environment.yml"]
+        )
+        notes.append(f"The run used conda, so its packages are not installed yet. Go on with: {create}")
+    if plan.python:
+        on_progress("Building the virtualenv")
+        venv = Virtualenv(plan.dest / "venv", plan.python, plan.installer)
+        notes += _install(plan, venv, on_progress)
+        python = venv.python
+    on_progress("Comparing the result with the record")
+    result = EnvironmentConfig.from_current_environment(git_root=code, python=python, timeout=300)
+    kinds = (*_MUST_MATCH, Kind.PLATFORM, Kind.ACCELERATOR)
+    selection = Selection(tuple(map(str, kinds)) if python else ("git.commit_hash", "git.changes_sha256"))
+    diff = compare([record, result], ["recorded", "restored"], selection)
+    needed = Selection(tuple(map(str, _MUST_MATCH))) if python else selection
+    is_unverified = has_unknown_changes(record) or any(
+        selected_beneath(p, needed) for p in failed_paths(result)
+    )
+    matches = not (
+        is_unverified or plan.conda_file or any(change.kind in _MUST_MATCH for change in diff.changes)
+    )
+    venv_folder = plan.dest / "venv" if python else None
+    return Restored(
+        code,
+        venv_folder,
+        matches,
+        diff,
+        list(map(printable, notes)),
+        _command(record, code, python or "python"),
+    )
+
+
+def carry_out(plan: Plan, on_progress: Progress) -> Restored:
+    try:
+        with environ.replaced(HIDDEN_VARIABLES):
+            return _carry_out(plan, on_progress)
+    except OSError as error:
+        raise NshenvError(f"cannot restore into {plan.dest}: {describe(error)}") from error
+
+
+def restore(
+    path: PathLike,
+    dest: PathLike,
+    *,
+    repo: PathLike | None = None,
+    python: PathLike | None = None,
+    patch: PathLike | bool = True,
+    code_only: bool = False,
+) -> Restored:
+    """Rebuild a record's code in `dest/code` and its packages in `dest/venv`, without asking.
+
+    Installing runs the code of the packages that the record names. Raises `NshenvError` if the code
+    cannot be restored; anything else that falls short is in the result, whose `matches` is then false.
+
+    Args:
+        repo: A clone or URL to fetch from, in place of the recorded checkout and remote.
+        python: The interpreter to build on, in place of one of the recorded version.
+        patch: The patch, if it is not beside the record; False restores the commit alone.
+    """
+    plan = make_plan(path, dest, repo=repo, python=python, patch=patch, code_only=code_only)
+    restored = carry_out(plan, lambda step: _log.info("%s", printable(step)))
+    if not restored.matches:
+        _log.warning(
+            "%s", "\n".join([f"{plan.dest} is not quite the recorded run. {restored.diff}", *restored.notes])
+        )
+    return restored

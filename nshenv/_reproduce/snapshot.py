@@ -1,0 +1,202 @@
+"""Freezing the code of a job that will run later."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Self
+
+from .._sections import capture
+from .._sections.capture import Capture
+from .._sections.checkout import source_files
+from .._sections.distributions import installed
+from .._sections.git import GitRepositoryConfig, locate
+from .._system import environ, frozen, worktree
+from .._system.code_rule import CodeRule
+from .._system.errors import NshenvError, describe
+from .._system.files import PathLike, require_empty_folder, temporary_sibling
+from .._system.process import deadline_in
+from .._system.text import as_list
+from . import import_hook, patch_builder, snapshot_files
+from .patch import Limits, too_large_note, untracked_notes
+
+_log = logging.getLogger("nshenv")
+_TIME_FOR_GIT = 600
+
+
+class CodeSnapshot:
+    """A copy of the working tree, taken when this object is made. It appears whole or not at all.
+
+    Within `with`, child processes import the copy in place of the live checkout.
+
+    Args:
+        dest: A folder that is empty or does not exist.
+        root: A path in the repository; by default the main script's, else the working directory's.
+        include: Patterns of more files to copy, such as ignored build outputs.
+        exclude: Patterns of files not to copy.
+        chdir: Whether `with` also moves to the snapshot's copy of the working directory.
+    """
+
+    path: Path
+    """The snapshot's folder."""
+
+    def __init__(
+        self,
+        dest: PathLike,
+        root: PathLike | None = None,
+        with_submodules: bool = True,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        *,
+        chdir: bool = True,
+    ) -> None:
+        self.path, self._chdir = Path(os.path.realpath(dest)), chdir
+        self._entered: list[contextlib.ExitStack] = []
+        take(self.path, root, with_submodules, as_list(include), as_list(exclude))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"CodeSnapshot({str(self.path)!r})"
+
+    def __enter__(self) -> Self:
+        self._entered.append(enter(self.path, chdir=self._chdir))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+
+def enter(snapshot: Path, *, chdir: bool) -> contextlib.ExitStack:
+    """Closing the result restores PYTHONPATH and the working directory."""
+    manifest = frozen.read_manifest(snapshot)
+    folders = [str(snapshot / name) for name in (*manifest.import_roots, frozen.OWN_FOLDER)]
+    python_path = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+    with contextlib.ExitStack() as stack:
+        changed = {"PYTHONPATH": python_path}
+        if chdir:
+            cwd = Path.cwd()
+            twin = (
+                snapshot / cwd.relative_to(manifest.source)
+                if cwd.is_relative_to(manifest.source)
+                else snapshot
+            )
+            os.chdir(twin if twin.is_dir() else snapshot)
+            stack.callback(os.chdir, cwd)
+            changed["PWD"] = os.getcwd()
+        stack.enter_context(environ.replaced(changed))
+        return stack.pop_all()
+
+
+def _import_roots(root: Path, copy: Path) -> list[str]:
+    """The project's own, and those of the editable installs within it."""
+    editables = (copies[0].editable_folder() for copies in installed().copies.values())
+    inside = (folder.resolve() for folder in editables if folder and folder.resolve().is_relative_to(root))
+    roots = []
+    for project in (copy, *sorted(copy / folder.relative_to(root) for folder in inside)):
+        # A `src` that is itself a package, or is in no installable project, is imported as `src.x`.
+        is_installable = any(
+            (project / name).exists() for name in ("pyproject.toml", "setup.py", "setup.cfg")
+        )
+        if is_installable and not (project / "src" / "__init__.py").exists():
+            roots.append(project / "src")
+        roots.append(project)
+    return list(dict.fromkeys(folder.relative_to(copy).as_posix() for folder in roots if folder.is_dir()))
+
+
+def _modules(folders: Iterable[Path]) -> list[str]:
+    entries = (entry for folder in folders for entry in folder.iterdir())
+    names = {entry.stem for entry in entries if entry.suffix == ".py" or (entry / "__init__.py").is_file()}
+    return sorted(name for name in names if name.isidentifier())
+
+
+def _git_section(path: PathLike | None) -> GitRepositoryConfig:
+    if (checkout := locate(path)) and checkout.within is not None:
+        raise NshenvError(f"this process already runs from the snapshot {checkout.folder}; use that one")
+    section = GitRepositoryConfig.from_current_environment(path)
+    if not section.is_git_repo:
+        raise NshenvError(
+            f"{path or Path.cwd()} is not in a git repository, which is what tells code from data"
+        )
+    return section
+
+
+def _fill(
+    copy: Path,
+    root: PathLike | None,
+    with_submodules: bool,
+    include: list[str],
+    exclude: list[str],
+    limits: Limits,
+    on_progress: Callable[[str], None],
+) -> None:
+    deadline, section = capture.current().deadline, _git_section(root)
+    source, submodules = Path(os.path.realpath(str(section.root))), list(section.submodules or ())
+    submodules = submodules if with_submodules else []
+    repositories: dict[str, Any] = {".": section} | {path: _git_section(source / path) for path in submodules}
+    rule = CodeRule(source, capture.current().run_dirs.values(), source_files(None))
+    tree = worktree.read_worktree(source, deadline)
+    changes = worktree.read_changes(tree, rule, deadline)
+    patch = patch_builder.build(source, tree, changes, limits, deadline) if changes else None
+    paths = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
+    files = snapshot_files.copy(source, paths, copy, on_progress)
+    after = worktree.read_changes(worktree.read_worktree(source, deadline), rule, deadline)
+    if {worktree.digest_of(worktree.states_of(state)) for state in (changes, after)} != {
+        section.changes_sha256
+    }:
+        raise _EditedMeanwhileError(
+            "the code kept changing while it was copied; try again when it is at rest"
+        )
+    (copy / frozen.OWN_FOLDER).mkdir(parents=True)
+    roots = _import_roots(source, copy)
+    sections = {path: item.model_dump(mode="json") for path, item in repositories.items()}
+    manifest = frozen.Manifest(str(source), roots, _modules(copy / name for name in roots), sections, files)
+    shutil.copyfile(import_hook.__file__, copy / frozen.OWN_FOLDER / "sitecustomize.py")
+    (copy / frozen.OWN_FOLDER / "imports.json").write_text(json.dumps([str(source), roots]))
+    if patch:
+        (copy / frozen.PATCH).write_bytes(patch.to_bytes())
+    (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
+    for note in untracked_notes(tree.untracked, set(paths).__contains__):
+        _log.info("%s", note)
+    if patch and (note := too_large_note(patch)):
+        _log.warning("%s", note)
+
+
+class _EditedMeanwhileError(NshenvError):
+    """The copy would not be the code that its manifest names."""
+
+
+def take(
+    dest: Path,
+    root: PathLike | None,
+    with_submodules: bool = True,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    *,
+    outputs: PathLike | None = None,
+    limits: Limits = Limits(),
+    on_progress: Callable[[str], None] = lambda _: None,
+) -> None:
+    """Build a snapshot beside `dest`, then rename it. `outputs` is a folder that holds no code."""
+    require_empty_folder(dest)
+    run_dirs = {"base_dir": Path(outputs)} if outputs else {}
+    for tries_left in (2, 1, 0):
+        copy = temporary_sibling(dest)
+        try:
+            with capture.begin(Capture(deadline_in(_TIME_FOR_GIT), strict=True, run_dirs=run_dirs)):
+                _fill(copy, root, with_submodules, list(include), list(exclude), limits, on_progress)
+            os.replace(copy, dest)
+            return
+        except _EditedMeanwhileError:
+            if not tries_left:
+                raise
+        except OSError as error:
+            raise NshenvError(f"cannot take the snapshot {dest}: {describe(error)}") from error
+        finally:
+            shutil.rmtree(copy, ignore_errors=True)

@@ -1,0 +1,199 @@
+"""One record for each attempt of a run, and the drift between attempts."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from ._compare.changes import Diff
+from ._compare.diff import compare
+from ._compare.gate import Gate, MismatchError
+from ._compare.sources import REFUSED_SUFFIX, Source
+from ._reproduce import export
+from ._reproduce.patch import Limits, beside
+from ._reproduce.record_patch import patch_or_warning
+from ._sections import launcher
+from ._sections.root import EnvironmentConfig
+from ._sections.selection import Selection, Terms
+from ._storage.load import load
+from ._storage.save import save
+from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
+from ._system.errors import NshenvError, describe
+from ._system.files import AlreadyExistsError, PathLike, write_atomically
+from ._system.text import printable
+from .cluster._gather import process_group
+
+OnDrift = Literal["warn", "error", "ignore"]
+DEFAULT_FILENAME = "environment.json"
+SAME_ON_EVERY_RANK = ("code", "packages", "python")
+
+_log = logging.getLogger("nshenv")
+
+
+def warn(what: str, error: Exception) -> None:
+    _log.warning("%s", printable(f"{what}: {describe(error)}"))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What may stop an attempt."""
+
+    on_drift: OnDrift = "warn"
+    ignore: Terms = ()
+    gate: Gate | None = None
+
+    def __post_init__(self) -> None:
+        if self.on_drift not in get_args(OnDrift):
+            raise NshenvError(f'on_drift is {self.on_drift!r}; it must be "warn", "error" or "ignore"')
+        object.__setattr__(self, "ignore", Selection.parse(EnvironmentConfig, (), self.ignore).ignore)
+
+    @classmethod
+    def of(cls, lock: Source | None, on_drift: OnDrift, ignore: Terms) -> "Policy":
+        return cls(on_drift, ignore, None if lock is None else Gate.open(lock))
+
+    def drift(self, before: EnvironmentConfig, now: EnvironmentConfig, only: Sequence[str] = ()) -> Diff:
+        selection = Selection(tuple(only), (*self.ignore, "context"))
+        return compare([before, now], ["the attempt before", "this one"], selection)
+
+    def judge(
+        self, nodes: Sequence[EnvironmentConfig], before: EnvironmentConfig | None, only: Sequence[str] = ()
+    ) -> MismatchError | None:
+        """The error that must stop this attempt, if any. The first node's record is the attempt's own."""
+        try:
+            if self.gate:
+                for record in nodes:
+                    self.gate.enforce(record)
+        except MismatchError as error:
+            return error
+        if before is None or self.on_drift == "ignore" or not (drift := self.drift(before, nodes[0], only)):
+            return None
+        message = f"The run's environment has drifted. {drift}"
+        if self.on_drift == "error":
+            return MismatchError(message, drift)
+        _log.warning("%s", message)
+        return None
+
+
+class History:
+    """The attempts in a run's directory: `environment.json`, `environment_v1.json` and so on."""
+
+    def __init__(self, folder: PathLike, filename: str = DEFAULT_FILENAME) -> None:
+        if os.path.basename(filename) != filename or not filename.endswith(".json"):
+            raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
+        self.folder, self._stem = Path(os.path.abspath(folder)), filename.removesuffix(".json")
+
+    def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
+        return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
+
+    def _numbers(self) -> list[int]:
+        pattern = re.compile(re.escape(self._stem) + r"(?:_v([0-9]{1,9}))?\.json")
+        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
+        return sorted(int(match[1] or 0) for match in map(pattern.fullmatch, names) if match)
+
+    def _accepted(self) -> Iterator[Path]:
+        files = map(self._file, reversed(self._numbers()))
+        return (file for file in files if not file.with_suffix(REFUSED_SUFFIX).exists())
+
+    def baseline(self) -> EnvironmentConfig | None:
+        """The last attempt that was allowed to run, and can be read."""
+        try:
+            for file in self._accepted():
+                try:
+                    return load(file)
+                except NshenvError as error:
+                    warn("An earlier record is passed over", error)
+        except OSError as error:
+            warn("Earlier records cannot be read", error)
+        return None
+
+    def _claim(self, requirements: bytes) -> Path:
+        """Whoever creates the requirements file owns its number."""
+        number = max(self._numbers(), default=-1)
+        while True:
+            record = self._file(number := number + 1)
+            if not (os.path.lexists(beside(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))):
+                try:
+                    write_atomically(self._file(number, FROZEN_REQUIREMENTS, ".txt"), requirements)
+                    return record
+                except AlreadyExistsError:
+                    continue
+
+    def add(self, record: EnvironmentConfig, patch: bytes | None, refusal: Exception | None) -> None:
+        """Write an attempt's files. A failure is a warning."""
+        try:
+            requirements = export.as_requirements(record).text
+        except NshenvError as error:
+            warn("The requirements could not be listed", error)
+            requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
+        try:
+            file = self._claim(requirements.encode())
+            # The record comes last, so that whoever sees it sees its patch and its verdict too.
+            if refusal:
+                write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
+            if patch:
+                write_atomically(beside(file), patch)
+            save(record, file)
+        except (NshenvError, OSError) as error:
+            warn("The run goes on without its environment record", error)
+
+
+def record_attempt(
+    record: EnvironmentConfig, history: History, policy: Policy, limits: Limits | None, *, writes: bool
+) -> None:
+    if writes:
+        refusal = policy.judge([record], history.baseline())
+        history.add(record, patch_or_warning(record, limits) if limits else None, refusal)
+    else:
+        # The baseline may already be rank 0's record of this attempt, whose seed and GPUs are its own.
+        before = history.baseline() if policy.on_drift == "error" else None
+        refusal = policy.judge([record], before, SAME_ON_EVERY_RANK)
+    if refusal:
+        raise refusal
+
+
+def _own_rank() -> int:
+    if distributed := process_group():
+        return int(distributed.get_rank())
+    try:
+        return launcher.rank() or 0
+    except NshenvError:
+        return 0
+
+
+def record_run(
+    run_dir: PathLike,
+    *,
+    lock: Source | None = None,
+    on_drift: OnDrift = "warn",
+    ignore: Terms = (),
+    filename: str = DEFAULT_FILENAME,
+    patch: bool = True,
+    max_file_size: int = Limits.untracked_file,
+    max_patch_size: int = Limits.patch,
+    rank: int | None = None,
+    **options: Any,
+) -> EnvironmentConfig | None:
+    """Record this attempt of a run, and hold it against the attempt before and against `lock`.
+
+    Call it on every rank or on rank 0 alone; it is no collective. Rank 0 writes and gets the record,
+    and the others get None. It raises only for a broken lock, or for drift under `on_drift="error"`.
+
+    Args:
+        ignore: Kinds and path patterns that do not count as drift.
+        max_file_size: The largest untracked file in the patch, in bytes.
+        max_patch_size: The largest patch, in bytes.
+        rank: This process's rank, if neither a process group nor a launcher tells it.
+        options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
+    """
+    history, policy = History(run_dir, filename), Policy.of(lock, on_drift, ignore)
+    writes = (_own_rank() if rank is None else rank) == 0
+    if not writes and policy.gate is None and on_drift != "error":
+        return None
+    record = EnvironmentConfig.from_current_environment(**{"base_dir": run_dir, **options})
+    record_attempt(
+        record, history, policy, Limits(max_file_size, max_patch_size) if patch else None, writes=writes
+    )
+    return record if writes else None

@@ -1,0 +1,1 @@
+"""The record: a model per topic, each above the readers that fill it."""

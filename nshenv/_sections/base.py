@@ -1,0 +1,93 @@
+"""The base class of every model in the record."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Any, ClassVar
+
+import nshconfig
+from pydantic import BeforeValidator, TypeAdapter, ValidationError, ValidationInfo
+from typing_extensions import Self
+
+from .._system.errors import NshenvError
+from .._system.text import encodable
+from . import capture
+
+DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
+
+
+def _from_json(annotation: Any) -> BeforeValidator:
+    """Lets strict JSON validation accept a type that JSON spells as a string or an array.
+
+    nshconfig's own validator, here or in an enclosing config, turns the JSON into Python
+    objects first, after which strict mode no longer converts them.
+    """
+    adapter = functools.cache(lambda: TypeAdapter(annotation))
+
+    def convert(value: Any, info: ValidationInfo) -> Any:
+        if info.mode == "json" and isinstance(value, str | list):
+            try:
+                return adapter().validate_python(value)
+            except ValidationError:
+                pass  # The field's own validation reports it.
+        return value
+
+    return BeforeValidator(convert)
+
+
+Duration = Annotated[timedelta, _from_json(timedelta)]
+Moment = Annotated[datetime, _from_json(datetime)]
+Triple = Annotated[tuple[float, float, float], _from_json(tuple[Any, ...])]
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return frozenset(value) if isinstance(value, set) else value  # type: ignore[no-any-return]
+
+
+class Section(nshconfig.Config):
+    """A model whose fields are all optional, and each filled by a reader that may fail alone."""
+
+    model_config: ClassVar[nshconfig.ConfigDict] = {
+        # Revalidation would rebuild every package each time a record is put in a config.
+        "revalidate_instances": "never",
+        "allow_inf_nan": False,
+        "set_default_hash": False,
+        # A rejected value may be a credential.
+        "hide_input_in_errors": True,
+        "defer_build": True,
+    }
+
+    def __hash__(self) -> int:
+        return hash((type(self), _frozen(self.__dict__)))
+
+    @classmethod
+    def empty(cls) -> Self:
+        """An instance with every field null."""
+        return cls()
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The JSON schema, which names its draft (2020-12)."""
+        return {"$schema": DRAFT_2020_12, **super().model_json_schema(*args, **kwargs)}
+
+    @classmethod
+    def _collect(cls, **readers: Callable[[], Any]) -> Self:
+        """Run a reader for each field, in order."""
+        with capture.join() as state:
+            return cls._build({name: state.read(name, reader) for name, reader in readers.items()})
+
+    @classmethod
+    def _build(cls, values: Mapping[str, Any]) -> Self:
+        """An instance of the values that are valid. Each other one is a problem."""
+        values = {name: encodable(value) for name, value in values.items() if value is not None}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            reasons = {str(item["loc"][0]): item["msg"] for item in error.errors() if item["loc"]}
+        for name, reason in reasons.items():
+            capture.current().fail(name, NshenvError(f"an unusable value was read: {reason}"))
+        return cls(**{name: value for name, value in values.items() if name not in reasons})

@@ -1,0 +1,130 @@
+"""The state of one capture, and the one place where a reader's failure is caught."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .._system.errors import NshenvError, describe
+from .._system.process import Child, deadline_in, remaining
+from .._system.text import encodable, printable
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT = 30.0
+
+_log = logging.getLogger("nshenv")
+_current: ContextVar["Capture | None"] = ContextVar("nshenv_capture", default=None)
+
+
+@dataclass
+class Capture:
+    """Lives for one call of `from_current_environment`, so that nothing is cached between calls."""
+
+    deadline: float = field(default_factory=lambda: deadline_in(DEFAULT_TIMEOUT))
+    strict: bool = False
+    skip: Collection[str] = ()
+    python: str | None = None
+    """Another interpreter to describe."""
+    run_dirs: dict[str, Path] = field(default_factory=dict)
+    model_source: Path | None = None
+    problems: list[dict[str, str]] = field(default_factory=list)
+    not_recorded: list[str] = field(default_factory=list)
+    children: list[Child] = field(default_factory=list)
+    _path: str = ""
+    _results: dict[Hashable, tuple[Any, Exception | None]] = field(default_factory=dict)
+
+    def path_of(self, name: str) -> str:
+        """The dotted path of a field of the section being read; of that section itself for ""."""
+        return f"{self._path}.{name}" if self._path and name else self._path or name
+
+    def share_of_time(self, share: float) -> float:
+        """An earlier deadline, which leaves time for the readers that come later."""
+        return deadline_in(remaining(self.deadline) * share)
+
+    def note(self, name: str, message: str) -> None:
+        """Add a problem that is no failure, such as a list that was cut."""
+        self.problems.append({"field": encodable(self.path_of(name)), "message": message[:1000]})
+
+    def fail(self, name: str, error: Exception) -> None:
+        if not self.strict:
+            self.note(name, describe(error))
+        elif isinstance(error, _StrictError):
+            raise error
+        else:
+            # The cause's own text is not redacted, so it stays out of the traceback.
+            failure = _StrictError(f"cannot read {self.path_of(name)}: {describe(error)}")
+            raise failure.with_traceback(error.__traceback__) from None
+
+    def read(self, name: str, reader: Callable[[], T]) -> T | None:
+        """The reader's value; or None, with the reason in `problems` or `not_recorded`."""
+        outer, self._path = self._path, self.path_of(name)
+        try:
+            if self._path in self.skip:
+                self.not_recorded.append(self._path)
+                return None
+            return reader()
+        except Exception as error:
+            self.fail("", error)
+            return None
+        finally:
+            self._path = outer
+
+    def shared(self, source: Callable[..., T], *arguments: Hashable) -> T:
+        key = (source, arguments)
+        if key not in self._results:
+            try:
+                self._results[key] = (source(*arguments), None)
+            except Exception as error:
+                self._results[key] = (None, error)
+        value: T
+        value, failure = self._results[key]
+        if failure:
+            raise failure
+        return value
+
+
+class _StrictError(NshenvError):
+    """A failure on its way out through the enclosing sections."""
+
+
+@contextlib.contextmanager
+def begin(capture: Capture) -> Iterator[Capture]:
+    token = _current.set(capture)
+    try:
+        yield capture
+    finally:
+        _current.reset(token)
+        for child in capture.children:
+            child.stop()
+
+
+@contextlib.contextmanager
+def join() -> Iterator[Capture]:
+    """The capture under way. A section that is read alone gets its own, and logs its problems."""
+    if capture := _current.get():
+        yield capture
+        return
+    with begin(Capture()) as capture:
+        yield capture
+    for problem in capture.problems:
+        _log.warning("%s", printable(f"{problem['field'] or 'capture'}: {problem['message']}"))
+
+
+def current() -> Capture:
+    """For readers, which only run within a capture."""
+    capture = _current.get()
+    assert capture is not None
+    return capture
+
+
+def shared(source: Callable[..., T], *arguments: Hashable) -> T:
+    """Call a source that feeds several fields once per capture. Its failure costs each of them."""
+    return current().shared(source, *arguments)
+
+
+def not_looked_at() -> None:
+    """A reader for a field that cannot be looked at here, which is not the same as absent."""
+    current().not_recorded.append(current().path_of(""))

@@ -1,0 +1,108 @@
+"""Parsers for the files that describe an installed package."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from .._system.errors import NshenvError
+from .._system.redaction import redact
+
+_HEADER = re.compile(
+    r"\n(name|version|summary|author|author-email|license|license-expression|requires-dist):[ \t]*(.*)",
+    re.IGNORECASE,
+)
+_LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(?:.*::)? *(.+)")
+_FOR_EXTRA = re.compile(r"\bextra *==|== *extra\b")
+_SEPARATORS = re.compile(r"[-_.]+")
+_MAX_LINE = 200
+
+
+def normalise(name: str) -> str:
+    """A package's name as PEP 503 spells it."""
+    return _SEPARATORS.sub("-", name).lower()
+
+
+def end_of_headers(data: bytes) -> int:
+    """Where the description begins, or -1."""
+    end = data.find(b"\n\n")
+    windows_end = data.find(b"\r\n\r\n", 0, len(data) if end < 0 else end)
+    return end if windows_end < 0 else windows_end
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
+
+
+def _requirement(text: str) -> str:
+    return redact(text) if "@" in text or "://" in text else text
+
+
+@dataclass(frozen=True)
+class Headers:
+    name: str
+    version: str
+    summary: str | None
+    author: str | None
+    license: str | None
+    requires: list[str]
+
+
+def parse_headers(data: bytes) -> Headers:
+    """From METADATA or PKG-INFO. Of a header that spans lines, the first is kept."""
+    end = end_of_headers(data)
+    text = "\n" + decode(data if end < 0 else data[:end])
+    found: dict[str, str] = {}
+    requires = []
+    for key, value in _HEADER.findall(text):
+        key, value = key.lower(), value.strip()
+        if key == "requires-dist":
+            if not _FOR_EXTRA.search(value):
+                requires.append(_requirement(value))
+        elif value and value != "UNKNOWN":
+            found.setdefault(key, value[:_MAX_LINE])
+    if "name" not in found or "version" not in found:
+        raise NshenvError("its metadata gives no name or no version")
+    license_ = found.get("license-expression") or found.get("license")
+    if not license_ and (classifier := _LICENSE_CLASSIFIER.search(text)):
+        license_ = classifier[1].strip()[:_MAX_LINE]
+    author = found.get("author") or found.get("author-email")
+    return Headers(found["name"], found["version"], found.get("summary"), author, license_, requires)
+
+
+def parse_egg_requirements(data: bytes) -> list[str]:
+    """From an egg-info's requires.txt, where `[extra:marker]` heads a group."""
+    requires, extra, marker = [], "", ""
+    for line in filter(None, map(str.strip, decode(data).splitlines())):
+        if line.startswith("["):
+            extra, _, marker = line.strip("[]").partition(":")
+        elif not extra:
+            requires.append(_requirement(f"{line}; {marker}" if marker else line))
+    return requires
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a package came from, if not from an index."""
+
+    url: str | None = None
+    commit: str | None = None
+    subdirectory: str | None = None
+    editable: bool = False
+
+
+def parse_direct_url(data: bytes) -> Origin:
+    """From direct_url.json (PEP 610)."""
+    try:
+        fields = json.loads(data)
+        vcs = fields.get("vcs_info") or {}
+        # Other version control systems are named in the URL, as pip names them; git goes without saying.
+        system = "" if vcs.get("vcs", "git") == "git" else f"{vcs['vcs']}+"
+        editable = bool((fields.get("dir_info") or {}).get("editable"))
+        return Origin(
+            redact(system + fields["url"]), vcs.get("commit_id"), fields.get("subdirectory"), editable
+        )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise NshenvError("its direct_url.json is damaged") from None

@@ -1,0 +1,99 @@
+"""The installed Python packages."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any
+
+from typing_extensions import Self
+
+from .._system.errors import NshenvError
+from . import capture
+from .base import Section
+from .capture import current, shared
+from .checkout import editable_checkout
+from .distributions import Distribution, installed
+from .git import GitRepositoryConfig, start_reading
+from .markers import Kind
+
+
+class EnvironmentPackageConfig(Section):
+    """One installed Python package."""
+
+    name: Annotated[str | None, Kind.CONTEXT] = None
+    """Name as the package spells it."""
+
+    version: Annotated[str | None, Kind.PACKAGES] = None
+    """Version exactly as installed, such as `2.4.0+cu121`."""
+
+    path: Annotated[Path | None, Kind.CONTEXT] = None
+    """The entry of `sys.path` that holds it."""
+
+    summary: Annotated[str | None, Kind.CONTEXT] = None
+    """One-line description."""
+
+    author: Annotated[str | None, Kind.CONTEXT] = None
+    """Author's name, or failing that the address."""
+
+    license: Annotated[str | None, Kind.CONTEXT] = None
+    """The licence's expression, or the first line of its text."""
+
+    requires: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """Its requirements, without those for extras."""
+
+    installer: Annotated[str | None, Kind.CONTEXT] = None
+    """The tool that installed it, such as `pip`, `uv` or `conda`."""
+
+    url: Annotated[str | None, Kind.CONTEXT] = None
+    """The repository, archive or folder that it was installed from; null for an index."""
+
+    commit: Annotated[str | None, Kind.PACKAGES] = None
+    """The commit that it was installed from, for a version control URL."""
+
+    subdirectory: Annotated[str | None, Kind.CONTEXT] = None
+    """The project's folder within `url`."""
+
+    editable: Annotated[bool | None, Kind.CONTEXT] = None
+    """Whether it is an editable install."""
+
+    git: Annotated[GitRepositoryConfig | None, Kind.CODE] = None
+    """The checkout of an editable install."""
+
+    shadowed: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """Other copies later on the path, each as `<version> in <path>`."""
+
+    @classmethod
+    def from_current_environment(cls) -> dict[str, Self]:
+        """Every package, keyed by normalised name."""
+        with capture.join() as state:
+            return state.read("", cls._read_all) or {}
+
+    @classmethod
+    def _read_all(cls) -> dict[str, Self]:
+        state, found = current(), shared(installed)
+        for name, reason in found.broken.items():
+            state.fail(f"{name}.shadowed" if name in found.copies else name, NshenvError(reason))
+        for copies in found.copies.values():
+            if folder := copies[0].editable_folder():
+                start_reading(editable_checkout, folder)
+        packages = {
+            name: state.read(name, functools.partial(cls._read_one, *copies))
+            for name, copies in sorted(found.copies.items())
+        }
+        return {name: package for name, package in packages.items() if package is not None}
+
+    @classmethod
+    def _read_one(cls, first: Distribution, *others: Distribution) -> Self:
+        state = current()
+        values: dict[str, Any] = {
+            **vars(first.headers),
+            "path": first.location,
+            "installer": first.installer,
+            "editable": False,
+            "shadowed": [f"{other.version} in {other.location}" for other in others] or None,
+        }
+        if first.direct_url is not None or first.is_develop:
+            for name in ("url", "commit", "subdirectory", "editable"):
+                values[name] = state.read(name, lambda name=name: getattr(first.origin, name))  # type: ignore[misc]
+            if folder := first.editable_folder():
+                values["git"] = state.read("git", lambda: GitRepositoryConfig._of_editable(folder))
+        return cls._build(values)

@@ -1,0 +1,120 @@
+"""Reading JSON from a file or a checkpoint, within limits."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._system import torch_archive
+from .._system.errors import NshenvError
+from .._system.files import MIB, PathLike
+from .._system.text import encodable, printable
+
+MAX_SIZE = 64 * MIB
+MAX_DEPTH = 100
+
+CHECKPOINT_KEY = "nshenv_record"
+CHECKPOINT_TAG = "nshenv-record:"
+"""Starts the one string that holds the record in a checkpoint."""
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class UnreadableError(NshenvError):
+    """The file could not be opened, so nothing is known of its content."""
+
+
+class NoRecordError(NshenvError):
+    """The file is sound, but holds something other than a record."""
+
+
+def _refuse_deep_nesting(document: Any) -> None:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return
+        # The packages are most of a record, and validating them bounds their depth.
+        level = [
+            inner
+            for item in level
+            for inner in (
+                item if isinstance(item, list) else (v for k, v in item.items() if k != "python_packages")
+            )
+        ]
+    raise RecursionError
+
+
+def parse(data: bytes) -> Any:
+    """Takes UTF-8 with or without a BOM, and UTF-16."""
+    if len(data) > MAX_SIZE:
+        raise NshenvError(f"it is larger than the limit of {MAX_SIZE // MIB} MiB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        if not text or text.isspace():
+            raise NshenvError("it is empty")
+        document = json.loads(text)
+        _refuse_deep_nesting(document)
+        return encodable(document) if _SURROGATE_ESCAPE.search(text) else document
+    except UnicodeDecodeError:
+        raise NshenvError("it is not JSON text in UTF-8 or UTF-16") from None
+    except json.JSONDecodeError as error:
+        is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = "the JSON ends early, so the file is truncated" if is_cut else f"it is not JSON: {error.msg}"
+        raise NshenvError(f"{cause} (line {error.lineno}, column {error.colno})") from None
+    except ValueError:
+        raise NshenvError("it holds a number with too many digits") from None
+    except RecursionError:
+        raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except MemoryError:
+        raise NshenvError("there is not enough memory to read it") from None
+
+
+def _record_in_checkpoint(path: Path) -> bytes:
+    previous = None
+    for value in torch_archive.literals(path):
+        if previous == CHECKPOINT_KEY and isinstance(value, str) and value.startswith(CHECKPOINT_TAG):
+            return value.removeprefix(CHECKPOINT_TAG).encode(errors="replace")
+        previous = value
+    raise NoRecordError("the checkpoint holds no record; EnvironmentDumpCallback adds one")
+
+
+def is_sharded_checkpoint(path: Path) -> bool:
+    return (path / torch_archive.SHARDED_META).is_file()
+
+
+def read(path: PathLike) -> Any:
+    """The JSON in a file, or in a checkpoint. Errors do not name the file: see `naming`."""
+    path = Path(path)
+    try:
+        if is_sharded_checkpoint(path):
+            return parse(_record_in_checkpoint(path / torch_archive.SHARDED_META))
+        with open(path, "rb") as file:
+            data = file.read(4)
+            if data == b"PK\x03\x04":
+                return parse(_record_in_checkpoint(path))
+            chunks = [data]
+            while len(chunks) * MIB <= MAX_SIZE + MIB and (chunk := file.read(MIB)):
+                chunks.append(chunk)
+        return parse(b"".join(chunks))
+    except OSError as error:
+        raise UnreadableError(error.strerror or str(error)) from error
+
+
+@contextlib.contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Put the file's name before the message of any error within."""
+    try:
+        yield
+    except NshenvError as error:
+        error.args = (f"{printable(str(path))}: {error}",)
+        raise
+
+
+def format_version(document: dict[str, Any]) -> int | None:
+    """Read before the body, whose meaning depends on it."""
+    version = document.get("schema_version")
+    if version is not None and (type(version) is not int or version < 1):
+        raise NshenvError("schema_version: it must be a whole number, 1 or more")
+    return version

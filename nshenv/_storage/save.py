@@ -1,0 +1,41 @@
+"""Writing a record."""
+
+import json
+from typing import Any
+
+from .._sections.root import EnvironmentConfig
+from .._system.errors import NshenvError
+from .._system.files import PathLike, write_atomically
+from .._system.text import encodable
+
+
+def _indented(value: Any) -> str:
+    return json.dumps(value, indent=1).replace("\n", "\n ")
+
+
+def _line_per_entry(entries: dict[str, Any]) -> str:
+    lines = (
+        f"  {json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in entries.items()
+    )
+    return "{\n" + ",\n".join(lines) + "\n }"
+
+
+def to_json(record: EnvironmentConfig) -> str:
+    """JSON in ASCII, with a line per package so that it stays small and suits grep."""
+    try:
+        fields = encodable(record.model_dump(mode="json"))
+    except ValueError:
+        # pydantic cannot write a key that holds a byte which is not UTF-8.
+        fields = type(record).model_validate(encodable(record.model_dump())).model_dump(mode="json")
+    lines = (
+        f' "{name}": {_line_per_entry(value) if name == "python_packages" and value else _indented(value)}'
+        for name, value in fields.items()
+    )
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) -> None:
+    """Write a record as JSON. The file appears whole or not at all, and its folder is created."""
+    if not isinstance(record, EnvironmentConfig):
+        raise NshenvError(f"save takes an EnvironmentConfig and then a path, not a {type(record).__name__}")
+    write_atomically(path, to_json(record).encode(), overwrite=overwrite)

@@ -1,0 +1,1 @@
+"""The operating system and git, with no knowledge of records."""

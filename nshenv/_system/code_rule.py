@@ -1,0 +1,112 @@
+"""The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from .files import TEMPORARY_SUFFIX, PathLike, read_start
+from .frozen import MANIFEST
+from .redaction import is_secret_name
+
+FROZEN_REQUIREMENTS = "requirements_frozen"
+EXPORT_HEADER = "# Written by nshenv"
+
+_CONFIG_SUFFIXES = frozenset(
+    ".yaml .yml .toml .json .jsonc .json5 .jsonnet .libsonnet .ini .cfg .conf .gin .lock .in".split()  # noqa: SIM905
+)
+_SUFFIXES = _CONFIG_SUFFIXES | frozenset(
+    """
+    .py .pyi .pyx .pxd .typed .c .cc .cpp .cxx .h .hh .hpp .cu .cuh .hip .cl .metal .rs .go .java .scala
+    .f .f90 .jl .r .lua .pl .js .ts .sql .proto .cmake .mk .bzl .j2 .jinja .jinja2
+    .sh .bash .zsh .ps1 .bat .slurm .sbatch .pbs .lsf .bsub .def .dockerfile
+    """.split()  # noqa: SIM905
+)
+_CODE_NAME = re.compile(
+    r"Makefile|Dockerfile|CMakeLists\.txt|Pipfile|\.gitignore|\.gitattributes|\.python-version"
+    r"|(requirements|constraints).*\.txt"
+)
+_SUBMITIT_SCRIPT = re.compile(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh")
+_OUTPUT_FOLDERS = frozenset(
+    """
+    lightning_logs nshtrainer_logs wandb mlruns outputs multirun
+    __pycache__ .ipynb_checkpoints node_modules site-packages
+    """.split()  # noqa: SIM905
+)
+_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
+_SECRET_FILE = re.compile(
+    r"""(?ix) (^|/) (
+        \.(ssh|aws|kube|gnupg|docker|secrets?)/.* | secrets/.*\.(ya?ml|json|toml|ini|cfg|conf|sh)
+        | \.env([._-][^/]*)? | \.envrc | [._]netrc | \.pypirc | \.npmrc | \.pgpass | \.git-credentials
+        | pip\.(conf|ini) | id_(rsa|dsa|ecdsa|ed25519)[^/]* | kaggle\.json | rclone\.conf
+        | [^/]*\.(env|pem|key|p12|pfx|jks|keytab|ppk) | [^/]*service[-_]?account[^/]*\.json
+        | \.?(secrets?|credentials?|api_?keys?)(\.\w+)? | keys\.(ya?ml|json|toml)
+    )$"""
+)
+# How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
+_OWN_FILE = re.compile(
+    rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
+    rb"|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
+)
+_OWN_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml")
+
+
+def looks_secret(path: str) -> bool:
+    stem, suffix = posixpath.splitext(posixpath.basename(path))
+    if suffix.lower() in _CONFIG_SUFFIXES and is_secret_name(stem):
+        return True
+    return bool(_SECRET_FILE.search(path))
+
+
+class CodeRule:
+    """Judges paths relative to a repository's root.
+
+    `outputs` are the run's directories. One that is the root, or holds one of `sources` (the main
+    script, the model's file), is where the code lives too, and is not set aside.
+    """
+
+    def __init__(
+        self, root: Path, outputs: Iterable[PathLike] = (), sources: Iterable[PathLike] = ()
+    ) -> None:
+        self.root = root
+        self._outputs = {os.path.realpath(path) for path in outputs}
+        self._source_folders = {str(folder) for path in sources for folder in Path(path).resolve().parents}
+        self._verdicts = {"": False}
+
+    def in_output_folder(self, path: str) -> bool:
+        folder = posixpath.dirname(path)
+        if folder not in self._verdicts:
+            self._verdicts[folder] = self.in_output_folder(folder) or self._is_output_folder(folder)
+        return self._verdicts[folder]
+
+    def _is_output_folder(self, folder: str) -> bool:
+        if posixpath.basename(folder) in _OUTPUT_FOLDERS or folder.endswith(TEMPORARY_SUFFIX):
+            return True
+        location = str(self.root / folder)
+        if any(os.path.exists(os.path.join(location, marker)) for marker in _FOLDER_MARKERS):
+            return True
+        # Another run's directory is known by the requirements that `record_run` left in it.
+        requirements = os.path.join(location, f"{FROZEN_REQUIREMENTS}.txt")
+        is_run = location in self._outputs or _is_own_file(requirements)
+        return is_run and location not in self._source_folders
+
+    def is_code(self, path: str) -> bool:
+        """Whether an untracked file that git does not ignore is code."""
+        name = posixpath.basename(path)
+        if posixpath.splitext(name)[1].lower() not in _SUFFIXES and not _CODE_NAME.fullmatch(name):
+            return False
+        if self.in_output_folder(path) or looks_secret(path) or _SUBMITIT_SCRIPT.fullmatch(name):
+            return False
+        return not (name.endswith(_OWN_SUFFIXES) and _is_own_file(self.root / path))
+
+
+def _is_own_file(path: PathLike) -> bool:
+    try:
+        start = read_start(path, 1024)
+    except OSError:
+        return False
+    if start is None:
+        return False
+    # While `nshenv capture > env.json` runs, the file is still empty.
+    return not start or bool(_OWN_FILE.match(start.translate(None, b" \t\r\n\0\xef\xbb\xbf\xfe\xff")))

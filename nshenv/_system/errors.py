@@ -1,0 +1,29 @@
+"""The base of every error, and the one way an exception becomes a message."""
+
+from .redaction import redact
+from .text import encodable
+
+
+class NshenvError(Exception):
+    """Something nshenv was asked to do cannot be done. The message says why."""
+
+
+class MissingExtraError(NshenvError, ImportError):
+    """An integration was imported without the package that it integrates."""
+
+    def __init__(self, extra: str) -> None:
+        super().__init__(
+            f"nshenv.{extra} needs the {extra} package: install nshenv with its extra, nshenv[{extra}], "
+            f"as in `pip install './nshenv[{extra}]'`"
+        )
+
+
+def describe(error: BaseException) -> str:
+    """A message for `error` that holds no credentials."""
+    if isinstance(error, NshenvError):
+        text = str(error)
+    elif isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return redact(encodable(text))

@@ -1,0 +1,122 @@
+"""torch.distributed's `env://` variables, from whichever launcher started the process."""
+
+import os
+import re
+
+from typing_extensions import Self
+
+from .._sections import launcher, slurm
+from .._system.environ import integer, text
+from .._system.errors import NshenvError
+
+_LOOPBACK = "127.0.0.1"
+_TORCH_DEFAULT_PORT = 29500
+# Below Linux's ephemeral ports. The count is prime, so a change of any one number changes the port.
+_FIRST_PORT, _PORTS = 20000, 12007
+
+
+class TorchDistributedEnvironment:
+    """This process's place among those of a job. A lone process or a bare batch script is a world of one."""
+
+    master_addr: str
+    master_port: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int | None
+    """None if the launcher does not say, and LOCAL_WORLD_SIZE is not set. torch works without it."""
+
+    def __init__(self) -> None:
+        found = launcher.detect()
+        self._launcher = found.name if found else "a lone process"
+        self.rank = self._required("RANK", found.rank()) if found else 0
+        self.world_size = self._required("WORLD_SIZE", found.world_size()) if found else 1
+        if not 0 <= self.rank < self.world_size:
+            raise NshenvError(f"rank {self.rank} lies outside a world of {self.world_size}; check WORLD_SIZE")
+        local_rank, local_size = (found.local_rank(), found.local_world_size()) if found else (0, 1)
+        local_rank = _first(local_rank, integer("LOCAL_RANK"))
+        local_size = _first(local_size, integer("LOCAL_WORLD_SIZE", "PMI_LOCAL_SIZE"))
+        hosts = launcher.hosts() or []
+        is_local = not hosts and text("MASTER_ADDR") in (_LOOPBACK, "localhost")
+        if self.world_size == 1 or len(hosts) == 1 or is_local:
+            local_rank, local_size = _first(local_rank, self.rank), _first(local_size, self.world_size)
+        self.local_rank = self._required("LOCAL_RANK", local_rank)
+        self.local_world_size = local_size
+        is_one_node = local_size == self.world_size
+        address = text("MASTER_ADDR") if not found or self.world_size == 1 else launcher.master_addr()
+        if not (address := address or (_LOOPBACK if is_one_node else None)):
+            raise NshenvError(
+                f"{self._launcher} does not say where rank 0 runs; set MASTER_ADDR on every rank"
+            )
+        self.master_addr = address
+        self.master_port = _first(integer("MASTER_PORT"), _job_port(self.world_size)) or 0
+
+    def _required(self, variable: str, value: int | None) -> int:
+        if (value := _first(value, integer(variable))) is None:
+            what = variable.lower().replace("_", " ")
+            raise NshenvError(
+                f"the launcher ({self._launcher}) gives no {what}; set {variable} for every process"
+            )
+        return value
+
+    @property
+    def device_index(self) -> int:
+        """The GPU for this process, as torch counts them: 0 if the scheduler gave it just one."""
+        devices = _visible_devices()
+        return self.local_rank % len(devices) if devices else self.local_rank
+
+    def export(self, *, set_cuda_visible_devices: bool = False, overwrite: bool = False) -> Self:
+        """Set torch's `env://` variables, all or none.
+
+        A rank or size that is already set to another value is an error, unless `overwrite` is true.
+        `set_cuda_visible_devices` narrows CUDA_VISIBLE_DEVICES to this process's GPU.
+        """
+        numbers = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_world_size,
+        }
+        values = {name: str(number) for name, number in numbers.items() if number is not None}
+        conflicts = [
+            f"{name}={text(name)} where {self._launcher} has {value}"
+            for name, value in values.items()
+            if text(name) not in (None, value)
+        ]
+        if conflicts and not overwrite:
+            raise NshenvError(f"already set: {', '.join(conflicts)}; unset them, or pass overwrite=True")
+        values |= {"MASTER_ADDR": self.master_addr, "MASTER_PORT": str(self.master_port)}
+        # An empty list hides every GPU on purpose.
+        if set_cuda_visible_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            listed = _listed("CUDA_VISIBLE_DEVICES")
+            values["CUDA_VISIBLE_DEVICES"] = listed[self.device_index] if listed else str(self.device_index)
+        os.environ.update(values)
+        return self
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({fields})"
+
+
+def _first(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _listed(variable: str) -> list[str]:
+    return [entry.strip() for entry in (text(variable) or "").split(",") if entry.strip()]
+
+
+def _visible_devices() -> list[str]:
+    return (
+        _listed("CUDA_VISIBLE_DEVICES") or _listed("HIP_VISIBLE_DEVICES") or _listed("ROCR_VISIBLE_DEVICES")
+    )
+
+
+def _job_port(world_size: int) -> int:
+    """The same on every rank without their talking, and different for jobs that may share a node."""
+    job = re.search(r"[0-9]{1,18}", slurm.raw_job_id() or text("LSB_JOBID", "PBS_JOBID") or "")
+    if not job:
+        return _FIRST_PORT + os.getpid() % _PORTS if world_size == 1 else _TORCH_DEFAULT_PORT
+    index = integer("SLURM_ARRAY_TASK_ID", "LSB_JOBINDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID") or 0
+    step = _first(slurm.step_id(), -1) or 0
+    return _FIRST_PORT + (int(job[0]) * 101 + index * 7919 + step) % _PORTS

@@ -1,0 +1,62 @@
+"""One record from each node of a process group."""
+
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from .._sections import slurm
+from .._sections.linux import EnvironmentLinuxEnvironmentConfig
+from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
+from .._storage.load import from_text
+from .._storage.save import to_json
+from .._system.environ import text
+from .._system.errors import NshenvError, describe
+
+
+def process_group() -> Any:
+    """`torch.distributed`, if its default group is initialised."""
+    distributed = sys.modules.get("torch.distributed")
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
+
+
+def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:
+    try:
+        record = to_json(capture())
+    except Exception as error:
+        # The other ranks are waiting, so this one must answer.
+        linux = EnvironmentLinuxEnvironmentConfig(hostname=slurm.node_name())
+        problem = EnvironmentProblemConfig(field="*", message=describe(error))
+        record = to_json(EnvironmentConfig(linux=linux, problems=[problem]))
+    # Every rank's share is padded to the longest, so size matters.
+    return zlib.compress(record.encode())
+
+
+def gather_with(capture: Callable[[], EnvironmentConfig]) -> list[EnvironmentConfig]:
+    if not (distributed := process_group()):
+        raise NshenvError(
+            "gather() needs an initialised torch.distributed process group; without one, run "
+            "`srun nshenv capture -o 'nodes/{node}.json'` and `nshenv diff nodes/`"
+        )
+
+    def from_every_rank(mine: object) -> list[Any]:
+        everyone = [None] * distributed.get_world_size()
+        distributed.all_gather_object(everyone, mine)
+        return everyone
+
+    node = (slurm.node_name(), text("GROUP_RANK", "NODE_RANK"))
+    is_first_on_node = from_every_rank(node).index(node) == distributed.get_rank()
+    packed = from_every_rank(_packed(capture) if is_first_on_node else None)
+    return [
+        from_text(zlib.decompress(item).decode(), f"rank {rank}") for rank, item in enumerate(packed) if item
+    ]
+
+
+def gather(**options: Any) -> list[EnvironmentConfig]:
+    """One record per node, in rank order, on every rank: `nshenv.diff(*gather())`.
+
+    Every rank must call it; one per node captures. `options` go to `from_current_environment`.
+    """
+    return gather_with(lambda: EnvironmentConfig.from_current_environment(**options))

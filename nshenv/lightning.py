@@ -1,0 +1,249 @@
+"""A Lightning callback that records each fit and guards it against drift."""
+
+import dataclasses
+import importlib.util
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from ._compare.diff import diff
+from ._compare.gate import MismatchError
+from ._compare.sources import Source
+from ._reproduce.patch import Limits
+from ._reproduce.record_patch import patch_or_warning
+from ._runs import DEFAULT_FILENAME, History, OnDrift, Policy, warn
+from ._sections.root import EnvironmentConfig, version_number
+from ._sections.selection import Terms
+from ._storage.documents import CHECKPOINT_KEY, CHECKPOINT_TAG
+from ._storage.load import from_text
+from ._storage.save import to_json
+from ._system.errors import MissingExtraError, NshenvError
+from .cluster._gather import gather_with, process_group
+
+__all__ = ["EnvironmentDumpCallback"]
+
+try:
+    # Lightning goes by two names, and a trainer takes callbacks only from its own.
+    _uses_old_name = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
+    if TYPE_CHECKING or not (_uses_old_name or importlib.util.find_spec("lightning") is None):
+        import lightning.pytorch as pl
+    else:
+        import pytorch_lightning as pl
+except ModuleNotFoundError as error:
+    raise MissingExtraError("lightning") from error
+
+_log = logging.getLogger("nshenv")
+_WAIT_FOR_WRITE = 30.0
+
+
+class EnvironmentDumpCallback(pl.Callback):
+    """Writes the record of each `fit` into the trainer's root directory and into its checkpoints.
+
+    Args:
+        filename: Of the first record; later ones get `_v1`, `_v2` and so on.
+        async_dump: Write the files in the background.
+        lock: A lock or a record that every node must match, or all ranks stop.
+        on_drift: What to do when the environment differs from that of the checkpoint being resumed.
+        ignore: Kinds and path patterns that do not count as drift.
+        patch: Whether to write the uncommitted changes beside the record.
+        options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
+    """
+
+    def __init__(
+        self,
+        filename: str = DEFAULT_FILENAME,
+        async_dump: bool = True,
+        lock: Source | None = None,
+        on_drift: OnDrift = "warn",
+        *,
+        ignore: Terms = (),
+        patch: bool = True,
+        **options: Any,
+    ) -> None:
+        History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
+        self._filename, self._async_dump, self._patch, self._options = filename, async_dump, patch, options
+        self._policy = Policy.of(lock, on_drift, ignore)
+        self._tagged_record: str | None = None
+        self._resumed_record: object = None
+        self._is_due = False
+        self._writer: threading.Thread | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_writer": None}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._resumed_record, self._is_due = None, True
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resumed_record = checkpoint.get(CHECKPOINT_KEY)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Sharded strategies load the checkpoint only after this hook.
+        if not (trainer.ckpt_path and trainer.strategy.restore_checkpoint_after_setup):
+            self._begin(trainer, pl_module)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._begin(trainer, pl_module)
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._tagged_record:
+            checkpoint[CHECKPOINT_KEY] = self._tagged_record
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._wait()
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._wait()
+
+    def _wait(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.join(_WAIT_FOR_WRITE)
+            if writer.is_alive():
+                _log.warning("The environment record was not written within %.0f seconds", _WAIT_FOR_WRITE)
+
+    def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Every rank takes part in the same collectives, whatever happens to one of them."""
+        if not self._is_due:
+            return
+        self._is_due = False
+
+        def capture() -> EnvironmentConfig:
+            return EnvironmentConfig.from_current_environment(
+                **{**_run_of(trainer, pl_module), **self._options}
+            )
+
+        nodes = gather_with(capture) if trainer.num_nodes > 1 and process_group() else []
+        verdict: tuple[str | None, NshenvError | None] = (None, None)
+        if trainer.is_global_zero:
+            verdict = self._record(trainer, nodes, capture)
+        self._tagged_record, refusal = trainer.strategy.broadcast(verdict)
+        if refusal:
+            raise refusal
+        _stamp_weights_only_checkpoints(trainer, self._tagged_record)
+
+    def _record(
+        self, trainer: pl.Trainer, nodes: list[EnvironmentConfig], capture: Callable[[], EnvironmentConfig]
+    ) -> tuple[str | None, NshenvError | None]:
+        tagged, refusal = None, None
+        try:
+            nodes = nodes or [capture()]
+            tagged = CHECKPOINT_TAG + to_json(nodes[0])
+            refusal = self._policy.judge(nodes, self._baseline())
+            if len(nodes) > 1 and (between := diff(*nodes, ignore=(*self._policy.ignore, "context", "seed"))):
+                _log.warning("The nodes of this run differ. %s", between)
+            self._write(trainer.default_root_dir, nodes[0], refusal)
+            _tell_loggers(trainer, nodes[0])
+        except Exception as error:
+            warn("The environment was not fully recorded", error)
+            if tagged is None and self._policy.gate:
+                refusal = MismatchError(f"{self._policy.gate.name} could not be checked: {error}")
+        return tagged, refusal
+
+    def _baseline(self) -> EnvironmentConfig | None:
+        if not isinstance(self._resumed_record, str):
+            return None
+        try:
+            return from_text(self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record")
+        except NshenvError as error:
+            warn("Drift cannot be measured", error)
+            return None
+
+    def _write(self, folder: str, record: EnvironmentConfig, refusal: Exception | None) -> None:
+        if "://" in folder:
+            _log.warning("The trainer's root directory is remote, so the record goes into checkpoints only")
+            return
+        # The patch runs git, which a thread must not do while data loaders fork.
+        patch = patch_or_warning(record, Limits()) if self._patch else None
+        history = History(folder, self._filename)
+        self._writer = threading.Thread(target=history.add, args=(record, patch, refusal), daemon=True)
+        self._writer.start()
+        if refusal or not self._async_dump:
+            self._wait()
+
+
+def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+    """The arguments of a capture. `trainer.log_dir` is a collective call, so it is not among them."""
+    datamodule = getattr(trainer, "datamodule", None)
+    holders = (trainer, pl_module, datamodule)
+    configs = (getattr(holder, name, None) for holder in holders for name in ("config", "hparams"))
+    config = next((c for c in configs if isinstance(c, BaseModel) or dataclasses.is_dataclass(c)), None)
+    run = {"root_config": config, "model": pl_module, "datamodule": datamodule}
+    if hasattr(getattr(config, "directory", None), "resolve_subdirectory"):
+        return run  # nshtrainer's config names the directories itself.
+    folders = {
+        "base_dir": trainer.default_root_dir,
+        "log_dir": trainer.loggers[0].log_dir if trainer.loggers else None,
+        "checkpoint_dir": getattr(trainer.checkpoint_callback, "dirpath", None),
+    }
+    return run | {name: folder for name, folder in folders.items() if "://" not in str(folder)}
+
+
+def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:
+    git, hardware = record.git, record.hardware
+    gpus = [] if hardware is None else hardware.gpus or []
+    summary = [
+        f"Python {version_number(record.python_version or '?')}",
+        f"torch {None if record.torch is None else record.torch.version}",
+        f"{len(gpus)} x {gpus[0].name}" if gpus else "no GPU",
+        f"{len(record.python_packages or ())} packages",
+        *(["uncommitted changes"] if git is not None and git.changes_sha256 else []),
+    ]
+    facts = {
+        "nshenv/commit": (git is not None and git.commit_hash) or "none",
+        "nshenv/fingerprint": record.fingerprint(),
+        "nshenv/summary": ", ".join(summary),
+    }
+    for logger in trainer.loggers:
+        if isinstance(logger, pl.loggers.TensorBoardLogger):
+            # TensorBoard shows one set of hyperparameters per run, and that must stay the model's.
+            logger.hparams.update(facts)
+            logger.experiment.add_text(
+                "nshenv", "  \n".join(f"{key}: {value}" for key, value in facts.items())
+            )
+        else:
+            logger.log_hyperparams(facts)
+
+
+class _StampingIO(pl.plugins.CheckpointIO):
+    """Adds the record to weights-only checkpoints, for which Lightning calls no callback."""
+
+    def __init__(self, inner: pl.plugins.CheckpointIO, tagged_record: str) -> None:
+        self.inner, self._tagged_record = inner, tagged_record
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self.inner.save_checkpoint({**checkpoint, CHECKPOINT_KEY: self._tagged_record}, *args, **kwargs)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.inner.load_checkpoint(*args, **kwargs)
+
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.inner.remove_checkpoint(*args, **kwargs)
+
+    def teardown(self) -> None:
+        self.inner.teardown()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+
+def _stamp_weights_only_checkpoints(trainer: pl.Trainer, tagged_record: str | None) -> None:
+    try:
+        if tagged_record:
+            io = trainer.strategy.checkpoint_io
+            trainer.strategy.checkpoint_io = _StampingIO(
+                io.inner if isinstance(io, _StampingIO) else io, tagged_record
+            )
+    except (TypeError, NotImplementedError):
+        _log.debug("This strategy takes no checkpoint plugin; weights-only checkpoints get no record")

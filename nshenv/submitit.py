@@ -1,0 +1,137 @@
+"""Submitting through submitit with frozen code, a check of the environment, and a record per attempt."""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ._compare.gate import Gate
+from ._compare.sources import Source
+from ._reproduce import import_hook, snapshot
+from ._reproduce.patch import Limits
+from ._runs import SAME_ON_EVERY_RANK, History, OnDrift, Policy, record_attempt
+from ._sections.root import EnvironmentConfig
+from ._sections.selection import Selection, Terms
+from ._sections.snapshot import EnvironmentSnapshotConfig
+from ._system import frozen
+from ._system.errors import MissingExtraError
+from ._system.files import PathLike
+from ._system.text import as_list
+from .cluster import clean_env
+
+__all__ = ["map_array", "submit"]
+
+try:
+    import cloudpickle
+    import submitit
+    from submitit.core.utils import DelayedSubmission, JobPaths
+except ModuleNotFoundError as error:
+    raise MissingExtraError("submitit") from error
+
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class _Guarded:
+    """What submitit runs. The user's call stays pickled until the imports are frozen and checked."""
+
+    folder: Path
+    snapshot: Path
+    policy: Policy
+    has_checkpoint: bool = False
+    call: bytes = b""
+
+    def around(self, call: DelayedSubmission) -> "_Guarded":
+        pickled = cloudpickle.dumps((call.function, call.args, call.kwargs))
+        return replace(self, has_checkpoint=hasattr(call.function, "checkpoint"), call=pickled)
+
+    def __call__(self) -> Any:
+        job, own_folder = submitit.JobEnvironment(), str(self.snapshot / frozen.OWN_FOLDER)
+        # PYTHONPATH does not reach a job that was submitted with `--export=NONE` or in `executor.batch()`.
+        with snapshot.enter(self.snapshot, chdir=False):
+            if own_folder not in sys.path and job.name() != "debug":
+                import_hook.activate(own_folder)
+            history = History(self.folder / job.job_id)
+            record = _capture(self.snapshot, history.folder)
+            record_attempt(record, history, self.policy, Limits(), writes=job.global_rank == 0)
+            function, args, kwargs = pickle.loads(self.call)
+            self._running = DelayedSubmission(function, *args, **kwargs)
+            return self._running.result()
+
+    @property
+    def checkpoint(self) -> Callable[[], DelayedSubmission | None]:
+        # submitit requeues a job that timed out only if it has this attribute.
+        if not self.has_checkpoint:
+            raise AttributeError("checkpoint")
+        return self._checkpoint
+
+    def _checkpoint(self) -> DelayedSubmission | None:
+        if not hasattr(self, "_running"):
+            return DelayedSubmission(self)
+        call = self._running._checkpoint_function()
+        return None if call is None else DelayedSubmission(self.around(call))
+
+
+def _capture(code: Path, base_dir: Path) -> EnvironmentConfig:
+    return EnvironmentConfig.from_current_environment(git_root=code, base_dir=base_dir)
+
+
+@contextmanager
+def _submitting(
+    executor: submitit.Executor,
+    lock: Source | None = None,
+    on_drift: OnDrift = "warn",
+    ignore: Terms = (),
+    root: PathLike | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+) -> Iterator[_Guarded]:
+    policy = Policy.of(lock, on_drift, ignore)
+    logs = JobPaths.get_first_id_independent_folder(executor.folder)
+    folder = Path(os.path.realpath(logs)) / "nshenv"
+    code = EnvironmentSnapshotConfig.from_current_environment().snapshot_dir
+    # A job that submits a job hands on its own frozen code.
+    if code is None or not frozen.is_snapshot(code):
+        code = folder / "snapshots" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        snapshot.take(code, root, include=as_list(include), exclude=as_list(exclude), outputs=logs)
+        # Without this, `git status` in the project would list every file of every snapshot.
+        (folder / ".gitignore").write_text("*\n")
+    with snapshot.enter(code, chdir=False), clean_env():
+        if policy.gate is None:
+            selection = Selection(SAME_ON_EVERY_RANK, tuple(policy.ignore))
+            policy = replace(
+                policy, gate=Gate.of_record("what was submitted", _capture(code, logs), selection)
+            )
+        yield _Guarded(folder, code, policy)
+
+
+def submit(
+    executor: submitit.Executor, fn: Callable[..., _Result], /, *args: Any, **options: Any
+) -> "submitit.Job[_Result]":
+    """`executor.submit(fn, *args)`, on a snapshot of the code as it is now.
+
+    The job fails at once if Python, packages or code are not what was submitted. Each attempt is
+    recorded in `<executor's folder>/nshenv/<job id>/`. For keyword arguments, use `functools.partial`.
+
+    Options:
+        lock: A lock or a record to hold the job against, in place of what was submitted.
+        on_drift: "warn", "error" or "ignore", for differences between the job's attempts.
+        ignore: Kinds and path patterns that may differ.
+        root, include, exclude: As for `CodeSnapshot`.
+    """
+    with _submitting(executor, **options) as guarded:
+        return executor.submit(guarded.around(DelayedSubmission(fn, *args)))
+
+
+def map_array(
+    executor: submitit.Executor, fn: Callable[..., _Result], /, *iterables: Iterable[Any], **options: Any
+) -> "list[submitit.Job[_Result]]":
+    """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
+    calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]
+    with _submitting(executor, **options) as guarded:
+        return executor.submit_array([guarded.around(call) for call in calls])

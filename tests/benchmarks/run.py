@@ -1,0 +1,218 @@
+"""Times nshenv beside its peers: `python tests/benchmarks/run.py [capture] [diff] [snapshot] [scale]`.
+
+Run it with the interpreter of a virtualenv that has torch, Lightning and nshtrainer. Peers take turns,
+so that a slow moment of the machine hits all alike, and each figure is a median.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import nshenv
+from nshenv import cluster
+
+NSHENV = str(Path(sys.executable).with_name("nshenv"))
+# A child's peak memory starts at its parent's, so a small process in between does the measuring.
+PEAK = (
+    "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL);"
+    "print(os.wait4(child.pid, 0)[2].ru_maxrss / 1024)"
+)
+
+
+def medians(rounds, *works, between=lambda: None):
+    times = [[] for _ in works]
+    for _ in range(rounds + 1):
+        for work, taken in zip(works, times, strict=True):
+            start = time.perf_counter()
+            work()
+            taken.append(time.perf_counter() - start)
+            between()
+    return [statistics.median(taken[1:]) for taken in times]
+
+
+def command(*arguments, status=0):
+    def run():
+        finished = subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        assert finished.returncode == status, finished.stderr
+
+    return run
+
+
+def peak_mib(*arguments):
+    return float(subprocess.check_output([sys.executable, "-c", PEAK, *arguments]))
+
+
+def row(work, ours, peer, theirs):
+    ratio = f"{theirs / ours:.1f} times faster" if ours < theirs else f"{ours / theirs:.1f} times as long"
+    print(f"{work}: {ours * 1000:.1f} ms; {peer}: {theirs * 1000:.1f} ms; {ratio}", flush=True)
+
+
+def repository(folder, files):
+    for number in range(files):
+        file = folder / f"package{number // 100}" / f"module{number}.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"value = {number}\n" * 200)
+    identity = ["-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid", "-c", "gc.auto=0"]
+    time.sleep(1)  # Git rereads any file that is as new as its index.
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "files"]):
+        command("git", "-C", folder, *identity, *arguments)()
+    return folder
+
+
+def packages(folder, count):
+    for number in range(count):
+        info = folder / f"filler{number}-1.0.dist-info"
+        info.mkdir(parents=True)
+        headers = f"Metadata-Version: 2.1\nName: filler{number}\nVersion: 1.0\nSummary: Filler\n"
+        (info / "METADATA").write_text(headers + "Requires-Dist: numpy\n" * 3 + "\n" + "Text.\n" * 1000)
+    return folder
+
+
+def capture(scratch):
+    from nshtrainer.util._environment_info import EnvironmentConfig as Theirs
+
+    import nshtrainer  # isort: skip
+    import torch  # isort: skip
+
+    class Model(torch.nn.Module):
+        pass
+
+    os.chdir(repository(scratch / "project", 200))
+    config, model = nshtrainer.TrainerConfig(id="benchmark").with_project_root(scratch), Model()
+    # The model and this script lie in nshenv's repository, so the project is named outright.
+    options = {"root_config": config, "model": model, "git_root": "."}
+    record = nshenv.EnvironmentConfig.from_current_environment(**options, strict=True)
+    print(f"Python {sys.version.split()[0]}, torch {torch.__version__}, {len(record.python_packages)} packages")
+    ours, theirs = medians(
+        30,
+        lambda: nshenv.EnvironmentConfig.from_current_environment(**options).model_dump_json(),
+        lambda: Theirs.from_current_environment(config, model).model_dump_json(),
+    )
+    row("Capture and JSON dump", ours, "nshtrainer", theirs)
+    ours, collect_env, freeze = medians(
+        9,
+        command(NSHENV, "capture"),
+        command(sys.executable, "-m", "torch.utils.collect_env"),
+        command(sys.executable, "-m", "pip", "freeze"),
+    )
+    row("nshenv capture", ours, "torch.utils.collect_env", collect_env)
+    row("nshenv capture", ours, "pip freeze", freeze)
+    print(f"nshenv capture, peak memory: {peak_mib(NSHENV, 'capture'):.0f} MiB")
+    nshenv.save(record, scratch / "record.json")
+    sizes = (scratch / "record.json").stat().st_size, len(Theirs.from_current_environment(config, model).model_dump_json())
+    print(f"Saved record: {sizes[0] / 1000:.0f} kB; nshtrainer's, without white space: {sizes[1] / 1000:.0f} kB")
+
+
+def diff(scratch):
+    record = nshenv.EnvironmentConfig.from_current_environment()
+    some = next(iter(record.python_packages.values()))
+    filler = {f"filler{number}": some for number in range(100)}
+    record.python_packages = dict([*record.python_packages.items(), *filler.items()][:100])
+    for number in range(1000):
+        record.linux.hostname = f"node{number}"
+        record.hardware.ram_available -= 4096
+        record.hardware.cuda.driver_version = "550" if number % 400 == 17 else "580"
+        version = "0.0.1" if number % 50 == 3 else some.version
+        record.python_packages[next(iter(record.python_packages))] = some.model_copy(update={"version": version})
+        nshenv.save(record, scratch / f"node{number}.json")
+
+    def read_all():
+        for file in scratch.iterdir():
+            with open(file) as stream:
+                json.load(stream)
+
+    ours, theirs = medians(5, command(NSHENV, "diff", scratch, status=1), read_all)
+    row("nshenv diff of 1,000 records, whole process", ours, "json.load in a running process", theirs)
+    print(f"nshenv diff, peak memory: {peak_mib(NSHENV, 'diff', scratch):.0f} MiB")
+
+
+def snapshot(scratch):
+    source, copies = repository(scratch / "project", 10_000), scratch / "copies"
+    folders = sorted(source.glob("package*"))
+
+    def reset():
+        shutil.rmtree(copies, ignore_errors=True)
+        copies.mkdir()
+        os.sync()
+
+    reset()
+    ours, whole, theirs = medians(
+        7,
+        lambda: nshenv.CodeSnapshot(copies / "snapshot", source),
+        command(NSHENV, "snapshot", copies / "snapshot", "--root", source),
+        command("cp", "-a", *folders, copies),
+        between=reset,
+    )
+    row("CodeSnapshot of 10,000 files", ours, "cp -a", theirs)
+    row("nshenv snapshot, whole process", whole, "cp -a", theirs)
+
+
+def scale(scratch):
+    def with_packages(count):
+        folder = str(packages(scratch / f"packages{count}", count))
+
+        def work():
+            path, sys.path[:] = sys.path[:], [folder]
+            try:
+                assert len(nshenv.EnvironmentPackageConfig.from_current_environment()) == count
+            finally:
+                sys.path[:] = path
+
+        return work
+
+    def with_files(count):
+        folder = repository(scratch / f"files{count}", count)
+        return lambda: nshenv.GitRepositoryConfig.from_current_environment(folder)
+
+    def with_nodes(count):
+        def work():
+            os.environ.update(
+                SLURM_JOB_ID="1", SLURM_JOB_NODELIST=f"n[1-{count}]", SLURM_TASKS_PER_NODE=f"8(x{count})"
+            )
+            assert len(cluster.current_job().hostnames) == count
+
+        return work
+
+    def with_checkpoints(count):
+        folder = scratch / f"checkpoints{count}"
+        for step in range(count):
+            (folder / f"step_{step}").mkdir(parents=True)
+            (folder / f"step_{step}" / ".metadata").write_bytes(b"N.")
+        return lambda: cluster.resolve_resume_path(folder)
+
+    def traced_mib(work):
+        tracemalloc.start()
+        work()
+        peak = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+        return peak
+
+    for name, make, size in (
+        ("packages", with_packages, 3000),
+        ("tracked files", with_files, 100_000),
+        ("nodes", with_nodes, 10_000),
+        ("checkpoints", with_checkpoints, 10_000),
+    ):
+        works = make(size // 10), make(size)
+        small, large = medians(7, *works)
+        print(
+            f"{size // 10:,} and {size:,} {name}: {small * 1000:.1f} and {large * 1000:.1f} ms; "
+            f"{traced_mib(works[0]):.1f} and {traced_mib(works[1]):.1f} MiB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (capture, diff, snapshot, scale)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            parts[name](Path(folder))
+            os.chdir(Path(folder).parent)
