@@ -60,9 +60,7 @@ def _mention_other_environment() -> None:
     is_conda_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
     active = os.environ.get("VIRTUAL_ENV") or (None if is_conda_base else os.environ.get("CONDA_PREFIX"))
     if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
-        say(
-            f"describing {sys.prefix}, not the active environment; for that one, add --python {active}"
-        )
+        say(f"describing {sys.prefix}, not the active environment; for that one, add --python {active}")
 
 
 def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":

@@ -164,8 +164,8 @@ def _fill(
     (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
     for note in untracked_notes(tree.untracked, set(paths).__contains__):
         _log.info("%s", note)
-    if patch and (note := too_large_note(patch)):
-        _log.warning("%s", note)
+    if patch and (warning := too_large_note(patch)):
+        _log.warning("%s", warning)
 
 
 class _EditedMeanwhileError(NshenvError):

@@ -1,6 +1,9 @@
 """The base class of every model in the record."""
 
 import functools
+import inspect
+import re
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from datetime import datetime, timedelta
 from typing import Annotated, Any, ClassVar
@@ -14,6 +17,7 @@ from .._system.text import encodable
 from . import capture
 
 DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
+_DOCUMENTED_FIELD = re.compile(r'\n    (\w+): Annotated.* = None\n    """(.+)"""')
 
 
 def _from_json(annotation: Any) -> BeforeValidator:
@@ -40,12 +44,19 @@ Moment = Annotated[datetime, _from_json(datetime)]
 Triple = Annotated[tuple[float, float, float], _from_json(tuple[Any, ...])]
 
 
+def _source_of(cls: type) -> str:
+    try:
+        return inspect.getsource(sys.modules[cls.__module__])
+    except OSError:
+        return ""  # A frozen application has no source, and no descriptions.
+
+
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, _frozen(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
-    return frozenset(value) if isinstance(value, set) else value  # type: ignore[no-any-return]
+    return frozenset(value) if isinstance(value, set) else value
 
 
 class Section(nshconfig.Config):
@@ -59,7 +70,19 @@ class Section(nshconfig.Config):
         # A rejected value may be a credential.
         "hide_input_in_errors": True,
         "defer_build": True,
+        "use_attribute_docstrings": False,
     }
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        # pydantic finds a field's docstring by tokenizing and parsing its class, a tenth of a command's
+        # time. Ours are single lines, so a pattern finds them. Users' subclasses get pydantic's way.
+        if not cls.model_config.get("use_attribute_docstrings"):
+            source = _source_of(cls).partition(f"\nclass {cls.__name__}(")[2].partition("\nclass ")[0]
+            for name, description in _DOCUMENTED_FIELD.findall(source):
+                cls.model_fields[name].description = description
+            cls.model_config["use_attribute_docstrings"] = True
 
     def __hash__(self) -> int:
         return hash((type(self), _frozen(self.__dict__)))
@@ -83,7 +106,11 @@ class Section(nshconfig.Config):
     @classmethod
     def _build(cls, values: Mapping[str, Any]) -> Self:
         """An instance of the values that are valid. Each other one is a problem."""
-        values = {name: encodable(value) for name, value in values.items() if value is not None}
+        values = {
+            name: value if type(value) is str and value.isascii() else encodable(value)
+            for name, value in values.items()
+            if value is not None
+        }
         try:
             return cls(**values)
         except ValidationError as error:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from .._system.errors import NshenvError
 from .capture import current, shared
 from .interpreter import is_site_folder, main_script
 
-_OWN_PACKAGE = Path(os.path.realpath(__file__)).parents[1]
+_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,10 @@ class Checkout:
 
 def _is_users_file(path: Path) -> bool:
     """Not an installed module, a launcher such as `torchrun`, or Python's own (pyenv is a repository)."""
-    folders = {os.path.dirname(os.__file__), sysconfig.get_path("scripts")}
-    foreign = {_OWN_PACKAGE, *(Path(os.path.realpath(folder)) for folder in folders)}
-    return not any(folder in foreign or is_site_folder(folder) for folder in path.parents)
+    scripts = os.path.join(sys.prefix, "Scripts" if sys.platform == "win32" else "bin")
+    folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
+    is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
+    return not is_foreign and not any(map(is_site_folder, path.parts))
 
 
 def source_files(model_source: Path | None) -> list[Path]:
@@ -41,15 +41,16 @@ def source_files(model_source: Path | None) -> list[Path]:
         and os.path.isfile(sys.argv[0])
     ):
         files.append(Path(sys.argv[0]))
-    real = (Path(os.path.realpath(file)) for file in files if file)
-    return [file for file in real if _is_users_file(file)]
+    real = dict.fromkeys(Path(os.path.realpath(file)) for file in files if file)
+    return list(filter(_is_users_file, real))
 
 
 def _enclosing(path: Path) -> Checkout | None:
     for folder in (path, *path.parents):
         if frozen.is_snapshot(folder):
             return Checkout(folder, path.relative_to(folder).as_posix())
-        if os.path.lexists(folder / ".git"):
+        # A file points to the repository of a linked worktree or a submodule.
+        if os.path.isfile(f"{folder}/.git") or os.path.lexists(f"{folder}/.git/HEAD"):
             return Checkout(folder)
     return None
 

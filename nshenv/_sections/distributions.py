@@ -142,7 +142,7 @@ def _metadata_folders(entry: str, develop: set[str]) -> Iterator[tuple[str, Read
             develop.add(os.path.realpath(os.path.join(entry, link.splitlines()[0])))
     # Within a folder, a dist-info comes before an egg-info that an older installer left.
     for name in sorted(filter(_is_metadata, names), key=lambda name: (name[-9:] != "dist-info", name)):
-        yield name, _folder_reader(os.path.join(entry, name))
+        yield name, _folder_reader(f"{entry}{os.sep}{name}")
 
 
 def _read_distribution(location: Path, name: str, read: Reader, is_develop: bool) -> Distribution:

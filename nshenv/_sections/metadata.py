@@ -8,11 +8,9 @@ from .._system.errors import NshenvError
 from .._system.redaction import redact
 
 _HEADER = re.compile(
-    r"\n(name|version|summary|author|author-email|license|license-expression|requires-dist):[ \t]*(.*)",
-    re.IGNORECASE,
+    r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):(.*)"
 )
-_LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(?:.*::)? *(.+)")
-_FOR_EXTRA = re.compile(r"\bextra *==|== *extra\b")
+_LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(.+)")
 _SEPARATORS = re.compile(r"[-_.]+")
 _MAX_LINE = 200
 
@@ -25,13 +23,15 @@ def normalise(name: str) -> str:
 def end_of_headers(data: bytes) -> int:
     """Where the description begins, or -1."""
     end = data.find(b"\n\n")
+    if b"\r" not in data:
+        return end
     windows_end = data.find(b"\r\n\r\n", 0, len(data) if end < 0 else end)
     return end if windows_end < 0 else windows_end
 
 
 def decode(data: bytes) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError:
         return data.decode("latin-1")
 
@@ -59,7 +59,7 @@ def parse_headers(data: bytes) -> Headers:
     for key, value in _HEADER.findall(text):
         key, value = key.lower(), value.strip()
         if key == "requires-dist":
-            if not _FOR_EXTRA.search(value):
+            if "extra" not in value.partition(";")[2]:
                 requires.append(_requirement(value))
         elif value and value != "UNKNOWN":
             found.setdefault(key, value[:_MAX_LINE])
@@ -67,7 +67,7 @@ def parse_headers(data: bytes) -> Headers:
         raise NshenvError("its metadata gives no name or no version")
     license_ = found.get("license-expression") or found.get("license")
     if not license_ and (classifier := _LICENSE_CLASSIFIER.search(text)):
-        license_ = classifier[1].strip()[:_MAX_LINE]
+        license_ = classifier[1].rpartition("::")[2].strip()[:_MAX_LINE]
     author = found.get("author") or found.get("author-email")
     return Headers(found["name"], found["version"], found.get("summary"), author, license_, requires)
 

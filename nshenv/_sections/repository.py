@@ -1,84 +1,105 @@
-"""The git commands behind the git section. All start at once and are read when needed."""
+"""The git commands behind the git section. The usual three start at once and are read when needed."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from .._system import git, git_output, worktree
 from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError
-from .._system.git_output import Commit
+from .._system.git_output import Commit, Status
 from .._system.process import Child, Finished
 from .._system.redaction import redact
 from .capture import current, shared
 from .checkout import source_files
 
-_LOCATION = ("rev-parse", "--show-toplevel", "--symbolic-full-name", "HEAD", "--")
-_UNPUSHED = ("rev-list", "--max-count=1", "--ignore-missing", "HEAD", "--not", "--remotes", "--")
+_BRANCH = ("symbolic-ref", "--quiet", "HEAD")
+_TOP = ("rev-parse", "--show-toplevel")
+_UNPUSHED = ("rev-list", "--max-count=1", "HEAD", "--not", "--remotes", "--")
+
+Command = tuple[str, ...]
 
 
 class Repository:
     def __init__(self, folder: Path) -> None:
-        self._children: dict[tuple[str, ...], Child] = {}
-        for command in (git_output.STATUS, _LOCATION, git_output.COMMIT, git_output.REMOTES, _UNPUSHED):
-            self._children[command] = git.start(folder, *command, deadline=current().share_of_time(0.5))
-            current().children.append(self._children[command])
+        """`folder` holds `.git`."""
+        self._folder = folder
+        commands = (git_output.STATUS, git_output.COMMIT, git_output.SETTINGS)
+        self._started: dict[Command, Child] = {command: self._start(command) for command in commands}
 
-    def _wait(self, command: tuple[str, ...]) -> Finished:
-        return self._children[command].finish(current().deadline)
+    def _start(self, command: Command) -> Child:
+        child = git.start(self._folder, *command, deadline=current().share_of_time(0.5))
+        current().children.append(child)
+        return child
 
-    def _result(self, command: tuple[str, ...]) -> Finished:
-        return shared(self._wait, command)
+    def _wait(self, command: Command) -> Finished:
+        return (self._started.get(command) or self._start(command)).finish(current().deadline)
+
+    def _output(self, command: Command, *, may_find_nothing: bool = False) -> bytes:
+        result = shared(self._wait, command)
+        return b"" if may_find_nothing and result.code == 1 else result.output()
+
+    def _settings(self) -> dict[str, str]:
+        return git_output.parse_settings(self._output(git_output.SETTINGS, may_find_nothing=True))
+
+    def _status(self) -> Status:
+        return git_output.parse_status(self._output(git_output.STATUS))
 
     def root(self) -> Path | None:
-        """None if git finds no working tree here."""
-        result = self._result(_LOCATION)
-        # Before the first commit the command fails, but only after it has printed the root.
-        root = os.fsdecode(result.out) if result.code else os.fsdecode(result.out).rsplit("\n", 3)[0]
-        while root and not os.path.isdir(root):
-            root = root.rpartition("\n")[0]
-        if root:
-            return Path(root)
-        if b"not a git repository (or any" in result.err or b"must be run in a work tree" in result.err:
-            return None
-        raise NshenvError(f"git cannot read the repository: {result.complaint()}")
+        """None if git finds no working tree here; an error if it refuses to read the one it finds."""
+        try:
+            result, settings = shared(self._wait, git_output.COMMIT), shared(self._settings)
+        except NshenvError:
+            return self._folder  # Reported under the fields that these commands feed.
+        if b"not a git repository (or any" in result.err or settings.get("core.bare") == "true":
+            return self._folder if result.code == 0 and (self._folder / ".git").is_file() else None
+        if result.code == 128:
+            raise NshenvError(f"git cannot read the repository: {result.complaint()}")
+        return Path(os.fsdecode(self._output(_TOP)[:-1])) if "core.worktree" in settings else self._folder
 
     def branch(self) -> str | None:
-        result = self._result(_LOCATION)
-        if result.code:
-            return shared(self.tree).statuses[""].branch
-        name = os.fsdecode(result.out).splitlines()[-2]
-        return name.removeprefix("refs/heads/") if name.startswith("refs/heads/") else None
+        try:
+            return shared(self._status).branch
+        except NshenvError:
+            name = os.fsdecode(self._output(_BRANCH, may_find_nothing=True)).strip()
+            return name.removeprefix("refs/heads/") or None
 
     def commit(self) -> Commit | None:
-        return git_output.parse_commit(self._result(git_output.COMMIT).output())
+        return git_output.parse_commit(self._output(git_output.COMMIT))
+
+    def _remotes(self) -> dict[str, str]:
+        return {key[7:-4]: url for key, url in shared(self._settings).items() if key.startswith("remote.")}
+
+    def _tracked_remote(self) -> str | None:
+        return shared(self._settings).get(f"branch.{self.branch()}.remote")
 
     def remote_url(self) -> str | None:
-        result = self._result(git_output.REMOTES)
-        # `git config` exits with 1 when nothing matches.
-        settings = git_output.parse_settings(b"" if result.code == 1 else result.output())
-        urls = {key[7:-4]: url for key, url in settings.items() if key.startswith("remote.")}
-        for name in (settings.get(f"branch.{self.branch()}.remote"), "origin", *urls):
-            if name in urls:
-                return redact(urls[name])
-        return None
+        urls = self._remotes()
+        names = (self._tracked_remote(), "origin", *urls) if urls else ()
+        return next((redact(urls[name]) for name in names if name in urls), None)
 
     def is_pushed(self) -> bool | None:
-        return not self._result(_UNPUSHED).output() if shared(self.commit) else None
+        if not shared(self.commit):
+            return None
+        if not (urls := self._remotes()):
+            return False
+        with contextlib.suppress(NshenvError):
+            if shared(self._status).is_at_upstream and self._tracked_remote() in urls:
+                return True
+        return not self._output(_UNPUSHED)
 
     def _top(self) -> Path:
-        root = shared(self.root)
-        assert root is not None
-        return root
+        return shared(self.root) or self._folder
 
     def tree(self) -> worktree.Worktree:
-        status = git_output.parse_status(self._result(git_output.STATUS).output())
-        return worktree.read_worktree(self._top(), current().deadline, status)
+        return worktree.read_worktree(self._top(), current().deadline, shared(self._status))
 
     def changes_sha256(self) -> str | None:
-        state = current()
+        state, tree = current(), shared(self.tree)
+        if not (tree.changed or tree.untracked):
+            return None
         rule = CodeRule(self._top(), state.run_dirs.values(), shared(source_files, state.model_source))
-        changes = worktree.read_changes(shared(self.tree), rule, state.deadline)
-        return worktree.digest_of(worktree.states_of(changes))
+        return worktree.digest_of(worktree.states_of(worktree.read_changes(tree, rule, state.deadline)))
 
     def submodules(self) -> dict[str, str] | None:
         if not (self._top() / ".gitmodules").is_file():

@@ -228,7 +228,7 @@ class EnvironmentConfig(Section):
                 conda=EnvironmentCondaConfig.from_current_environment,
                 python_packages=EnvironmentPackageConfig._read_all,
                 git=lambda: GitRepositoryConfig.from_current_environment(git_root),
-                **{name: (lambda name=name: state.run_dirs[name]) for name in state.run_dirs},  # type: ignore[misc]
+                **{name: (lambda name=name: state.run_dirs[name]) for name in state.run_dirs},
             )
         problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
         return record.model_copy(update={"problems": problems, "not_recorded": sorted({*state.not_recorded})})
@@ -239,7 +239,7 @@ class EnvironmentConfig(Section):
         return canonical_sha256(significant_values(self, selection))
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        for name, value in super().__repr_args__():
+        for name, value in vars(self).items():
             if value is not None:
                 yield name, _Abridged(value)
 

@@ -13,22 +13,23 @@ def _indented(value: Any) -> str:
     return json.dumps(value, indent=1).replace("\n", "\n ")
 
 
-def _line_per_entry(entries: dict[str, Any]) -> str:
-    lines = (
-        f"  {json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in entries.items()
-    )
+def _line_per_package(packages: dict[str, dict[str, Any]]) -> str:
+    lines = []
+    for name, fields in packages.items():
+        present = {field: value for field, value in fields.items() if value is not None}
+        lines.append(f"  {json.dumps(name)}: {json.dumps(present, separators=(',', ':'))}")
     return "{\n" + ",\n".join(lines) + "\n }"
 
 
 def to_json(record: EnvironmentConfig) -> str:
-    """JSON in ASCII, with a line per package so that it stays small and suits grep."""
+    """JSON in ASCII, with a line per package and no nulls in it, so that it stays small and suits grep."""
     try:
         fields = encodable(record.model_dump(mode="json"))
     except ValueError:
         # pydantic cannot write a key that holds a byte which is not UTF-8.
         fields = type(record).model_validate(encodable(record.model_dump())).model_dump(mode="json")
     lines = (
-        f' "{name}": {_line_per_entry(value) if name == "python_packages" and value else _indented(value)}'
+        f' "{name}": {_line_per_package(value) if name == "python_packages" and value else _indented(value)}'
         for name, value in fields.items()
     )
     return "{\n" + ",\n".join(lines) + "\n}\n"

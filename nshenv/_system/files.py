@@ -30,11 +30,11 @@ def read_start(path: PathLike, size: int = 65536) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
-        data = b""
+        data = bytearray()
         # Files under /proc come a page at a time.
-        while len(data) < size and (chunk := os.read(descriptor, min(size - len(data), MIB))):
+        while len(data) < size and (chunk := os.read(descriptor, min(size - len(data), 65536))):
             data += chunk
-        return data
+        return bytes(data)
     finally:
         os.close(descriptor)
 

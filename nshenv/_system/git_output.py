@@ -31,6 +31,7 @@ class Entry:
 class Status:
     commit: str | None = None
     branch: str | None = None
+    is_at_upstream: bool = False
     entries: dict[str, Entry] = field(default_factory=dict)
     untracked: list[str] = field(default_factory=list)
 
@@ -60,6 +61,7 @@ def parse_status(data: bytes) -> Status:
         raise _unexpected("status")
     status.commit = None if headers["branch.oid"] == "(initial)" else headers["branch.oid"]
     status.branch = None if headers["branch.head"] == "(detached)" else headers["branch.head"]
+    status.is_at_upstream = headers.get("branch.ab") == "+0 -0"
     return status
 
 
@@ -89,7 +91,7 @@ def parse_commit(data: bytes) -> Commit | None:
     return Commit(match[1], match[2], match[3].replace("Z", "+00:00"), match[4].strip())
 
 
-REMOTES = ("config", "-z", "--get-regexp", r"^(remote\..*\.url|branch\..*\.remote)$")
+SETTINGS = ("config", "-z", "--get-regexp", r"^(remote\..*\.url|branch\..*\.remote|core\.(bare|worktree))$")
 SUBMODULE_PATHS = ("config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$")
 
 

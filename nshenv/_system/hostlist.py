@@ -42,11 +42,8 @@ def _expand_entry(entry: str, hosts_so_far: int) -> list[str]:
         _refuse_beyond_limit(hosts_so_far + math.prod(map(len, brackets)))
     # SLURM varies the last bracket fastest, then the first, the second, and so on.
     order = [*reversed(brackets[:-1]), *brackets[-1:]]
-    hosts = []
-    for choice in itertools.product(*order):
-        numbers = (*reversed(choice[:-1]), *choice[-1:], "")
-        hosts.append("".join(text + number for text, number in zip(texts, numbers, strict=True)))
-    return hosts
+    template = "%s".join(text.replace("%", "%%") for text in texts)
+    return [template % (choice[-2::-1] + choice[-1:]) for choice in itertools.product(*order)]
 
 
 def expand_hosts(text: str) -> list[str]:

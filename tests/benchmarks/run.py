@@ -5,6 +5,7 @@ so that a slow moment of the machine hits all alike, and each figure is a median
 """
 
 import json
+import logging
 import os
 import shutil
 import statistics
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import nshenv
@@ -89,7 +91,9 @@ def capture(scratch):
     # The model and this script lie in nshenv's repository, so the project is named outright.
     options = {"root_config": config, "model": model, "git_root": "."}
     record = nshenv.EnvironmentConfig.from_current_environment(**options, strict=True)
-    print(f"Python {sys.version.split()[0]}, torch {torch.__version__}, {len(record.python_packages)} packages")
+    print(
+        f"Python {sys.version.split()[0]}, torch {torch.__version__}, {len(record.python_packages)} packages"
+    )
     ours, theirs = medians(
         30,
         lambda: nshenv.EnvironmentConfig.from_current_environment(**options).model_dump_json(),
@@ -106,8 +110,13 @@ def capture(scratch):
     row("nshenv capture", ours, "pip freeze", freeze)
     print(f"nshenv capture, peak memory: {peak_mib(NSHENV, 'capture'):.0f} MiB")
     nshenv.save(record, scratch / "record.json")
-    sizes = (scratch / "record.json").stat().st_size, len(Theirs.from_current_environment(config, model).model_dump_json())
-    print(f"Saved record: {sizes[0] / 1000:.0f} kB; nshtrainer's, without white space: {sizes[1] / 1000:.0f} kB")
+    sizes = (
+        (scratch / "record.json").stat().st_size,
+        len(Theirs.from_current_environment(config, model).model_dump_json()),
+    )
+    print(
+        f"Saved record: {sizes[0] / 1000:.0f} kB; nshtrainer's, without white space: {sizes[1] / 1000:.0f} kB"
+    )
 
 
 def diff(scratch):
@@ -120,7 +129,9 @@ def diff(scratch):
         record.hardware.ram_available -= 4096
         record.hardware.cuda.driver_version = "550" if number % 400 == 17 else "580"
         version = "0.0.1" if number % 50 == 3 else some.version
-        record.python_packages[next(iter(record.python_packages))] = some.model_copy(update={"version": version})
+        record.python_packages[next(iter(record.python_packages))] = some.model_copy(
+            update={"version": version}
+        )
         nshenv.save(record, scratch / f"node{number}.json")
 
     def read_all():
@@ -210,6 +221,9 @@ def scale(scratch):
 
 
 if __name__ == "__main__":
+    # nshtrainer has something to say about every capture.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     parts = {part.__name__: part for part in (capture, diff, snapshot, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:

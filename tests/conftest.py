@@ -1,0 +1,58 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import slurm_cluster
+from support import commit, git
+
+_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
+settings.register_profile("fuzz", max_examples=20_000, **_QUIET)
+settings.load_profile("seeded")
+
+_FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test starts in an empty folder, in no job, without the user's git settings."""
+    before = dict(os.environ)
+    for name in [name for name in os.environ if name.startswith(_FOREIGN)]:
+        del os.environ[name]
+    os.environ.update(
+        GIT_CONFIG_GLOBAL=str(tmp_path.parent / f"{tmp_path.name}.gitconfig"), GLOO_SOCKET_IFNAME="lo"
+    )
+    for role in ("AUTHOR", "COMMITTER"):
+        os.environ.update({f"GIT_{role}_NAME": "Test", f"GIT_{role}_EMAIL": "test@example.invalid"})
+    monkeypatch.chdir(tmp_path)
+    yield
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def repo(tmp_path, monkeypatch):
+    """A repository with one commit, as the working directory."""
+    folder = tmp_path / "project"
+    git(tmp_path, "init", "-b", "main", folder)
+    commit(folder, {"train.py": "print('one')\n"})
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    if missing := slurm_cluster.missing():
+        (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(missing)
+    with slurm_cluster.running() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_cluster, _isolated):
+    """A real SLURM with three nodes of four processors, on loopback."""
+    os.environ["SLURM_CONF"] = str(_cluster.conf)
+    yield _cluster
+    _cluster.cancel_all()

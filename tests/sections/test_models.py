@@ -1,0 +1,124 @@
+import copy
+import json
+import pickle
+
+import jsonschema
+import nshconfig
+import pydantic
+import pytest
+
+import nshenv
+from nshenv import EnvironmentConfig
+from nshenv._sections.base import Section
+from nshenv._sections.markers import Kind
+from support import DATA, capture, cli
+
+
+class WithDataset(EnvironmentConfig):
+    dataset: str | None = None
+    """Name of the data set."""
+
+
+class Root(nshconfig.Config):
+    environment: EnvironmentConfig = EnvironmentConfig.empty()
+
+
+class PlainRoot(pydantic.BaseModel):
+    environment: EnvironmentConfig = EnvironmentConfig.empty()
+
+
+def sections(base=Section):
+    own = [cls for cls in base.__subclasses__() if cls.__module__.startswith("nshenv")]
+    return own + [inner for cls in own for inner in sections(cls)]
+
+
+@pytest.mark.parametrize("cls", [c for c in sections() if c.__name__[0] != "_"], ids=lambda cls: cls.__name__)
+def test_every_field_is_optional_described_and_marked(cls, caplog):
+    assert set(cls.empty().model_dump().values()) == {None}
+    for name, field in cls.model_fields.items():
+        assert field.description, name
+        assert sum(isinstance(item, Kind) for item in field.metadata) == 1, name
+    if cls.__name__ in nshenv.__all__:
+        assert isinstance(cls.from_current_environment(), cls | dict | None)
+        assert not caplog.records
+
+
+def test_an_nshconfig_root_through_draft_and_finalize(repo):
+    draft = Root.draft()
+    assert Root.draft().finalize().environment == EnvironmentConfig.empty()
+    draft.environment = record = capture()
+    assert draft.finalize().environment == record
+    own = EnvironmentConfig.draft()
+    own.seed = 3
+    assert own.finalize().seed == 3
+    with pytest.raises(pydantic.ValidationError):
+        record.seed = "three"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("root", [Root, PlainRoot])
+def test_json_round_trips_alone_and_in_a_root(repo, root, strict):
+    record = capture(model=json.JSONDecoder())
+    assert EnvironmentConfig.model_validate_json(record.model_dump_json(), strict=strict) == record
+    assert (
+        root.model_validate_json(root(environment=record).model_dump_json(), strict=strict).environment
+        == record
+    )
+
+
+def test_a_damaged_record_fails_with_the_fields_path():
+    with pytest.raises(pydantic.ValidationError, match=r"hardware\.gpus\.0\.major"):
+        EnvironmentConfig.model_validate_json('{"hardware": {"gpus": [{"major": "nine"}]}}')
+
+
+def test_nshtrainers_record_validates_as_it_is():
+    record = EnvironmentConfig.model_validate_json((DATA / "foreign/nshtrainer-environment.json").read_text())
+    assert (record.seed, record.python_packages["typing_extensions"].version) == (7, "4.16.0")
+
+
+def test_records_survive_pickle_and_deepcopy_and_can_be_hashed(repo):
+    record = capture()
+    assert len({record, pickle.loads(pickle.dumps(record)), copy.deepcopy(record)}) == 1
+
+
+def test_a_subclass_captures_saves_and_validates(caplog):
+    record = WithDataset.from_current_environment(strict=True)
+    record.dataset = "imagenet"
+    nshenv.save(record, "record.json")
+    assert nshenv.load("record.json", cls=WithDataset) == record == WithDataset.from_json_file("record.json")
+    properties = WithDataset.model_json_schema()["properties"]
+    assert properties["dataset"]["description"] == "Name of the data set."
+    assert properties["cwd"]["description"] == "The working directory."
+    assert not nshenv.diff("record.json", record)
+    assert "left out: dataset" in caplog.text
+
+
+def test_repr_is_short(repo):
+    record = capture()
+    assert len(repr(record)) < 2000 > len(str(record))
+    assert f"python_packages=<{len(record.python_packages)} items>" in repr(record)
+
+
+@pytest.mark.parametrize("mode", ["validation", "serialization"])
+def test_the_schema_accepts_real_records_and_rejects_wrong_types(repo, mode):
+    schema = EnvironmentConfig.model_json_schema(mode=mode)
+    assert jsonschema.validators.validator_for(schema) is jsonschema.Draft202012Validator
+    jsonschema.Draft202012Validator.check_schema(schema)
+    for model in (schema, *schema["$defs"].values()):
+        assert all(field["description"] and field["x-kind"] for field in model["properties"].values())
+    record = json.loads(cli("capture").stdout)
+    jsonschema.validate(record, schema)
+    for damage in (
+        {"seed": "7"},
+        {"linux": {"uptime": 5}},
+        {"python_packages": {"a": {"version": 1}}},
+        {"x": 1},
+    ):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(record | damage, schema)
+
+
+def test_the_schema_has_not_changed_unnoticed():
+    """A change of fields needs a new SCHEMA_VERSION: see "Changing the record" in docs/architecture.md."""
+    schema = json.loads(cli("schema").stdout)
+    assert schema == json.loads((DATA / f"formats/schema-{capture().schema_version}.json").read_text())

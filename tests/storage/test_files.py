@@ -1,0 +1,120 @@
+import errno
+import json
+import os
+import resource
+from pathlib import Path
+
+import pytest
+
+import nshenv
+from support import DATA, capture, cli, python, write
+
+SAMPLE = DATA / "formats" / "record-1.json"
+TEXT = SAMPLE.read_text()
+FIELDS = json.loads(TEXT)
+
+
+def test_a_record_of_format_1_opens_whole():
+    nshenv.save(nshenv.load(SAMPLE), "again.json")
+    assert json.loads(Path("again.json").read_text()) == FIELDS
+
+
+def test_save_honours_the_umask_and_replaces_nothing_unless_asked():
+    previous = os.umask(0o027)
+    try:
+        nshenv.save(record := capture(), "new/record.json")
+    finally:
+        os.umask(previous)
+    assert Path("new/record.json").stat().st_mode & 0o777 == 0o640
+    with pytest.raises(nshenv.NshenvError, match="already exists"):
+        nshenv.save(nshenv.EnvironmentConfig.empty(), "new/record.json")
+    assert nshenv.load("new/record.json") == record
+    nshenv.save(nshenv.EnvironmentConfig.empty(), "new/record.json", overwrite=True)
+    assert nshenv.load("new/record.json") == nshenv.EnvironmentConfig.empty()
+    assert os.listdir("new") == ["record.json"]
+
+
+def test_save_on_a_file_system_without_hard_links(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    nshenv.save(record := nshenv.load(SAMPLE), "record.json")
+    with pytest.raises(nshenv.NshenvError, match="already exists"):
+        nshenv.save(record, "record.json")
+    assert nshenv.load("record.json") == record
+
+
+@pytest.mark.parametrize(("handler", "status"), [("SIG_IGN", 1), ("SIG_DFL", -25)], ids=["failed", "killed"])
+def test_a_save_that_dies_half_way_leaves_the_old_file_whole(handler, status):
+    write(".", {"record.json": TEXT})
+    code = f"""
+        import nshenv, resource, signal
+        record, save = nshenv.EnvironmentConfig.from_current_environment(), nshenv.save
+        signal.signal(signal.SIGXFSZ, signal.{handler})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        save(record, "record.json", overwrite=True)
+    """
+    python(code, status=status)
+    assert Path("record.json").read_text() == TEXT
+    assert [path.name for path in Path().glob("*.json")] == ["record.json"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.encode("utf-16-be"),
+        TEXT.replace("\n", "\r").encode(),
+        json.dumps({"$schema": "schema.json", **FIELDS}).encode(),
+        json.dumps({"lr": 1, "hparams": {"environment": FIELDS}}).encode(),
+        json.dumps({"environment": dict.fromkeys(FIELDS), "run": {"environment": FIELDS}}).encode(),
+    ],
+    ids=["BOM", "PowerShell", "UTF-16", "CR", "$schema", "nested", "beside an empty one"],
+)
+def test_other_spellings_load_alike(data):
+    assert nshenv.load(write(".", {"a.json": data}) / "a.json") == nshenv.load(SAMPLE)
+
+
+def test_a_newer_record_loads_its_known_fields_and_warns(caplog):
+    newer = FIELDS | {"schema_version": 2, "tpu": {}, "git": FIELDS["git"] | {"tag": "v1"}}
+    record = nshenv.load(write(".", {"a.json": json.dumps(newer)}) / "a.json")
+    assert record.git == nshenv.load(SAMPLE).git
+    assert "newer nshenv, which are left out: git.tag, tpu" in caplog.text
+
+
+UNUSABLE = {
+    "empty": b" \n",
+    "truncated": TEXT[:500].encode(),
+    "not JSON text": bytes(range(255, 0, -1)),
+    "not JSON:": b"name: value",
+    "100 levels": b"[" * 101 + b"]" * 101,
+    "nested deeper": b'{"a":' * 1_000_000,
+    "no environment record": b'{"model": {"name": "x"}, "seed": 1}',
+    "holds no environment": b"[{}]",
+    "schema_version": json.dumps(FIELDS | {"schema_version": "one"}).encode(),
+    "environment.hardware.ram_total: Input": json.dumps(
+        {"environment": FIELDS | {"hardware": {"ram_total": "x"}}}
+    ).encode(),
+    "git.typo: the record has no such field": json.dumps(FIELDS | {"git": {"typo": 1}}).encode(),
+    "damaged checkpoint": b"PK\x03\x04 and no more",
+}
+
+
+def within_1_gib():
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+
+@pytest.mark.parametrize("cause", [*UNUSABLE, "larger than the limit of 64 MiB", "No such file"])
+def test_an_unusable_file_gets_one_message_that_names_it_and_the_cause(cause):
+    if cause != "No such file":
+        write(".", {"bad.json": UNUSABLE.get(cause, b"{")})
+    if "larger" in cause:
+        os.truncate("bad.json", 4 << 30)
+    for command, status in (("show", 2), ("validate", 2 if cause == "No such file" else 1)):
+        finished = cli(command, "bad.json", status=status, preexec_fn=within_1_gib)
+        (line,) = finished.stderr.splitlines()
+        assert line.startswith("nshenv: bad.json: ") and cause in line
+        assert not finished.stdout

@@ -1,0 +1,186 @@
+"""What the tests share: real repositories, virtualenvs, packages and child processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from nshenv import EnvironmentConfig
+
+PROJECT = Path(__file__).parents[1]
+DATA = PROJECT / "tests" / "data"
+BIN = Path(sys.executable).parent
+UV = shutil.which("uv", path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
+
+
+def run(*command, status=0, env=None, timeout=300, **options):
+    """Run a command, and assert its exit status unless that is None."""
+    options.setdefault("input", "")
+    finished = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        timeout=timeout,
+        **options,
+    )
+    assert status is None or finished.returncode == status, finished.stdout + finished.stderr
+    return finished
+
+
+def cli(*arguments, **options):
+    finished = run(BIN / "nshenv", *arguments, **options)
+    assert "Traceback" not in finished.stderr
+    return finished
+
+
+def python(code, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout.strip()
+
+
+def git(folder, *arguments):
+    return run("git", "-C", folder, "-c", "protocol.file.allow=always", *arguments).stdout.strip()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+    return Path(folder)
+
+
+def commit(folder, files=None):
+    """Commit everything, in a repository that is made if need be; returns the commit's id."""
+    if not (write(folder, files or {}) / ".git").exists():
+        git(folder, "init", "-b", "main")
+    git(folder, "add", "-A")
+    git(folder, "commit", "--allow-empty", "-m", "A message")
+    return git(folder, "rev-parse", "HEAD")
+
+
+def tree(folder, skip=(".git", ".nshenv", "__pycache__")):
+    """Each file's bytes and executable bit, and each link's target."""
+    found = {}
+    for path in Path(folder).rglob("*"):
+        name = path.relative_to(folder)
+        if any(part in skip or part.endswith(".egg-info") for part in name.parts):
+            continue
+        if path.is_symlink():
+            found[str(name)] = os.readlink(path)
+        elif path.is_file():
+            found[str(name)] = (path.read_bytes(), bool(path.stat().st_mode & 0o100))
+    return found
+
+
+def capture(*arguments, **options):
+    return EnvironmentConfig.from_current_environment(*arguments, **{"strict": True, **options})
+
+
+def capture_in_child(setup="", options="", **more):
+    code = f"{textwrap.dedent(setup)}\nimport nshenv\n"
+    code += f"print(nshenv.EnvironmentConfig.from_current_environment({options}).model_dump_json())"
+    return EnvironmentConfig.model_validate_json(python(code, **more).splitlines()[-1])
+
+
+def problems(record):
+    return {problem.field: problem.message for problem in record.problems}
+
+
+def at(record, path):
+    value = record.model_dump(mode="json")
+    for key in path.split("."):
+        value = value[int(key) if isinstance(value, list) else key]
+    return value
+
+
+def changed(diff):
+    return {change.path: change.values for change in diff.significant}
+
+
+def dist_info(site, name, version, headers="", direct_url=None, installer="pip"):
+    folder = f"{name.replace('-', '_')}-{version}.dist-info"
+    files = {"METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{headers}\nName: body\n"}
+    files |= {"INSTALLER": installer, **({"direct_url.json": json.dumps(direct_url)} if direct_url else {})}
+    return write(Path(site, folder), {name: text.encode() for name, text in files.items()})
+
+
+def wheel(folder, name, version, files=None):
+    info = f"{name}-{version}.dist-info"
+    files = (files or {f"{name}.py": f"VERSION = {version!r}\n"}) | {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    path = Path(folder, f"{name}-{version}-py3-none-any.whl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, text in files.items():
+            archive.writestr(member, text)
+    return path
+
+
+def pyproject(name):
+    return f"""
+        [build-system]
+        requires = ["setuptools>=64"]
+        build-backend = "setuptools.build_meta"
+        [project]
+        name = "{name}"
+        version = "1.0"
+    """
+
+
+def other_python(series):
+    """An interpreter of a series such as 3.10, from PATH, pyenv or uv."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = [*pyenv.glob(f"versions/{series}.*/bin/python"), shutil.which(f"python{series}")]
+    found += run(UV, "python", "find", "--system", series, status=None).stdout.split()
+    for candidate in filter(None, found):
+        if run(candidate, "-c", "", status=None).returncode == 0:
+            return str(candidate)
+    return (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(f"no Python {series} here")
+
+
+class Venv:
+    """A real virtualenv, without pip."""
+
+    def __init__(self, folder, base=sys.executable):
+        run(UV, "venv", "--no-project", "--python", base, folder)
+        self.folder, self.python = Path(folder), Path(folder, "bin", "python")
+        (self.site,) = self.folder.glob("lib/*/site-packages")
+
+    def install(self, *arguments):
+        run(UV, "pip", "install", "--python", self.python, *arguments)
+        return self
+
+    def add(self, name, version, files=None):
+        """Install a wheel by its name, as from an index."""
+        wheels = wheel(self.folder.parent / "wheels", name, version, files).parent
+        return self.install("--no-index", "--no-cache", "--find-links", wheels, f"{name}=={version}")
+
+    def capture(self, **options):
+        return capture(python=self.python, **options)
+
+
+def fake_git(folder, script):
+    """Put a `git` first on PATH that runs a shell script, and then the real git."""
+    path = write(folder, {"git": f'#!/bin/sh\n{script}\nexec {shutil.which("git")} "$@"\n'}) / "git"
+    path.chmod(0o755)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return result

@@ -1,0 +1,72 @@
+import pytest
+
+from nshenv._system.redaction import redact, redact_arguments
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://user:pw@host/x", "https://host/x"),
+        ("HTTPS://token@host:8443/x", "HTTPS://host:8443/x"),
+        ("https://:pw@host", "https://host"),
+        ("https://user:p@ss@host/x", "https://host/x"),
+        ("https://me@mail.example:pw@host/x", "https://host/x"),
+        ("https://user:p/s#s?@host/x", "https://host/x"),
+        ("git+https://user:pw@host/x.git@v1#egg=x", "git+https://host/x.git@v1#egg=x"),
+        ("ssh://user:pw@host/x", "ssh://host/x"),
+        ("user:pw@proxy:3128", "proxy:3128"),
+        ("http://a:b@one,http://c:d@two", "http://one,http://two"),
+        ("https://host/?next=https%3A%2F%2Fuser%3Apw%40inner", "https://host/?next=https%3A%2F%2Finner"),
+        ("https://host/x?private_token=abc&ref=main", "https://host/x?private_token=***&ref=main"),
+        ("https://host/x?X-Amz-Signature=abc", "https://host/x?X-Amz-Signature=***"),
+        ("https://host/t/ab-12/channel", "https://host/t/***/channel"),
+        ("python t.py --hub_token abc --lr 1", "python t.py --hub_token *** --lr 1"),
+        ("HF_TOKEN=abc python t.py --password 'a b' x", "HF_TOKEN=*** python t.py --password *** x"),
+        ('{"api_key": "abc", "lr": 1}', '{"api_key": ***, "lr": 1}'),
+        ("uses hf_" + "a" * 30, "uses ***"),
+    ],
+)
+def test_credentials_are_removed(text, expected):
+    assert redact(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "git@host:x",
+        "ssh://git@host:22/x",
+        "git+https://host/x.git@v1",
+        "git+https://host:8443/x.git@v1",
+        "https://[::1]:8443/x.git@v1",
+        "docker://registry/image:tag@sha256:abc",
+        "/usr/bin:/opt/python@3.11/bin",
+        "Test <test@example.invalid>",
+        "max_split_size_mb:128,expandable_segments:True",
+        "Fix the token count",
+    ],
+)
+def test_harmless_text_stays(text):
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "--hub_token",
+        "--api-key",
+        "--hfToken",
+        "-password",
+        "--wandb.key",
+        "--client-secret",
+        "--token",
+        "--apikey",
+    ],
+)
+def test_a_secret_option_keeps_its_name_and_loses_its_value(name):
+    assert redact_arguments([name, "a b", f"{name}=a b", "x"]) == [name, "***", f"{name}=***", "x"]
+
+
+def test_harmless_options_stay():
+    arguments = ["--max_tokens", "5", "--tokenizer", "gpt2", "--eos_token=</s>", "--token_file", "t.txt"]
+    arguments += ["--label_key", "y", "--use_auth_token", "--lr", "3", "+model.keep=1"]
+    assert redact_arguments(arguments) == arguments
