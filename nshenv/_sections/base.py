@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from datetime import datetime, timedelta
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import nshconfig
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, ValidationInfo
@@ -83,6 +83,17 @@ class Section(nshconfig.Config):
             for name, description in _DOCUMENTED_FIELD.findall(source):
                 cls.model_fields[name].description = description
             cls.model_config["use_attribute_docstrings"] = True
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # nshconfig lets a draft take any value by turning validation off for the whole class, which
+            # pydantic then remembers for that field.
+            if name in type(self).model_fields and self._is_draft_config:
+                self.__dict__[name] = value
+                self.__pydantic_fields_set__.add(name)
+            else:
+                super().__setattr__(name, value)
 
     def __hash__(self) -> int:
         return hash((type(self), _frozen(self.__dict__)))

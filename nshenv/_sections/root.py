@@ -1,5 +1,6 @@
 """The record's root."""
 
+import functools
 import os
 import re
 import sys
@@ -194,9 +195,11 @@ class EnvironmentConfig(Section):
             for path in state.skip:
                 if not paths.beneath(cls, path):
                     state.fail(path, NshenvError("it was to be skipped, but no field has this path"))
-            for name, folder in given.items():
-                if found := state.read(name, _directory_reader(name, folder, root_config)):
-                    state.run_dirs[name] = found
+            folders = {
+                name: state.read(name, _directory_reader(name, folder, root_config))
+                for name, folder in given.items()
+            }
+            state.run_dirs = {name: folder for name, folder in folders.items() if isinstance(folder, Path)}
             if model is not None:
                 state.model_source = state.read("model", lambda: shared(source_of, class_of(model)))
             if "git" not in state.skip:
@@ -228,7 +231,7 @@ class EnvironmentConfig(Section):
                 conda=EnvironmentCondaConfig.from_current_environment,
                 python_packages=EnvironmentPackageConfig._read_all,
                 git=lambda: GitRepositoryConfig.from_current_environment(git_root),
-                **{name: (lambda name=name: state.run_dirs[name]) for name in state.run_dirs},
+                **{name: functools.partial(folders.get, name) for name in folders},
             )
         problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
         return record.model_copy(update={"problems": problems, "not_recorded": sorted({*state.not_recorded})})

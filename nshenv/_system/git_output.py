@@ -14,7 +14,9 @@ def _unexpected(command: str) -> NshenvError:
     return NshenvError(f"git {command} printed something unexpected")
 
 
-def _items(data: bytes) -> list[str]:
+def _items(data: bytes, command: str) -> list[str]:
+    if data and not data.endswith(b"\0"):
+        raise _unexpected(command)
     return [item for item in os.fsdecode(data).split("\0") if item]
 
 
@@ -44,7 +46,7 @@ STATUS = (
 
 def parse_status(data: bytes) -> Status:
     status, headers = Status(), {}
-    for item in _items(data):
+    for item in _items(data, "status"):
         if item.startswith("? "):
             status.untracked.append(item[2:])
         elif item.startswith("# "):
@@ -98,7 +100,7 @@ SUBMODULE_PATHS = ("config", "-z", "--file", ".gitmodules", "--get-regexp", r"^s
 def parse_settings(data: bytes) -> dict[str, str]:
     """Keys and values from `git config -z`. The first value of a key counts, as it does for a fetch."""
     settings: dict[str, str] = {}
-    for item in _items(data):
+    for item in _items(data, "config"):
         key, _, value = item.partition("\n")
         settings.setdefault(key, value)
     return settings
@@ -110,7 +112,7 @@ INDEX = ("ls-files", "-z", "--stage")
 def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
     """The mode and object id of each tracked path."""
     index = {}
-    for item in _items(data):
+    for item in _items(data, "ls-files"):
         facts, _, path = item.partition("\t")
         if not path or len(parts := facts.split(" ")) != 3:
             raise _unexpected("ls-files")

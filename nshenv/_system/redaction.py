@@ -27,7 +27,7 @@ _HARMLESS_LAST_WORDS = frozenset({"file", "path", "dir", "name", "length", "size
 # A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`.
 _USERINFO = re.compile(
     r"""(?<=://)(?:
-        [^\s/:@]{0,256}:(?![0-9]{1,5}(?:[/?#,]|$))(?:(?!://)[^\s@]){0,2048}@(?:[^\s/@,]{0,256}@){0,16}
+        (?!\[)[^\s/:@]{0,256}:(?![0-9]{1,5}(?:[/?#,]|$))(?:(?!://)[^\s@]){0,2048}@(?:[^\s/@,]{0,256}@){0,16}
         | (?:[^\s/@?#]{0,2048}@){1,16}
     )""",
     re.VERBOSE,

@@ -137,6 +137,7 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
         class Directory:
             def resolve_subdirectory(self, *_):
                 raise OSError("cannot reach " + open("../url").read())
+            resolve_run_root_directory = resolve_subdirectory
         config = type("Config", (), dict(id="1", directory=Directory()))
         nshenv.record_run("../out/run", root_config=config, variables=["HF_TOKEN"], python={str(venv.python)!r})
         nshenv.CodeSnapshot("../out/snapshot")

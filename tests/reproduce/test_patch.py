@@ -1,0 +1,101 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+import nshenv
+from support import cli, commit, git, tree, write
+
+
+def restored():
+    return nshenv.restore("../record.json", "../again", code_only=True)
+
+
+def test_every_kind_of_change_comes_back_byte_for_byte(repo):
+    old = dict.fromkeys(
+        ["old.py", "gone.py", "mode.sh", "becomes_link", "becomes_folder", "folder/a.py"], "text\n"
+    )
+    commit(repo, old | {"weights.bin": b"\0\1", ".gitattributes": "* text=auto\n", "trailing.py": "a\n"})
+    git(repo, "mv", "old.py", "renamed.py")
+    for name in ("gone.py", "becomes_link", "becomes_folder", "folder/a.py"):
+        os.remove(name)
+    os.symlink("train.py", "becomes_link")
+    os.chmod("mode.sh", 0o755)
+    write(repo, {"staged.dat": b"\0staged", "train.py": "staged\n"})
+    git(repo, "add", "staged.dat", "train.py")
+    new = {
+        "windows.py": b"a\r\nb\r\n",
+        "latin.py": b"\xe9\n",
+        "empty.py": b"",
+        os.fsdecode(b"o\xe9 d\n.py"): b"odd",
+    }
+    write(
+        repo,
+        new
+        | {
+            "train.py": "unstaged",
+            "weights.bin": b"\0\2\xff",
+            "becomes_folder/b.py": "b",
+            "trailing.py": "a \n",
+        },
+    )
+    for setting in ("diff.noprefix=true", "diff.external=false", "color.ui=always", "apply.whitespace=fix"):
+        git(repo, "config", "--global", *setting.split("="))
+    cli("capture", "-o", "../record.json")
+    assert restored().matches
+    assert tree("../again/code") == tree(repo)
+
+
+def test_plain_git_applies_the_patch(repo):
+    write(repo, {"train.py": "edited\n"})
+    cli("capture", "-o", "../record.json")
+    git(repo, "checkout", ".")
+    git(repo, "apply", "../record.patch")
+    assert Path("train.py").read_text() == "edited\n"
+
+
+def test_no_patch_when_clean_or_declined_and_none_is_overwritten(repo):
+    cli("capture", "-o", "../clean.json")
+    write(repo, {"train.py": "edited", "../mine.patch": "mine"})
+    cli("capture", "-o", "../declined.json", "--no-patch")
+    assert "mine.patch already exists" in cli("capture", "-o", "../mine.json", status=2).stderr
+    assert sorted(os.listdir("..")) == ["clean.json", "declined.json", "mine.patch", "project"]
+
+
+@pytest.mark.parametrize("raised", [False, True])
+def test_what_is_left_out_is_named_at_capture_and_at_restore(repo, raised):
+    commit(repo, {"weights.bin": b"\0", "long.txt": "line\n" * 3_000_000})
+    write(
+        repo, {"weights.bin": random.Random(0).randbytes(9 << 20), "big.json": "1" * (2 << 20), ".env": "A=1"}
+    )
+    write(repo, {"train.py": "edited", "long.txt": "line\n" * 3_000_001})
+    options = ["--max-file-size", "3", "--max-patch-size", "20"] if raised else []
+    capturing = cli("capture", "-o", "../record.json", *options).stderr
+    restoring = cli(
+        "restore", "../record.json", "../again", "--yes", "--code-only", status=int(not raised)
+    ).stderr
+    for messages in (capturing, restoring):
+        assert "look like secrets: .env" in messages
+        assert ("big.json, weights.bin" in messages) is not raised
+    code, source = tree("../again/code"), tree(repo)
+    assert {name for name in source if code.get(name) != source[name]} == {
+        ".env",
+        *([] if raised else ["big.json", "weights.bin"]),
+    }
+
+
+def test_submodules_that_are_nested_moved_new_and_edited(repo, tmp_path):
+    for name in ("inner", "outer", "late"):
+        commit(tmp_path / name, {f"{name}.py": name})
+    git(tmp_path / "outer", "submodule", "add", tmp_path / "inner", "inner")
+    commit(tmp_path / "outer")
+    git(repo, "submodule", "add", tmp_path / "outer", "libs/outer")
+    git(repo, "submodule", "update", "--init", "--recursive")
+    commit(repo)
+    git(repo, "submodule", "add", tmp_path / "late", "late")
+    commit(repo / "libs/outer", {"outer.py": "a commit that was never pushed"})
+    write(repo, {"libs/outer/inner/inner.py": "edited", "libs/outer/inner/new.py": "new"})
+    cli("capture", "-o", "../record.json")
+    assert restored().matches
+    assert tree("../again/code") == tree(repo)

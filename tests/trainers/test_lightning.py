@@ -1,0 +1,204 @@
+import copy
+import dataclasses
+import errno
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+
+import lightning
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+import nshenv
+import nshenv.lightning
+from nshenv._runs import History
+from nshenv.lightning import EnvironmentDumpCallback
+from support import BIN, PROJECT, cli, dist_info, git, python, run, write
+from tiny import Tiny, make_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def checkpoint():
+    return next(Path().rglob("*.ckpt"))
+
+
+def fit(*callbacks, model=None, ckpt_path=None, **options):
+    trainer = make_trainer(*callbacks, **options)
+    trainer.fit(model or Tiny(), ckpt_path=ckpt_path)
+    return trainer
+
+
+@dataclasses.dataclass
+class Settings:
+    width: int = 2
+
+
+class Data(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return self.trainer.lightning_module.train_dataloader()
+
+
+def test_a_fit_is_recorded_in_the_folder_the_checkpoint_and_the_loggers(repo):
+    lightning.seed_everything(7, workers=True)
+    model, callback = Tiny(), EnvironmentDumpCallback(git_root=repo)
+    model.config = Settings()
+    trainer = make_trainer(
+        callback, default_root_dir="run", logger=[CSVLogger("csv"), TensorBoardLogger("tb")]
+    )
+    trainer.validate(model, [1], verbose=False)
+    assert not os.path.exists("run")
+    trainer.fit(model, datamodule=Data())
+    record = nshenv.load("run/environment.json")
+    assert (record.model.name, record.datamodule.name, record.config.name) == ("Tiny", "Data", "Settings")
+    assert (record.seed, record.seed_workers, record.problems) == (7, True, [])
+    assert (record.base_dir, record.log_dir) == (repo / "run", repo / "csv/lightning_logs/version_0")
+    assert record.checkpoint_dir == checkpoint().parent.absolute()
+    assert nshenv.load(checkpoint()) == record
+    logged = (record.log_dir / "hparams.yaml").read_text()
+    assert git(repo, "rev-parse", "HEAD") in logged and record.fingerprint() in logged
+    assert any(record.fingerprint().encode() in path.read_bytes() for path in Path("tb").rglob("events*"))
+    assert isinstance(pickle.loads(pickle.dumps(copy.deepcopy(callback))), EnvironmentDumpCallback)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_loads_without_nshenv_and_serves_as_a_record_without_torch(repo, weights_only):
+    write(repo, {"train.py": "edited"})
+    saver = ModelCheckpoint(save_weights_only=weights_only)
+    fit(EnvironmentDumpCallback(git_root=repo), saver, default_root_dir="../run")
+    path = saver.best_model_path
+    code = "import sys; sys.modules['nshenv'] = None; import torch; print(torch.load(sys.argv[1], weights_only=True)['global_step'])"
+    assert python(code, path) == "2"
+    assert (
+        python("import sys, nshenv; print(nshenv.load(sys.argv[1]).model.name, 'torch' in sys.modules)", path)
+        == "Tiny False"
+    )
+    for command in (
+        ["show", path],
+        ["diff", path],
+        ["check", path],
+        ["restore", path, "../again", "--yes", "--code-only"],
+    ):
+        cli(*command)
+    assert Path("../again/code/train.py").read_text() == "edited"
+
+
+def test_a_path_among_the_hyperparameters_does_not_hide_the_record():
+    model = Tiny()
+    model._set_hparams({"data": Path("/data")})
+    fit(EnvironmentDumpCallback(), model=model)
+    assert b"pathlib" in checkpoint().read_bytes()
+    assert nshenv.load(checkpoint()).model.name == "Tiny"
+
+
+def test_drift_is_measured_against_the_checkpoint_not_the_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    fit(EnvironmentDumpCallback())
+    first, resumed = Path("environment.json").read_bytes(), checkpoint()
+    fit(EnvironmentDumpCallback(on_drift="error"), ckpt_path=resumed, max_steps=3, enable_checkpointing=False)
+    dist_info(tmp_path / "site", "late", "1.0")
+    fit(EnvironmentDumpCallback(on_drift="error"), enable_checkpointing=False)
+    assert "drifted" not in caplog.text
+    assert fit(EnvironmentDumpCallback(), ckpt_path=resumed, max_steps=3).global_step == 3
+    assert "python_packages.late.version: (none) -> 1.0 (added)" in caplog.text
+    assert (Path("environment.json").read_bytes(), len(list(Path().glob("*.json")))) == (first, 4)
+
+
+def test_the_write_does_not_delay_training_and_finishes_though_training_fails(monkeypatch):
+    trained, add = threading.Event(), History.add
+    monkeypatch.setattr(History, "add", lambda *arguments: trained.wait(60) and add(*arguments))
+
+    class Failing(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            assert not os.path.exists("environment.json")
+            trained.set()
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(EnvironmentDumpCallback(), Failing())
+    assert nshenv.load("environment.json").model.name == "Tiny"
+
+
+def test_a_write_that_hangs_is_given_up(monkeypatch, caplog):
+    released = threading.Event()
+    monkeypatch.setattr(History, "add", lambda *_: released.wait(600))
+    monkeypatch.setattr(nshenv.lightning, "_WAIT_FOR_WRITE", 0.1)
+    fit(EnvironmentDumpCallback())
+    released.set()
+    assert "not written within" in caplog.text
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_is_a_warning(monkeypatch, caplog, number):
+    def fail(_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert fit(EnvironmentDumpCallback(async_dump=False), enable_checkpointing=False).global_step == 2
+    assert (os.strerror(number) in caplog.text, os.listdir()) == (True, [])
+
+
+def test_a_broken_lock_stops_the_fit(tmp_path, monkeypatch):
+    nshenv.write_lock("env.lock")
+    monkeypatch.syspath_prepend(dist_info(tmp_path / "site", "late", "1.0").parent)
+    with pytest.raises(nshenv.NshenvError, match="late"):
+        fit(EnvironmentDumpCallback(lock="env.lock", on_drift="ignore"))
+    assert os.path.exists("environment.refused")
+
+
+SCRIPT = """
+    import json, os, pathlib, sys, nshenv
+    from nshenv.lightning import EnvironmentDumpCallback
+    from tiny import Tiny, make_trainer
+    if __name__ == "__main__":
+        sys.path.append(os.environ.get("SLURMD_NODENAME", "site"))
+        options = json.loads(sys.argv[1])
+        resumed, workers = options.pop("resume", None), options.pop("workers", 0)
+        trainer = make_trainer(EnvironmentDumpCallback(on_drift="error"), default_root_dir="run", **options)
+        try:
+            trainer.fit(Tiny(workers), ckpt_path=resumed)
+        except nshenv.NshenvError as error:
+            pathlib.Path(f"stopped{trainer.global_rank}").write_text(f"{trainer.fit_loop.epoch_loop.batch_progress.total.ready} {error}")
+"""
+
+
+@pytest.fixture
+def script():
+    os.environ["PYTHONPATH"] = str(PROJECT / "tests")
+    return write(".", {"fit.py": SCRIPT}) / "fit.py"
+
+
+def test_ddp_writes_one_record_and_drift_stops_every_rank_before_a_step(script):
+    run(sys.executable, script, '{"strategy": "ddp", "devices": 2}')
+    assert [path.name for path in Path("run").glob("*.json")] == ["environment.json"]
+    dist_info("site", "late", "1.0")
+    resume = f'{{"strategy": "ddp", "devices": 2, "max_steps": 4, "resume": "{checkpoint()}"}}'
+    run(BIN / "torchrun", "--nproc-per-node=2", "--master-port=19612", script, resume)
+    for rank in range(2):
+        assert Path(f"stopped{rank}").read_text().startswith("0 The run's environment has drifted")
+
+
+def test_ddp_spawn_with_spawned_loader_workers(script):
+    run(sys.executable, script, '{"strategy": "ddp_spawn", "devices": 2, "workers": 1}')
+    (record,) = Path("run").glob("*.json")
+    assert nshenv.load(checkpoint()) == nshenv.load(record)
+
+
+def test_on_several_nodes_it_warns_when_they_differ(script, slurm):
+    dist_info("127.0.0.2", "late", "1.0")
+    options = '{"strategy": "ddp", "devices": 1, "num_nodes": 2}'
+    output = slurm.batch(f"srun {sys.executable} {script} '{options}'", "-N2", "--ntasks-per-node=1")
+    assert "The nodes of this run differ. 1 significant difference between 127.0.0.1 and 127.0.0.2" in output
+    assert len(list(Path("run").glob("*.json"))) == 1
+
+
+def test_under_lightnings_older_name():
+    code = """
+        import pytorch_lightning
+        from nshenv.lightning import EnvironmentDumpCallback
+        print(isinstance(EnvironmentDumpCallback(), pytorch_lightning.Callback))
+    """
+    assert python(code) == "True"
