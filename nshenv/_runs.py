@@ -20,6 +20,7 @@ from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
 from ._storage.load import load
 from ._storage.save import save
+from ._system import environ
 from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from ._system.errors import NshenvError, describe
 from ._system.files import AlreadyExistsError, PathLike, write_atomically
@@ -158,7 +159,8 @@ def _own_rank() -> int:
     if distributed := process_group():
         return int(distributed.get_rank())
     try:
-        return launcher.rank() or 0
+        # Lightning's own launcher sets no RANK. Only whether this is rank 0 matters here.
+        return launcher.rank() or environ.integer("LOCAL_RANK") or environ.integer("NODE_RANK") or 0
     except NshenvError:
         return 0
 

@@ -39,8 +39,11 @@ class Export:
 
 def _vcs_line(name: str, url: str, commit: str, subdirectory: str | None) -> str:
     system = "" if re.match(r"(hg|svn|bzr)\+", url) else "git+"
-    within = f"#subdirectory={quote(subdirectory)}" if subdirectory else ""
-    return f"{name} @ {system}{url}@{commit}{within}"
+    within = [f"subdirectory={quote(subdirectory)}"] if subdirectory else []
+    if url.startswith("file:"):
+        # Before version 24, pip refuses `name @ git+file:///...` for having no host.
+        return f"{system}{url}@{commit}#{'&'.join([f'egg={name}', *within])}"
+    return "#".join([f"{name} @ {system}{url}@{commit}", *within])
 
 
 def _as_url(remote: str) -> str:

@@ -58,9 +58,9 @@ class Plan:
         if self.python:
             tool = "uv" if self.installer[1:] == ["pip"] else "pip"
             yield f"Build {self.dest / 'venv'} on Python {self.python.version} ({self.python.executable})"
-            if pinned := [item.name for item in self.requirements if " @ " not in str(item.line)]:
+            if pinned := [item.name for item in self.requirements if "://" not in str(item.line)]:
                 yield f"Install with {tool}, at the recorded versions: {listing(pinned, 8)}"
-            yield from (f"Install {item.line}" for item in self.requirements if " @ " in str(item.line))
+            yield from (f"Install {item.line}" for item in self.requirements if "://" in str(item.line))
             yield from (f"Install {name} from {folder}" for name, (folder, _) in self.projects.items())
 
     def steps(self) -> list[str]:

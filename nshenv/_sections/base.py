@@ -115,6 +115,17 @@ class Section(nshconfig.Config):
             return cls._build({name: state.read(name, reader) for name, reader in readers.items()})
 
     @classmethod
+    def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:
+        """Run a reader for each item of a collection. One that fails is left out."""
+        state, items = capture.current(), {}
+        for key, reader in readers.items():
+            if isinstance(item := state.read(key, reader), cls):
+                items[key] = item
+            elif item is not None:
+                state.fail(key, NshenvError("an unusable value was read"))
+        return items
+
+    @classmethod
     def _build(cls, values: Mapping[str, Any]) -> Self:
         """An instance of the values that are valid. Each other one is a problem."""
         values = {

@@ -14,7 +14,6 @@ from .._system.files import read_text
 from .._system.redaction import redact
 from . import capture
 from .base import Section
-from .capture import current
 from .interpreter import interpreter
 from .markers import Kind
 
@@ -39,11 +38,11 @@ class EnvironmentCondaPackageConfig(Section):
 
     @classmethod
     def _read_all(cls) -> dict[str, Self]:
-        packages = {}
+        readers = {}
         for file in sorted(Path(interpreter().prefix, "conda-meta").glob("*-*-*.json")):
             name, version, build = file.stem.rsplit("-", 2)
-            packages[name] = current().read(name, functools.partial(cls._read_one, file, version, build))
-        return {name: package for name, package in packages.items() if package is not None}
+            readers[name] = functools.partial(cls._read_one, file, version, build)
+        return cls._collect_each(readers)
 
     @classmethod
     def _read_one(cls, file: Path, version: str, build: str) -> Self:

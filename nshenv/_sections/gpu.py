@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from . import capture
 from .base import Section
-from .capture import current, shared
+from .capture import shared
 from .distributions import installed
 from .gpu_sources import Device, from_nvml, from_torch, torch_can_answer, visible
 from .markers import Kind
@@ -90,10 +90,10 @@ def devices() -> list[Device]:
     return found or visible(from_nvml("devices") or [], os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def read_gpus() -> list[EnvironmentGPUConfig | None]:
+def read_gpus() -> list[EnvironmentGPUConfig]:
+    read, indexes = EnvironmentGPUConfig.from_current_environment, range(len(shared(devices)))
     return [
-        current().read(str(index), functools.partial(EnvironmentGPUConfig.from_current_environment, index))
-        for index in range(len(shared(devices)))
+        *EnvironmentGPUConfig._collect_each({str(i): functools.partial(read, i) for i in indexes}).values()
     ]
 
 

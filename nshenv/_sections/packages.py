@@ -75,11 +75,9 @@ class EnvironmentPackageConfig(Section):
         for copies in found.copies.values():
             if folder := copies[0].editable_folder():
                 start_reading(editable_checkout, folder)
-        packages = {
-            name: state.read(name, functools.partial(cls._read_one, *copies))
-            for name, copies in sorted(found.copies.items())
-        }
-        return {name: package for name, package in packages.items() if package is not None}
+        return cls._collect_each(
+            {name: functools.partial(cls._read_one, *copies) for name, copies in sorted(found.copies.items())}
+        )
 
     @classmethod
     def _read_one(cls, first: Distribution, *others: Distribution) -> Self:

@@ -44,6 +44,7 @@ def test_steps_compare_as_numbers_whatever_their_times():
 def test_a_complete_latest_wins_and_a_dangling_or_unfinished_one_is_skipped(caplog):
     save("step_1", "step_2", "step_3")
     os.symlink("step_1", "latest")
+    caplog.clear()
     os.remove("step_3/.metadata")
     assert (newest(), caplog.messages) == ("step_1", [])
     os.remove("step_1/.metadata")

@@ -1,0 +1,73 @@
+"""Runs the examples of each page in order, in a fresh repository.
+
+A block whose first or second line is `# name.py` or `# name.sh` is saved under that name. Other Python is run.
+In a console block, `...` stands for any output; a command shown without output must succeed.
+"""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+import field_reference
+from support import BIN, PROJECT, commit, run, write
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+
+
+def run_console(block):
+    for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
+        finished = run("bash", "-c", f"exec 2>&1; {command}", status=None)
+        assert finished.returncode == int(bool(re.match(r"\d+ significant", shown))), finished.stdout
+        pattern = ".*".join(map(re.escape, " ".join(shown.split()).split("..."))).replace(r"\ .*\ ", r"\ .*")
+        assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_examples(page, repo, request):
+    if "sbatch --wait" in page.read_text():
+        request.getfixturevalue("slurm")
+    commit(repo, {".gitignore": "__pycache__\n"})
+    os.environ.update(PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}", LC_COLLATE="C")
+    for language, block in blocks(page):
+        if name := re.match(r"(?:#!.*\n)?# (\w+\.(?:py|sh))\n", block):
+            write(repo, {name[1]: block})
+        elif language == "python":
+            run(sys.executable, write(repo.parent, {"example.py": block}) / "example.py")
+        elif language == "console":
+            run_console(block)
+        else:
+            # The test below runs the README's first command, and .ci/run its second.
+            assert language == "text" or (page.name == "README.md" and "pip install" in block)
+
+
+def test_the_readmes_install_command(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests")
+    clone = shutil.copytree(PROJECT, tmp_path / "clone", ignore=ignored)
+    run(sys.executable, "-m", "venv", "fresh")
+    path = f"{tmp_path}/fresh/bin{os.pathsep}{os.environ['PATH']}"
+    assert (
+        f"{tmp_path}/fresh/bin/python"
+        in run("bash", "-c", blocks(PAGES[0])[0][1], cwd=clone, env={"PATH": path}).stdout
+    )
+
+
+def test_the_field_reference_is_current():
+    assert field_reference.PAGE.read_text() == field_reference.page()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text())
+    assert links
+    for file, anchor in links:
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+        ]
