@@ -24,7 +24,9 @@ def blocks(page):
 def run_console(block):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
         finished = run("bash", "-c", f"exec 2>&1; {command}", status=None)
-        assert finished.returncode == int(bool(re.match(r"\d+ significant", shown))), finished.stdout
+        assert finished.returncode == int(bool(re.search(r'^\d+ significant|"significant": true', shown))), (
+            finished.stdout
+        )
         pattern = ".*".join(map(re.escape, " ".join(shown.split()).split("..."))).replace(r"\ .*\ ", r"\ .*")
         assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
 

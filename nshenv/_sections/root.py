@@ -201,7 +201,8 @@ class EnvironmentConfig(Section):
             }
             state.run_dirs = {name: folder for name, folder in folders.items() if isinstance(folder, Path)}
             if model is not None:
-                state.model_source = state.read("model", lambda: shared(source_of, class_of(model)))
+                source = state.read("model", lambda: shared(source_of, class_of(model)))
+                state.model_source = source if isinstance(source, Path) else None
             if "git" not in state.skip:
                 git.start_reading(git.locate, git_root)
             # The GPU probe has a share of the time, and git, which is already running, comes last.

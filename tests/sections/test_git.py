@@ -234,7 +234,7 @@ def test_a_large_edit_and_many_untracked_files_take_bounded_memory(repo):
     (repo / "data").mkdir()
     for number in range(100_000):
         os.close(os.open(f"data/{number}.png", os.O_CREAT))
-    measure = "import nshenv, atexit; atexit.register(lambda: open('../status', 'w').write(open('/proc/self/status').read()))"
+    measure = "import atexit, shutil; atexit.register(shutil.copyfile, '/proc/self/status', '../status')"
     record = capture_in_child(measure, "strict=True, timeout=120")
     assert len(record.git.untracked_files) == 1000
     assert problems(record) == {"git.untracked_files": "the list is cut to the first 1,000 of 100,000 files"}

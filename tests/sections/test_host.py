@@ -87,7 +87,7 @@ def test_ordinary_failures_cost_their_own_fields(monkeypatch):
         *(f"hardware.cpu_frequency_{n}" for n in ("current", "min", "max")),
     }
     assert (record.linux.user, record.seed, record.seed_workers) == (None, None, True)
-    with pytest.raises(nshenv.NshenvError, match="cannot read hardware.cpu_frequency_current"):
+    with pytest.raises(nshenv.NshenvError, match=r"cannot read hardware\.cpu_frequency_current"):
         capture()
 
 

@@ -70,7 +70,11 @@ def test_a_checkpoint_loads_without_nshenv_and_serves_as_a_record_without_torch(
     saver = ModelCheckpoint(save_weights_only=weights_only)
     fit(EnvironmentDumpCallback(git_root=repo), saver, default_root_dir="../run")
     path = saver.best_model_path
-    code = "import sys; sys.modules['nshenv'] = None; import torch; print(torch.load(sys.argv[1], weights_only=True)['global_step'])"
+    code = """
+        import sys, torch
+        sys.modules["nshenv"] = None
+        print(torch.load(sys.argv[1], weights_only=True)["global_step"])
+    """
     assert python(code, path) == "2"
     assert (
         python("import sys, nshenv; print(nshenv.load(sys.argv[1]).model.name, 'torch' in sys.modules)", path)
@@ -161,7 +165,8 @@ SCRIPT = """
         try:
             trainer.fit(Tiny(workers), ckpt_path=resumed)
         except nshenv.NshenvError as error:
-            pathlib.Path(f"stopped{trainer.global_rank}").write_text(f"{trainer.fit_loop.epoch_loop.batch_progress.total.ready} {error}")
+            batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
+            pathlib.Path(f"stopped{trainer.global_rank}").write_text(f"{batches} {error}")
 """
 
 
