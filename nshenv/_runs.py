@@ -1,9 +1,10 @@
 """One record for each attempt of a run, and the drift between attempts."""
 
+import inspect
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -18,13 +19,14 @@ from ._reproduce.record_patch import patch_or_warning
 from ._sections import launcher
 from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
+from ._sections.snapshot import live_code_warnings
 from ._storage.load import load
 from ._storage.save import save
 from ._system import environ
-from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
+from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS, has_code_name
 from ._system.errors import NshenvError, describe
 from ._system.files import AlreadyExistsError, PathLike, write_atomically
-from ._system.text import printable
+from ._system.text import listing, printable
 from .cluster._gather import process_group
 
 OnDrift = Literal["warn", "error", "ignore"]
@@ -32,6 +34,13 @@ DEFAULT_FILENAME = "environment.json"
 SAME_ON_EVERY_RANK = ("code", "packages", "python")
 
 _log = logging.getLogger("nshenv")
+
+
+def check_capture_options(options: Mapping[str, Any]) -> None:
+    """A misspelt option must fail at once, not cost the record when the job has started."""
+    known = inspect.signature(EnvironmentConfig.from_current_environment).parameters
+    if unknown := [name for name in options if name not in known]:
+        raise NshenvError(f"unknown option {listing(unknown)}; those of a capture are {', '.join(known)}")
 
 
 def warn(what: str, error: Exception) -> None:
@@ -72,10 +81,25 @@ class Policy:
         if before is None or self.on_drift == "ignore" or not (drift := self.drift(before, nodes[0], only)):
             return None
         message = f"The run's environment has drifted. {drift}"
+        if any(change.path == "git.changes_sha256" for change in drift.changes):
+            message += f"\n  Uncommitted now: {listing(_uncommitted(before, nodes[0]), 8) or 'nothing'}"
         if self.on_drift == "error":
-            return MismatchError(message, drift)
+            return MismatchError(f'{message}\nTo accept this, run once with on_drift="warn".', drift)
         _log.warning("%s", message)
         return None
+
+
+def _uncommitted(before: EnvironmentConfig, now: EnvironmentConfig) -> list[str]:
+    """The files behind a change of the digest, as far as the records tell: the newly listed ones first."""
+    old, new = (
+        [] if git is None else [*(git.changed_files or ()), *filter(has_code_name, git.untracked_files or ())]
+        for git in (before.git, now.git)
+    )
+    run_dir = f"{now.base_dir}{os.sep}"
+    root = None if now.git is None or now.git.root == now.base_dir else now.git.root
+    return sorted(
+        (path for path in new if not f"{root}{os.sep}{path}".startswith(run_dir)), key=old.__contains__
+    )
 
 
 class History:
@@ -84,6 +108,7 @@ class History:
     def __init__(self, folder: PathLike, filename: str = DEFAULT_FILENAME) -> None:
         if os.path.basename(filename) != filename or not filename.endswith(".json"):
             raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
+        self._is_remote = "://" in os.fspath(folder)
         self.folder, self._stem = Path(os.path.abspath(folder)), filename.removesuffix(".json")
 
     def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
@@ -124,6 +149,11 @@ class History:
 
     def add(self, record: EnvironmentConfig, patch: bytes | None, refusal: Exception | None) -> None:
         """Write an attempt's files. A failure is a warning."""
+        for warning in live_code_warnings(record.problems):
+            _log.warning("%s", printable(f"In this run, {warning}"))
+        if self._is_remote:
+            _log.warning("The run's directory is a URL, and nshenv writes its files to local folders only")
+            return
         try:
             requirements = export.as_requirements(record).text
         except NshenvError as error:
@@ -190,8 +220,9 @@ def record_run(
         rank: This process's rank, if neither a process group nor a launcher tells it.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
     """
+    check_capture_options(options)
     history, policy = History(run_dir, filename), Policy.of(lock, on_drift, ignore)
-    writes = (_own_rank() if rank is None else rank) == 0
+    writes = (_own_rank() if rank is None else int(rank)) == 0
     if not writes and policy.gate is None and on_drift != "error":
         return None
     record = EnvironmentConfig.from_current_environment(**{"base_dir": run_dir, **options})

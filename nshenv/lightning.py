@@ -15,7 +15,7 @@ from ._compare.gate import MismatchError
 from ._compare.sources import Source
 from ._reproduce.patch import Limits
 from ._reproduce.record_patch import patch_or_warning
-from ._runs import DEFAULT_FILENAME, History, OnDrift, Policy, warn
+from ._runs import DEFAULT_FILENAME, History, OnDrift, Policy, check_capture_options, warn
 from ._sections.root import EnvironmentConfig, version_number
 from ._sections.selection import Terms
 from ._storage.documents import CHECKPOINT_KEY, CHECKPOINT_TAG
@@ -50,6 +50,8 @@ class EnvironmentDumpCallback(pl.Callback):
         on_drift: What to do when the environment differs from that of the checkpoint being resumed.
         ignore: Kinds and path patterns that do not count as drift.
         patch: Whether to write the uncommitted changes beside the record.
+        max_file_size: The largest untracked file in the patch, in bytes.
+        max_patch_size: The largest patch, in bytes.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
     """
 
@@ -62,10 +64,14 @@ class EnvironmentDumpCallback(pl.Callback):
         *,
         ignore: Terms = (),
         patch: bool = True,
+        max_file_size: int = Limits.untracked_file,
+        max_patch_size: int = Limits.patch,
         **options: Any,
     ) -> None:
         History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
-        self._filename, self._async_dump, self._patch, self._options = filename, async_dump, patch, options
+        check_capture_options(options)
+        self._filename, self._async_dump, self._options = filename, async_dump, options
+        self._limits = Limits(max_file_size, max_patch_size) if patch else None
         self._policy = Policy.of(lock, on_drift, ignore)
         self._tagged_record: str | None = None
         self._resumed_record: object = None
@@ -161,11 +167,8 @@ class EnvironmentDumpCallback(pl.Callback):
             return None
 
     def _write(self, folder: str, record: EnvironmentConfig, refusal: Exception | None) -> None:
-        if "://" in folder:
-            _log.warning("The trainer's root directory is remote, so the record goes into checkpoints only")
-            return
         # The patch runs git, which a thread must not do while data loaders fork.
-        patch = patch_or_warning(record, Limits()) if self._patch else None
+        patch = patch_or_warning(record, self._limits) if self._limits else None
         history = History(folder, self._filename)
         self._writer = threading.Thread(target=history.add, args=(record, patch, refusal), daemon=True)
         self._writer.start()
@@ -173,18 +176,26 @@ class EnvironmentDumpCallback(pl.Callback):
             self._wait()
 
 
+def _attribute(holder: object, name: str) -> Any:
+    """A user's property may raise anything, and that must not cost the record."""
+    try:
+        return getattr(holder, name)
+    except Exception:
+        return None
+
+
 def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
     """The arguments of a capture. `trainer.log_dir` is a collective call, so it is not among them."""
     datamodule = getattr(trainer, "datamodule", None)
     holders = (trainer, pl_module, datamodule)
-    configs = (getattr(holder, name, None) for holder in holders for name in ("config", "hparams"))
+    configs = (_attribute(holder, name) for holder in holders for name in ("config", "hparams"))
     config = next((c for c in configs if isinstance(c, BaseModel) or dataclasses.is_dataclass(c)), None)
     run = {"root_config": config, "model": pl_module, "datamodule": datamodule}
     if hasattr(getattr(config, "directory", None), "resolve_subdirectory"):
         return run  # nshtrainer's config names the directories itself.
     folders = {
         "base_dir": trainer.default_root_dir,
-        "log_dir": trainer.loggers[0].log_dir if trainer.loggers else None,
+        "log_dir": _attribute(trainer.loggers[0], "log_dir") if trainer.loggers else None,
         "checkpoint_dir": getattr(trainer.checkpoint_callback, "dirpath", None),
     }
     return run | {name: folder for name, folder in folders.items() if "://" not in str(folder)}
@@ -208,7 +219,6 @@ def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, pl.loggers.TensorBoardLogger):
             # TensorBoard shows one set of hyperparameters per run, and that must stay the model's.
-            logger.hparams.update(facts)
             logger.experiment.add_text(
                 "nshenv", "  \n".join(f"{key}: {value}" for key, value in facts.items())
             )

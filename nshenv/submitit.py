@@ -19,9 +19,9 @@ from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system import frozen
-from ._system.errors import MissingExtraError
+from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
-from ._system.text import as_list
+from ._system.text import as_list, listing
 from .cluster import clean_env
 
 __all__ = ["map_array", "submit"]
@@ -36,7 +36,7 @@ except ModuleNotFoundError as error:
 _Result = TypeVar("_Result")
 
 
-@dataclass
+@dataclass(repr=False)
 class _Guarded:
     """What submitit runs. The user's call stays pickled until the imports are frozen and checked."""
 
@@ -84,13 +84,22 @@ def _capture(code: Path, base_dir: Path) -> EnvironmentConfig:
 @contextmanager
 def _submitting(
     executor: submitit.Executor,
+    fn: object,
+    /,
     lock: Source | None = None,
     on_drift: OnDrift = "warn",
     ignore: Terms = (),
     root: PathLike | None = None,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    **unknown: object,
 ) -> Iterator[_Guarded]:
+    if not (isinstance(executor, submitit.Executor) and callable(fn)):
+        raise NshenvError("submit and map_array take an executor, then a function, then its arguments")
+    if unknown:
+        raise NshenvError(
+            f"unknown option {listing(unknown)}; give your function keywords with functools.partial"
+        )
     policy = Policy.of(lock, on_drift, ignore)
     logs = JobPaths.get_first_id_independent_folder(executor.folder)
     folder = Path(os.path.realpath(logs)) / "nshenv"
@@ -124,7 +133,7 @@ def submit(
         ignore: Kinds and path patterns that may differ.
         root, include, exclude: As for `CodeSnapshot`.
     """
-    with _submitting(executor, **options) as guarded:
+    with _submitting(executor, fn, **options) as guarded:
         return executor.submit(guarded.around(DelayedSubmission(fn, *args)))
 
 
@@ -133,5 +142,5 @@ def map_array(
 ) -> "list[submitit.Job[_Result]]":
     """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
     calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]
-    with _submitting(executor, **options) as guarded:
+    with _submitting(executor, fn, **options) as guarded:
         return executor.submit_array([guarded.around(call) for call in calls])

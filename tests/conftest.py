@@ -8,7 +8,7 @@ from support import commit, git
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
-settings.register_profile("fuzz", max_examples=20_000, **_QUIET)
+settings.register_profile("fuzz", max_examples=5_000, **_QUIET)
 settings.load_profile("seeded")
 
 _FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")

@@ -97,3 +97,13 @@ def test_on_a_terminal_context_is_dimmed_and_long_work_shows_progress(repo):
     assert "\x1b[2mcontext" in output
     assert "Reading record 2 of 2" in output
     assert "Copying file" in on_terminal("snapshot", "../copy")
+
+
+def test_on_a_narrow_terminal_paths_and_versions_stay_whole():
+    os.environ["COLUMNS"] = "50"
+    for version in ("1.26.4", "2.4.6"):
+        nshenv.save(
+            nshenv.EnvironmentConfig(schema_version=1, python_packages={"numpy": {"version": version}}),
+            f"{version}.json",
+        )
+    assert {"python_packages.numpy.version:", "1.26.4", "(upgraded)"} <= set(on_terminal("diff", ".").split())

@@ -62,9 +62,7 @@ def _top(
 
 @app.command()
 def show(
-    record: Annotated[
-        Path | None, Argument(metavar="[RECORD]", help="A saved record or a checkpoint.")
-    ] = None,
+    record: Annotated[Path | None, Argument(metavar="RECORD", help="A saved record or a checkpoint.")] = None,
     all_fields: Annotated[bool, Option("--all", help="Every field that has a value.")] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
@@ -120,7 +118,7 @@ def capture(
 
 
 @app.command()
-def validate(files: Annotated[list[Path], Argument(metavar="FILE...", help="Saved records.")]) -> None:
+def validate(files: Annotated[list[Path], Argument(metavar="FILE", help="Saved records.")]) -> None:
     """Check that saved records are sound."""
     from .._sections.root import EnvironmentConfig
     from .._storage.documents import UnreadableError
@@ -148,7 +146,7 @@ def schema() -> None:
 
 @app.command()
 def diff(
-    records: Annotated[list[Path], Argument(metavar="RECORD...", help="Records, checkpoints or folders.")],
+    records: Annotated[list[Path], Argument(metavar="RECORD", help="Records, checkpoints or folders.")],
     only: Only = None,
     ignore: Ignore = None,
     all_fields: Annotated[bool, Option("--all", help="Volatile fields too.")] = False,
@@ -170,7 +168,7 @@ def diff(
         raise BadParameter(
             "--python stands for this environment, which only a single record is compared with"
         )
-    result = diff_named(named, selection, all_fields, lambda: here(python, timeout))
+    result = diff_named(named, selection, all_fields, lambda: here(python, timeout, skip=["argv"]))
     print_diff(result, format.value)
     raise Exit(int(bool(result)))
 
@@ -239,7 +237,7 @@ def snapshot(
     dest: Destination,
     command: Annotated[
         list[str] | None,
-        Argument(metavar="[-- COMMAND...]", help="Run this in the snapshot, such as sbatch."),
+        Argument(metavar="COMMAND", help="After --, a command to run in the snapshot."),
     ] = None,
     root: Annotated[
         Path | None, Option(help="A path in the repository; by default the working directory.")
@@ -263,7 +261,10 @@ def snapshot(
         print(dest)
         return
     with enter(dest, chdir=chdir):
-        status = subprocess.call(command)
+        try:
+            status = subprocess.call(command)
+        except OSError as error:
+            raise NshenvError(f"the snapshot is taken, but in {os.getcwd()}, {describe(error)}") from error
     raise Exit(status if status >= 0 else 128 - status)
 
 
@@ -305,9 +306,13 @@ def restore(
     restored = carry_out(plan, say)
     for note in restored.notes:
         say(note)
+    if restored.venv is None:
+        print("Only the code was restored, and only the code is compared.")
     print_diff(restored.diff, Format.table.value)
     if restored.command:
-        print(f"\nThe recorded command, for the restored folders:\n  {restored.command}")
+        print(
+            f"\nThe recorded command, with paths in the checkout moved to the restored one:\n  {restored.command}"
+        )
     raise Exit(int(not restored.matches))
 
 

@@ -4,7 +4,7 @@ import json
 
 from .._compare import report
 from .._compare.changes import Diff
-from .output import Line, markdown_text, print_markdown, print_table
+from .output import Line, fits, markdown_text, print_markdown, print_table
 
 
 def print_diff(diff: Diff, format: str) -> None:
@@ -30,6 +30,13 @@ def print_diff(diff: Diff, format: str) -> None:
     print(text(report.headline(diff)))
     if lines:
         print()
-        table(headers, lines)
+        if format == "markdown" or fits(headers, lines):
+            table(headers, lines)
+        else:
+            # Narrow columns would break paths and versions in the middle.
+            print_table(
+                None,
+                [Line([report.as_line(r, diff)], line.style) for r, line in zip(rows, lines, strict=True)],
+            )
     if footnote := report.footnote(diff):
         print(f"\n{text(footnote)}")

@@ -71,6 +71,8 @@ def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConf
     for path in options.get("skip", ()):
         if not paths.beneath(EnvironmentConfig, path):
             raise BadParameter(f"the record has no field {path!r}", param_hint="--skip")
+    if python == "":
+        raise BadParameter("it is empty; is the variable that you gave it set?", param_hint="--python")
     if python is None:
         _mention_other_environment()
     else:

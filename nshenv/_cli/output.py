@@ -38,6 +38,16 @@ def print_markdown(headers: Sequence[str], lines: Sequence[Line]) -> None:
         print(f"| {' | '.join(line.texts('; ', markdown_text))} |")
 
 
+def _width() -> int:
+    # In a file or a pipe, a folded path could not be searched for.
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+
+
+def fits(headers: Sequence[str], lines: Sequence[Line]) -> bool:
+    columns = zip(headers, *(line.texts("\n") for line in lines), strict=True)
+    return sum(max(map(len, "\n".join(column).split("\n"))) + 2 for column in columns) - 2 <= _width()
+
+
 def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -48,8 +58,7 @@ def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
         table.add_column(Text(printable(headers[index])) if headers else "", overflow="fold")
     for line in lines:
         table.add_row(*map(Text, line.texts("\n")), style=line.style or None)
-    # In a file or a pipe, a folded path could not be searched for.
-    console = Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000)
+    console = Console(width=_width())
     with console.capture() as captured:
         console.print(table)
     print("\n".join(row.rstrip() for row in captured.get().splitlines()))

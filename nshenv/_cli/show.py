@@ -78,9 +78,14 @@ def _gpus(hardware: EnvironmentHardwareConfig, cuda: EnvironmentCUDAConfig) -> s
 
 def _packages(record: EnvironmentConfig) -> str:
     packages = record.python_packages or {}
+    editable = [
+        name + (" (edited)" if package.git is not None and package.git.changes_sha256 else "")
+        for name, package in packages.items()
+        if package.editable
+    ]
     return _parts(
         ("{} installed", len(packages)),
-        ("editable: {}", listing((name for name, package in packages.items() if package.editable), 3)),
+        ("editable: {}", listing(editable, 3)),
         ("shadowed: {}", listing((name for name, package in packages.items() if package.shadowed), 3)),
         ("conda environment {}", record.conda is not None and record.conda.name),
     )

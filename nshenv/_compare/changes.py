@@ -76,7 +76,7 @@ class Diff:
     changes: list[Change]
     """Significant ones first, grouped by kind; then context."""
     not_compared: list[str] = field(default_factory=list)
-    """Significant paths that a record failed to read, each with that record's label."""
+    """Significant paths that a record failed to read, and whole sections that it left out."""
     noun: str = "records"
     """What the records stand for."""
 

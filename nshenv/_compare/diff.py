@@ -25,6 +25,12 @@ def selected_beneath(path: str, selection: Selection) -> dict[str, Kind]:
     }
 
 
+def blind_spots(record: EnvironmentConfig, selection: Selection) -> list[str]:
+    """The selected significant paths that a record failed to read, and main sections that it left out."""
+    left_out = [path for path in record.not_recorded or () if path in ("python_packages", "git", "hardware")]
+    return [path for path in (*failed_paths(record), *left_out) if selected_beneath(path, selection)]
+
+
 def _changes(records: Sequence[EnvironmentConfig], selection: Selection) -> Iterator[Change]:
     tests = [unknown_test(record) for record in records]
     is_cut = [VERSION_SUFFIXES in (record.not_recorded or ()) for record in records]
@@ -64,12 +70,8 @@ def compare(
     else:
         steady = Selection(selection.only, (*selection.ignore, Kind.VOLATILE.value))
         changes = _without_echoes(list(_changes(records, steady)))
-    not_compared = [
-        f"{path} ({label})"
-        for record, label in zip(records, labels, strict=True)
-        for path in failed_paths(record)
-        if selected_beneath(path, selection)
-    ]
+    pairs = zip(records, labels, strict=True)
+    not_compared = [f"{path} ({label})" for record, label in pairs for path in blind_spots(record, selection)]
     return Diff(labels, in_order(changes), not_compared, noun)
 
 

@@ -14,7 +14,7 @@ from .._storage.load import Loader, is_lock
 from .._system.errors import NshenvError
 from .._system.text import printable
 from .changes import Change, Diff, in_order, is_package_version, release_only
-from .diff import selected_beneath
+from .diff import blind_spots, selected_beneath
 from .lock import Lock, lock_selection
 from .sources import Source
 
@@ -64,7 +64,9 @@ class Gate:
             return cls(name, lock, narrowed)._if_it_can_fail()
 
     def _if_it_can_fail(self) -> "Gate":
-        if not self.expected() and not any(self._enforced(term) for term in self.narrowed.only):
+        # A field may be locked as absent; but a package that the lock does not list is more likely a typo.
+        fields = (term for term in self.narrowed.only if not term.startswith("python_packages."))
+        if not self.expected() and not any(map(self._enforced, fields)):
             raise NshenvError("nothing to check: no significant field with a value is selected")
         return self
 
@@ -115,7 +117,8 @@ class Gate:
                 is_unknown(path) or is_waived(path)
             ):
                 changes[path] = Change(path, kind, [wanted, actual])
-        return Diff(["expected", "found"], in_order(changes.values()))
+        gaps = [] if self.reference is None else blind_spots(self.reference, self.lock.selection)
+        return Diff(["expected", "found"], in_order(changes.values()), gaps)
 
     def enforce(self, record: EnvironmentConfig) -> None:
         if violations := self.violations(record):

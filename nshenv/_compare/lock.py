@@ -7,7 +7,7 @@ from typing import Any
 from .._sections.fingerprint import canonical_sha256, significant_values, unknown_paths
 from .._sections.markers import LOCKED_BY_DEFAULT, Kind
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection, Terms, parse_terms
+from .._sections.selection import Selection, Terms, parse_terms, require_significant
 from .._storage import documents, foreign
 from .._storage.load import LOCK_KIND
 from .._system.errors import NshenvError
@@ -69,6 +69,7 @@ def lock_selection(only: Terms = (), ignore: Terms = (), include: Terms = ()) ->
     """The kinds that are locked by default unless `only` says otherwise, and those in `include`."""
     given = Selection.parse(EnvironmentConfig, only, ignore)
     terms = {*(given.only or map(str, LOCKED_BY_DEFAULT)), *parse_terms(EnvironmentConfig, include)}
+    require_significant(EnvironmentConfig, terms)
     return Selection(tuple(sorted(terms)), given.ignore)
 
 

@@ -14,7 +14,7 @@ from .._system.text import listing, printable
 if TYPE_CHECKING:
     from .changes import Change, Diff
 
-_MAX_VALUE = 120
+_MAX_VALUE, _MAX_CONTEXT = 120, 48
 _MAX_GROUPS = 12
 
 
@@ -34,9 +34,18 @@ def _text(value: Any) -> str:
     return printable(value if is_plain else json.dumps(value, ensure_ascii=False))
 
 
-def _abridged(texts: list[str]) -> list[str]:
+def _telling(values: list[Any]) -> list[Any]:
+    """Of long lists, only the items that not all of them have."""
+    if not all(isinstance(value, list) for value in values) or max(map(len, values)) < 6:
+        return values
+    common = set.intersection(*(set(map(repr, value)) for value in values))
+    odd = [[item for item in value if repr(item) not in common] for value in values]
+    return [["...", *items] for items in odd] if common and any(odd) else values
+
+
+def _abridged(texts: list[str], most: int) -> list[str]:
     """Long values are cut, around the place where they first differ."""
-    long = [text for text in texts if len(text) > _MAX_VALUE]
+    long = [text for text in texts if len(text) > most]
     if all(re.fullmatch(r"[0-9a-f]{40,64}|\(.*\)", text) for text in texts):
         short = [text if text.startswith("(") else text[:12] for text in texts]
         return short if len(set(short)) == len(set(texts)) else texts
@@ -44,8 +53,8 @@ def _abridged(texts: list[str]) -> list[str]:
         return texts
     first, last = min(texts), max(texts)
     common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    start = common - 20 if common > _MAX_VALUE // 2 else 0
-    end = start + _MAX_VALUE
+    start = common - 12 if common > most // 2 else 0
+    end = start + most
     return [("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts]
 
 
@@ -77,7 +86,8 @@ def rows(diff: Diff) -> list[Row]:
     result = []
     for path, change, count in _merged(diff.changes):
         unknown = set(change.unknown)
-        texts = _abridged(["(unknown)" if i in unknown else _text(v) for i, v in enumerate(change.values)])
+        whole = ["(unknown)" if i in unknown else _text(v) for i, v in enumerate(_telling(change.values))]
+        texts = _abridged(whole, _MAX_VALUE if change.kind.is_significant else _MAX_CONTEXT)
         if len(texts) > 2:
             texts = _groups(texts, diff, _MAX_GROUPS if change.kind.is_significant else 4)
         note = change.action if change.kind is Kind.PACKAGES and change.action != "changed" else ""
@@ -94,12 +104,14 @@ def headline(diff: Diff) -> str:
 
 
 def footnote(diff: Diff) -> str | None:
-    return f"Could not be read, so not compared: {listing(diff.not_compared)}" if diff.not_compared else None
+    return f"Unknown, so not compared: {listing(diff.not_compared)}" if diff.not_compared else None
+
+
+def as_line(row: Row, diff: Diff) -> str:
+    values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
+    return f"[{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else "")
 
 
 def as_text(diff: Diff) -> str:
-    lines = [headline(diff)]
-    for row in rows(diff):
-        values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
-        lines.append(f"  [{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else ""))
-    return "\n".join(filter(None, [*lines, footnote(diff)]))
+    lines = (f"  {as_line(row, diff)}" for row in rows(diff))
+    return "\n".join(filter(None, [headline(diff), *lines, footnote(diff)]))

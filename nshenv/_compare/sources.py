@@ -1,6 +1,7 @@
 """Turning the arguments of a diff (records, files, folders) into named records."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def gather_sources(sources: Sequence[Source], on_progress: Callable[[str], None]
     for source in sources:
         if isinstance(source, EnvironmentConfig):
             named.append(Named(foreign.upgraded(source)))
-        elif not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
+        elif not isinstance(source, str | os.PathLike):
             raise NshenvError(
                 f"diff takes records and paths, not a {type(source).__name__}; unpack a list with *"
             )

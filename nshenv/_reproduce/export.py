@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
@@ -172,12 +173,18 @@ def _channel(url: str) -> str:
     return re.sub(r"/(noarch|(linux|osx|win)-\w+)/?$", "", checked(url, "channel", "a conda channel"))
 
 
-def as_conda(record: EnvironmentConfig) -> Export:
+def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
+    """`restored` has the lines for packages that are to come from restored code."""
     conda, installed = record.conda, record.python_packages or {}
     packages = {} if conda is None else conda.packages or {}
-    by_pip = [
-        item for item in requirements_of(record) if not packages or installed[item.name].installer != "conda"
-    ]
+    by_pip = []
+    for item in requirements_of(record):
+        # Some of conda's packages name no installer.
+        installer = installed[item.name].installer or ("conda" if item.name in packages else None)
+        if not packages or installer != "conda":
+            by_pip.append(
+                Requirement(item.name, restored[item.name]) if restored and item.name in restored else item
+            )
     specs = [
         "=".join(
             checked(value, what, f"conda.packages.{name}")

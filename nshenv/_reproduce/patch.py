@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,12 +69,21 @@ def too_large_note(patch: Patch) -> str | None:
     return f"Too large for the patch (see --max-file-size and --max-patch-size): {names}" if names else None
 
 
-def untracked_notes(untracked: list[str], is_kept: Callable[[str], bool]) -> Iterator[str]:
-    """Name the untracked files that neither a patch nor a snapshot holds."""
-    if secrets := [path for path in untracked if looks_secret(path) and not is_kept(path)]:
-        yield f"Left out, as they look like secrets: {listing(secrets, 50)}"
-    if others := [path for path in untracked if not looks_secret(path) and not is_kept(path)]:
-        yield f"Left out, as they are untracked and not code: {listing(others, 10)}"
+def untracked_notes(left_out: Iterable[str]) -> Iterator[str]:
+    """Name untracked files that a patch or a snapshot does not hold. A crowded folder is named once."""
+    left_out = list(left_out)
+    if secrets := list(filter(looks_secret, left_out)):
+        yield f"Untracked files left out, as they look like secrets: {listing(secrets, 50)}"
+    others = [path for path in left_out if not looks_secret(path)]
+    counts = Counter(path.partition("/")[0] for path in others)
+    tops = (path.partition("/")[0] for path in others)
+    names = (
+        path if counts[top] < 4 else f"{top}/ ({counts[top]} files)"
+        for path, top in zip(others, tops, strict=True)
+    )
+    if others:
+        shown = listing(dict.fromkeys(names), 10)
+        yield f"Untracked files left out, as they are not code (`git add` changes that): {shown}"
 
 
 def beside(record: Path) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 from .._sections.fingerprint import unknown_test
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig, version_number
+from .._sections.snapshot import live_code_warnings
 from .._storage.load import load
 from .._system import frozen
 from .._system.errors import NshenvError
@@ -87,11 +88,20 @@ def _find_patch(path: Path, record: EnvironmentConfig, digest: str, given: PathL
     return patch
 
 
+def _own_projects(plan: Plan, section: GitRepositoryConfig) -> dict[str, tuple[Path, bool]]:
+    """The packages that were installed from folders of the checkout."""
+    projects = {}
+    for name, package in (plan.record.python_packages or {}).items():
+        within = export.folder_within(package, section.root, name)
+        if within and not re.search(r"\.(whl|zip|tar\.\w+)$", within):
+            projects[name] = plan.dest / "code" / within, bool(package.editable)
+    return projects
+
+
 def _plan_packages(plan: Plan, section: GitRepositoryConfig, python: PathLike | None) -> None:
-    record = plan.record
+    record, own_projects = plan.record, _own_projects(plan, section)
     for requirement in export.requirements_of(record):
         name, package = requirement.name, (record.python_packages or {})[requirement.name]
-        within = export.folder_within(package, section.root, name)
         # A repository may lie within another, and be no submodule of it.
         own = {section.root, *(section.root / path for path in plan.code.submodules if section.root)}
         other = package.git if package.git is not None and package.git.root not in own else None
@@ -108,8 +118,12 @@ def _plan_packages(plan: Plan, section: GitRepositoryConfig, python: PathLike | 
                 plan.notes.append(
                     f"{name} had uncommitted changes in its own repository, which are in no patch"
                 )
-        elif within and not re.search(r"\.(whl|zip|tar\.\w+)$", within):
-            plan.projects[name] = plan.dest / "code" / within, bool(package.editable)
+        elif name in own_projects:
+            plan.projects[name] = own_projects[name]
+            if not package.editable:
+                plan.notes.append(
+                    f"{name} was a plain install from the checkout, which may have moved on since"
+                )
         else:
             plan.requirements.append(requirement)
     plan.notes += export.notes_of(record, [item for item in plan.requirements if not item.line])
@@ -146,12 +160,16 @@ def make_plan(
         digest = checked(section.changes_sha256, "commit", "git.changes_sha256")
         plan.patch = _find_patch(Path(path), record, digest, None if patch is True else patch)
         plan.notes += filter(None, [too_large_note(plan.patch)])
+    plan.notes += (f"In the run, {warning}" for warning in live_code_warnings(record.problems))
     if has_unknown_changes(record):
         plan.notes.append(
             "The run's checkout may have had uncommitted changes, which the record does not hold"
         )
     if record.conda is not None and not code_only:
-        conda = export.as_conda(record)
+        own = _own_projects(plan, section).items()
+        conda = export.as_conda(
+            record, {name: "-e " * editable + path.as_uri() for name, (path, editable) in own}
+        )
         plan.conda_file = conda.text
         plan.notes += conda.notes
     elif not code_only:

@@ -27,7 +27,7 @@ def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Pat
     deadline = deadline_in(60)
     tree = worktree.read_worktree(root, deadline)
     changes = worktree.read_changes(tree, rule, deadline)
-    for note in untracked_notes(tree.untracked, changes.__contains__):
+    for note in untracked_notes(p for p in tree.untracked if p not in changes and not rule.is_generated(p)):
         _log.info("%s", note)
     return build(root, tree, changes, limits, deadline) if changes else None
 
@@ -44,10 +44,12 @@ def patch_for(record: EnvironmentConfig, limits: Limits) -> Patch | None:
         and section.root.is_relative_to(frozen.read_manifest(snapshot).source)
     ):
         patch = Patch.read(snapshot / frozen.PATCH) if (snapshot / frozen.PATCH).exists() else None
+        cause = "the snapshot was edited; to keep the run restorable, edit the checkout and take another"
     else:
         patch = _from_checkout(record, section.root, limits)
+        cause = "the code changed after the record was captured"
     if (patch and patch.changes_sha256) != section.changes_sha256:
-        raise NshenvError("the code is no longer what the record describes")
+        raise NshenvError(cause)
     if patch and (note := too_large_note(patch)):
         _log.warning("%s", note)
     return patch
@@ -67,9 +69,11 @@ def save_with_patch(record: EnvironmentConfig, path: Path, limits: Limits | None
     """Write a record and, unless `limits` is None, its patch beside it."""
     if path.suffix == ".patch":
         raise NshenvError(f"{path} is the name of a record's patch; end the record's own name with .json")
+    if not overwrite and path.is_file():
+        raise AlreadyExistsError(path)
     patch = patch_or_warning(record, limits) if limits else None
     if patch and not overwrite and os.path.lexists(beside(path)):
-        raise AlreadyExistsError(path if os.path.lexists(path) else beside(path))
+        raise AlreadyExistsError(beside(path))
     save(record, path, overwrite=overwrite)
     if patch:
         write_atomically(beside(path), patch, overwrite=overwrite)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,15 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._compare.changes import Diff
-from .._compare.diff import compare, selected_beneath
-from .._sections.fingerprint import failed_paths
+from .._compare.diff import blind_spots, compare
 from .._sections.markers import Kind
 from .._sections.root import EnvironmentConfig
 from .._sections.selection import Selection
-from .._system import environ
+from .._sections.snapshot import live_code_warnings
+from .._system import environ, worktree
+from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder
-from .._system.text import printable
+from .._system.process import deadline_in
+from .._system.text import encodable, printable
 from . import fetch
 from .installer import HIDDEN_VARIABLES, Virtualenv
 from .patch import untracked_notes
@@ -83,32 +86,38 @@ def _command(record: EnvironmentConfig, code: Path, python: str) -> str | None:
     if record.python_executable and os.path.isabs(python):
         moves = {record.python_executable.parent: Path(python).parent, **moves}
 
-    def moved(text: str) -> str | None:
-        path = Path(text)
-        return next(
-            (
-                str(new / path.relative_to(old))
-                for old, new in moves.items()
-                if old and path.is_relative_to(old)
-            ),
-            None,
+    def moved(text: str) -> str:
+        """An argument, or the value after its `=`, may be a path in the checkout."""
+        option, path = re.fullmatch(r"([^/=]*=)?(.*)", text, re.DOTALL).groups("")  # type: ignore[union-attr]
+        places = (
+            new / Path(path).relative_to(old)
+            for old, new in moves.items()
+            if old and Path(path).is_relative_to(old)
         )
+        return f"{option}{next(places, path)}"
 
-    folder = moved(str(record.cwd)) or str(code)
-    script = record.argv[0]
-    if not script.startswith("-") and record.cwd and not moved(str(record.cwd)):
-        script = os.path.normpath(record.cwd / script)
-    return printable(
-        f"cd {shlex.quote(folder)} && {shlex.join([python, moved(script) or script, *record.argv[1:]])}"
-    )
+    script, *arguments = record.argv
+    if (folder := moved(str(record.cwd))) == str(record.cwd):
+        folder = str(code)
+        script = script if script.startswith("-") else os.path.normpath(Path(record.cwd or "", script))
+    return printable(f"cd {shlex.quote(folder)} && {shlex.join([python, *map(moved, [script, *arguments])])}")
+
+
+def _not_restored(plan: Plan, code: Path) -> list[str]:
+    """The run's untracked files, less those that came back and those already named as too large."""
+    untracked = [] if plan.record.git is None else plan.record.git.untracked_files or []
+    known = [
+        *worktree.read_worktree(code, deadline_in(600)).changed,
+        *(plan.patch.left_out if plan.patch else ()),
+    ]
+    accounted_for, rule = set(encodable(known)), CodeRule(code)
+    return [path for path in untracked if path not in accounted_for and not rule.in_output_folder(path)]
 
 
 def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
     record, code, notes, python = plan.record, plan.dest / "code", list(plan.notes), None
     _restore_code(plan, on_progress)
-    untracked = [] if record.git is None else record.git.untracked_files or []
-    too_large = plan.patch.left_out if plan.patch else {}
-    notes += untracked_notes(untracked, lambda path: path in too_large or os.path.lexists(code / path))
+    notes += untracked_notes(_not_restored(plan, code))
     if plan.conda_file:
         (plan.dest / "environment.yml").write_text(plan.conda_file)
         create = shlex.join(
@@ -126,8 +135,8 @@ def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
     selection = Selection(tuple(map(str, kinds)) if python else ("git.commit_hash", "git.changes_sha256"))
     diff = compare([record, result], ["recorded", "restored"], selection)
     needed = Selection(tuple(map(str, _MUST_MATCH))) if python else selection
-    is_unverified = has_unknown_changes(record) or any(
-        selected_beneath(p, needed) for p in failed_paths(result)
+    is_unverified = (
+        has_unknown_changes(record) or live_code_warnings(record.problems) or blind_spots(result, needed)
     )
     matches = not (
         is_unverified or plan.conda_file or any(change.kind in _MUST_MATCH for change in diff.changes)

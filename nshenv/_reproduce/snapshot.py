@@ -12,16 +12,17 @@ from typing import Any
 from typing_extensions import Self
 
 from .._sections import capture
-from .._sections.capture import Capture
+from .._sections.capture import Capture, shared
 from .._sections.checkout import source_files
-from .._sections.distributions import installed
+from .._sections.distributions import installed, is_project
 from .._sections.git import GitRepositoryConfig, locate
+from .._sections.repository import Repository
 from .._system import environ, frozen, worktree
 from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder, temporary_sibling
 from .._system.process import deadline_in
-from .._system.text import as_list
+from .._system.text import as_list, listing
 from . import import_hook, patch_builder, snapshot_files
 from .patch import Limits, too_large_note, untracked_notes
 
@@ -101,10 +102,7 @@ def _import_roots(root: Path, copy: Path) -> list[str]:
     roots = []
     for project in (copy, *sorted(copy / folder.relative_to(root) for folder in inside)):
         # A `src` that is itself a package, or is in no installable project, is imported as `src.x`.
-        is_installable = any(
-            (project / name).exists() for name in ("pyproject.toml", "setup.py", "setup.cfg")
-        )
-        if is_installable and not (project / "src" / "__init__.py").exists():
+        if is_project(project) and not (project / "src" / "__init__.py").exists():
             roots.append(project / "src")
         roots.append(project)
     return list(dict.fromkeys(folder.relative_to(copy).as_posix() for folder in roots if folder.is_dir()))
@@ -141,15 +139,13 @@ def _fill(
     submodules = submodules if with_submodules else []
     repositories: dict[str, Any] = {".": section} | {path: _git_section(source / path) for path in submodules}
     rule = CodeRule(source, capture.current().run_dirs.values(), source_files(None))
-    tree = worktree.read_worktree(source, deadline)
+    tree = shared(shared(Repository, source).tree)
     changes = worktree.read_changes(tree, rule, deadline)
     patch = patch_builder.build(source, tree, changes, limits, deadline) if changes else None
     paths = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
     files = snapshot_files.copy(source, paths, copy, on_progress)
     after = worktree.read_changes(worktree.read_worktree(source, deadline), rule, deadline)
-    if {worktree.digest_of(worktree.states_of(state)) for state in (changes, after)} != {
-        section.changes_sha256
-    }:
+    if worktree.digest_of(worktree.states_of(after)) != section.changes_sha256 or after != changes:
         raise _EditedMeanwhileError(
             "the code kept changing while it was copied; try again when it is at rest"
         )
@@ -162,8 +158,12 @@ def _fill(
     if patch:
         (copy / frozen.PATCH).write_bytes(patch.to_bytes())
     (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
-    for note in untracked_notes(tree.untracked, set(paths).__contains__):
+    for note in untracked_notes(p for p in sorted({*tree.untracked} - {*paths}) if not rule.is_generated(p)):
         _log.info("%s", note)
+    if missing := listing(snapshot_files.missing_modules(source, paths, roots, exclude), 10):
+        _log.warning(
+            "The frozen code cannot import %s; add what it needs with `include` or `git add`", missing
+        )
     if patch and (warning := too_large_note(patch)):
         _log.warning("%s", warning)
 

@@ -1,5 +1,6 @@
 """Which files a snapshot holds, and copying them."""
 
+import logging
 import os
 import posixpath
 import re
@@ -16,12 +17,13 @@ from .._system.files import MIB, READ_FLAGS
 from .._system.git_output import ABSENT, GITLINK
 from .._system.worktree import Change
 
+_log = logging.getLogger("nshenv")
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
-def _matcher(pattern: str) -> Callable[[str], object]:
+def _matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
     """A shell pattern for a file or a folder above it, from the root. `*` also matches `/`."""
-    pattern = posixpath.normpath(pattern).replace("**/", "*")
+    pattern = posixpath.normpath(pattern).lstrip("/").replace("**/", "*")
     return re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
 
 
@@ -58,10 +60,25 @@ def choose(
     paths -= {path for path, change in changes.items() if change.mode == ABSENT}
     if include:
         paths |= _included(rule, prefixes, include, deadline)
-    for pattern in (*exclude, frozen.OWN_FOLDER):
-        is_excluded = _matcher(pattern)
-        paths = {path for path in paths if not is_excluded(path)}
-    return sorted(paths)
+    for pattern in exclude:
+        if not (excluded := set(filter(_matcher(pattern), paths))):
+            _log.warning("exclude %r matches no file; patterns start at %s", pattern, rule.root)
+        paths -= excluded
+    return sorted(path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/"))
+
+
+def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:
+    """Modules that the checkout can import and the snapshot cannot, such as an ignored `_version.py`."""
+    packages = (path.rpartition("/")[0] for path in paths if path.endswith("/__init__.py"))
+    found = {
+        posixpath.normpath(f"{folder}/{name}")
+        for folder in {*import_roots, *packages}
+        if (root / folder).is_dir()
+        for name in os.listdir(root / folder)
+        if name.endswith((".py", ".so", ".pyd"))
+    }
+    unwanted = list(map(_matcher, exclude))
+    return sorted(path for path in found.difference(paths) if not any(test(path) for test in unwanted))
 
 
 def _copy_content(source: str, target: str, info: os.stat_result) -> tuple[int, int, int]:

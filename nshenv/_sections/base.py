@@ -96,6 +96,10 @@ class Section(nshconfig.Config):
                 super().__setattr__(name, value)
 
     def __hash__(self) -> int:
+        # pydantic copies a field's default for each instance only if it cannot hash it. Without this,
+        # every config with `environment = EnvironmentConfig.empty()` would share one record.
+        if sys._getframe(1).f_globals.get("__name__") == "pydantic.plugin._schema_validator":
+            raise TypeError("a mutable default")
         return hash((type(self), _frozen(self.__dict__)))
 
     @classmethod

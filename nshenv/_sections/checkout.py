@@ -105,7 +105,9 @@ def editable_checkout(folder: Path) -> Checkout | None:
         copy = twin.folder / str(twin.within)
         roots = [twin.folder / root for root in manifest_of(twin.folder).import_roots]
         needed = copy / "src" if copy / "src" in roots else copy
-        if shared(frozen.active_snapshot) or str(needed) in map(os.path.realpath, ["", *map(str, sys.path)]):
+        # The command line stands for a script in the working directory.
+        path = [*map(str, sys.path), *([] if shared(source_files, current().model_source) else [""])]
+        if shared(frozen.active_snapshot) or str(needed) in map(os.path.realpath, path):
             return twin
     # A checkout that was moved or deleted is absent, and no failure.
     return _enclosing(folder) if folder.exists() else None

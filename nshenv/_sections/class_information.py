@@ -48,7 +48,7 @@ class EnvironmentClassInformationConfig(Section):
 
     @classmethod
     def from_instance(cls, instance: object) -> Self:
-        return cls.from_class(type(instance))
+        return cls.from_class(class_of(instance))
 
     @classmethod
     def from_current_environment(cls, obj: object = None) -> Self:
@@ -67,6 +67,15 @@ class EnvironmentClassInformationConfig(Section):
 
 
 def class_of(obj: object) -> type:
+    """`torch.compile`, DDP, FSDP and DataParallel are seen through, to the model that they wrap."""
+    while type(obj).__module__.startswith("torch."):
+        children = getattr(obj, "__dict__", {}).get("_modules") or {}
+        wrapped = [
+            children[name] for name in ("_orig_mod", "_fsdp_wrapped_module", "module") if name in children
+        ]
+        if len(children) != 1 or not wrapped:
+            break
+        obj = wrapped[0]
     return obj if isinstance(obj, type) else type(obj)
 
 

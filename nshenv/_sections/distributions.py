@@ -76,10 +76,14 @@ def local_path(url: str | None) -> Path | None:
     return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
 
 
+def is_project(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in _PROJECT_FILES)
+
+
 def _project_folder(location: Path) -> Path | None:
     """The source project that a path entry is, or is the `src` folder of."""
     folders = (location, location.parent) if location.name in ("src", "lib", "python") else (location,)
-    return next((f for f in folders if any(os.path.isfile(f / name) for name in _PROJECT_FILES)), None)
+    return next(filter(is_project, folders), None)
 
 
 def _read_headers(path: str) -> bytes | None:

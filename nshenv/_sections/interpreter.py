@@ -86,12 +86,13 @@ def find_executable(python: str) -> str:
 
 def ask(python: str, deadline: float) -> Interpreter:
     """Describe another interpreter, which needs neither nshenv nor pip."""
-    output = process.run([find_executable(python), "-B", "-c", _QUESTION], deadline).output()
-    answers = [line for line in output.decode(errors="replace").splitlines() if line.startswith(_TAG + "[")]
+    finished = process.run([find_executable(python), "-B", "-c", _QUESTION], deadline)
+    answer = finished.out.decode(errors="replace").rpartition(f"\n{_TAG}")[2].partition("\n")[0]
     try:
-        executable, version, implementation, prefix, path = json.loads(answers[-1][len(_TAG) :])
-    except (IndexError, ValueError):
-        raise NshenvError(f"{python} is not a Python interpreter") from None
+        executable, version, implementation, prefix, path = json.loads(answer)
+    except (TypeError, ValueError):
+        cause = f": {finished.complaint(lines=1)[:200]}" if finished.code else ""
+        raise NshenvError(f"{python} is not a working Python interpreter{cause}") from None
     return Interpreter(executable, version, implementation, prefix, path, _without_vendored(path))
 
 

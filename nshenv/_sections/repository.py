@@ -76,7 +76,9 @@ class Repository:
     def remote_url(self) -> str | None:
         urls = self._remotes()
         names = (self._tracked_remote(), "origin", *urls) if urls else ()
-        return next((redact(urls[name]) for name in names if name in urls), None)
+        url = next((urls[name] for name in names if name in urls), None)
+        # A space would end the URL for `redact`, and a password may hold one.
+        return url and redact(url.replace(" ", "%20") if url.lower().startswith("http") else url)
 
     def is_pushed(self) -> bool | None:
         if not shared(self.commit):

@@ -31,7 +31,7 @@ from .launcher import EnvironmentLauncherConfig
 from .linux import EnvironmentLinuxEnvironmentConfig
 from .markers import ComparedAs, Kind
 from .packages import EnvironmentPackageConfig
-from .selection import Selection, Terms
+from .selection import Selection, Terms, require_significant
 from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
@@ -240,6 +240,7 @@ class EnvironmentConfig(Section):
     def fingerprint(self, only: Terms = (), ignore: Terms = ()) -> str:
         """SHA-256 over the significant fields, or those of the kinds and paths chosen."""
         selection = Selection.parse(type(self), only, ignore)
+        require_significant(type(self), selection.only)
         return canonical_sha256(significant_values(self, selection))
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:

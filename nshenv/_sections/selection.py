@@ -41,6 +41,16 @@ def parse_terms(model: type[BaseModel], terms: Terms) -> tuple[str, ...]:
     return tuple(sorted(parsed))
 
 
+def require_significant(model: type[BaseModel], terms: Iterable[str]) -> None:
+    """A lock or a fingerprint of context alone would be the same for every environment."""
+    for term in terms:
+        kinds = [Kind(term)] if term in _KINDS else beneath(model, term).values()
+        if kinds and not any(kind.is_significant for kind in kinds):
+            raise NshenvError(
+                f"{term} holds no significant field, and only those are locked or fingerprinted"
+            )
+
+
 @dataclass(frozen=True)
 class Selection:
     """What `only` names (everything, if it is empty), less what `ignore` names."""

@@ -77,7 +77,7 @@ def _record_in_checkpoint(path: Path) -> bytes:
         if previous == CHECKPOINT_KEY and isinstance(value, str) and value.startswith(CHECKPOINT_TAG):
             return value.removeprefix(CHECKPOINT_TAG).encode(errors="replace")
         previous = value
-    raise NoRecordError("the checkpoint holds no record; EnvironmentDumpCallback adds one")
+    raise NoRecordError("the checkpoint holds no record; EnvironmentDumpCallback adds one during a fit")
 
 
 def is_sharded_checkpoint(path: Path) -> bool:
@@ -87,6 +87,8 @@ def is_sharded_checkpoint(path: Path) -> bool:
 def read(path: PathLike) -> Any:
     """The JSON in a file, or in a checkpoint. Errors do not name the file: see `naming`."""
     path = Path(path)
+    if path.is_dir() and not is_sharded_checkpoint(path):
+        raise UnreadableError("it is a folder; name a file in it, such as environment.json")
     try:
         if is_sharded_checkpoint(path):
             return parse(_record_in_checkpoint(path / torch_archive.SHARDED_META))

@@ -1,6 +1,7 @@
 """Finding the record in a document, and validating it."""
 
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
@@ -148,4 +149,8 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
 
     Pass a subclass as `cls` to keep its fields. Raises `NshenvError`, naming the file, field and cause.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise NshenvError(
+            f"load takes a path, not a {type(path).__name__}; see EnvironmentConfig.model_validate"
+        )
     return Loader().load(path, cls)

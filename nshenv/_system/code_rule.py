@@ -1,12 +1,13 @@
 """The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
 
+import json
 import os
 import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .files import TEMPORARY_SUFFIX, PathLike, read_start
+from .files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
 from .frozen import MANIFEST
 from .redaction import is_secret_name
 
@@ -34,6 +35,10 @@ _OUTPUT_FOLDERS = frozenset(
     __pycache__ .ipynb_checkpoints node_modules site-packages
     """.split()  # noqa: SIM905
 )
+_BUILD_FOLDER = re.compile(
+    rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$"
+)
+_BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
 _FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
 _SECRET_FILE = re.compile(
     r"""(?ix) (^|/) (
@@ -47,14 +52,14 @@ _SECRET_FILE = re.compile(
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
 _OWN_FILE = re.compile(
     rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
-    rb"|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
+    rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
 )
-_OWN_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml")
+_OWN_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
 
 
 def looks_secret(path: str) -> bool:
     stem, suffix = posixpath.splitext(posixpath.basename(path))
-    if suffix.lower() in _CONFIG_SUFFIXES and is_secret_name(stem):
+    if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and is_secret_name(stem):
         return True
     return bool(_SECRET_FILE.search(path))
 
@@ -81,24 +86,45 @@ class CodeRule:
         return self._verdicts[folder]
 
     def _is_output_folder(self, folder: str) -> bool:
-        if posixpath.basename(folder) in _OUTPUT_FOLDERS or folder.endswith(TEMPORARY_SUFFIX):
-            return True
         location = str(self.root / folder)
-        if any(os.path.exists(os.path.join(location, marker)) for marker in _FOLDER_MARKERS):
+
+        def holds(name: str) -> bool:
+            return os.path.exists(os.path.join(location, name))
+
+        # A package may be called `outputs`.
+        if posixpath.basename(folder) in _OUTPUT_FOLDERS and not holds("__init__.py"):
             return True
-        # Another run's directory is known by the requirements that `record_run` left in it.
-        requirements = os.path.join(location, f"{FROZEN_REQUIREMENTS}.txt")
-        is_run = location in self._outputs or _is_own_file(requirements)
-        return is_run and location not in self._source_folders
+        if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
+            return True
+        is_logger = re.search(r"(^|/)version_[0-9]+$", folder) and holds("hparams.yaml")
+        is_run = location in self._outputs or is_logger or _holds_a_runs_record(location)
+        return bool(is_run) and location not in self._source_folders
+
+    def is_generated(self, path: str) -> bool:
+        """Whether a file is a run's output, or one of nshenv's own."""
+        if self.in_output_folder(path) or _SUBMITIT_SCRIPT.fullmatch(posixpath.basename(path)):
+            return True
+        return path.endswith(_OWN_SUFFIXES) and _is_own_file(self.root / path)
 
     def is_code(self, path: str) -> bool:
         """Whether an untracked file that git does not ignore is code."""
-        name = posixpath.basename(path)
-        if posixpath.splitext(name)[1].lower() not in _SUFFIXES and not _CODE_NAME.fullmatch(name):
-            return False
-        if self.in_output_folder(path) or looks_secret(path) or _SUBMITIT_SCRIPT.fullmatch(name):
-            return False
-        return not (name.endswith(_OWN_SUFFIXES) and _is_own_file(self.root / path))
+        return has_code_name(path) and not looks_secret(path) and not self.is_generated(path)
+
+
+def has_code_name(path: str) -> bool:
+    name = posixpath.basename(path)
+    return posixpath.splitext(name)[1].lower() in _SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+
+
+def _holds_a_runs_record(folder: str) -> bool:
+    """Another run's directory has `record_run`'s requirements, or a record that names it as its own."""
+    if _is_own_file(os.path.join(folder, f"{FROZEN_REQUIREMENTS}.txt")):
+        return True
+    try:
+        match = _BASE_DIR.search(read_start(os.path.join(folder, "environment.json"), MIB) or b"")
+        return match is not None and os.path.realpath(json.loads(match[1])) == folder
+    except (OSError, ValueError):
+        return False
 
 
 def _is_own_file(path: PathLike) -> bool:

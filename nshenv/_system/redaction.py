@@ -13,7 +13,9 @@ _SECRET_ENDINGS = (
     "password", "passwd", "passphrase", "secret", "credential", "cookie", "jwt", "apikey", "accesskey",
     "secretkey", "privatekey", "authkey", "authorization", "signature",
 )  # fmt: skip
-_SECRET_LAST_WORDS = frozenset({"pass", "pw", "pwd", "auth", "sig", "pat", "bearer", "dsn", "webhook"})
+_SECRET_LAST_WORDS = frozenset(
+    {"pass", "pw", "pwd", "auth", "sig", "pat", "bearer", "dsn", "webhook", "creds"}
+)
 # In model training, most things called a token or a key are neither.
 _HARMLESS_BEFORE = frozenset(
     """
@@ -24,26 +26,30 @@ _HARMLESS_BEFORE = frozenset(
 )
 _HARMLESS_LAST_WORDS = frozenset({"file", "path", "dir", "name", "length", "size", "type", "env"})
 
-# A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`.
+# A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`. Where it is
+# unclear which `@` ends it, the last before a `host/` does: a wrong URL is better than a leak.
 _USERINFO = re.compile(
     r"""(?<=://)(?:
-        (?!\[)[^\s/:@]{0,256}:(?![0-9]{1,5}(?:[/?#,]|$))(?:(?!://)[^\s@]){0,2048}@(?:[^\s/@,]{0,256}@){0,16}
+        (?!\[)[^\s/:@]{0,256}:(?![0-9]{1,5}(?:[/?#,]|$))
+            (?: (?:(?!://)\S){0,512}@(?=[\w.-]{1,256}(?::[0-9]{1,5})?/)
+              | (?:(?!://)[^\s@]){0,2048}@(?:[^\s/@,]{0,256}@){0,16} )
         | (?:[^\s/@?#]{0,2048}@){1,16}
     )""",
     re.VERBOSE,
 )
+_NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://")
 _ESCAPED_USERINFO = re.compile(r"(?i)(%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
 _BARE_USERINFO = re.compile(r"(?<![^\s=,;'\"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)(?=[\w\[])")
 _CONDA_TOKEN = re.compile(r"(://[^\s/]{1,256}/t/)[^\s/]+")
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
-    r"|sk-[\w-]{20,}|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|pypi-AgE[\w-]{20,}"
+    r"|sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|pypi-AgE[\w-]{20,}"
     r"|eyJ[\w-]{8,2048}\.[\w-]{8,}\.[\w-]*)"
 )
 _AUTH_SCHEME = re.compile(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
 _NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']? ?[=:]))""")
-_VALUE = re.compile(r"""(\\?["']? ?[=:] ?| +)(?!--|//)("[^"]*"|'[^']*'|[^\s&]+)""")
-_FLAG = re.compile(r"--?[\w.-]+")
+_VALUE = re.compile(r"""(\\?["']? ?[=:] ?| +)(?!--|//)("[^"]*"|'[^']*'|(?:(?!,\w{1,64}=)[^\s&])+)""")
+_FLAG = re.compile(r"--?[\w.-]+|[A-Z0-9]+_[A-Z0-9_]+")
 _ASSIGNMENT = re.compile(r"[-+~]{0,2}([\w./-]+)=")
 
 
@@ -64,8 +70,8 @@ def is_secret_name(name: str) -> bool:
 
 
 def _drop_userinfo(match: re.Match[str]) -> str:
-    # An ssh login is needed to clone and is no secret. Elsewhere a lone name is usually a token.
-    is_login = match.string.endswith("ssh://", 0, match.start()) and ":" not in match[0]
+    # An ssh login or an Azure container is part of the address. Elsewhere a lone name is usually a token.
+    is_login = match.string.endswith(_NAMING_SCHEMES, 0, match.start()) and ":" not in match[0]
     return match[0] if is_login else ""
 
 
@@ -92,14 +98,17 @@ def redact(text: str) -> str:
 
 def redact_arguments(arguments: Iterable[str]) -> list[str]:
     """A command line with the names of secret options kept and their values masked."""
-    result, is_secret_value = [], False
+    result, flag, count = [], "", 0
     for argument in arguments:
         assignment = _ASSIGNMENT.match(argument)
-        if is_secret_value and not argument.startswith("--"):
+        takes_several = flag.endswith("s") and not argument.startswith("-")
+        if is_secret_name(flag) and not argument.startswith("--") and (count == 0 or takes_several):
             result.append(MASK)
         elif assignment and is_secret_name(assignment[1]):
             result.append(assignment[0] + MASK)
+        elif count == 0 and flag in ("-u", "--user") and re.match(r"[\w.@-]+:", argument):
+            result.append(f"{argument.partition(':')[0]}:{MASK}")
         else:
             result.append(redact(argument))
-        is_secret_value = bool(_FLAG.fullmatch(argument)) and is_secret_name(argument)
+        flag, count = (argument, 0) if _FLAG.fullmatch(argument) and result[-1] != MASK else (flag, count + 1)
     return result

@@ -47,6 +47,6 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def as_list(values: str | Iterable[str]) -> list[str]:
+def as_list(values: str | Iterable[str] | None) -> list[str]:
     """A lone string is one item, not a sequence of letters."""
-    return [values] if isinstance(values, str) else list(values)
+    return [values] if isinstance(values, str) else list(values or ())

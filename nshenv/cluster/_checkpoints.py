@@ -12,6 +12,7 @@ from .._system.errors import NshenvError
 
 _SHARD = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
 _RANK_MARKER = re.compile(r"__([0-9]+)\.metadata")
+_LIGHTNING_KEYS = frozenset({"pytorch-lightning_version", "loops", "optimizer_states"})
 _STAGE = re.compile(r"pp([0-9]{1,5})")
 
 
@@ -89,10 +90,23 @@ def _hugging_face_fault(folder: Path, step: int) -> str | None:
     return None if found == step else "its trainer_state.json is of another step"
 
 
+def _archive_fault(path: Path) -> str | None:
+    if not zipfile.is_zipfile(path):
+        return "it is truncated, or not a torch archive"
+    try:
+        keys = _LIGHTNING_KEYS.intersection(
+            item for item in torch_archive.literals(path) if type(item) is str
+        )
+    except NshenvError:
+        return None  # A whole archive of some other kind.
+    is_weights_only = keys == _LIGHTNING_KEYS - {"optimizer_states"}
+    return "it holds weights only, from which Lightning cannot resume" if is_weights_only else None
+
+
 def fault_of(path: Path, stages: int) -> str | None:
     """Why a checkpoint cannot be used, or None. `stages` is how many a pipelined one must have."""
     if not path.is_dir():
-        return None if zipfile.is_zipfile(path) else "it is truncated, or not a torch archive"
+        return _archive_fault(path)
     name = path.resolve().name
     if (match := re.fullmatch(r"checkpoint-([0-9]{1,18})", name)) and not (path / ".metadata").exists():
         return _hugging_face_fault(path, int(match[1]))

@@ -13,8 +13,10 @@ from .._system.text import natural_key, printable
 from ._checkpoints import fault_of, stage_count, stored_step
 
 _log = logging.getLogger("nshenv")
-_KNOWN_NAME = re.compile(r"step[_-][0-9]+(\.pth?)?|checkpoint-[0-9]+|[^.].*\.ckpt")
-_STEP_IN_NAME = re.compile(r"(?:step[=_-]?|^checkpoint-)([0-9]{1,18})")
+_KNOWN_NAME = re.compile(r"((global_)?step|iter)[_-]?[0-9]+(\.pth?)?|checkpoint-[0-9]+|[^.].*\.ckpt")
+# Not `loss_step=0.5`, which is a metric.
+_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})")
+_NEAR_MISSES = (".metadata", "checkpoints/*.ckpt", "checkpoints/step*", "lightning_logs/*/checkpoints/*.ckpt")
 
 
 def _latest(folder: Path) -> Path | None:
@@ -116,4 +118,6 @@ def resolve_resume_path(
         if strict:
             raise NshenvError(message)
         _log.error("%s", message)
+    elif near := next((path for pattern in _NEAR_MISSES for path in folder.glob(pattern)), None):
+        _log.warning("%s", printable(f"No checkpoint lies directly in {folder}, but there is {near}"))
     return None

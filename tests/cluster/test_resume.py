@@ -110,3 +110,18 @@ def test_hugging_faces_folders():
 def test_a_callers_own_test():
     write(".", {"iter_9/DONE": "", "iter_10/DONE": "", "iter_11/part": ""})
     assert newest(is_complete=lambda path: Path(path, "DONE").exists()) == "iter_10"
+
+
+def test_a_metric_is_no_step_and_weights_alone_cannot_be_resumed(caplog):
+    for steps, name in (
+        (1, "epoch=0-loss_step=90.ckpt"),
+        (2, "epoch=0-loss_step=50.ckpt"),
+        (3, "weights.ckpt"),
+    ):
+        trainer = make_trainer(max_steps=steps, enable_checkpointing=False)
+        trainer.fit(Tiny())
+        trainer.save_checkpoint(f"checkpoints/{name}", weights_only=steps == 3)
+    assert resolve_resume_path("checkpoints").name == "epoch=0-loss_step=50.ckpt"
+    assert "weights only" in caplog.text
+    assert newest() is None
+    assert "but there is checkpoints/" in caplog.text

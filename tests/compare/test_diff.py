@@ -216,3 +216,13 @@ def test_hostile_values_show_as_text(command, format):
         assert {piece.type for piece in pieces} == {"text"}
         assert any(spelled in piece.content for piece in pieces)
         assert not any(token.type == "heading_open" for token in tokens)
+
+
+def test_a_skipped_section_is_named_and_conda_packages_read_like_others():
+    conda = {"packages": {"a.b": {"version": "1", "build": "0", "channel": "main"}}}
+    result = nshenv.diff(EnvironmentConfig(not_recorded=["python_packages"]), EnvironmentConfig(conda=conda))
+    assert result.not_compared == ["python_packages (record 1)"]
+    assert [change.path for change in result.changes] == [
+        "conda.packages.a.b.build",
+        "conda.packages.a.b.version",
+    ]

@@ -76,7 +76,9 @@ def test_a_missing_lock_and_a_check_that_could_not_fail_are_errors():
     assert "No such file" in cli("check", "env.lock", status=2).stderr
     nshenv.write_lock("env.lock")
     assert "does not enforce code" in cli("check", "env.lock", "--only", "code", status=2).stderr
-    assert "nothing to lock" in cli("lock", "other.lock", "--only", "context", status=2).stderr
+    assert "nothing to check" in cli("check", "env.lock", "--only", "python_packages.troch", status=2).stderr
+    assert "nothing to lock" in cli("lock", "other.lock", "--only", "seed", status=2).stderr
+    assert "no significant field" in cli("lock", "other.lock", "--include", "linux.hostname", status=2).stderr
     with pytest.raises(nshenv.NshenvError, match="nothing to check"):
         nshenv.check(EnvironmentConfig.empty())
 

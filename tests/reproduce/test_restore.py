@@ -139,7 +139,9 @@ def test_a_destination_that_is_not_empty(recorded):
 
 def test_a_conda_record_gives_the_code_and_an_environment_file(recorded):
     edit_record(conda={"name": "lab", "packages": {"python": {"version": "3.11.7", "build": "0"}}})
+    edit_record(python_packages={"own": {"version": "1", "url": Path.cwd().as_uri(), "editable": True}})
     assert "conda env create" in restore("--yes", status=1).stderr
+    assert f"-e {Path('../again/code').resolve().as_uri()}" in Path("../again/environment.yml").read_text()
     assert sorted(os.listdir("../again")) == ["code", "environment.yml"]
 
 
@@ -162,3 +164,18 @@ def test_an_unsafe_record_is_refused_before_anything_runs(recorded, tmp_path, te
         with pytest.raises(nshenv.NshenvError, match="refusing the record"):
             nshenv.restore("../record.json", "../again")
     assert not (os.path.exists("../again") or os.path.exists("../ran"))
+
+
+def test_paths_in_the_printed_command_lead_into_the_restored_code(recorded, repo):
+    edit_record(argv=["-m", "net.train", f"{repo}/runs", f"--config={repo}/a.yaml", "/data", "a=b"])
+    restored = nshenv.restore("../record.json", "../again", code_only=True)
+    assert (
+        restored.command
+        == f"cd {restored.code} && python -m net.train {restored.code}/runs --config={restored.code}/a.yaml /data a=b"
+    )
+
+
+def test_a_plain_install_of_the_project_is_rebuilt_and_its_build_folder_is_no_change(repo, tmp_path):
+    commit(repo, {"pyproject.toml": pyproject("train")})
+    nshenv.save(Venv(tmp_path / "venv").install(repo).capture(), "../record.json")
+    assert "plain install" in restore("--yes", status=0).stderr

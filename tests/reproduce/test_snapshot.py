@@ -8,7 +8,7 @@ import pytest
 import nshenv
 from nshenv import CodeSnapshot
 from nshenv._reproduce import snapshot_files
-from support import DATA, Venv, capture, cli, commit, git, pyproject, python, run, tree, write
+from support import DATA, Venv, capture, cli, commit, dist_info, git, pyproject, python, run, tree, write
 
 
 def test_a_snapshot_holds_the_code_as_it_is_now_and_nothing_else(repo, tmp_path):
@@ -124,3 +124,31 @@ def test_a_snapshot_and_patch_of_format_1_still_open(tmp_path):
     assert (record.snapshot.modules, record.git.untracked_files) == (["net"], ["net.py"])
     assert nshenv.restore("../record.json", "../again", code_only=True).matches
     assert tree("../again/code") == tree(".")
+
+
+def test_modules_that_the_frozen_code_lacks_and_an_idle_exclude_are_warnings(repo, caplog):
+    commit(repo, {"net/__init__.py": "", ".gitignore": "_version.py\n*.so"})
+    write(repo, {"net/_version.py": "", "fast.so": ""})
+    CodeSnapshot("../complete", include=["*.so", "net"], exclude="/train.py")
+    assert caplog.messages == []
+    CodeSnapshot("../frozen", exclude="dcos")
+    assert "'dcos' matches no file" in caplog.text
+    assert "cannot import fast.so, net/_version.py" in caplog.text
+
+
+def test_a_record_says_when_live_code_ran_in_spite_of_the_snapshot(repo, tmp_path):
+    script = "import nshenv, sys; nshenv.record_run(sys.argv[1])"
+    commit(repo, {"scripts/go.py": script, "net/__init__.py": ""})
+    origin = {"url": repo.as_uri(), "dir_info": {"editable": True}}
+    os.environ["PYTHONPATH"] = str(dist_info(tmp_path / "site", "net", "1", direct_url=origin).parent)
+    snapshot = CodeSnapshot("../frozen", chdir=False)
+    write(repo, {"scripts/go.py": script + " # edited"})
+    inactive = run(sys.executable, "scripts/go.py", tmp_path / "inactive", cwd=snapshot.path).stderr
+    assert "the editable install net came from the live checkout" in inactive
+    with snapshot:
+        assert run(sys.executable, snapshot.path / "scripts/go.py", tmp_path / "right").stderr == ""
+        assert (
+            f"the script {repo}/scripts/go.py"
+            in run(sys.executable, "scripts/go.py", tmp_path / "live").stderr
+        )
+    assert not nshenv.restore("../live/environment.json", "../again", code_only=True).matches

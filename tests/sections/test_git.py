@@ -186,14 +186,16 @@ def test_outputs_secrets_and_nshenvs_own_files_are_not_code(repo):
     nshenv.write_lock("env.lock")
     write(repo, {"powershell.json": (repo / "before.json").read_text().encode("utf-16")})
     write(repo, {"requirements.txt": cli("export", "before.json").stdout})
-    nshenv.record_run("other_run")
-    write(repo, {"other_run/metrics.json": "{}"})
+    nshenv.record_run("other_run", filename="attempt.json")
+    nshenv.save(capture(base_dir="third_run"), "third_run/environment.json")
+    write(repo, dict.fromkeys(["other_run/metrics.json", "third_run/metrics.json"], "{}"))
+    write(repo, dict.fromkeys(["tb/net/version_3/hparams.yaml", "build/lib/net.py"], "a = 1"))
     assert digest(base_dir="runs/7") is None
     assert set(NOT_CODE) <= set(capture().git.untracked_files)
 
 
 @pytest.mark.parametrize(
-    "name", ["conf/model.yaml", "tokenizer.json", "k.cu", "job.sbatch", "pkg/__init__.py"]
+    "name", ["conf/model.yaml", "tokenizer.json", "k.cu", "job.sbatch", "pkg/outputs/__init__.py"]
 )
 def test_source_and_config_are_code_even_when_the_run_directory_is_the_root(repo, name):
     write(repo, {name: "{}"})

@@ -171,3 +171,8 @@ def test_torchs_switches_are_recorded_only_once_it_is_imported():
     assert set(problems(after)) <= {"torch.float32_matmul_precision"}
     assert (after.torch.matmul_allow_tf32, after.torch.cudnn_allow_tf32) == (False, False)
     assert (after.torch.cudnn_benchmark, after.torch.default_dtype) == (True, "torch.float32")
+
+
+def test_torchs_wrappers_are_seen_through():
+    setup = "import torch\nclass Net(torch.nn.Linear): pass\nnet = torch.nn.DataParallel(Net(1, 1))"
+    assert capture_in_child(setup, "model=torch.compile(net), strict=True").model.name == "Net"

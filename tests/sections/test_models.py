@@ -122,3 +122,9 @@ def test_the_schema_has_not_changed_unnoticed():
     """A change of fields needs a new SCHEMA_VERSION: see "Changing the record" in docs/architecture.md."""
     schema = json.loads(cli("schema").stdout)
     assert schema == json.loads((DATA / f"formats/schema-{capture().schema_version}.json").read_text())
+
+
+@pytest.mark.parametrize("root", [Root, PlainRoot])
+def test_configs_do_not_share_their_default_record(root):
+    root().environment.seed = 1
+    assert root().environment.seed is None

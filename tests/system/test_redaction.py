@@ -13,6 +13,8 @@ from nshenv._system.redaction import redact, redact_arguments
         ("https://me@mail.example:pw@host/x", "https://host/x"),
         ("https://user:p/s#s?@host/x", "https://host/x"),
         ("git+https://user:pw@host/x.git@v1#egg=x", "git+https://host/x.git@v1#egg=x"),
+        ("https://user:x@y/@host/x", "https://host/x"),
+        ("pretrained=x,token=abc,dtype=bf16", "pretrained=x,token=***,dtype=bf16"),
         ("ssh://user:pw@host/x", "ssh://host/x"),
         ("user:pw@proxy:3128", "proxy:3128"),
         ("http://a:b@one,http://c:d@two", "http://one,http://two"),
@@ -43,6 +45,8 @@ def test_credentials_are_removed(text, expected):
         "Test <test@example.invalid>",
         "max_split_size_mb:128,expandable_segments:True",
         "Fix the token count",
+        "abfss://container@account.example.invalid/x",
+        "sk-learn-baseline-experiment-0001",
     ],
 )
 def test_harmless_text_stays(text):
@@ -70,3 +74,11 @@ def test_harmless_options_stay():
     arguments = ["--max_tokens", "5", "--tokenizer", "gpt2", "--eos_token=</s>", "--token_file", "t.txt"]
     arguments += ["--label_key", "y", "--use_auth_token", "--lr", "3", "+model.keep=1"]
     assert redact_arguments(arguments) == arguments
+
+
+def test_the_other_ways_to_pass_a_secret():
+    arguments = "--api_keys a b --user me:pw WANDB_API_KEY c --token d file"
+    assert (
+        " ".join(redact_arguments(arguments.split()))
+        == "--api_keys *** *** --user me:*** WANDB_API_KEY *** --token *** file"
+    )

@@ -207,3 +207,13 @@ def test_under_lightnings_older_name():
         print(isinstance(EnvironmentDumpCallback(), pytorch_lightning.Callback))
     """
     assert python(code) == "True"
+
+
+def test_a_wrong_option_fails_at_once_and_a_failing_property_costs_only_its_field():
+    class Unready(Tiny):
+        config = property(lambda self: 1 / 0)
+
+    with pytest.raises(nshenv.NshenvError, match="unknown option sed"):
+        EnvironmentDumpCallback(sed=1)
+    fit(EnvironmentDumpCallback(), model=Unready())
+    assert nshenv.load("environment.json").model.name == "Unready"

@@ -109,3 +109,15 @@ def test_sixteen_racing_processes_lose_and_garble_nothing(repo):
     ]
     assert sorted(nshenv.load(path).seed for path in Path("../run").glob("*.json")) == list(range(16))
     assert len(os.listdir("../run")) == 16 * 3
+
+
+def test_code_drift_names_the_files(repo):
+    nshenv.record_run("run")
+    write(repo, {"results.json": "{}", "plot.png": ""})
+    with pytest.raises(nshenv.NshenvError, match=r"Uncommitted now: results\.json\nTo accept"):
+        nshenv.record_run("run", on_drift="error", rank="0")
+
+
+def test_a_url_is_not_taken_for_a_folder(caplog):
+    nshenv.record_run("s3://bucket/run")
+    assert ("local folders only" in caplog.text, os.listdir()) == (True, [])

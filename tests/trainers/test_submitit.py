@@ -8,6 +8,7 @@ import pytest
 import submitit
 
 import nshenv
+from nshenv.submitit import submit
 from support import commit, dist_info, run, wait_for, write
 
 WORK = """
@@ -139,3 +140,12 @@ def test_a_batch_which_submits_only_when_its_block_ends(project):
         print(job.result()[1])
     """
     assert run(sys.executable, write(".", {"submit.py": code}) / "submit.py").stdout == "frozen\n"
+
+
+def test_wrong_arguments_are_refused_before_anything_is_submitted(project):
+    executor = submitit.LocalExecutor("logs")
+    with pytest.raises(nshenv.NshenvError, match=r"functools\.partial"):
+        submit(executor, print, end="")
+    with pytest.raises(nshenv.NshenvError, match="an executor, then a function"):
+        submit(print, executor)
+    assert not os.path.exists("logs/nshenv")
