@@ -156,7 +156,7 @@ class History:
             return
         try:
             requirements = export.as_requirements(record).text
-        except NshenvError as error:
+        except Exception as error:
             warn("The requirements could not be listed", error)
             requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
         try:
@@ -167,7 +167,7 @@ class History:
             if patch:
                 write_atomically(beside(file), patch)
             save(record, file)
-        except (NshenvError, OSError) as error:
+        except Exception as error:
             warn("The run goes on without its environment record", error)
 
 

@@ -15,6 +15,7 @@ import nshenv
 from nshenv._cli import show
 from nshenv._reproduce import export
 from nshenv._sections import cgroup, gpu_sources, metadata
+from nshenv._storage import documents
 from nshenv._storage.save import to_json
 from nshenv._system import git_output, hostlist
 from nshenv._system.redaction import redact, redact_arguments
@@ -180,3 +181,13 @@ def test_checkpoints(pickled, position, damage):
     Path("a.ckpt").write_bytes(data[:position] + damage + data[position + len(damage) :])
     with pytest.raises(nshenv.NshenvError, match=r"a\.ckpt"):
         nshenv.load("a.ckpt")
+
+
+@given(st.integers(95, 105), text_from("[", "]", "{", '"', "\\"), st.booleans())
+def test_nesting_is_limited_to_100_levels_whatever_the_strings_hold(depth, text, has_siblings):
+    document = text
+    for level in range(depth):
+        document = {text: document} if level % 2 else [*([[]] if has_siblings and level else []), document]
+    assert value_or_our_error(documents.parse, json.dumps(document).encode()) == (
+        document if depth <= 100 else None
+    )

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
+from .._sections.capture import DEFAULT_TIMEOUT
 from .._system.errors import NshenvError, describe
 from .options import (
     Force,
@@ -34,7 +35,6 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_TIMEOUT = 30.0
 Record = Annotated[Path, Argument(metavar="RECORD", help="A saved record, or a checkpoint that holds one.")]
 Destination = Annotated[Path, Argument(metavar="DEST", help="A folder that is empty or does not exist.")]
 
@@ -66,7 +66,7 @@ def show(
     all_fields: Annotated[bool, Option("--all", help="Every field that has a value.")] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Describe this environment, or a saved one, on one screen."""
     from .._storage.load import load
@@ -97,7 +97,7 @@ def capture(
     variable: Annotated[list[str] | None, Option(metavar="NAME", help="Record this variable too.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="PATH", help="Leave this field unread.")] = None,
     python: Python = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Write this environment's record as JSON."""
     from .._sections import launcher, slurm
@@ -152,7 +152,7 @@ def diff(
     all_fields: Annotated[bool, Option("--all", help="Volatile fields too.")] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare one record with this environment, or several with each other."""
     from .._compare.diff import diff_named
@@ -181,7 +181,7 @@ def lock(
     include: Include = None,
     force: Force = False,
     python: Python = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Lock this environment's Python, packages, platform and GPUs."""
     from .._compare.lock import write_lock
@@ -198,7 +198,7 @@ def check(
     include: Include = None,
     format: OutputFormat = Format.table,
     python: Python = None,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Hold this environment against a lock or a record."""
     from .._compare.gate import Gate

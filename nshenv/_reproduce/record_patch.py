@@ -59,7 +59,7 @@ def patch_or_warning(record: EnvironmentConfig, limits: Limits) -> bytes | None:
     """A record without its patch is better than no record."""
     try:
         patch = patch_for(record, limits)
-    except (NshenvError, OSError) as error:
+    except Exception as error:
         _log.warning("The uncommitted changes were not saved as a patch: %s", printable(describe(error)))
         return None
     return patch.to_bytes() if patch else None

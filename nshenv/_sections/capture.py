@@ -55,7 +55,9 @@ class Capture:
             raise error
         else:
             # The cause's own text is not redacted, so it stays out of the traceback.
-            failure = _StrictError(f"cannot read {self.path_of(name)}: {describe(error)}")
+            failure = _StrictError(
+                f"cannot read {self.path_of(name) or 'the environment'}: {describe(error)}"
+            )
             raise failure.with_traceback(error.__traceback__) from None
 
     def read(self, name: str, reader: Callable[[], T]) -> T | None:

@@ -77,6 +77,8 @@ class Repository:
         urls = self._remotes()
         names = (self._tracked_remote(), "origin", *urls) if urls else ()
         url = next((urls[name] for name in names if name in urls), None)
+        if url and url.startswith(("./", "../")):
+            return os.path.normpath(self._top() / url)
         # A space would end the URL for `redact`, and a password may hold one.
         return url and redact(url.replace(" ", "%20") if url.lower().startswith("http") else url)
 

@@ -19,6 +19,8 @@ CHECKPOINT_KEY = "nshenv_record"
 CHECKPOINT_TAG = "nshenv-record:"
 """Starts the one string that holds the record in a checkpoint."""
 
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -30,20 +32,18 @@ class NoRecordError(NshenvError):
     """The file is sound, but holds something other than a record."""
 
 
-def _refuse_deep_nesting(document: Any) -> None:
-    level = [document]
-    for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
-            return
-        # The packages are most of a record, and validating them bounds their depth.
-        level = [
-            inner
-            for item in level
-            for inner in (
-                item if isinstance(item, list) else (v for k, v in item.items() if k != "python_packages")
-            )
-        ]
-    raise RecursionError
+def _is_too_deep(text: str) -> bool:
+    """Judged from the brackets alone, since parsing a large file takes far more time and memory."""
+    data = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for depth in range(MAX_DEPTH + 1):
+        if b"[" * (MAX_DEPTH + 1 - depth) in brackets:
+            return True
+        if b"[]" not in brackets:
+            break
+        brackets = brackets.replace(b"[]", b"")
+    return False
 
 
 def parse(data: bytes) -> Any:
@@ -54,8 +54,9 @@ def parse(data: bytes) -> Any:
         text = data.decode(json.detect_encoding(data))
         if not text or text.isspace():
             raise NshenvError("it is empty")
+        if (len(text) > MIB and _is_too_deep(text[:MIB])) or _is_too_deep(text):
+            raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
         document = json.loads(text)
-        _refuse_deep_nesting(document)
         return encodable(document) if _SURROGATE_ESCAPE.search(text) else document
     except UnicodeDecodeError:
         raise NshenvError("it is not JSON text in UTF-8 or UTF-16") from None
@@ -65,8 +66,6 @@ def parse(data: bytes) -> Any:
         raise NshenvError(f"{cause} (line {error.lineno}, column {error.colno})") from None
     except ValueError:
         raise NshenvError("it holds a number with too many digits") from None
-    except RecursionError:
-        raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except MemoryError:
         raise NshenvError("there is not enough memory to read it") from None
 

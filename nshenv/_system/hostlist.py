@@ -50,9 +50,11 @@ def expand_hosts(text: str) -> list[str]:
     """The hosts as `scontrol show hostnames` lists them: in order, repeats kept."""
     if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", text)):
         raise NshenvError(f"the host list {text[:80]!r} has an unmatched bracket")
+    entries = [match[0] for match in itertools.islice(_ENTRY.finditer(text), MAX_HOSTS + 1)]
+    _refuse_beyond_limit(len(entries))
     hosts: list[str] = []
-    for entry in _ENTRY.finditer(text):
-        hosts += _expand_entry(entry[0], len(hosts))
+    for entry in entries:
+        hosts += _expand_entry(entry, len(hosts))
         _refuse_beyond_limit(len(hosts))
     return hosts
 

@@ -64,8 +64,8 @@ def test_the_remote_is_the_tracked_one_else_origin_else_the_first(repo):
 
 def test_is_pushed_follows_the_remote_branches(repo, tmp_path):
     git(tmp_path, "init", "--bare", "remote.git")
-    git(repo, "remote", "add", "origin", tmp_path / "remote.git")
-    assert capture().git.is_pushed is False
+    git(repo, "remote", "add", "origin", "../remote.git")
+    assert (capture().git.is_pushed, capture().git.remote_url) == (False, str(tmp_path / "remote.git"))
     commit(repo)
     git(repo, "push", "-u", "origin", "main")
     assert capture().git.is_pushed is True

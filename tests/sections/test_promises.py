@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -168,3 +169,11 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
     assert saved.environment_variables["TOKENIZERS_PARALLELISM"] == "false"
     assert saved.argv[1:] == ["--api-key", "***", "--password=***", "hub.token=***"]
     assert saved.git.remote_url == "https://example.invalid/x"
+
+
+def test_threads_capture_at_once_without_mixing(repo):
+    with ThreadPoolExecutor(4) as pool:
+        records = list(pool.map(lambda seed: capture(seed=seed, skip=["linux"] * (seed % 2)), range(8)))
+    assert [(record.seed, "linux" in record.not_recorded) for record in records] == [
+        (n, n % 2) for n in range(8)
+    ]

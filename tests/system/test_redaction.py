@@ -13,6 +13,8 @@ from nshenv._system.redaction import redact, redact_arguments
         ("https://me@mail.example:pw@host/x", "https://host/x"),
         ("https://user:p/s#s?@host/x", "https://host/x"),
         ("git+https://user:pw@host/x.git@v1#egg=x", "git+https://host/x.git@v1#egg=x"),
+        ("https://user:pw://@host/x", "https://host/x"),
+        ("http://a:b@one/x,http://c:d@two/y", "http://one/x,http://two/y"),
         ("https://user:x@y/@host/x", "https://host/x"),
         ("pretrained=x,token=abc,dtype=bf16", "pretrained=x,token=***,dtype=bf16"),
         ("ssh://user:pw@host/x", "ssh://host/x"),

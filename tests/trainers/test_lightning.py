@@ -217,3 +217,16 @@ def test_a_wrong_option_fails_at_once_and_a_failing_property_costs_only_its_fiel
         EnvironmentDumpCallback(sed=1)
     fit(EnvironmentDumpCallback(), model=Unready())
     assert nshenv.load("environment.json").model.name == "Unready"
+
+
+def test_a_strategy_that_loads_its_checkpoint_late_is_guarded_too(tmp_path, monkeypatch):
+    class Late(lightning.pytorch.strategies.SingleDeviceStrategy):
+        restore_checkpoint_after_setup = True
+
+    fit(EnvironmentDumpCallback())
+    monkeypatch.syspath_prepend(dist_info(tmp_path / "site", "late", "1.0").parent)
+    with pytest.raises(nshenv.NshenvError, match="late"):
+        fit(EnvironmentDumpCallback(on_drift="error"), ckpt_path=checkpoint(), strategy=Late(), max_steps=3)
+    # A sharded checkpoint keeps all but its tensors in such an archive.
+    write("sharded", {"meta.pt": checkpoint().read_bytes()})
+    assert nshenv.load("sharded") == nshenv.load("environment.json")
