@@ -92,7 +92,7 @@ class EnvironmentDumpCallback(pl.Callback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Sharded strategies load the checkpoint only after this hook.
-        if not (trainer.ckpt_path and trainer.strategy.restore_checkpoint_after_setup):
+        if not trainer.strategy.restore_checkpoint_after_setup:
             self._begin(trainer, pl_module)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -40,7 +40,7 @@ def print_markdown(headers: Sequence[str], lines: Sequence[Line]) -> None:
 
 def _width() -> int:
     # In a file or a pipe, a folded path could not be searched for.
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+    return (shutil.get_terminal_size().columns or 80) if sys.stdout.isatty() else 10_000
 
 
 def fits(headers: Sequence[str], lines: Sequence[Line]) -> bool:
