@@ -136,6 +136,8 @@ class EnvironmentDumpCallback(pl.Callback):
             verdict = self._record(trainer, nodes, capture)
         self._tagged_record, refusal = trainer.strategy.broadcast(verdict)
         if refusal:
+            # A process that exits while gloo's thread still holds the broadcast's tensors aborts.
+            trainer.strategy.barrier()
             raise refusal
         _stamp_weights_only_checkpoints(trainer, self._tagged_record)
 
