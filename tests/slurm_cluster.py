@@ -81,9 +81,9 @@ class Cluster:
         return self.finish(self.submit(script, *options))
 
     def hurry(self, job):
-        """SLURM holds a requeued job back for two minutes."""
+        """SLURM holds a requeued job back for two minutes. Started within the second, it may not launch."""
         wait_for(lambda: self.state(job) == "PENDING")
-        self.ask("scontrol", "update", f"job={job}", "StartTime=now")
+        self.ask("scontrol", "update", f"job={job}", "StartTime=now+4")
 
     def cancel_all(self):
         if jobs := self.ask("squeue", "-h", "-o", "%A").split():
