@@ -15,7 +15,7 @@ from ._compare.gate import Gate, MismatchError
 from ._compare.sources import REFUSED_SUFFIX, Source
 from ._reproduce import export
 from ._reproduce.patch import Limits, beside
-from ._reproduce.record_patch import patch_or_warning
+from ._reproduce.record_patch import code_rule_of, patch_or_warning
 from ._sections import launcher
 from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
@@ -23,7 +23,7 @@ from ._sections.snapshot import live_code_warnings
 from ._storage.load import load
 from ._storage.save import save
 from ._system import environ
-from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS, has_code_name
+from ._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from ._system.errors import NshenvError, describe
 from ._system.files import AlreadyExistsError, PathLike, write_atomically
 from ._system.text import listing, printable
@@ -91,15 +91,12 @@ class Policy:
 
 def _uncommitted(before: EnvironmentConfig, now: EnvironmentConfig) -> list[str]:
     """The files behind a change of the digest, as far as the records tell: the newly listed ones first."""
-    old, new = (
-        [] if git is None else [*(git.changed_files or ()), *filter(has_code_name, git.untracked_files or ())]
-        for git in (before.git, now.git)
-    )
-    run_dir = f"{now.base_dir}{os.sep}"
-    root = None if now.git is None or now.git.root == now.base_dir else now.git.root
-    return sorted(
-        (path for path in new if not f"{root}{os.sep}{path}".startswith(run_dir)), key=old.__contains__
-    )
+    if now.git is None or now.git.root is None:
+        return []
+    new_code = filter(code_rule_of(now, now.git.root).is_code, now.git.untracked_files or ())
+    git = before.git
+    old = set() if git is None else {*(git.changed_files or ()), *(git.untracked_files or ())}
+    return sorted([*(now.git.changed_files or ()), *new_code], key=old.__contains__)
 
 
 class History:

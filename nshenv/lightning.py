@@ -21,7 +21,7 @@ from ._sections.selection import Terms
 from ._storage.documents import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.load import from_text
 from ._storage.save import to_json
-from ._system.errors import MissingExtraError, NshenvError
+from ._system.errors import MissingExtraError, NshenvError, describe
 from .cluster._gather import gather_with, process_group
 
 __all__ = ["EnvironmentDumpCallback"]
@@ -156,7 +156,7 @@ class EnvironmentDumpCallback(pl.Callback):
         except Exception as error:
             warn("The environment was not fully recorded", error)
             if tagged is None and self._policy.gate:
-                refusal = MismatchError(f"{self._policy.gate.name} could not be checked: {error}")
+                refusal = MismatchError(f"{self._policy.gate.name} could not be checked: {describe(error)}")
         return tagged, refusal
 
     def _baseline(self) -> EnvironmentConfig | None:

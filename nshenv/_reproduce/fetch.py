@@ -111,8 +111,8 @@ def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> Non
         _git(parent, "update-index", "--add", "--replace", "--cacheinfo", git_output.GITLINK, commit, inner)
 
 
-def apply(folder: Path, code: Code, patch: Patch) -> None:
-    """Apply a patch, and see that the result is the code that the record's digest names."""
+def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
+    """Apply a patch, and see that the result is the code that the record names. Returns the changed paths."""
     if patch.body:
         _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=patch.body)
     # Every untracked file here came from the patch, and is code whatever its name.
@@ -125,3 +125,4 @@ def apply(folder: Path, code: Code, patch: Patch) -> None:
             "the patch does not give the code that the record describes, so it was altered; "
             "give the original with --patch, or restore the commit alone with --no-patch"
         )
+    return list(changes)

@@ -19,12 +19,15 @@ from .patch_builder import build
 _log = logging.getLogger("nshenv")
 
 
-def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Patch | None:
+def code_rule_of(record: EnvironmentConfig, root: Path) -> CodeRule:
+    """The rule as it stood when this process captured the record."""
     outputs = filter(None, (getattr(record, name) for name in RUN_DIRECTORIES))
-    rule = CodeRule(
-        root, outputs, source_files(None if record.model is None else record.model.source_file_path)
-    )
-    deadline = deadline_in(60)
+    model_source = None if record.model is None else record.model.source_file_path
+    return CodeRule(root, outputs, source_files(model_source))
+
+
+def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Patch | None:
+    rule, deadline = code_rule_of(record, root), deadline_in(60)
     tree = worktree.read_worktree(root, deadline)
     changes = worktree.read_changes(tree, rule, deadline)
     for note in untracked_notes(p for p in tree.untracked if p not in changes and not rule.is_generated(p)):

@@ -15,11 +15,10 @@ from .._sections.markers import Kind
 from .._sections.root import EnvironmentConfig
 from .._sections.selection import Selection
 from .._sections.snapshot import live_code_warnings
-from .._system import environ, worktree
+from .._system import environ
 from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder
-from .._system.process import deadline_in
 from .._system.text import encodable, printable
 from . import fetch
 from .installer import HIDDEN_VARIABLES, Virtualenv
@@ -47,14 +46,13 @@ class Restored:
     """The recorded command line, for the restored folders."""
 
 
-def _restore_code(plan: Plan, on_progress: Progress) -> None:
-    """On failure the destination is as it was, so that the restore can be tried again."""
+def _restore_code(plan: Plan, on_progress: Progress) -> list[str]:
+    """Returns the patched paths. On failure the destination is as it was, so that it can be tried again."""
     require_empty_folder(plan.dest)
     created = plan.dest / "code" if plan.dest.exists() else plan.dest
     try:
         fetch.rebuild(plan.dest / "code", plan.code, on_progress)
-        if plan.patch:
-            fetch.apply(plan.dest / "code", plan.code, plan.patch)
+        return fetch.apply(plan.dest / "code", plan.code, plan.patch) if plan.patch else []
     except BaseException:
         shutil.rmtree(created, ignore_errors=True)
         raise
@@ -103,21 +101,18 @@ def _command(record: EnvironmentConfig, code: Path, python: str) -> str | None:
     return printable(f"cd {shlex.quote(folder)} && {shlex.join([python, *map(moved, [script, *arguments])])}")
 
 
-def _not_restored(plan: Plan, code: Path) -> list[str]:
+def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
     """The run's untracked files, less those that came back and those already named as too large."""
     untracked = [] if plan.record.git is None else plan.record.git.untracked_files or []
-    known = [
-        *worktree.read_worktree(code, deadline_in(600)).changed,
-        *(plan.patch.left_out if plan.patch else ()),
-    ]
-    accounted_for, rule = set(encodable(known)), CodeRule(code)
+    accounted_for = set(encodable([*patched, *(plan.patch.left_out if plan.patch else ())]))
+    rule = CodeRule(plan.dest / "code")
     return [path for path in untracked if path not in accounted_for and not rule.in_output_folder(path)]
 
 
 def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
     record, code, notes, python = plan.record, plan.dest / "code", list(plan.notes), None
-    _restore_code(plan, on_progress)
-    notes += untracked_notes(_not_restored(plan, code))
+    patched = _restore_code(plan, on_progress)
+    notes += untracked_notes(_not_restored(plan, patched))
     if plan.conda_file:
         (plan.dest / "environment.yml").write_text(plan.conda_file)
         create = shlex.join(

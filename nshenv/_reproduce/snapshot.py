@@ -7,18 +7,15 @@ import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import Self
 
 from .._sections import capture
 from .._sections.capture import Capture, shared
-from .._sections.checkout import source_files
 from .._sections.distributions import installed, is_project
 from .._sections.git import GitRepositoryConfig, locate
 from .._sections.repository import Repository
 from .._system import environ, frozen, worktree
-from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder, temporary_sibling
 from .._system.process import deadline_in
@@ -114,15 +111,12 @@ def _modules(folders: Iterable[Path]) -> list[str]:
     return sorted(name for name in names if name.isidentifier())
 
 
-def _git_section(path: PathLike | None) -> GitRepositoryConfig:
+def _repository(path: PathLike | None) -> Repository:
     if (checkout := locate(path)) and checkout.within is not None:
         raise NshenvError(f"this process already runs from the snapshot {checkout.folder}; use that one")
-    section = GitRepositoryConfig.from_current_environment(path)
-    if not section.is_git_repo:
-        raise NshenvError(
-            f"{path or Path.cwd()} is not in a git repository, which is what tells code from data"
-        )
-    return section
+    if checkout and shared((repository := shared(Repository, checkout.folder)).root):
+        return repository
+    raise NshenvError(f"{path or Path.cwd()} is not in a git repository, which is what tells code from data")
 
 
 def _fill(
@@ -134,24 +128,24 @@ def _fill(
     limits: Limits,
     on_progress: Callable[[str], None],
 ) -> None:
-    deadline, section = capture.current().deadline, _git_section(root)
-    source, submodules = Path(os.path.realpath(str(section.root))), list(section.submodules or ())
-    submodules = submodules if with_submodules else []
-    repositories: dict[str, Any] = {".": section} | {path: _git_section(source / path) for path in submodules}
-    rule = CodeRule(source, capture.current().run_dirs.values(), source_files(None))
-    tree = shared(shared(Repository, source).tree)
-    changes = worktree.read_changes(tree, rule, deadline)
+    deadline, repository = capture.current().deadline, _repository(root)
+    rule, tree, changes = shared(repository.rule), shared(repository.tree), shared(repository.changes)
+    source, submodules = rule.root, list((with_submodules and shared(repository.submodules)) or ())
+    sections = {
+        name: GitRepositoryConfig.from_current_environment(path).model_dump(mode="json")
+        for name, path in {".": root, **{name: source / name for name in submodules}}.items()
+    }
     patch = patch_builder.build(source, tree, changes, limits, deadline) if changes else None
     paths = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
     files = snapshot_files.copy(source, paths, copy, on_progress)
-    after = worktree.read_changes(worktree.read_worktree(source, deadline), rule, deadline)
-    if worktree.digest_of(worktree.states_of(after)) != section.changes_sha256 or after != changes:
+    after = worktree.read_worktree(source, deadline)
+    is_at_same_commit = after.statuses[""].commit == sections["."]["commit_hash"]
+    if not is_at_same_commit or worktree.read_changes(after, rule, deadline) != changes:
         raise _EditedMeanwhileError(
             "the code kept changing while it was copied; try again when it is at rest"
         )
     (copy / frozen.OWN_FOLDER).mkdir(parents=True)
     roots = _import_roots(source, copy)
-    sections = {path: item.model_dump(mode="json") for path, item in repositories.items()}
     manifest = frozen.Manifest(str(source), roots, _modules(copy / name for name in roots), sections, files)
     shutil.copyfile(import_hook.__file__, copy / frozen.OWN_FOLDER / "sitecustomize.py")
     (copy / frozen.OWN_FOLDER / "imports.json").write_text(json.dumps([str(source), roots]))

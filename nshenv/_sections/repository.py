@@ -98,12 +98,18 @@ class Repository:
     def tree(self) -> worktree.Worktree:
         return worktree.read_worktree(self._top(), current().deadline, shared(self._status))
 
-    def changes_sha256(self) -> str | None:
-        state, tree = current(), shared(self.tree)
+    def rule(self) -> CodeRule:
+        state = current()
+        return CodeRule(self._top(), state.run_dirs.values(), shared(source_files, state.model_source))
+
+    def changes(self) -> dict[str, worktree.Change]:
+        tree = shared(self.tree)
         if not (tree.changed or tree.untracked):
-            return None
-        rule = CodeRule(self._top(), state.run_dirs.values(), shared(source_files, state.model_source))
-        return worktree.digest_of(worktree.states_of(worktree.read_changes(tree, rule, state.deadline)))
+            return {}
+        return worktree.read_changes(tree, shared(self.rule), current().deadline)
+
+    def changes_sha256(self) -> str | None:
+        return worktree.digest_of(worktree.states_of(shared(self.changes)))
 
     def submodules(self) -> dict[str, str] | None:
         if not (self._top() / ".gitmodules").is_file():

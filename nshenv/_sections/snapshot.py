@@ -15,6 +15,8 @@ from .checkout import editable_checkout, manifest_of, own_snapshot, source_files
 from .distributions import installed
 from .markers import Kind
 
+_NOT_FROZEN = "not all the code is frozen"
+
 
 class EnvironmentSnapshotConfig(Section):
     """nshenv's or nshrunner's code snapshot. Both fields are null outside one."""
@@ -51,7 +53,8 @@ def _live_code(snapshot: Path) -> Iterator[str]:
 
 def live_code_warnings(problems: Iterable[Any] | None) -> list[str]:
     """The messages of those of a record's problems that say its snapshot did not hold."""
-    return [str(problem.message) for problem in problems or () if problem.field == "snapshot.snapshot_dir"]
+    messages = (str(item.message) for item in problems or () if item.field == "snapshot.snapshot_dir")
+    return [message for message in messages if message.startswith(_NOT_FROZEN)]
 
 
 def _folder() -> Path | str | None:
@@ -60,7 +63,7 @@ def _folder() -> Path | str | None:
     if live := listing(_live_code(snapshot)):
         current().note(
             "",
-            f"not all the code is frozen: {live} came from the live checkout; "
+            f"{_NOT_FROZEN}: {live} came from the live checkout; "
             f"run the snapshot's own script, with {snapshot / OWN_FOLDER} on PYTHONPATH",
         )
     return snapshot

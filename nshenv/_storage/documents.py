@@ -54,6 +54,7 @@ def parse(data: bytes) -> Any:
         text = data.decode(json.detect_encoding(data))
         if not text or text.isspace():
             raise NshenvError("it is empty")
+        # A look at the start alone refuses most such files without copying all of their text.
         if (len(text) > MIB and _is_too_deep(text[:MIB])) or _is_too_deep(text):
             raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
         document = json.loads(text)
@@ -86,11 +87,11 @@ def is_sharded_checkpoint(path: Path) -> bool:
 def read(path: PathLike) -> Any:
     """The JSON in a file, or in a checkpoint. Errors do not name the file: see `naming`."""
     path = Path(path)
-    if path.is_dir() and not is_sharded_checkpoint(path):
-        raise UnreadableError("it is a folder; name a file in it, such as environment.json")
     try:
         if is_sharded_checkpoint(path):
             return parse(_record_in_checkpoint(path / torch_archive.SHARDED_META))
+        if path.is_dir():
+            raise UnreadableError("it is a folder; name a file in it, such as environment.json")
         with open(path, "rb") as file:
             data = file.read(4)
             if data == b"PK\x03\x04":

@@ -108,10 +108,10 @@ class CodeRule:
 
     def is_code(self, path: str) -> bool:
         """Whether an untracked file that git does not ignore is code."""
-        return has_code_name(path) and not looks_secret(path) and not self.is_generated(path)
+        return _has_code_name(path) and not looks_secret(path) and not self.is_generated(path)
 
 
-def has_code_name(path: str) -> bool:
+def _has_code_name(path: str) -> bool:
     name = posixpath.basename(path)
     return posixpath.splitext(name)[1].lower() in _SUFFIXES or bool(_CODE_NAME.fullmatch(name))
 

@@ -55,11 +55,13 @@ def test_a_killed_snapshot_leaves_nothing_that_looks_finished_or_counts_as_code(
     assert set(tree(CodeSnapshot("frozen"))) == {"train.py"}
 
 
-def test_an_edit_during_the_copy_starts_it_again(repo, monkeypatch):
+@pytest.mark.parametrize("edit", [write, commit])
+def test_an_edit_or_a_commit_during_the_copy_starts_it_again(repo, monkeypatch, edit):
     copy = snapshot_files.copy
 
     def editing_copy(*arguments):
-        write(repo, {"train.py": "meanwhile"})
+        if (repo / "train.py").read_text() != "meanwhile":
+            edit(repo, {"train.py": "meanwhile"})
         return copy(*arguments)
 
     monkeypatch.setattr(snapshot_files, "copy", editing_copy)
