@@ -2,14 +2,20 @@
 
 import lightning
 import torch
+from torch.distributed.fsdp import fully_shard
 
 
 class Tiny(lightning.LightningModule):
     def __init__(self, workers=0):
         super().__init__()
-        self.layer, self.workers = torch.nn.Linear(2, 1), workers
+        self.layer, self.workers, self.batches_seen = torch.nn.Linear(2, 1), workers, 0
+
+    def configure_model(self):
+        if mesh := self.device_mesh:
+            fully_shard(self.layer, mesh=mesh["data_parallel"])
 
     def training_step(self, batch):
+        self.batches_seen += 1
         return self.layer(batch).sum()
 
     def validation_step(self, batch):

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import errno
+import json
 import os
 import pickle
 import sys
@@ -155,17 +156,20 @@ def test_a_broken_lock_stops_the_fit(tmp_path, monkeypatch):
 
 SCRIPT = """
     import json, os, pathlib, sys, nshenv
+    from lightning.pytorch.strategies import ModelParallelStrategy
     from nshenv.lightning import EnvironmentDumpCallback
     from tiny import Tiny, make_trainer
     if __name__ == "__main__":
         sys.path.append(os.environ.get("SLURMD_NODENAME", "site"))
         options = json.loads(sys.argv[1])
         resumed, workers = options.pop("resume", None), options.pop("workers", 0)
+        if options["strategy"] == "sharded":
+            options["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         trainer = make_trainer(EnvironmentDumpCallback(on_drift="error"), default_root_dir="run", **options)
         try:
             trainer.fit(Tiny(workers), ckpt_path=resumed)
         except nshenv.NshenvError as error:
-            batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
+            batches = trainer.lightning_module.batches_seen
             pathlib.Path(f"stopped{trainer.global_rank}").write_text(f"{batches} {error}")
 """
 
@@ -176,12 +180,19 @@ def script():
     return write(".", {"fit.py": SCRIPT}) / "fit.py"
 
 
-def test_ddp_writes_one_record_and_drift_stops_every_rank_before_a_step(script):
-    run(sys.executable, script, '{"strategy": "ddp", "devices": 2}')
+@pytest.mark.parametrize("strategy", ["ddp", "sharded"])
+def test_two_ranks_write_one_record_and_drift_stops_both_before_a_step(script, strategy):
+    options = {"strategy": strategy, "devices": 2}
+    run(sys.executable, script, json.dumps(options))
     assert [path.name for path in Path("run").glob("*.json")] == ["environment.json"]
+    resumed = nshenv.cluster.resolve_resume_path("run/checkpoints")
+    assert (resumed.is_dir(), nshenv.load(resumed)) == (
+        strategy == "sharded",
+        nshenv.load("run/environment.json"),
+    )
     dist_info("site", "late", "1.0")
-    resume = f'{{"strategy": "ddp", "devices": 2, "max_steps": 4, "resume": "{checkpoint()}"}}'
-    run(BIN / "torchrun", "--nproc-per-node=2", "--master-port=19612", script, resume)
+    options |= {"max_steps": 4, "resume": str(resumed)}
+    run(BIN / "torchrun", "--nproc-per-node=2", "--master-port=19612", script, json.dumps(options))
     for rank in range(2):
         assert Path(f"stopped{rank}").read_text().startswith("0 The run's environment has drifted")
 
@@ -217,16 +228,3 @@ def test_a_wrong_option_fails_at_once_and_a_failing_property_costs_only_its_fiel
         EnvironmentDumpCallback(sed=1)
     fit(EnvironmentDumpCallback(), model=Unready())
     assert nshenv.load("environment.json").model.name == "Unready"
-
-
-def test_a_strategy_that_loads_its_checkpoint_late_is_guarded_too(tmp_path, monkeypatch):
-    class Late(lightning.pytorch.strategies.SingleDeviceStrategy):
-        restore_checkpoint_after_setup = True
-
-    fit(EnvironmentDumpCallback())
-    monkeypatch.syspath_prepend(dist_info(tmp_path / "site", "late", "1.0").parent)
-    with pytest.raises(nshenv.NshenvError, match="late"):
-        fit(EnvironmentDumpCallback(on_drift="error"), ckpt_path=checkpoint(), strategy=Late(), max_steps=3)
-    # A sharded checkpoint keeps all but its tensors in such an archive.
-    write("sharded", {"meta.pt": checkpoint().read_bytes()})
-    assert nshenv.load("sharded") == nshenv.load("environment.json")
