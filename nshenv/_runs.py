@@ -1,22 +1,23 @@
 """One record for each attempt of a run, and the drift between attempts."""
 
 import inspect
+import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from ._compare.changes import Diff
-from ._compare.diff import compare
+from ._compare.diff import blind_spots, compare
 from ._compare.gate import Gate, MismatchError
 from ._compare.sources import REFUSED_SUFFIX, Source
 from ._reproduce import export
 from ._reproduce.patch import Limits, beside
 from ._reproduce.record_patch import code_rule_of, patch_or_warning
 from ._sections import launcher
+from ._sections.markers import Kind
 from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
 from ._sections.snapshot import live_code_warnings
@@ -31,7 +32,10 @@ from .cluster._gather import process_group
 
 OnDrift = Literal["warn", "error", "ignore"]
 DEFAULT_FILENAME = "environment.json"
-SAME_ON_EVERY_RANK = ("code", "packages", "python")
+_INSTALLED = ("packages", "python")
+SAME_ON_EVERY_RANK = ("code", *_INSTALLED)
+_SIGNIFICANT = tuple(kind.value for kind in Kind if kind.is_significant)
+_MOST_ATTEMPTS_BACK = 10
 
 _log = logging.getLogger("nshenv")
 
@@ -64,29 +68,62 @@ class Policy:
     def of(cls, lock: Source | None, on_drift: OnDrift, ignore: Terms) -> "Policy":
         return cls(on_drift, ignore, None if lock is None else Gate.open(lock))
 
-    def drift(self, before: EnvironmentConfig, now: EnvironmentConfig, only: Sequence[str] = ()) -> Diff:
-        selection = Selection(tuple(only), (*self.ignore, "context"))
-        return compare([before, now], ["the attempt before", "this one"], selection)
-
     def judge(
-        self, nodes: Sequence[EnvironmentConfig], before: EnvironmentConfig | None, only: Sequence[str] = ()
+        self,
+        nodes: Sequence[EnvironmentConfig],
+        earlier: Iterable[EnvironmentConfig],
+        kinds: Sequence[str] = _SIGNIFICANT,
     ) -> MismatchError | None:
-        """The error that must stop this attempt, if any. The first node's record is the attempt's own."""
+        """The error that must stop this attempt, if any.
+
+        The first node's record is the attempt's own. `earlier` has the accepted attempts, newest first.
+        """
         try:
             if self.gate:
                 for record in nodes:
                     self.gate.enforce(record)
+            if self.on_drift != "ignore":
+                self._refuse_drift(nodes, earlier, kinds)
         except MismatchError as error:
             return error
-        if before is None or self.on_drift == "ignore" or not (drift := self.drift(before, nodes[0], only)):
-            return None
+        return None
+
+    def _refuse_drift(
+        self, nodes: Sequence[EnvironmentConfig], earlier: Iterable[EnvironmentConfig], kinds: Sequence[str]
+    ) -> None:
+        now, selection = nodes[0], self._selection(kinds)
+        for number, before in enumerate(itertools.islice(earlier, _MOST_ATTEMPTS_BACK)):
+            gaps = blind_spots(before, selection)
+            if lost := listing(path for path in blind_spots(now, selection) if path not in gaps):
+                _log.warning("Drift cannot be measured for %s, which this attempt could not read", lost)
+            self._hold(
+                before, now, ["an earlier attempt" if number else "the attempt before", "this one"], selection
+            )
+            # Under "warn", that the nodes differ is warning enough.
+            if self.on_drift == "error" and not number:
+                for index, node in enumerate(nodes[1:], 1):
+                    self._hold(
+                        before, node, ["the attempt before", f"node {index}"], self._selection(_INSTALLED)
+                    )
+            if not gaps:
+                return
+            # What that attempt could not read is compared with the last one that could.
+            selection = Selection(tuple(gaps), selection.ignore)
+
+    def _selection(self, kinds: Sequence[str]) -> Selection:
+        return Selection((), (*self.ignore, *(kind.value for kind in Kind if kind.value not in kinds)))
+
+    def _hold(
+        self, before: EnvironmentConfig, now: EnvironmentConfig, labels: list[str], selection: Selection
+    ) -> None:
+        if not (drift := compare([before, now], labels, selection)):
+            return
         message = f"The run's environment has drifted. {drift}"
         if any(change.path == "git.changes_sha256" for change in drift.changes):
-            message += f"\n  Uncommitted now: {listing(_uncommitted(before, nodes[0]), 8) or 'nothing'}"
+            message += f"\n  Uncommitted now: {listing(_uncommitted(before, now), 8) or 'nothing'}"
         if self.on_drift == "error":
-            return MismatchError(f'{message}\nTo accept this, run once with on_drift="warn".', drift)
+            raise MismatchError(f'{message}\nTo accept this, run once with on_drift="warn".', drift)
         _log.warning("%s", message)
-        return None
 
 
 def _uncommitted(before: EnvironmentConfig, now: EnvironmentConfig) -> list[str]:
@@ -116,21 +153,17 @@ class History:
         names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
         return sorted(int(match[1] or 0) for match in map(pattern.fullmatch, names) if match)
 
-    def _accepted(self) -> Iterator[Path]:
-        files = map(self._file, reversed(self._numbers()))
-        return (file for file in files if not file.with_suffix(REFUSED_SUFFIX).exists())
-
-    def baseline(self) -> EnvironmentConfig | None:
-        """The last attempt that was allowed to run, and can be read."""
+    def accepted(self) -> Iterator[EnvironmentConfig]:
+        """The attempts that were allowed to run and can be read, newest first."""
         try:
-            for file in self._accepted():
+            for file in map(self._file, reversed(self._numbers())):
                 try:
-                    return load(file)
+                    if not file.with_suffix(REFUSED_SUFFIX).exists():
+                        yield load(file)
                 except NshenvError as error:
                     warn("An earlier record is passed over", error)
         except OSError as error:
             warn("Earlier records cannot be read", error)
-        return None
 
     def _claim(self, requirements: bytes) -> Path:
         """Whoever creates the requirements file owns its number."""
@@ -168,16 +201,40 @@ class History:
             warn("The run goes on without its environment record", error)
 
 
+def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:
+    job, restarts = record.slurm, getattr(record.launcher, "restart_count", None)
+    if job is None or job.step_id is None:
+        return None
+    return job.raw_job_id, job.restart_count, job.step_id, restarts
+
+
+def _is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
+    """Whether rank 0 saved it within this SLURM step, or since this process began."""
+    import psutil
+
+    if (step := _step_of(own)) and step == _step_of(saved):
+        return True
+    try:
+        return (
+            saved.captured_at is not None and saved.captured_at.timestamp() >= psutil.Process().create_time()
+        )
+    except (psutil.Error, OSError):
+        return False
+
+
 def record_attempt(
     record: EnvironmentConfig, history: History, policy: Policy, limits: Limits | None, *, writes: bool
 ) -> None:
     if writes:
-        refusal = policy.judge([record], history.baseline())
+        refusal = policy.judge([record], history.accepted())
         history.add(record, patch_or_warning(record, limits) if limits else None, refusal)
     else:
-        # The baseline may already be rank 0's record of this attempt, whose seed and GPUs are its own.
-        before = history.baseline() if policy.on_drift == "error" else None
-        refusal = policy.judge([record], before, SAME_ON_EVERY_RANK)
+        earlier = list(itertools.islice(history.accepted(), 2)) if policy.on_drift == "error" else []
+        if earlier and _is_this_attempt(earlier[0], record):
+            # Rank 0 has accepted the code, and may since have written files that count as code.
+            refusal = policy.judge([record], earlier[1:], _INSTALLED)
+        else:
+            refusal = policy.judge([record], earlier, SAME_ON_EVERY_RANK)
     if refusal:
         raise refusal
 
@@ -186,8 +243,9 @@ def _own_rank() -> int:
     if distributed := process_group():
         return int(distributed.get_rank())
     try:
-        # Lightning's own launcher sets no RANK. Only whether this is rank 0 matters here.
-        return launcher.rank() or environ.integer("LOCAL_RANK") or environ.integer("NODE_RANK") or 0
+        # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
+        others = map(environ.integer, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
+        return launcher.rank() or next(filter(None, others), 0)
     except NshenvError:
         return 0
 
@@ -218,6 +276,7 @@ def record_run(
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
     """
     check_capture_options(options)
+    run_dir = os.path.expanduser(run_dir)
     history, policy = History(run_dir, filename), Policy.of(lock, on_drift, ignore)
     writes = (_own_rank() if rank is None else int(rank)) == 0
     if not writes and policy.gate is None and on_drift != "error":

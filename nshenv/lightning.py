@@ -148,7 +148,7 @@ class EnvironmentDumpCallback(pl.Callback):
         try:
             nodes = nodes or [capture()]
             tagged = CHECKPOINT_TAG + to_json(nodes[0])
-            refusal = self._policy.judge(nodes, self._baseline())
+            refusal = self._policy.judge(nodes, self._earlier())
             if len(nodes) > 1 and (between := diff(*nodes, ignore=(*self._policy.ignore, "context", "seed"))):
                 _log.warning("The nodes of this run differ. %s", between)
             self._write(trainer.default_root_dir, nodes[0], refusal)
@@ -159,14 +159,14 @@ class EnvironmentDumpCallback(pl.Callback):
                 refusal = MismatchError(f"{self._policy.gate.name} could not be checked: {describe(error)}")
         return tagged, refusal
 
-    def _baseline(self) -> EnvironmentConfig | None:
+    def _earlier(self) -> list[EnvironmentConfig]:
         if not isinstance(self._resumed_record, str):
-            return None
+            return []
         try:
-            return from_text(self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record")
+            return [from_text(self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record")]
         except NshenvError as error:
             warn("Drift cannot be measured", error)
-            return None
+            return []
 
     def _write(self, folder: str, record: EnvironmentConfig, refusal: Exception | None) -> None:
         # The patch runs git, which a thread must not do while data loaders fork.

@@ -15,12 +15,14 @@ from ._compare.sources import Source
 from ._reproduce import import_hook, snapshot
 from ._reproduce.patch import Limits
 from ._runs import SAME_ON_EVERY_RANK, History, OnDrift, Policy, record_attempt
+from ._sections import interpreter
 from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system import frozen
 from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
+from ._system.process import deadline_in
 from ._system.text import as_list, listing
 from .cluster import clean_env
 
@@ -81,6 +83,17 @@ def _capture(code: Path, base_dir: Path) -> EnvironmentConfig:
     return EnvironmentConfig.from_current_environment(git_root=code, base_dir=base_dir)
 
 
+def _added_at_run_time(record: EnvironmentConfig) -> list[str]:
+    """Packages in folders that the program put on `sys.path`. The job is checked before it can do the same."""
+    at_start = set(map(os.path.realpath, interpreter.ask(sys.executable, deadline_in(60)).path))
+    packages = (record.python_packages or {}).items()
+    return [
+        f"python_packages.{name}"
+        for name, item in packages
+        if os.path.realpath(str(item.path)) not in at_start
+    ]
+
+
 @contextmanager
 def _submitting(
     executor: submitit.Executor,
@@ -112,10 +125,9 @@ def _submitting(
         (folder / ".gitignore").write_text("*\n")
     with snapshot.enter(code, chdir=False), clean_env():
         if policy.gate is None:
-            selection = Selection(SAME_ON_EVERY_RANK, tuple(policy.ignore))
-            policy = replace(
-                policy, gate=Gate.of_record("what was submitted", _capture(code, logs), selection)
-            )
+            record = _capture(code, logs)
+            selection = Selection(SAME_ON_EVERY_RANK, (*policy.ignore, *_added_at_run_time(record)))
+            policy = replace(policy, gate=Gate.of_record("what was submitted", record, selection))
         yield _Guarded(folder, code, policy)
 
 

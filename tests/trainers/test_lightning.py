@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pickle
+import re
 import sys
 import threading
 from pathlib import Path
@@ -203,12 +204,16 @@ def test_ddp_spawn_with_spawned_loader_workers(script):
     assert nshenv.load(checkpoint()) == nshenv.load(record)
 
 
-def test_on_several_nodes_it_warns_when_they_differ(script, slurm):
+def test_on_several_nodes_it_warns_when_they_differ_and_one_nodes_drift_stops_all(script, slurm):
     dist_info("127.0.0.2", "late", "1.0")
     options = '{"strategy": "ddp", "devices": 1, "num_nodes": 2}'
     output = slurm.batch(f"srun {sys.executable} {script} '{options}'", "-N2", "--ntasks-per-node=1")
     assert "The nodes of this run differ. 1 significant difference between 127.0.0.1 and 127.0.0.2" in output
     assert len(list(Path("run").glob("*.json"))) == 1
+    options = json.dumps(json.loads(options) | {"max_steps": 4, "resume": str(checkpoint())})
+    slurm.batch(f"srun {sys.executable} {script} '{options}'", "-N2", "--ntasks-per-node=1")
+    for rank in range(2):
+        assert re.match(r"0 .* the attempt before and node 1\.\n.*late", Path(f"stopped{rank}").read_text())
 
 
 def test_under_lightnings_older_name():

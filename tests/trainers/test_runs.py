@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -61,11 +62,47 @@ def test_a_broken_lock_always_stops_every_rank_and_only_rank_0_writes(install):
 
 
 def test_other_ranks_stop_for_drift_but_not_for_their_own_seed(install):
-    nshenv.record_run("run", seed=0)
+    record = nshenv.record_run("run", seed=0)
+    record.captured_at -= timedelta(days=1)
+    nshenv.save(record, "run/environment.json", overwrite=True)
     nshenv.record_run("run", seed=1, rank=1, on_drift="error")
     install("late")
     with pytest.raises(nshenv.NshenvError, match="late"):
         nshenv.record_run("run", seed=1, rank=1, on_drift="error")
+
+
+@pytest.mark.parametrize("started_late", [False, True])
+def test_a_late_rank_does_not_take_rank_0s_record_for_the_attempt_before(repo, install, started_late):
+    if started_late:
+        os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_STEP_NUM_TASKS="2")
+    record = nshenv.record_run("../run", rank=0)
+    if started_late:
+        record.captured_at -= timedelta(days=1)
+        nshenv.save(record, "../run/environment.json", overwrite=True)
+    write(repo, {"arguments.json": "{}"})
+    install("odd")
+    assert nshenv.record_run("../run", rank=1, on_drift="error") is None
+    nshenv.record_run("../run", rank=0)
+    with pytest.raises(nshenv.NshenvError, match=r"1 significant difference.*\n.*odd"):
+        nshenv.record_run("../run", rank=1, on_drift="error")
+
+
+def test_an_attempt_without_git_does_not_hide_a_change_of_code(repo, caplog, monkeypatch):
+    nshenv.record_run("../run")
+    write(repo, {"train.py": "edited"})
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "/nonexistent")
+        nshenv.record_run("../run", on_drift="error")
+    assert "git, which this attempt could not read" in caplog.text
+    with pytest.raises(nshenv.NshenvError, match=r"an earlier attempt(.|\n)*Uncommitted now: train\.py"):
+        nshenv.record_run("../run", on_drift="error")
+
+
+def test_a_tilde_is_the_home_folder_and_submitits_local_ranks_are_known(tmp_path):
+    os.environ.update(HOME=str(tmp_path / "home"), SUBMITIT_LOCAL_GLOBALRANK="1")
+    assert nshenv.record_run("~/run") is None
+    assert nshenv.record_run("~/run", rank=0).base_dir == tmp_path / "home/run"
+    assert os.listdir() == ["home"]
 
 
 def test_an_unwritable_folder_and_a_damaged_earlier_record_are_warnings(caplog):

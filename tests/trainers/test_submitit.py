@@ -149,3 +149,26 @@ def test_wrong_arguments_are_refused_before_anything_is_submitted(project):
     with pytest.raises(nshenv.NshenvError, match="an executor, then a function"):
         submit(print, executor)
     assert not os.path.exists("logs/nshenv")
+
+
+def test_a_module_may_extend_the_path_and_a_job_can_find_its_frozen_files(project, tmp_path):
+    dist_info(tmp_path / "vendored", "extra", "1.0")
+    module = f"""
+        import sys, nshenv
+        sys.path.append({str(tmp_path / "vendored")!r})
+        def read():
+            return (nshenv.EnvironmentSnapshotConfig.from_current_environment().snapshot_dir / "c.yaml").read_text()
+    """
+    script = """
+        import pathlib, sys, submitit, reader
+        from nshenv.submitit import submit
+        executor = submitit.LocalExecutor("logs")
+        executor.update_parameters(timeout_min=10, setup=["while [ ! -e go ]; do sleep 0.1; done"])
+        command = submitit.helpers.CommandFunction([sys.executable, "-m", "train"], verbose=False)
+        jobs = submit(executor, reader.read), submit(executor, command)
+        for name in ("c.yaml", "train.py", "go"):
+            pathlib.Path(name).write_text("print('live')")
+        print(*(job.result() for job in jobs))
+    """
+    write(project, {"reader.py": module, "go.py": script, "c.yaml": "frozen"})
+    assert run(sys.executable, "go.py").stdout == "frozen one\n"
