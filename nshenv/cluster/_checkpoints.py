@@ -62,6 +62,8 @@ def _distributed_fault(folder: Path) -> str | None:
     if ".metadata" in names:
         return _marker_fault(folder / ".metadata", [name for group in shards.values() for name in group])
     if not (marked := {int(match[1]) for match in map(_RANK_MARKER.fullmatch, names) if match}):
+        if names and not shards:
+            return "it has no .metadata and no shards: an unfinished save, or a layout that needs is_complete"
         return "it has no .metadata, so the save did not finish"
     for rank in range(max(*marked, *shards, 0) + 1):
         if rank not in marked:

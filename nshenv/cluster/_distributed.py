@@ -84,7 +84,10 @@ class TorchDistributedEnvironment:
             if text(name) not in (None, value)
         ]
         if conflicts and not overwrite:
-            raise NshenvError(f"already set: {', '.join(conflicts)}; unset them, or pass overwrite=True")
+            raise NshenvError(
+                f"already set: {', '.join(conflicts)}. If they are stale, unset them or pass overwrite=True; "
+                "if you set them for workers of your own, do not call export()"
+            )
         values |= {"MASTER_ADDR": self.master_addr, "MASTER_PORT": str(self.master_port)}
         # An empty list hides every GPU on purpose.
         if set_cuda_visible_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":

@@ -9,13 +9,17 @@ from pathlib import Path
 
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_text
-from .._system.text import natural_key, printable
+from .._system.text import listing, natural_key, printable
 from ._checkpoints import fault_of, stage_count, stored_step
 
 _log = logging.getLogger("nshenv")
 _KNOWN_NAME = re.compile(r"((global_)?step|iter)[_-]?[0-9]+(\.pth?)?|checkpoint-[0-9]+|[^.].*\.ckpt")
 # Not `loss_step=0.5`, which is a metric.
-_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})")
+_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
+# Other layouts are not guessed at, but a job must not start over in silence beside them.
+_OTHER_NAME = re.compile(
+    r"(?i)(?!\.)(.*[_-])?(checkpoint|ckpt|epoch|step|last|latest|model[_-][0-9])(?![a-z]).*\.(pth?|tar)"
+)
 _NEAR_MISSES = (".metadata", "checkpoints/*.ckpt", "checkpoints/step*", "lightning_logs/*/checkpoints/*.ckpt")
 
 
@@ -31,13 +35,18 @@ def _latest(folder: Path) -> Path | None:
     return latest if latest.exists() else None
 
 
+def _is_of_other_layout(path: Path) -> bool:
+    is_saved = not path.name.startswith(".") and os.path.exists(path / ".metadata")
+    return is_saved or bool(_OTHER_NAME.fullmatch(path.name))
+
+
 def _step(path: Path, by_any_number: bool) -> int | None:
     if match := _STEP_IN_NAME.search(path.name):
         return int(match[1])
     # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
     if path.suffix == ".ckpt":
         return stored_step(path)
-    numbers = re.findall(r"[0-9]{1,18}", path.name) if by_any_number else []
+    numbers = re.findall(r"[0-9]{1,18}", re.sub(r"[0-9]+\.[0-9]+", "", path.name)) if by_any_number else []
     return int(numbers[-1]) if numbers else None
 
 
@@ -83,8 +92,11 @@ def resolve_resume_path(
         return None
     except OSError as error:
         raise NshenvError(f"cannot look for checkpoints in {describe(error)}") from error
-    numbered = [name for name in names if is_complete and re.match(r"(?!\.).*[0-9]", name)]
-    paths = [folder / name for name in {*filter(_KNOWN_NAME.fullmatch, names), *numbered}]
+    known = set(filter(_KNOWN_NAME.fullmatch, names))
+    others = sorted(name for name in {*names} - known - {"latest"} if _is_of_other_layout(folder / name))
+    if is_complete:
+        known.update(others, (name for name in names if re.match(r"(?!\.).*[0-9]", name)))
+    paths = [folder / name for name in known]
     most_stages = functools.cache(lambda: pipeline_stages or max(map(stage_count, paths), default=0))
 
     @functools.cache
@@ -113,8 +125,10 @@ def resolve_resume_path(
 
     if chosen := next(filter(is_usable, candidates()), None):
         return chosen
-    if paths or "latest" in names:
+    if paths or others or "latest" in names:
         message = printable(f"{folder} holds checkpoints, but none is complete")
+        if others and not is_complete:
+            message += f" in a layout that nshenv knows; for {listing(others, 3)}, pass is_complete in Python"
         if strict:
             raise NshenvError(message)
         _log.error("%s", message)

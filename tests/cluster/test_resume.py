@@ -125,3 +125,23 @@ def test_a_metric_is_no_step_and_weights_alone_cannot_be_resumed(caplog):
     assert "weights only" in caplog.text
     assert newest() is None
     assert "but there is checkpoints/" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint_100.pt", "ckpt_step_9.pth", "model-100.pt", "last.pt", "10/.metadata", "iter_1/model.pt"],
+)
+def test_another_layout_is_not_taken_for_a_first_attempt(name):
+    write(".", {"resnet50.pt": "", "tokenizer.pt": ""})
+    assert newest(strict=True) is None
+    write(".", {name: ""})
+    assert "is_complete" in cli("resume", ".", status=2).stderr
+    assert newest(is_complete=lambda path: path.name != "resnet50.pt") == Path(name).parts[0]
+
+
+def test_a_loss_and_a_rounded_step_in_a_name_are_no_steps():
+    write("own", {"ep2_loss0.91.pt": "", "ep10_loss0.25.pt": ""})
+    assert resolve_resume_path("own", is_complete=bool).name == "ep10_loss0.25.pt"
+    for name, step in (("step_10k.ckpt", 10_000), ("step_500.ckpt", 500)):
+        torch.save({"global_step": step}, name)
+    assert newest() == "step_10k.ckpt"
