@@ -35,6 +35,22 @@ def test_show_of_a_saved_record():
     assert json.loads(cli("show", SAMPLE, "--format", "json").stdout) == json.loads(SAMPLE.read_text())
 
 
+def test_show_does_not_state_what_git_could_not_tell(repo, tmp_path):
+    git(repo, "worktree", "add", tmp_path / "linked")
+    os.chdir(tmp_path / "linked")
+    repo.rename(tmp_path / "moved")
+    shown = cli("show").stdout
+    assert "no commit" not in shown and "detached" not in shown and "git" in shown
+
+
+def test_hints_for_a_dotted_package_and_a_folder_without_python():
+    assert (
+        "python_packages.ruamel-yaml?"
+        in cli("diff", SAMPLE, "--only", "python_packages.ruamel.yaml", status=2).stderr
+    )
+    assert "holds no Python" in cli("show", "--python", ".", status=2).stderr
+
+
 def test_capture_writes_once_unless_forced_and_validate_accepts_it():
     assert cli("capture", "-o", "record.json").stdout == ""
     first = nshenv.load("record.json")
@@ -56,7 +72,10 @@ def test_capture_writes_once_unless_forced_and_validate_accepts_it():
         ["show", "--timeout", "0"],
         ["show", SAMPLE, "--python", "python"],
         ["capture", "--skip", "hardwear"],
+        ["capture", "--skip", "python_packages.*"],
+        ["capture", "--skip", "python_packages.six.path"],
         ["capture", "-o", "."],
+        ["lock", "-"],
         ["diff", "."],
         ["diff", SAMPLE, "--ignore", "ipython"],
         ["diff", SAMPLE, SAMPLE, "--python", "python"],

@@ -125,7 +125,7 @@ def validate(files: Annotated[list[Path], Argument(metavar="FILE", help="Saved r
     from .._storage.load import Loader
     from .._system.text import printable
 
-    loader, status = Loader(refuse_unknown=True), 0
+    loader, status = Loader(strict=True), 0
     for file in files:
         try:
             loader.load(file, EnvironmentConfig)
@@ -186,6 +186,8 @@ def lock(
     """Lock this environment's Python, packages, platform and GPUs."""
     from .._compare.lock import write_lock
 
+    if str(file) == "-":
+        raise BadParameter("a lock is written to a file, not to standard output")
     record = here(python, timeout)
     write_lock(file, record, only=only or (), ignore=ignore or (), include=include or (), overwrite=force)
 

@@ -64,13 +64,13 @@ def _mention_other_environment() -> None:
 
 
 def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":
-    from .._sections import interpreter, paths
-    from .._sections.root import EnvironmentConfig
+    from .._sections import interpreter
+    from .._sections.root import EnvironmentConfig, can_skip
     from .._system.process import deadline_in
 
     for path in options.get("skip", ()):
-        if not paths.beneath(EnvironmentConfig, path):
-            raise BadParameter(f"the record has no field {path!r}", param_hint="--skip")
+        if not can_skip(path):
+            raise BadParameter(f"{path!r} is no field that is read alone", param_hint="--skip")
     if python == "":
         raise BadParameter("it is empty; is the variable that you gave it set?", param_hint="--python")
     if python is None:

@@ -1,5 +1,7 @@
 """Comparing two or more records."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from .._sections import paths
@@ -11,6 +13,10 @@ from .._system.errors import NshenvError
 from . import sources
 from .changes import Change, Diff, in_order, is_package_version, release_only
 from .sources import Named, Source
+
+MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
+
+_log = logging.getLogger("nshenv")
 
 
 def selected_beneath(path: str, selection: Selection) -> dict[str, Kind]:
@@ -27,8 +33,17 @@ def selected_beneath(path: str, selection: Selection) -> dict[str, Kind]:
 
 def blind_spots(record: EnvironmentConfig, selection: Selection) -> list[str]:
     """The selected significant paths that a record failed to read, and main sections that it left out."""
-    left_out = [path for path in record.not_recorded or () if path in ("python_packages", "git", "hardware")]
+    left_out = [path for path in record.not_recorded or () if path in MAIN_SECTIONS]
     return [path for path in (*failed_paths(record), *left_out) if selected_beneath(path, selection)]
+
+
+def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentConfig], effect: str) -> None:
+    """A package that was asked for by name, and that no record has, may be a typo."""
+    for term in selection.only:
+        if (match := re.match(r"python_packages\.([\w-]+)(\.|$)", term)) and not any(
+            match[1] in (record.python_packages or ()) for record in records
+        ):
+            _log.warning("No package is named %s, %s", match[1], effect)
 
 
 def _changes(records: Sequence[EnvironmentConfig], selection: Selection) -> Iterator[Change]:
@@ -83,6 +98,7 @@ def diff_named(
     records, labels = [item.record for item in named], sources.labels(named)
     if len(records) == 1:
         records, labels = [*records, here()], [*labels, "here"]
+    warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
     noun = "nodes" if sources.are_nodes(named) else "records"
     return compare(records, labels, selection, volatile=volatile, noun=noun)
 
@@ -93,6 +109,9 @@ def diff(*records: Source, only: Terms = (), ignore: Terms = (), volatile: bool 
     `only` and `ignore` take kinds (`"packages"`) and path patterns (`"python_packages.nvidia-*"`).
     The result is false when nothing significant differs.
     """
-    selection = Selection.parse(EnvironmentConfig, only, ignore)
+    classes = (type(record) for record in records if isinstance(record, EnvironmentConfig))
+    # A subclass's own fields can be chosen too.
+    model = max(classes, key=lambda cls: len(cls.model_fields), default=EnvironmentConfig)
+    selection = Selection.parse(model, only, ignore)
     named = sources.gather_sources(records, lambda _: None)
     return diff_named(named, selection, volatile, EnvironmentConfig.from_current_environment)

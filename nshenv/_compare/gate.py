@@ -14,7 +14,7 @@ from .._storage.load import Loader, is_lock
 from .._system.errors import NshenvError
 from .._system.text import printable
 from .changes import Change, Diff, in_order, is_package_version, release_only
-from .diff import blind_spots, selected_beneath
+from .diff import MAIN_SECTIONS, blind_spots, selected_beneath
 from .lock import Lock, lock_selection
 from .sources import Source
 
@@ -30,6 +30,17 @@ class MismatchError(NshenvError):
 def _kind_of(path: str) -> Kind:
     # The name of a conda package may hold dots, and a later version may have moved a field.
     return paths.kind_at(EnvironmentConfig, path) or Kind.PACKAGES
+
+
+def _require_known(record: EnvironmentConfig, asked: Selection) -> None:
+    """A check must not pass on what was asked for by name, if the record failed to read it or left it out."""
+    for path in blind_spots(record, asked):
+        # A whole section counts by its own kind: `hardware` is not needed for `packages`.
+        if path not in MAIN_SECTIONS or MAIN_SECTIONS[path] in selected_beneath(path, asked).values():
+            raise NshenvError(
+                f"the record does not hold {printable(path)}, so that cannot be checked; "
+                f"leave it out with --ignore {printable(path)}"
+            )
 
 
 @dataclass(frozen=True)
@@ -50,15 +61,22 @@ class Gate:
     @classmethod
     def open(cls, source: Source, only: Terms = (), ignore: Terms = (), include: Terms = ()) -> "Gate":
         selection = lock_selection(only, ignore, include)
+        narrowed = Selection.parse(EnvironmentConfig, only, ignore)
+        asked = (*parse_terms(EnvironmentConfig, include), *narrowed.only)
+
+        def of_record(name: str, record: EnvironmentConfig) -> Gate:
+            if asked:
+                _require_known(record, Selection(asked, narrowed.ignore))
+            return cls.of_record(name, record, selection)._if_it_can_fail()
+
         if isinstance(source, EnvironmentConfig):
-            return cls.of_record("the record", foreign.upgraded(source), selection)._if_it_can_fail()
-        name, narrowed = printable(str(source)), Selection.parse(EnvironmentConfig, only, ignore)
+            return of_record("the record", foreign.upgraded(source))
+        name = printable(str(source))
         with documents.naming(source):
             if not is_lock(document := documents.read(source)):
-                record = Loader().from_document(document, name, EnvironmentConfig)
-                return cls.of_record(name, record, selection)._if_it_can_fail()
+                return of_record(name, Loader().from_document(document, name, EnvironmentConfig))
             lock = Lock.from_document(document)
-            for term in (*parse_terms(EnvironmentConfig, include), *narrowed.only):
+            for term in asked:
                 if not lock.enforces(term):
                     raise NshenvError(f"the lock does not enforce {term}; write one with `--include {term}`")
             return cls(name, lock, narrowed)._if_it_can_fail()

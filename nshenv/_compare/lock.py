@@ -1,6 +1,7 @@
 """The lock file: the values that an environment must have, sealed with their digest."""
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,12 @@ from .._storage import documents, foreign
 from .._storage.load import LOCK_KIND
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
-from .diff import selected_beneath
+from .._system.text import listing
+from .diff import selected_beneath, warn_of_absent_packages
 
 LOCK_VERSION = 1
+
+_log = logging.getLogger("nshenv")
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,19 @@ def make_lock(record: EnvironmentConfig, selection: Selection) -> Lock:
         )
     if not (values := significant_values(record, selection)):
         raise NshenvError("nothing to lock: the selection holds no significant field that has a value")
+    warn_of_absent_packages(selection, [record], "so the lock holds it as absent")
+    unseen = [
+        name
+        for name, package in (record.python_packages or {}).items()
+        if package.editable
+        and package.git is None
+        and selection.holds(f"python_packages.{name}.git", Kind.CODE)
+    ]
+    if unseen:
+        _log.warning(
+            "The lock cannot hold the code of these editable installs, which git does not see: %s",
+            listing(unseen),
+        )
     unknown = tuple(path for path in unknown_paths(record) if selected_beneath(path, selection))
     return Lock(selection, values, unknown)
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -59,9 +61,11 @@ class Patch:
         )
 
 
-def is_patch_for(path: Path, changes_sha256: str) -> bool:
-    start = read_start(path, 256) or b""
-    return start.startswith(_HEADER) and changes_sha256.encode() in start
+def digest_in(path: Path) -> str | None:
+    """The `changes_sha256` of a patch that nshenv wrote; None for any other file."""
+    start = read_start(path, 256) if os.path.isfile(path) else None
+    match = start and re.match(re.escape(_HEADER) + rb'.*"changes_sha256": "([0-9a-f]{64})"', start)
+    return match[1].decode() if match else None
 
 
 def too_large_note(patch: Patch) -> str | None:

@@ -1,6 +1,7 @@
 """Making a patch from a working tree, within its limits."""
 
 import hashlib
+import logging
 import os
 import tempfile
 import zlib
@@ -8,13 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._system import git, worktree
+from .._system.code_rule import looks_secret
 from .._system.errors import NshenvError
 from .._system.files import MIB
 from .._system.git_output import ABSENT, GITLINK, Status
 from .._system.process import TooMuchOutputError
+from .._system.text import listing
 from .._system.worktree import Change, Worktree
 from .patch import Limits, Patch
 
+_log = logging.getLogger("nshenv")
 # Diffing needs both versions of a file in memory.
 _MAX_DIFFED_FILE = 256 * MIB
 
@@ -109,5 +113,9 @@ def build(root: Path, tree: Worktree, changes: dict[str, Change], limits: Limits
             with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
                 index = _ScratchIndex(root, prefix, status, scratch, deadline)
                 add(index, [(path, index.entry(path, files[path])) for path in paths])
+    if secrets := listing(sorted(path for path in kept if looks_secret(path) and files[path].mode != ABSENT)):
+        _log.warning(
+            "The patch holds, as plain text, edits to tracked files that look like secrets: %s", secrets
+        )
     left_out = {path: files[path].state for path in sorted(files.keys() - kept)}
     return Patch(str(worktree.digest_of(worktree.states_of(changes))), left_out, bytes(body))

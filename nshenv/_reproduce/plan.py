@@ -20,7 +20,7 @@ from . import export, installer
 from .export import Requirement
 from .fetch import Code
 from .installer import Python
-from .patch import Patch, beside, is_patch_for, too_large_note
+from .patch import Patch, beside, digest_in, too_large_note
 from .untrusted import checked
 
 
@@ -61,6 +61,8 @@ class Plan:
             yield f"Build {self.dest / 'venv'} on Python {self.python.version} ({self.python.executable})"
             if pinned := [item.name for item in self.requirements if "://" not in str(item.line)]:
                 yield f"Install with {tool}, at the recorded versions: {listing(pinned, 8)}"
+            for index in sorted({item.index for item in self.requirements if item.index}):
+                yield f"Ask {index} for the torch builds that your own indexes lack"
             yield from (f"Install {item.line}" for item in self.requirements if "://" in str(item.line))
             yield from (f"Install {name} from {folder}" for name, (folder, _) in self.projects.items())
 
@@ -74,7 +76,7 @@ def _find_patch(path: Path, record: EnvironmentConfig, digest: str, given: PathL
     others = [file for folder in folders if os.path.isdir(folder) for file in sorted(folder.glob("*.patch"))]
     if record.snapshot is not None and record.snapshot.snapshot_dir:
         others.append(record.snapshot.snapshot_dir / frozen.PATCH)
-    found = (file for file in (beside(path), *others) if os.path.isfile(file) and is_patch_for(file, digest))
+    found = (file for file in (beside(path), *others) if digest_in(file) == digest)
     file = Path(given) if given else next(found, beside(path))
     if not file.is_file():
         raise NshenvError(

@@ -13,7 +13,7 @@ from .._system.errors import NshenvError, describe
 from .._system.files import AlreadyExistsError, write_atomically
 from .._system.process import deadline_in
 from .._system.text import printable
-from .patch import Limits, Patch, beside, too_large_note, untracked_notes
+from .patch import Limits, Patch, beside, digest_in, too_large_note, untracked_notes
 from .patch_builder import build
 
 _log = logging.getLogger("nshenv")
@@ -30,7 +30,7 @@ def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Pat
     rule, deadline = code_rule_of(record, root), deadline_in(60)
     tree = worktree.read_worktree(root, deadline)
     changes = worktree.read_changes(tree, rule, deadline)
-    for note in untracked_notes(p for p in tree.untracked if p not in changes and not rule.is_generated(p)):
+    for note in untracked_notes(p for p in tree.untracked if p not in changes and rule.may_be_missed(p)):
         _log.info("%s", note)
     return build(root, tree, changes, limits, deadline) if changes else None
 
@@ -81,3 +81,5 @@ def save_with_patch(record: EnvironmentConfig, path: Path, limits: Limits | None
     if patch:
         write_atomically(beside(path), patch, overwrite=overwrite)
         _log.info("Wrote the uncommitted changes to %s", beside(path))
+    elif overwrite and digest_in(beside(path)) not in (None, getattr(record.git, "changes_sha256", None)):
+        beside(path).unlink()  # It belonged to the record that was replaced.

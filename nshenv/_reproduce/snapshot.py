@@ -152,7 +152,7 @@ def _fill(
     if patch:
         (copy / frozen.PATCH).write_bytes(patch.to_bytes())
     (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
-    for note in untracked_notes(p for p in sorted({*tree.untracked} - {*paths}) if not rule.is_generated(p)):
+    for note in untracked_notes(filter(rule.may_be_missed, sorted({*tree.untracked} - {*paths}))):
         _log.info("%s", note)
     if missing := listing(snapshot_files.missing_modules(source, paths, roots, exclude), 10):
         _log.warning(

@@ -37,7 +37,12 @@ def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline
         matches = list(filter(_matcher(pattern), others))
         if not matches and not os.path.lexists(rule.root / pattern):
             raise NshenvError(f"include {pattern!r} matches no untracked file; patterns start at {rule.root}")
-        chosen |= {path for path in matches if not looks_secret(path) and not rule.in_output_folder(path)}
+        allowed = {path for path in matches if not looks_secret(path) and not rule.in_output_folder(path)}
+        if matches and not allowed:
+            _log.warning(
+                "include %r matches only secrets and run outputs, which only `git add` lets in", pattern
+            )
+        chosen |= allowed
     return chosen
 
 

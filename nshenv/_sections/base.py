@@ -109,8 +109,9 @@ class Section(nshconfig.Config):
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The JSON schema, which names its draft (2020-12)."""
-        return {"$schema": DRAFT_2020_12, **super().model_json_schema(*args, **kwargs)}
+        """The JSON schema, which names its draft (2020-12) and lets a record name its schema."""
+        schema = super().model_json_schema(*args, **kwargs)
+        return {"$schema": DRAFT_2020_12, **schema, "patternProperties": {r"^\$schema$": {"type": "string"}}}
 
     @classmethod
     def _collect(cls, **readers: Callable[[], Any]) -> Self:

@@ -129,21 +129,26 @@ def _zip_reader(archive: zipfile.ZipFile, folder: str) -> Reader:
     return read
 
 
-def _metadata_folders(entry: str, develop: set[str]) -> Iterator[tuple[str, Reader]]:
-    """Also adds to `develop` the folders that this entry's egg-links point to."""
+def _names_in(entry: str) -> list[str]:
     try:
-        names = os.listdir(entry)
-    except NotADirectoryError:
-        if zipfile.is_zipfile(entry):
-            with zipfile.ZipFile(entry) as archive:
-                tops = {name.partition("/")[0] for name in archive.namelist()}
-                yield from ((top, _zip_reader(archive, top)) for top in sorted(filter(_is_metadata, tops)))
-        return
-    except (FileNotFoundError, PermissionError):
-        return  # Python cannot import from it either.
-    for name in names:
-        if name.endswith(".egg-link") and (link := read_text(os.path.join(entry, name))):
-            develop.add(os.path.realpath(os.path.join(entry, link.splitlines()[0])))
+        return os.listdir(entry)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []  # A zip, or a folder that Python cannot import from either.
+
+
+def _develop_folders(listings: dict[str, list[str]]) -> Iterator[str]:
+    """Where the egg-links point. PYTHONPATH may put such a folder before the one that holds its link."""
+    for entry, names in listings.items():
+        for name in names:
+            if name.endswith(".egg-link") and (link := read_text(os.path.join(entry, name))):
+                yield os.path.realpath(os.path.join(entry, link.splitlines()[0]))
+
+
+def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, Reader]]:
+    if not names and os.path.isfile(entry) and zipfile.is_zipfile(entry):
+        with zipfile.ZipFile(entry) as archive:
+            tops = {name.partition("/")[0] for name in archive.namelist()}
+            yield from ((top, _zip_reader(archive, top)) for top in sorted(filter(_is_metadata, tops)))
     # Within a folder, a dist-info comes before an egg-info that an older installer left.
     for name in sorted(filter(_is_metadata, names), key=lambda name: (name[-9:] != "dist-info", name)):
         yield name, _folder_reader(f"{entry}{os.sep}{name}")
@@ -162,13 +167,14 @@ def _read_distribution(location: Path, name: str, read: Reader, is_develop: bool
 
 def installed() -> Installed:
     """Every package on the path of the interpreter being described."""
-    result, seen, develop = Installed(), set(), set[str]()
-    for entry in interpreter().installed_path:
+    listings = {entry: _names_in(entry) for entry in interpreter().installed_path}
+    result, seen, develop = Installed(), set(), set(_develop_folders(listings))
+    for entry, names in listings.items():
         if (real := os.path.realpath(entry)) in seen:
             continue
         seen.add(real)
         location = Path(os.path.abspath(entry))
-        for name, read in _metadata_folders(entry, develop):
+        for name, read in _metadata_folders(entry, names):
             # Building a project leaves an egg-info in its source tree, which is not an installation.
             is_leftover = name.endswith(".egg-info") and real not in develop and not is_site_folder(entry)
             if is_leftover and _project_folder(location):

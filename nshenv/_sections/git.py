@@ -78,7 +78,13 @@ class GitRepositoryConfig(Section):
     @classmethod
     def _of_editable(cls, folder: Path) -> Self | None:
         found = editable_checkout(folder)
-        return cls._read(lambda: found) if found else None
+        if found is None:
+            return None
+        section = cls._read(lambda: found)
+        if section.is_git_repo and found.within is None:
+            # The commit of a repository that ignores the project says nothing about it.
+            return section if shared(Repository, found.folder).has_files_in(folder.resolve()) else None
+        return section
 
     @classmethod
     def _read(cls, find: Callable[[], Checkout | None]) -> Self:

@@ -78,9 +78,10 @@ def _without_vendored(path: list[str]) -> list[str]:
 def find_executable(python: str) -> str:
     """An environment's folder stands for its interpreter."""
     if os.path.isdir(python):
-        for inside in ("bin/python", "Scripts/python.exe", "python.exe"):
+        for inside in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe", "python"):
             if os.path.isfile(found := os.path.join(python, inside)):
                 return found
+        raise NshenvError(f"the folder {python} holds no Python interpreter")
     return python
 
 

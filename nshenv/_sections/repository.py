@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from .._system import git, git_output, worktree
+from .._system import git, git_output, submodules, worktree
 from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError
 from .._system.git_output import Commit, Status
@@ -16,6 +16,7 @@ from .checkout import source_files
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
 _TOP = ("rev-parse", "--show-toplevel")
 _UNPUSHED = ("rev-list", "--max-count=1", "HEAD", "--not", "--remotes", "--")
+_SEEN_FILES = ("ls-files", "--cached", "--others", "--exclude-standard", "--")
 
 Command = tuple[str, ...]
 
@@ -112,6 +113,10 @@ class Repository:
         return worktree.digest_of(worktree.states_of(shared(self.changes)))
 
     def submodules(self) -> dict[str, str] | None:
-        if not (self._top() / ".gitmodules").is_file():
+        if not submodules.may_have_any(self._top()):
             return None
-        return worktree.read_submodules(self._top(), shared(self.tree), current().deadline) or None
+        return submodules.read(self._top(), shared(self.tree), current().deadline) or None
+
+    def has_files_in(self, folder: Path) -> bool:
+        """Whether git sees anything in a folder of its tree, which it may ignore as a whole."""
+        return folder == self._top() or bool(self._output((*_SEEN_FILES, str(folder))))

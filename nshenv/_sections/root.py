@@ -46,6 +46,12 @@ def version_number(python_version: str) -> str:
     return python_version.strip().partition(" ")[0] + ("t" if "free-threading" in python_version else "")
 
 
+def can_skip(path: str) -> bool:
+    """Whether a path names one field that has its own reader. A package's metadata is read as a whole."""
+    is_metadata = re.match(r"python_packages\.[^.]+\.(?!git(\.|$))", path)
+    return bool(paths.beneath(EnvironmentConfig, path)) and not is_metadata and not re.search(r"[*?\[]", path)
+
+
 class EnvironmentProblemConfig(Section):
     """A field that could not be read, or not in full."""
 
@@ -193,8 +199,11 @@ class EnvironmentConfig(Section):
         given = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
         with capture.begin(state):
             for path in state.skip:
-                if not paths.beneath(cls, path):
-                    state.fail(path, NshenvError("it was to be skipped, but no field has this path"))
+                if not can_skip(path):
+                    state.fail(
+                        path,
+                        NshenvError("it was to be skipped, but no field that is read alone has this path"),
+                    )
             folders = {
                 name: state.read(name, _directory_reader(name, folder, root_config))
                 for name, folder in given.items()

@@ -26,6 +26,10 @@ def _names_a_field(model: type[BaseModel], term: str) -> bool:
     )
 
 
+def _package_fields(model: type[BaseModel]) -> list[str]:
+    return [path.removeprefix("python_packages.*.") for path in beneath(model, "python_packages")]
+
+
 def parse_terms(model: type[BaseModel], terms: Terms) -> tuple[str, ...]:
     """Kinds and path patterns, checked and in one spelling. Commas separate them too."""
     parsed = set()
@@ -36,6 +40,8 @@ def parse_terms(model: type[BaseModel], terms: Terms) -> tuple[str, ...]:
             known = [*_KINDS, *model.model_fields, *templates(model)]
             guess = difflib.get_close_matches(term, known, n=1, cutoff=0.75)
             hint = f"did you mean {guess[0]}?" if guess else "a package's path is python_packages.<name>"
+            if package and not difflib.get_close_matches(package[2][1:], _package_fields(model), cutoff=0.75):
+                hint = f"did you mean python_packages.{normalise(package[1] + package[2])}?"
             raise NshenvError(f"{term!r} is neither a kind ({', '.join(_KINDS)}) nor a field's path; {hint}")
         parsed.add(str(term))
     return tuple(sorted(parsed))

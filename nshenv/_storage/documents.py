@@ -21,6 +21,7 @@ CHECKPOINT_TAG = "nshenv-record:"
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DUMPED_RECORD = re.compile(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -72,12 +73,19 @@ def parse(data: bytes) -> Any:
 
 
 def _record_in_checkpoint(path: Path) -> bytes:
-    previous = None
+    previous = dumped = None
     for value in torch_archive.literals(path):
         if previous == CHECKPOINT_KEY and isinstance(value, str) and value.startswith(CHECKPOINT_TAG):
             return value.removeprefix(CHECKPOINT_TAG).encode(errors="replace")
+        if dumped is None and isinstance(value, str) and _DUMPED_RECORD.match(value):
+            dumped = value
         previous = value
-    raise NoRecordError("the checkpoint holds no record; EnvironmentDumpCallback adds one during a fit")
+    if dumped is None:
+        raise NoRecordError(
+            "the checkpoint holds no record as JSON text; EnvironmentDumpCallback adds one during a fit, "
+            "and a plain loop can store record.model_dump_json()"
+        )
+    return dumped.encode(errors="replace")
 
 
 def is_sharded_checkpoint(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Finding the record in a document, and validating it."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -70,8 +71,9 @@ def _find_record(document: Any) -> tuple[str, dict[str, Any]]:
 class Loader:
     """Loads records. Those from one loader share their equal packages, which saves most of the work."""
 
-    def __init__(self, *, refuse_unknown: bool = False) -> None:
-        self._refuse_unknown = refuse_unknown
+    def __init__(self, *, strict: bool = False) -> None:
+        """`strict` refuses what the schema does: a field of a subclass, or `"2"` for a number."""
+        self._strict = strict
         self._packages: dict[tuple[str, str, str], tuple[Any, EnvironmentPackageConfig]] = {}
 
     def _shared(self, name: str, fields: Any) -> Any:
@@ -88,17 +90,22 @@ class Loader:
             self._packages[key] = fields, package
         return package
 
+    def _validate(self, fields: dict[str, Any], cls: type[_Record]) -> _Record:
+        if self._strict:
+            return cls.model_validate_json(json.dumps(fields, default=str), strict=True)
+        return cls.model_validate(fields)
+
     def from_document(self, document: Any, name: str, cls: type[_Record]) -> _Record:
         prefix, fields = _find_record(document)
         is_newer = (documents.format_version(fields) or 0) > SCHEMA_VERSION
         fields = {key: value for key, value in fields.items() if key != "$schema"}
-        if isinstance(packages := fields.get("python_packages"), dict):
+        if not self._strict and isinstance(packages := fields.get("python_packages"), dict):
             fields["python_packages"] = {key: self._shared(key, value) for key, value in packages.items()}
         try:
-            record = cls.model_validate(fields)
+            record = self._validate(fields, cls)
         except ValidationError as error:
             self._drop_unknown_fields(fields, error, name, prefix, is_newer)
-            record = cls.model_validate(fields)
+            record = self._validate(fields, cls)
         else:
             if is_newer:
                 _log.warning(
@@ -116,7 +123,7 @@ class Loader:
             path = prefix + ".".join(map(str, place))
             if item["type"] != "extra_forbidden":
                 faults.append(f"{path}: {item['msg']}")
-            elif is_newer or (len(place) == 1 and not self._refuse_unknown):
+            elif is_newer or (len(place) == 1 and not self._strict):
                 parent: Any = fields
                 for key in place[:-1]:
                     parent = parent[key]

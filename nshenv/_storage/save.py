@@ -24,12 +24,14 @@ def _line_per_package(packages: dict[str, dict[str, Any]]) -> str:
 def to_json(record: EnvironmentConfig) -> str:
     """JSON in ASCII, with a line per package and no nulls in it, so that it stays small and suits grep."""
     try:
-        fields = encodable(record.model_dump(mode="json"))
+        fields = encodable(record.model_dump(mode="json", by_alias=True))
     except ValueError:
         # pydantic cannot write a key that holds a byte which is not UTF-8.
-        fields = type(record).model_validate(encodable(record.model_dump())).model_dump(mode="json")
+        mended = type(record).model_validate(encodable(record.model_dump(by_alias=True)))
+        fields = mended.model_dump(mode="json", by_alias=True)
     lines = (
-        f' "{name}": {_line_per_package(value) if name == "python_packages" and value else _indented(value)}'
+        f" {json.dumps(name)}: "
+        + (_line_per_package if name == "python_packages" and value else _indented)(value)
         for name, value in fields.items()
     )
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -1,5 +1,6 @@
 """The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
 
+import glob
 import json
 import os
 import posixpath
@@ -38,6 +39,7 @@ _OUTPUT_FOLDERS = frozenset(
 _BUILD_FOLDER = re.compile(
     rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$"
 )
+_CONFIG_GROUP = re.compile(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
 _BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
 _FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
 _SECRET_FILE = re.compile(
@@ -52,6 +54,7 @@ _SECRET_FILE = re.compile(
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
 _OWN_FILE = re.compile(
     rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
+    rb'|\{"argv":(null|\[.*?\]),"base_dir":'  # A record with its keys sorted.
     rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
 )
 _OWN_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
@@ -91,29 +94,41 @@ class CodeRule:
         def holds(name: str) -> bool:
             return os.path.exists(os.path.join(location, name))
 
-        # A package may be called `outputs`.
-        if posixpath.basename(folder) in _OUTPUT_FOLDERS and not holds("__init__.py"):
+        # A package may be called `outputs`, and a group of Hydra's configs `wandb`.
+        has_output_name = posixpath.basename(folder) in _OUTPUT_FOLDERS and not _CONFIG_GROUP.search(folder)
+        if has_output_name and not holds("__init__.py"):
             return True
         if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
             return True
-        is_logger = re.search(r"(^|/)version_[0-9]+$", folder) and holds("hparams.yaml")
-        is_run = location in self._outputs or is_logger or _holds_a_runs_record(location)
-        return bool(is_run) and location not in self._source_folders
+        is_run = location in self._outputs or _is_loggers_folder(location) or _holds_a_runs_record(location)
+        return is_run and location not in self._source_folders
 
-    def is_generated(self, path: str) -> bool:
+    def _is_generated(self, path: str) -> bool:
         """Whether a file is a run's output, or one of nshenv's own."""
         if self.in_output_folder(path) or _SUBMITIT_SCRIPT.fullmatch(posixpath.basename(path)):
             return True
         return path.endswith(_OWN_SUFFIXES) and _is_own_file(self.root / path)
 
+    def may_be_missed(self, path: str) -> bool:
+        """Whether to name an untracked file that is left out. No tool writes a module right into its folder."""
+        return bool(re.search(r"(^|/)(outputs|wandb)/[^/]+\.py$", path)) or not self._is_generated(path)
+
     def is_code(self, path: str) -> bool:
         """Whether an untracked file that git does not ignore is code."""
-        return _has_code_name(path) and not looks_secret(path) and not self.is_generated(path)
+        return _has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
 
 
 def _has_code_name(path: str) -> bool:
     name = posixpath.basename(path)
     return posixpath.splitext(name)[1].lower() in _SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+
+
+def _is_loggers_folder(folder: str) -> bool:
+    """Lightning's loggers write `hparams.yaml`, which is also a usual name for a config."""
+    if not os.path.exists(os.path.join(folder, "hparams.yaml")):
+        return False
+    logs = (glob.glob(os.path.join(glob.escape(folder), name)) for name in ("metrics.csv", "events.out.*"))
+    return bool(re.fullmatch(r"version_[0-9]+", os.path.basename(folder))) or any(logs)
 
 
 def _holds_a_runs_record(folder: str) -> bool:

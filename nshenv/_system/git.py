@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import process
@@ -18,7 +18,7 @@ _SETTINGS = (
     "diff.autoRefreshIndex=false",
     "status.showUntrackedFiles=all",
 )
-_OPTIONS = ("--no-pager", "--literal-pathspecs", *(part for item in _SETTINGS for part in ("-c", item)))
+_OPTIONS = ("--no-pager", "--literal-pathspecs")
 _VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1"}
 # Git sets these for its hooks. Inherited, they would aim every command at the hook's repository.
 _LOCATION_VARIABLES = (
@@ -47,12 +47,14 @@ def start(
     *arguments: str,
     deadline: float,
     env: Mapping[str, str] | None = None,
+    settings: Sequence[str] = (),
     has_input: bool = False,
     may_prompt: bool = False,
 ) -> process.Child:
     """Start a git command in `folder`."""
     env = {**_VARIABLES, **(env or {})}
-    command = [executable(), "-C", os.fspath(folder), *_OPTIONS, *arguments]
+    overrides = (part for item in (*_SETTINGS, *settings) for part in ("-c", item))
+    command = [executable(), "-C", os.fspath(folder), *_OPTIONS, *overrides, *arguments]
     # GitPython can add variables but not remove them.
     if unwanted := [name for name in _LOCATION_VARIABLES if name in os.environ and name not in env]:
         command = ["env", *(part for name in unwanted for part in ("-u", name)), *command]

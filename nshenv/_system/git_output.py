@@ -118,3 +118,12 @@ def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
             raise _unexpected("ls-files")
         index[path] = (parts[0], parts[1])
     return index
+
+
+FILTERED_IDS = ("hash-object", "--stdin-paths")
+
+
+def quoted_lines(paths: list[str]) -> bytes:
+    """Input for a command that reads one path per line."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+    return os.fsencode("".join(f'"{path.translate(escapes)}"\n' for path in paths))

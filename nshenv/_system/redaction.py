@@ -16,12 +16,25 @@ _SECRET_ENDINGS = (
 _SECRET_LAST_WORDS = frozenset(
     {"pass", "pw", "pwd", "auth", "sig", "pat", "bearer", "dsn", "webhook", "creds"}
 )
+_SECRET_LAST_PAIRS = frozenset(
+    {
+        "key id",
+        "api keys",
+        "access keys",
+        "access tokens",
+        "api tokens",
+        "auth tokens",
+        "hf tokens",
+        "hub tokens",
+    }
+)
 # In model training, most things called a token or a key are neither.
 _HARMLESS_BEFORE = frozenset(
     """
     bos eos pad unk mask sep cls start end stop special per next max min num class image
     sort label text cache monitor metric input output target source data dataset column group index
     primary split prompt response loss state dict forward backward first second single multi two one
+    placeholder initializer instance trigger
     """.split()  # noqa: SIM905
 )
 _HARMLESS_LAST_WORDS = frozenset({"file", "path", "dir", "name", "length", "size", "type", "env"})
@@ -41,15 +54,17 @@ _NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://")
 _ESCAPED_USERINFO = re.compile(r"(?i)(%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
 _BARE_USERINFO = re.compile(r"(?<![^\s=,;'\"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)(?=[\w\[])")
 _CONDA_TOKEN = re.compile(r"(://[^\s/]{1,256}/t/)[^\s/]+")
+_WEBHOOK = re.compile(r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/|\.office\.com/webhookb2/)[\w/@-]+")
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
     r"|sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|pypi-AgE[\w-]{20,}"
-    r"|eyJ[\w-]{8,2048}\.[\w-]{8,}\.[\w-]*)"
+    r"|wandb_v1_[\w-]{20,}|eyJ[\w-]{8,2048}\.[\w-]{8,}\.[\w-]*)"
 )
 _AUTH_SCHEME = re.compile(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
 _NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']? ?[=:]))""")
 _VALUE = re.compile(r"""(\\?["']? ?[=:] ?| +)(?!--|//)("[^"]*"|'[^']*'|(?:(?!,\w{1,64}=)[^\s&])+)""")
-_FLAG = re.compile(r"--?[\w.-]+|[A-Z0-9]+_[A-Z0-9_]+")
+# Also a bare name that takes the next argument, as yacs does: `WANDB.API_KEY x`.
+_FLAG = re.compile(r"--?[\w.-]+|[A-Z0-9]+[_.][A-Z0-9_.]+|(?:\w+\.)+[a-z0-9]+_\w+")
 _ASSIGNMENT = re.compile(r"[-+~]{0,2}([\w./-]+)=")
 
 
@@ -62,7 +77,7 @@ def is_secret_name(name: str) -> bool:
         return True
     if words[-1] in ("value", "str", "string") and len(words) > 1:
         words.pop()
-    if words[-2:] in (["api", "keys"], ["key", "id"]):
+    if " ".join(words[-2:]) in _SECRET_LAST_PAIRS:
         return True
     if words[-1] in _SECRET_LAST_WORDS or words[-1] == "key" or words[-1].endswith("token"):
         return len(words) == 1 or words[-2] not in _HARMLESS_BEFORE
@@ -91,6 +106,7 @@ def redact(text: str) -> str:
     if "%" in text:
         text = _ESCAPED_USERINFO.sub(r"\1", text)
     text = _CONDA_TOKEN.sub(rf"\1{MASK}", text)
+    text = _WEBHOOK.sub(rf"\1{MASK}", text)
     text = _KNOWN_TOKEN.sub(MASK, text)
     text = _AUTH_SCHEME.sub(rf"\1{MASK}", text)
     return _mask_named_values(text)

@@ -15,6 +15,8 @@ from .git_output import ABSENT, GITLINK, Entry, Status
 from .process import remaining
 
 _NEW = Entry(head_mode=ABSENT, head_id="", mode=ABSENT)
+# Git LFS would copy each edited file into the repository, and its filter removes no difference.
+_NO_LFS = ("filter.lfs.process=", "filter.lfs.clean=", "filter.lfs.required=false")
 
 
 @dataclass(frozen=True)
@@ -65,24 +67,6 @@ def read_worktree(root: Path, deadline: float, status: Status | None = None) -> 
     return tree
 
 
-def read_submodules(root: Path, tree: Worktree, deadline: float, prefix: str = "") -> dict[str, str]:
-    """The commit of each submodule that is checked out, at any depth; a parent precedes its children."""
-    folder, commits = root / prefix, {}
-    if not (folder / ".gitmodules").is_file():
-        return {}
-    listed = git.start(folder, *git_output.SUBMODULE_PATHS, deadline=deadline).finish(deadline)
-    declared = git_output.parse_settings(listed.out).values()
-    if not (paths := [path for path in declared if os.path.lexists(folder / path / ".git")]):
-        return {}
-    index = git_output.parse_index(git.run(folder, *git_output.INDEX, "--", *paths, deadline=deadline))
-    for path, (mode, commit) in index.items():
-        if mode == GITLINK:
-            status = tree.statuses.get(f"{prefix}{path}/")
-            commits[prefix + path] = (status and status.commit) or commit
-            commits |= read_submodules(root, tree, deadline, f"{prefix}{path}/")
-    return commits
-
-
 def read_chunks(location: str | Path) -> Iterator[bytes]:
     """A file's bytes or a link's target, as git would store them with no filter."""
     if os.path.islink(location):
@@ -124,6 +108,20 @@ def _file_change(
     return Change(mode or on_disk, content.hexdigest(), info.st_size, mode is not None, prefix)
 
 
+def _unchanged_once_filtered(folder: Path, entries: Mapping[str, Entry], deadline: float) -> list[str]:
+    """The files whose difference git's filters remove, such as line ends or a notebook's outputs.
+
+    `git status` lists those whose size changed until they are staged, and then no more.
+    """
+    paths = [path for path, entry in entries.items() if entry.head_mode == entry.mode in ("100644", "100755")]
+    if not paths:
+        return []
+    child = git.start(folder, *git_output.FILTERED_IDS, deadline=deadline, settings=_NO_LFS, has_input=True)
+    # If a filter fails, the answers stop there, and the other files count as changed.
+    ids = os.fsdecode(child.finish(deadline, git_output.quoted_lines(paths)).out).split()
+    return [path for path, blob in zip(paths, ids, strict=False) if blob == entries[path].head_id]
+
+
 def read_changes(tree: Worktree, rule: CodeRule, deadline: float) -> dict[str, Change]:
     """The code that differs from the commit. Whether an edit is staged makes no difference."""
     changes: dict[str, Change] = {}
@@ -146,6 +144,9 @@ def read_changes(tree: Worktree, rule: CodeRule, deadline: float) -> dict[str, C
                 changes[prefix + path] = change
             if index % 256 == 0:
                 _check_time(deadline)
+        edited = {path: entry for path, entry in status.entries.items() if prefix + path in changes}
+        for path in _unchanged_once_filtered(rule.root / prefix, edited, deadline):
+            del changes[prefix + path]
     return changes
 
 

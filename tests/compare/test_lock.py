@@ -127,3 +127,22 @@ def test_a_pattern_is_enforced_when_its_whole_section_cannot_be_read():
         python_version="3.11.7", problems=[{"field": "python_packages", "message": "no"}]
     )
     assert [change.action for change in violations("env.lock", failed).changes] == ["unverifiable"]
+
+
+def test_a_record_that_lacks_what_was_asked_for_does_not_pass(repo, tmp_path):
+    skipped = capture(skip=["git", "hardware"])
+    nshenv.check(skipped)
+    nshenv.check(skipped, only="packages")
+    with pytest.raises(nshenv.NshenvError, match="does not hold git,"):
+        nshenv.check(skipped, include="code")
+    fake_git(tmp_path / "bin", 'case "$*" in *" status "*) exit 3;; esac')
+    nshenv.save(capture(strict=False), "../failed.json")
+    assert "git.changes_sha256" in cli("check", "../failed.json", "--only", "code", status=2).stderr
+    cli("check", "../failed.json", "--only", "git.commit_hash")
+
+
+def test_a_chosen_package_that_is_not_there_is_mentioned():
+    only = ["--only", "python_packages.pytest,python_packages.troch"]
+    for command in (["lock", "env.lock"], ["diff", SAMPLE]):
+        (line,) = cli(*command, *only, status=None).stderr.splitlines()
+        assert "No package is named troch" in line

@@ -99,3 +99,37 @@ def test_submodules_that_are_nested_moved_new_and_edited(repo, tmp_path):
     cli("capture", "-o", "../record.json")
     assert restored().matches
     assert tree("../again/code") == tree(repo)
+
+
+@pytest.mark.parametrize("is_worktree", [False, True])
+def test_a_clone_that_was_added_without_gitmodules_comes_back_too(repo, tmp_path, is_worktree):
+    if is_worktree:
+        git(repo, "worktree", "add", tmp_path / "linked")
+        os.chdir(repo := tmp_path / "linked")
+    head = commit(repo / "clone", {"lib.py": "one"})
+    commit(repo)
+    write(repo, {"clone/lib.py": "edited"})
+    cli("capture", "-o", "../record.json")
+    assert nshenv.load("../record.json").git.submodules == {"clone": head}
+    assert restored().matches
+    assert tree("../again/code") == tree(nshenv.CodeSnapshot("../frozen")) == tree(repo)
+
+
+def test_an_edited_tracked_secret_and_a_module_in_an_output_folder_are_named(repo):
+    commit(repo, {"secrets.yaml": "key: old"})
+    write(repo, {"secrets.yaml": "key: new", "net/outputs/head.py": "", "outputs/1/copy.py": ""})
+    for command in (["capture", "-o", "../record.json"], ["snapshot", "../frozen"]):
+        messages = cli(*command).stderr
+        assert "tracked files that look like secrets: secrets.yaml\n" in messages
+        assert "changes that): net/outputs/head.py\n" in messages
+
+
+def test_a_forced_capture_of_clean_code_removes_only_nshenvs_own_old_patch(repo):
+    write(repo, {"train.py": "edited", "../mine.patch": "mine"})
+    cli("capture", "-o", "../record.json")
+    cli("capture", "-o", "../record.json", "--force", "--no-patch")
+    assert os.path.exists("../record.patch")
+    commit(repo)
+    for name in ("record", "mine"):
+        cli("capture", "-o", f"../{name}.json", "--force")
+    assert [path.name for path in Path("..").glob("*.patch")] == ["mine.patch"]

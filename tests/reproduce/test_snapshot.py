@@ -133,7 +133,9 @@ def test_modules_that_the_frozen_code_lacks_and_an_idle_exclude_are_warnings(rep
     write(repo, {"net/_version.py": "", "fast.so": ""})
     CodeSnapshot("../complete", include=["*.so", "net"], exclude="/train.py")
     assert caplog.messages == []
-    CodeSnapshot("../frozen", exclude="dcos")
+    write(repo, {"outputs/a.yaml": ""})
+    CodeSnapshot("../frozen", include="outputs", exclude="dcos")
+    assert "'outputs' matches only secrets and run outputs" in caplog.text
     assert "'dcos' matches no file" in caplog.text
     assert "cannot import fast.so, net/_version.py" in caplog.text
 

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import sys
 
@@ -149,6 +150,25 @@ def test_staging_does_not_move_the_digest_and_an_undone_edit_is_no_change(repo):
     assert digest() is None
 
 
+@pytest.mark.parametrize("name", ["book.ipynb", 'a "b\\\n.ipynb'])
+def test_what_a_filter_removes_is_no_change_whether_staged_or_not(repo, name):
+    git(repo, "config", "filter.strip.clean", "sed /output/d")
+    commit(repo, {".gitattributes": "*.ipynb filter=strip", name: "cell\n"})
+    write(repo, {name: "cell\noutput\n"})
+    assert (capture().git.changed_files, digest()) == ([name], None)
+    git(repo, "add", "-u")
+    assert digest() is None
+    write(repo, {name: "edited cell\noutput\n"})
+    assert digest()
+
+
+def test_the_filter_of_git_lfs_is_not_run_on_an_edited_file(repo):
+    commit(repo, {".gitattributes": "*.bin filter=lfs", "weights.bin": "1"})
+    git(repo, "config", "filter.lfs.clean", "touch ../ran; cat")
+    write(repo, {"weights.bin": "22", ".gitattributes": "weights.bin filter=lfs"})
+    assert digest() and not os.path.exists("../ran")
+
+
 def test_modes_deletions_and_conflicts_are_changes(repo):
     (repo / "train.py").chmod(0o755)
     seen = {digest()}
@@ -185,6 +205,15 @@ def test_outputs_secrets_and_nshenvs_own_files_are_not_code(repo):
     nshenv.save(capture(), "before.json")
     nshenv.write_lock("env.lock")
     write(repo, {"powershell.json": (repo / "before.json").read_text().encode("utf-16")})
+    write(
+        repo,
+        {
+            "sorted.json": json.dumps(
+                json.loads((repo / "before.json").read_text()) | {"argv": []}, sort_keys=True
+            )
+        },
+    )
+    write(repo, dict.fromkeys(["logs/net/first/hparams.yaml", "logs/net/first/metrics.csv"], "a = 1"))
     write(repo, {"requirements.txt": cli("export", "before.json").stdout})
     nshenv.record_run("other_run", filename="attempt.json")
     nshenv.save(capture(base_dir="third_run"), "third_run/environment.json")
@@ -195,7 +224,15 @@ def test_outputs_secrets_and_nshenvs_own_files_are_not_code(repo):
 
 
 @pytest.mark.parametrize(
-    "name", ["conf/model.yaml", "tokenizer.json", "k.cu", "job.sbatch", "pkg/outputs/__init__.py"]
+    "name",
+    [
+        "conf/model.yaml",
+        "tokenizer.json",
+        "k.cu",
+        "job.sbatch",
+        "pkg/outputs/__init__.py",
+        "conf/wandb/a.yaml",
+    ],
 )
 def test_source_and_config_are_code_even_when_the_run_directory_is_the_root(repo, name):
     write(repo, {name: "{}"})

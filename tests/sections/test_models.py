@@ -11,7 +11,7 @@ import nshenv
 from nshenv import EnvironmentConfig
 from nshenv._sections.base import Section
 from nshenv._sections.markers import Kind
-from support import DATA, capture, cli
+from support import DATA, capture, cli, write
 
 
 class WithDataset(EnvironmentConfig):
@@ -93,6 +93,16 @@ def test_a_subclass_captures_saves_and_validates(caplog):
     assert "left out: dataset" in caplog.text
 
 
+def test_a_subclasss_field_may_have_an_alias_and_can_be_chosen_in_a_diff():
+    class Aliased(EnvironmentConfig):
+        revision: str | None = pydantic.Field(None, alias="dataRev")
+
+    first, second = (Aliased(schema_version=1, dataRev=value, seed=1) for value in "ab")
+    nshenv.save(first, "record.json")
+    assert nshenv.load("record.json", cls=Aliased).revision == "a"
+    assert [change.values for change in nshenv.diff(first, second, only="revision").changes] == [["a", "b"]]
+
+
 def test_repr_is_short(repo):
     record = capture()
     assert len(repr(record)) < 2000 > len(str(record))
@@ -107,7 +117,7 @@ def test_the_schema_accepts_real_records_and_rejects_wrong_types(repo, mode):
     for model in (schema, *schema["$defs"].values()):
         assert all(field["description"] and field["x-kind"] for field in model["properties"].values())
     record = json.loads(cli("capture").stdout)
-    jsonschema.validate(record, schema)
+    jsonschema.validate(record | {"$schema": "environment.schema.json"}, schema)
     for damage in (
         {"seed": "7"},
         {"linux": {"uptime": 5}},
@@ -116,6 +126,9 @@ def test_the_schema_accepts_real_records_and_rejects_wrong_types(repo, mode):
     ):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(record | damage, schema)
+        if "linux" not in damage:
+            write(".", {"damaged.json": json.dumps(record | damage)})
+            assert next(iter(damage)) in cli("validate", "damaged.json", status=1).stderr
 
 
 def test_the_schema_has_not_changed_unnoticed():

@@ -106,6 +106,25 @@ def test_setup_py_develop_is_an_editable_install(venv, tmp_path):
     write(venv.site, {"old.egg-link": f"{tmp_path}/old\n.", "easy-install.pth": f"{tmp_path}/old\n"})
     package = venv.capture().python_packages["old"]
     assert (package.editable, package.git.commit_hash) == (True, head)
+    os.environ["PYTHONPATH"] = str(tmp_path / "old")
+    assert venv.capture().python_packages["old"] == package
+
+
+def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_of_code_says_so(venv, repo, caplog):
+    head = commit(repo, {".gitignore": "vendor", "vendor/hidden/setup.py": "", "libs/seen/setup.py": ""})
+    for name, folder in (("hidden", "vendor/hidden"), ("seen", "libs/seen")):
+        origin = {"url": (repo / folder).as_uri(), "dir_info": {"editable": True}}
+        dist_info(venv.site, name, "1.0", direct_url=origin)
+    record = venv.capture()
+    assert (record.python_packages["hidden"].git, record.python_packages["seen"].git.commit_hash) == (
+        None,
+        head,
+    )
+    nshenv.write_lock("../plain.lock", record)
+    nshenv.write_lock("../code.lock", record, include="code")
+    assert caplog.messages == [
+        "The lock cannot hold the code of these editable installs, which git does not see: hidden"
+    ]
 
 
 def test_a_conda_environment_and_its_build_paths(venv):

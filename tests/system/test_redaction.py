@@ -27,6 +27,9 @@ from nshenv._system.redaction import redact, redact_arguments
         ("python t.py --hub_token abc --lr 1", "python t.py --hub_token *** --lr 1"),
         ("HF_TOKEN=abc python t.py --password 'a b' x", "HF_TOKEN=*** python t.py --password *** x"),
         ('{"api_key": "abc", "lr": 1}', '{"api_key": ***, "lr": 1}'),
+        ("https://discord.example/api/webhooks/1/abc-d x", "https://discord.example/api/webhooks/*** x"),
+        ("https://hooks.slack.com/services/T0/B0/abc", "https://hooks.slack.com/services/***"),
+        ("wandb_v1_" + "a" * 30, "***"),
         ("uses hf_" + "a" * 30, "uses ***"),
     ],
 )
@@ -66,6 +69,8 @@ def test_harmless_text_stays(text):
         "--client-secret",
         "--token",
         "--apikey",
+        "WANDB.API_KEY",
+        "model.hf_token",
     ],
 )
 def test_a_secret_option_keeps_its_name_and_loses_its_value(name):
@@ -75,12 +80,13 @@ def test_a_secret_option_keeps_its_name_and_loses_its_value(name):
 def test_harmless_options_stay():
     arguments = ["--max_tokens", "5", "--tokenizer", "gpt2", "--eos_token=</s>", "--token_file", "t.txt"]
     arguments += ["--label_key", "y", "--use_auth_token", "--lr", "3", "+model.keep=1"]
+    arguments += ["--placeholder_token", "<cat>", "server.key", "out.txt", "MODEL.MAX_TOKENS", "5"]
     assert redact_arguments(arguments) == arguments
 
 
 def test_the_other_ways_to_pass_a_secret():
-    arguments = "--api_keys a b --user me:pw WANDB_API_KEY c --token d file"
+    arguments = "--access_tokens e --api_keys a b --user me:pw WANDB_API_KEY c --token d file"
     assert (
         " ".join(redact_arguments(arguments.split()))
-        == "--api_keys *** *** --user me:*** WANDB_API_KEY *** --token *** file"
+        == "--access_tokens *** --api_keys *** *** --user me:*** WANDB_API_KEY *** --token *** file"
     )
