@@ -77,12 +77,13 @@ class Section(nshconfig.Config):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
         # pydantic finds a field's docstring by tokenizing and parsing its class, a tenth of a command's
-        # time. Ours are single lines, so a pattern finds them. Users' subclasses get pydantic's way.
+        # time. Ours are single lines, so a pattern finds them. Users' subclasses of a public class get
+        # pydantic's way.
         if not cls.model_config.get("use_attribute_docstrings"):
             source = _source_of(cls).partition(f"\nclass {cls.__name__}(")[2].partition("\nclass ")[0]
             for name, description in _DOCUMENTED_FIELD.findall(source):
                 cls.model_fields[name].description = description
-            cls.model_config["use_attribute_docstrings"] = True
+            cls.model_config["use_attribute_docstrings"] = not cls.__name__.startswith("_")
 
     if not TYPE_CHECKING:
 
@@ -94,6 +95,12 @@ class Section(nshconfig.Config):
                 self.__pydantic_fields_set__.add(name)
             else:
                 super().__setattr__(name, value)
+
+        def include_literals(self, next_serializer):
+            # nshconfig's serializer seeks `Literal` fields anew in each instance. Our own models have none.
+            if type(self).__module__.startswith(__package__):
+                return next_serializer(self)
+            return super().include_literals(next_serializer)
 
     def __hash__(self) -> int:
         # pydantic copies a field's default for each instance only if it cannot hash it. Without this,

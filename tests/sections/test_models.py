@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from typing import Literal
 
 import jsonschema
 import nshconfig
@@ -101,6 +102,13 @@ def test_a_subclasss_field_may_have_an_alias_and_can_be_chosen_in_a_diff():
     nshenv.save(first, "record.json")
     assert nshenv.load("record.json", cls=Aliased).revision == "a"
     assert [change.values for change in nshenv.diff(first, second, only="revision").changes] == [["a", "b"]]
+
+
+def test_a_subclasss_literal_is_dumped_even_without_defaults_as_nshconfig_promises():
+    class Tagged(EnvironmentConfig):
+        tag: Literal["lab"] = "lab"
+
+    assert Tagged().model_dump(exclude_defaults=True) == {"tag": "lab"}
 
 
 def test_repr_is_short(repo):
