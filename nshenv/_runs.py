@@ -1,10 +1,12 @@
 """One record for each attempt of a run, and the drift between attempts."""
 
+import contextlib
 import inspect
 import itertools
 import logging
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -208,18 +210,25 @@ def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:
     return job.raw_job_id, job.restart_count, job.step_id, restarts
 
 
-def _is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
-    """Whether rank 0 saved it within this SLURM step, or since this process began."""
+def _launch_time() -> float:
+    """When this rank began, which for a wrapper script is before Python did."""
     import psutil
 
+    began, rank = time.time(), environ.text("RANK")
+    with contextlib.suppress(psutil.Error, OSError):
+        began = (own := psutil.Process()).create_time()
+        for parent in itertools.takewhile(
+            lambda item: rank and item.environ().get("RANK") == rank, own.parents()
+        ):
+            began = parent.create_time()
+    return began
+
+
+def _is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
+    """Whether rank 0 saved it within this SLURM step, or since this rank began."""
     if (step := _step_of(own)) and step == _step_of(saved):
         return True
-    try:
-        return (
-            saved.captured_at is not None and saved.captured_at.timestamp() >= psutil.Process().create_time()
-        )
-    except (psutil.Error, OSError):
-        return False
+    return saved.captured_at is not None and saved.captured_at.timestamp() >= _launch_time()
 
 
 def record_attempt(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import slurm_cluster
-from support import commit, git
+from support import commit, git, skip_for_want_of
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
@@ -45,7 +45,7 @@ def repo(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def _cluster():
     if missing := slurm_cluster.missing():
-        (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(missing)
+        skip_for_want_of(missing)
     with slurm_cluster.running() as cluster:
         yield cluster
 

@@ -46,10 +46,10 @@ PartitionName=main Nodes=ALL Default=YES State=UP
 
 
 def missing():
-    """Why the cluster cannot run here, if it cannot."""
+    """What the cluster needs and lacks here, if anything."""
     if not all(shutil.which(name, path=_SEARCH) for name in ("slurmctld", "slurmd", "munged", "sbatch")):
-        return "SLURM is not installed (Debian: apt-get install slurm-wlm munge)"
-    return None if os.geteuid() == 0 else "the test cluster's daemons need root"
+        return "SLURM (Debian: apt-get install slurm-wlm munge)"
+    return None if os.geteuid() == 0 else "root, for the test cluster's daemons"
 
 
 class Cluster:

@@ -139,6 +139,10 @@ def pyproject(name):
     """
 
 
+def skip_for_want_of(what):
+    (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(f"this needs {what}")
+
+
 def other_python(series):
     """An interpreter of a series such as 3.10, from PATH, pyenv or uv."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
@@ -147,7 +151,7 @@ def other_python(series):
     for candidate in filter(None, found):
         if run(candidate, "-c", "", status=None).returncode == 0:
             return str(candidate)
-    return (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(f"no Python {series} here")
+    return skip_for_want_of(f"Python {series}")
 
 
 class Venv:

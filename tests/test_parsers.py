@@ -87,11 +87,11 @@ def test_direct_urls(document):
 STATUS = ("# branch.oid a\0# branch.head b\0", "1 .M N... 1 2 3 a b c\0", "u ", "? ", "\0", " ", "\t", "\n")
 
 
-@pytest.mark.parametrize("name", ["status", "commit", "settings", "index"])
+@pytest.mark.parametrize("name", ["status", "commit", "settings", "index", "patched_paths"])
 @given(bytes_from(*STATUS, f"commit {'a' * 40}\n"))
 def test_git_output(name, data):
     parsed = value_or_our_error(getattr(git_output, f"parse_{name}"), data)
-    assert isinstance(parsed, git_output.Status | git_output.Commit | dict | None)
+    assert isinstance(parsed, git_output.Status | git_output.Commit | dict | set | None)
 
 
 @given(

@@ -33,7 +33,9 @@ def selected_beneath(path: str, selection: Selection) -> dict[str, Kind]:
 
 def blind_spots(record: EnvironmentConfig, selection: Selection) -> list[str]:
     """The selected significant paths that a record failed to read, and main sections that it left out."""
-    left_out = [path for path in record.not_recorded or () if path in MAIN_SECTIONS]
+    # Other tools never hold the digest; in nshenv's own records it is missing only if it was skipped.
+    notable = {*MAIN_SECTIONS, *(("git.commit_hash", "git.changes_sha256") if record.schema_version else ())}
+    left_out = [path for path in record.not_recorded or () if path in notable]
     return [path for path in (*failed_paths(record), *left_out) if selected_beneath(path, selection)]
 
 

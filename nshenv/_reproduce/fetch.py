@@ -1,7 +1,8 @@
 """Rebuilding a recorded checkout: its commit, its submodules and its patch."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from .._sections.git import GitRepositoryConfig
 from .._system import git, git_output, worktree
 from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError
+from .._system.files import read_start
 from .._system.process import deadline_in
 from .._system.redaction import redact
 from .patch import Patch
@@ -44,8 +46,9 @@ class Code:
         return cls(commit, sources + ([remote] if remote else []), remote, submodules)
 
 
-def _git(folder: Path, *arguments: str, stdin: bytes | None = None) -> bytes:
-    return git.run(folder, *arguments, deadline=deadline_in(_TIME_FOR_A_COMMAND), env=_ENV, stdin=stdin)
+def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: bytes | None = None) -> bytes:
+    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    return git.run(folder, *arguments, deadline=deadline, env=_ENV, settings=settings, stdin=stdin)
 
 
 def _fetch(folder: Path, source: str, commit: str) -> None:
@@ -65,22 +68,28 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
 def _check_out(folder: Path, code: Code, on_progress: Callable[[str], None]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
+    if code.commit:
+        _check_out_from_any(folder, code.commit, code.sources, on_progress)
     if code.remote:
         _git(folder, "remote", "add", "--", "origin", code.remote)
-    if code.commit is None:
-        return
+
+
+def _check_out_from_any(
+    folder: Path, commit: str, sources: list[str], on_progress: Callable[[str], None]
+) -> None:
     failures = []
-    for source in code.sources:
-        on_progress(f"Fetching {code.commit[:12]} from {redact(source)}")
+    for source in sources:
+        on_progress(f"Fetching {commit[:12]} from {redact(source)}")
         try:
-            _fetch(folder, source, code.commit)
+            _fetch(folder, source, commit)
+            # Git LFS asks `origin` for its files, and those not yet pushed are only where the commit is.
+            options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
+            _git(folder, "checkout", *options, commit, settings=[f"remote.origin.url={source}"])
+            return
         except NshenvError as error:
             failures.append(f"{redact(source)}: {error}")
-        else:
-            _git(folder, "checkout", "--quiet", "--detach", "--no-recurse-submodules", code.commit)
-            return
     raise NshenvError(
-        f"cannot fetch commit {code.commit} for {folder.name} "
+        f"cannot fetch commit {commit} for {folder.name} "
         f"({'; '.join(failures) or 'the checkout is gone, and there is no remote'}). "
         "Push it from a clone that has it, or name that clone with --repo"
     )
@@ -111,10 +120,47 @@ def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> Non
         _git(parent, "update-index", "--add", "--replace", "--cacheinfo", git_output.GITLINK, commit, inner)
 
 
+@contextlib.contextmanager
+def _without_conversions(repository: Path) -> Iterator[None]:
+    """Turn off line-end conversion and filters, in a repository that was made here."""
+    attributes = repository / ".git" / "info" / "attributes"
+    attributes.parent.mkdir(exist_ok=True)
+    before = read_start(attributes) or b""
+    attributes.write_bytes(before + b"\n* -text -filter -ident !working-tree-encoding\n")
+    try:
+        yield
+    finally:
+        attributes.write_bytes(before)
+
+
+def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
+    """The patch leads from the commit's blobs to the bytes that were on disk, so neither may be converted."""
+    touched = git_output.parse_patched_paths(_git(folder, *git_output.PATCHED_PATHS, stdin=body))
+    for prefix in ("", *(f"{path}/" for path in submodules)):
+        index = git_output.parse_index(_git(folder / prefix, *git_output.INDEX))
+        paths = [
+            path
+            for path, (mode, _) in index.items()
+            if prefix + path in touched and mode in git_output.FILE_MODES
+        ]
+        for path in paths:
+            (folder / prefix / path).unlink()
+        with _without_conversions(folder / prefix):
+            _git(
+                folder / prefix,
+                "checkout-index",
+                "-z",
+                "--stdin",
+                stdin=b"".join(os.fsencode(f"{path}\0") for path in paths),
+            )
+    with _without_conversions(folder):
+        _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=body)
+
+
 def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     """Apply a patch, and see that the result is the code that the record names. Returns the changed paths."""
     if patch.body:
-        _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=patch.body)
+        _apply_bytes(folder, code.submodules, patch.body)
     # Every untracked file here came from the patch, and is code whatever its name.
     for repository in (".", *code.submodules):
         _git(folder / repository, "add", "--intent-to-add", "--force", "--", ".")

@@ -95,7 +95,8 @@ def _own_projects(plan: Plan, section: GitRepositoryConfig) -> dict[str, tuple[P
     projects = {}
     for name, package in (plan.record.python_packages or {}).items():
         within = export.folder_within(package, section.root, name)
-        if within and not re.search(r"\.(whl|zip|tar\.\w+)$", within):
+        is_ignored = package.editable and package.git is None and within != "."
+        if within and not is_ignored and not re.search(r"\.(whl|zip|tar\.\w+)$", within):
             projects[name] = plan.dest / "code" / within, bool(package.editable)
     return projects
 
@@ -128,6 +129,8 @@ def _plan_packages(plan: Plan, section: GitRepositoryConfig, python: PathLike | 
                 )
         else:
             plan.requirements.append(requirement)
+            if package.editable and requirement.line and package.git is None:
+                plan.notes.append(f"git did not hold the code of {name}, so it is installed as it is now")
     plan.notes += export.notes_of(record, [item for item in plan.requirements if not item.line])
     plan.requirements = [item for item in plan.requirements if item.line]
     if not (python or record.python_version):

@@ -40,6 +40,8 @@ def patch_for(record: EnvironmentConfig, limits: Limits) -> Patch | None:
     section = record.git
     if section is None or section.root is None or not section.is_dirty:
         return None
+    if "git.changes_sha256" in (record.not_recorded or ()):
+        return None  # Nothing would tie the patch to the record.
     snapshot = None if record.snapshot is None else record.snapshot.snapshot_dir
     if (
         snapshot

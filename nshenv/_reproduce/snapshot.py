@@ -136,7 +136,7 @@ def _fill(
         for name, path in {".": root, **{name: source / name for name in submodules}}.items()
     }
     patch = patch_builder.build(source, tree, changes, limits, deadline) if changes else None
-    paths = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
+    paths, included = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
     files = snapshot_files.copy(source, paths, copy, on_progress)
     after = worktree.read_worktree(source, deadline)
     is_at_same_commit = after.statuses[""].commit == sections["."]["commit_hash"]
@@ -146,7 +146,9 @@ def _fill(
         )
     (copy / frozen.OWN_FOLDER).mkdir(parents=True)
     roots = _import_roots(source, copy)
-    manifest = frozen.Manifest(str(source), roots, _modules(copy / name for name in roots), sections, files)
+    manifest = frozen.Manifest(
+        str(source), roots, _modules(copy / name for name in roots), sections, files, included
+    )
     shutil.copyfile(import_hook.__file__, copy / frozen.OWN_FOLDER / "sitecustomize.py")
     (copy / frozen.OWN_FOLDER / "imports.json").write_text(json.dumps([str(source), roots]))
     if patch:

@@ -53,8 +53,8 @@ def choose(
     include: list[str],
     exclude: list[str],
     deadline: float,
-) -> list[str]:
-    """Tracked files, new files that are code, and those asked for."""
+) -> tuple[list[str], list[str]]:
+    """Tracked files, new files that are code, and those asked for; and the last of these alone."""
     prefixes = ["", *(f"{path}/" for path in submodules)]
     paths = {
         path for path, change in changes.items() if change.repository in prefixes and change.mode != GITLINK
@@ -63,13 +63,15 @@ def choose(
         index = git_output.parse_index(git.run(rule.root / prefix, *git_output.INDEX, deadline=deadline))
         paths.update(prefix + path for path, (mode, _) in index.items() if mode != GITLINK)
     paths -= {path for path, change in changes.items() if change.mode == ABSENT}
-    if include:
-        paths |= _included(rule, prefixes, include, deadline)
+    included = _included(rule, prefixes, include, deadline) - paths if include else set()
+    paths |= included
     for pattern in exclude:
         if not (excluded := set(filter(_matcher(pattern), paths))):
             _log.warning("exclude %r matches no file; patterns start at %s", pattern, rule.root)
         paths -= excluded
-    return sorted(path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/"))
+    return sorted(path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/")), sorted(
+        included & paths
+    )
 
 
 def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:

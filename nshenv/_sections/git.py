@@ -81,10 +81,12 @@ class GitRepositoryConfig(Section):
         if found is None:
             return None
         section = cls._read(lambda: found)
-        if section.is_git_repo and found.within is None:
-            # The commit of a repository that ignores the project says nothing about it.
+        if not section.is_git_repo or found.within == ".":
+            return section
+        # The commit of a repository that ignores the project says nothing about it.
+        if found.within is None:
             return section if shared(Repository, found.folder).has_files_in(folder.resolve()) else None
-        return section
+        return section if manifest_of(found.folder).has_code_in(found.within) else None
 
     @classmethod
     def _read(cls, find: Callable[[], Checkout | None]) -> Self:

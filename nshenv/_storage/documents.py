@@ -77,8 +77,8 @@ def _record_in_checkpoint(path: Path) -> bytes:
     for value in torch_archive.literals(path):
         if previous == CHECKPOINT_KEY and isinstance(value, str) and value.startswith(CHECKPOINT_TAG):
             return value.removeprefix(CHECKPOINT_TAG).encode(errors="replace")
-        if dumped is None and isinstance(value, str) and _DUMPED_RECORD.match(value):
-            dumped = value
+        if isinstance(value, str) and _DUMPED_RECORD.match(value):
+            dumped = value if previous == "environment" else dumped or value
         previous = value
     if dumped is None:
         raise NoRecordError(
@@ -104,6 +104,8 @@ def read(path: PathLike) -> Any:
             data = file.read(4)
             if data == b"PK\x03\x04":
                 return parse(_record_in_checkpoint(path))
+            if data.startswith(b"\x80\x02\x8a\x0a"):
+                raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
             chunks = [data]
             while len(chunks) * MIB <= MAX_SIZE + MIB and (chunk := file.read(MIB)):
                 chunks.append(chunk)

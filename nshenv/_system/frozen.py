@@ -30,6 +30,11 @@ class Manifest:
     """The git section of the checkout (under ".") and of each submodule."""
     files: dict[str, tuple[int, int, int]]
     """Size, modification time in nanoseconds and CRC-32 of each regular file."""
+    included: list[str]
+    """The files that are there by `include` alone, and so are no part of the commit or its changes."""
+
+    def has_code_in(self, folder: str) -> bool:
+        return any(path.startswith(f"{folder}/") for path in self.files.keys() - set(self.included))
 
     def to_bytes(self) -> bytes:
         return json.dumps({"schema_version": _VERSION, **vars(self)}).encode()

@@ -75,10 +75,13 @@ def run(
     *arguments: str,
     deadline: float,
     env: Mapping[str, str] | None = None,
+    settings: Sequence[str] = (),
     stdin: bytes | None = None,
 ) -> bytes:
     """The output of a git command that must succeed."""
-    child = start(folder, *arguments, deadline=deadline, env=env, has_input=stdin is not None)
+    child = start(
+        folder, *arguments, deadline=deadline, env=env, settings=settings, has_input=stdin is not None
+    )
     return child.finish(deadline, stdin or b"").output()
 
 

@@ -8,6 +8,7 @@ from .errors import NshenvError
 
 GITLINK = "160000"
 ABSENT = "000000"
+FILE_MODES = ("100644", "100755")
 
 
 def _unexpected(command: str) -> NshenvError:
@@ -118,6 +119,13 @@ def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
             raise _unexpected("ls-files")
         index[path] = (parts[0], parts[1])
     return index
+
+
+PATCHED_PATHS = ("apply", "--numstat", "-z", "-")
+
+
+def parse_patched_paths(data: bytes) -> set[str]:
+    return {item.split("\t", 2)[-1] for item in _items(data, "apply")}
 
 
 FILTERED_IDS = ("hash-object", "--stdin-paths")

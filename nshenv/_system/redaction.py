@@ -54,7 +54,9 @@ _NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://")
 _ESCAPED_USERINFO = re.compile(r"(?i)(%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
 _BARE_USERINFO = re.compile(r"(?<![^\s=,;'\"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)(?=[\w\[])")
 _CONDA_TOKEN = re.compile(r"(://[^\s/]{1,256}/t/)[^\s/]+")
-_WEBHOOK = re.compile(r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/|\.office\.com/webhookb2/)[\w/@-]+")
+_WEBHOOK = re.compile(
+    r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/)[\w/@-]+"
+)
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
     r"|sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|pypi-AgE[\w-]{20,}"
@@ -63,8 +65,12 @@ _KNOWN_TOKEN = re.compile(
 _AUTH_SCHEME = re.compile(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
 _NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']? ?[=:]))""")
 _VALUE = re.compile(r"""(\\?["']? ?[=:] ?| +)(?!--|//)("[^"]*"|'[^']*'|(?:(?!,\w{1,64}=)[^\s&])+)""")
-# Also a bare name that takes the next argument, as yacs does: `WANDB.API_KEY x`.
-_FLAG = re.compile(r"--?[\w.-]+|[A-Z0-9]+[_.][A-Z0-9_.]+|(?:\w+\.)+[a-z0-9]+_\w+")
+# Also a bare name that takes the next argument, as with yacs. A module or a layer may be called `in_key`,
+# so a dotted or lower-case one must leave no doubt.
+_FLAG = re.compile(
+    r"--?[\w.-]+|[A-Z0-9]+_[A-Z0-9_]+"
+    r"|(?i:[\w.]{1,128}[._](password|secret)|([\w.]{1,128}[._])?(api_?key|wandb[._]key|(hf|hub|auth|access|api)_token))"
+)
 _ASSIGNMENT = re.compile(r"[-+~]{0,2}([\w./-]+)=")
 
 

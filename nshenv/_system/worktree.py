@@ -113,7 +113,9 @@ def _unchanged_once_filtered(folder: Path, entries: Mapping[str, Entry], deadlin
 
     `git status` lists those whose size changed until they are staged, and then no more.
     """
-    paths = [path for path, entry in entries.items() if entry.head_mode == entry.mode in ("100644", "100755")]
+    paths = [
+        path for path, entry in entries.items() if entry.head_mode == entry.mode in git_output.FILE_MODES
+    ]
     if not paths:
         return []
     child = git.start(folder, *git_output.FILTERED_IDS, deadline=deadline, settings=_NO_LFS, has_input=True)

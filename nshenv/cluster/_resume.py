@@ -18,7 +18,10 @@ _KNOWN_NAME = re.compile(r"((global_)?step|iter)[_-]?[0-9]+(\.pth?)?|checkpoint-
 _STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
 # Other layouts are not guessed at, but a job must not start over in silence beside them.
 _OTHER_NAME = re.compile(
-    r"(?i)(?!\.)(.*[_-])?(checkpoint|ckpt|epoch|step|last|latest|model[_-][0-9])(?![a-z]).*\.(pth?|tar)"
+    r"""(?ix) (checkpoint|ckpt|epoch) [_-]? [0-9]+
+    | ( (checkpoint|ckpt|snapshot|last|latest) ([_-](last|latest))?
+      | (checkpoint|ckpt|snapshot|epoch|step|model) ([_-](step|epoch|iter))? [_=-]? [0-9].*
+      ) \.(pth?|pth\.tar|pkl|safetensors)"""
 )
 _NEAR_MISSES = (".metadata", "checkpoints/*.ckpt", "checkpoints/step*", "lightning_logs/*/checkpoints/*.ckpt")
 
@@ -36,8 +39,9 @@ def _latest(folder: Path) -> Path | None:
 
 
 def _is_of_other_layout(path: Path) -> bool:
-    is_saved = not path.name.startswith(".") and os.path.exists(path / ".metadata")
-    return is_saved or bool(_OTHER_NAME.fullmatch(path.name))
+    return bool(_OTHER_NAME.fullmatch(path.name)) or (
+        path.name.isdigit() and os.path.exists(path / ".metadata")
+    )
 
 
 def _step(path: Path, by_any_number: bool) -> int | None:
@@ -96,6 +100,10 @@ def resolve_resume_path(
     others = sorted(name for name in {*names} - known - {"latest"} if _is_of_other_layout(folder / name))
     if is_complete:
         known.update(others, (name for name in names if re.match(r"(?!\.).*[0-9]", name)))
+    elif others:
+        _log.warning(
+            "Skipping %s in %s: for this layout, pass is_complete", listing(others, 3), printable(str(folder))
+        )
     paths = [folder / name for name in known]
     most_stages = functools.cache(lambda: pipeline_stages or max(map(stage_count, paths), default=0))
 
@@ -127,8 +135,7 @@ def resolve_resume_path(
         return chosen
     if paths or others or "latest" in names:
         message = printable(f"{folder} holds checkpoints, but none is complete")
-        if others and not is_complete:
-            message += f" in a layout that nshenv knows; for {listing(others, 3)}, pass is_complete in Python"
+        message += " in a layout that nshenv knows" if others and not is_complete else ""
         if strict:
             raise NshenvError(message)
         _log.error("%s", message)

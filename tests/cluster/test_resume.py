@@ -129,10 +129,24 @@ def test_a_metric_is_no_step_and_weights_alone_cannot_be_resumed(caplog):
 
 @pytest.mark.parametrize(
     "name",
-    ["checkpoint_100.pt", "ckpt_step_9.pth", "model-100.pt", "last.pt", "10/.metadata", "iter_1/model.pt"],
+    [
+        "checkpoint_100.pt",
+        "ckpt_step_9.pth",
+        "model-100.pt",
+        "last.pt",
+        "10/.metadata",
+        "checkpoint_1/a",
+        "snapshot.pt",
+        "iter_1/model.pt",
+    ],
 )
 def test_another_layout_is_not_taken_for_a_first_attempt(name):
-    write(".", {"resnet50.pt": "", "tokenizer.pt": ""})
+    write(
+        ".",
+        dict.fromkeys(
+            ["resnet50.pt", "last_hidden_state.pt", "teacher_checkpoint.pth", "base/.metadata"], ""
+        ),
+    )
     assert newest(strict=True) is None
     write(".", {name: ""})
     assert "is_complete" in cli("resume", ".", status=2).stderr

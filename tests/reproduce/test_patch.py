@@ -1,11 +1,12 @@
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 
 import nshenv
-from support import cli, commit, git, tree, write
+from support import cli, commit, git, skip_for_want_of, tree, write
 
 
 def restored():
@@ -133,3 +134,38 @@ def test_a_forced_capture_of_clean_code_removes_only_nshenvs_own_old_patch(repo)
     for name in ("record", "mine"):
         cli("capture", "-o", f"../{name}.json", "--force")
     assert [path.name for path in Path("..").glob("*.patch")] == ["mine.patch"]
+
+
+@pytest.mark.parametrize("rule", ["*.py text eol=crlf", "autocrlf", "*.py ident filter=upper"])
+def test_conversions_at_checkout_do_not_touch_the_patched_bytes(repo, rule):
+    git(repo, "config", "--global", "core.autocrlf", str(rule == "autocrlf"))
+    git(repo, "config", "--global", "filter.upper.smudge", "tr a-z A-Z")
+    git(repo, "config", "--global", "filter.upper.clean", "tr A-Z a-z")
+    commit(repo, {".gitattributes": rule, "unix.py": "a\nb\n", "windows.py": "a\nb\n", "gone.py": "a\n"})
+    edits = {"unix.py": b"a\nc\n", "windows.py": b"a\r\nc\r\n", "new.py": b"$Id$\n"}
+    os.remove(write(repo, edits) / "gone.py")
+    cli("capture", "-o", "../record.json")
+    assert restored().matches
+    assert {name: Path("../again/code", name).read_bytes() for name in edits} == edits
+
+
+def test_git_lfs_files_come_back_though_they_were_never_pushed(repo, tmp_path):
+    if not shutil.which("git-lfs"):
+        skip_for_want_of("git-lfs")
+    git(repo, "lfs", "install", "--skip-repo")
+    git(repo, "remote", "add", "origin", tmp_path / "missing")
+    commit(repo, {".gitattributes": "*.bin filter=lfs -text", "same.bin": b"\0one", "edited.bin": b"\0two"})
+    assert "sha256" in git(repo, "show", "HEAD:same.bin")
+    write(repo, {"edited.bin": b"\0three"})
+    stored = tree(".git/lfs/objects")
+    cli("capture", "-o", "../record.json")
+    assert tree(".git/lfs/objects") == stored
+    assert restored().matches
+    assert tree("../again/code") == tree(repo)
+    assert git("../again/code", "remote", "get-url", "origin") == str(tmp_path / "missing")
+
+
+def test_a_record_without_the_digest_gets_no_patch_and_cannot_vouch_for_code(repo):
+    write(repo, {"train.py": "edited"})
+    assert cli("capture", "--skip", "git.changes_sha256", "-o", "../record.json").stderr == ""
+    assert "git.changes_sha256" in cli("check", "../record.json", "--only", "code", status=2).stderr

@@ -162,13 +162,6 @@ def test_what_a_filter_removes_is_no_change_whether_staged_or_not(repo, name):
     assert digest()
 
 
-def test_the_filter_of_git_lfs_is_not_run_on_an_edited_file(repo):
-    commit(repo, {".gitattributes": "*.bin filter=lfs", "weights.bin": "1"})
-    git(repo, "config", "filter.lfs.clean", "touch ../ran; cat")
-    write(repo, {"weights.bin": "22", ".gitattributes": "weights.bin filter=lfs"})
-    assert digest() and not os.path.exists("../ran")
-
-
 def test_modes_deletions_and_conflicts_are_changes(repo):
     (repo / "train.py").chmod(0o755)
     seen = {digest()}

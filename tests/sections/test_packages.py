@@ -7,7 +7,7 @@ import pytest
 
 import nshenv
 from nshenv._sections.metadata import normalise
-from support import Venv, capture, capture_in_child, commit, dist_info, problems, pyproject, run, write
+from support import Venv, capture, capture_in_child, cli, commit, dist_info, problems, pyproject, run, write
 
 
 @pytest.fixture
@@ -120,6 +120,11 @@ def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_of_code_s
         None,
         head,
     )
+    with nshenv.CodeSnapshot("../frozen", include="vendor"):
+        assert not nshenv.diff(record, venv.capture())
+    nshenv.save(record, "../record.json")
+    plan = cli("restore", "../record.json", "../again", "--dry-run").stdout
+    assert f"hidden @ {(repo / 'vendor/hidden').as_uri()}" in plan and "again/code/libs/seen" in plan
     nshenv.write_lock("../plain.lock", record)
     nshenv.write_lock("../code.lock", record, include="code")
     assert caplog.messages == [

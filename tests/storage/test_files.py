@@ -118,3 +118,15 @@ def test_an_unusable_file_gets_one_message_that_names_it_and_the_cause(cause):
         (line,) = finished.stderr.splitlines()
         assert line.startswith("nshenv: bad.json: ") and cause in line
         assert not finished.stdout
+
+
+def test_of_several_records_in_a_plain_checkpoint_the_one_called_environment_counts():
+    import torch
+
+    texts = [nshenv.EnvironmentConfig(schema_version=1, seed=seed).model_dump_json() for seed in range(3)]
+    content = dict(zip(("pretraining", "environment", "other"), texts, strict=True))
+    torch.save(content, "model.pt")
+    assert nshenv.load("model.pt").seed == 1
+    torch.save(content, "legacy.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(nshenv.NshenvError, match="legacy format"):
+        nshenv.load("legacy.pt")

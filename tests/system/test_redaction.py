@@ -71,6 +71,8 @@ def test_harmless_text_stays(text):
         "--apikey",
         "WANDB.API_KEY",
         "model.hf_token",
+        "api_key",
+        "db.password",
     ],
 )
 def test_a_secret_option_keeps_its_name_and_loses_its_value(name):
@@ -81,6 +83,13 @@ def test_harmless_options_stay():
     arguments = ["--max_tokens", "5", "--tokenizer", "gpt2", "--eos_token=</s>", "--token_file", "t.txt"]
     arguments += ["--label_key", "y", "--use_auth_token", "--lr", "3", "+model.keep=1"]
     arguments += ["--placeholder_token", "<cat>", "server.key", "out.txt", "MODEL.MAX_TOKENS", "5"]
+    arguments += [
+        "-m",
+        "tools.eval_pass",
+        "attn.in_key",
+        "MODEL.DIST_TOKEN",
+        "/srv/api/webhooks/train/x.jsonl",
+    ]
     assert redact_arguments(arguments) == arguments
 
 

@@ -87,6 +87,17 @@ def test_a_late_rank_does_not_take_rank_0s_record_for_the_attempt_before(repo, i
         nshenv.record_run("../run", rank=1, on_drift="error")
 
 
+def test_a_rank_behind_a_wrapper_script_knows_this_attempt_too(repo):
+    record = f"""{sys.executable} -c 'import nshenv; nshenv.record_run("../run", on_drift="error")'"""
+    run(
+        "bash",
+        "-ec",
+        f"RANK=0 {record}; echo a: 1 > new.yaml; sleep 2; {record}; true",
+        env={"RANK": 1, "WORLD_SIZE": 2},
+    )
+    assert [path.name for path in Path("../run").glob("environment*")] == ["environment.json"]
+
+
 def test_an_attempt_without_git_does_not_hide_a_change_of_code(repo, caplog, monkeypatch):
     nshenv.record_run("../run")
     write(repo, {"train.py": "edited"})
