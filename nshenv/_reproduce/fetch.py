@@ -144,15 +144,12 @@ def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
             if prefix + path in touched and mode in git_output.FILE_MODES
         ]
         for path in paths:
-            (folder / prefix / path).unlink()
+            # Where case is ignored, a commit's link can stand in place of one of its folders.
+            if (file := folder / prefix / path).resolve().is_relative_to(folder.resolve()):
+                file.unlink()
+        listed = os.fsencode("".join(f"{path}\0" for path in paths))
         with _without_conversions(folder / prefix):
-            _git(
-                folder / prefix,
-                "checkout-index",
-                "-z",
-                "--stdin",
-                stdin=b"".join(os.fsencode(f"{path}\0") for path in paths),
-            )
+            _git(folder / prefix, "checkout-index", "-z", "--stdin", stdin=listed)
     with _without_conversions(folder):
         _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=body)
 

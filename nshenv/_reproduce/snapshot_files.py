@@ -69,9 +69,8 @@ def choose(
         if not (excluded := set(filter(_matcher(pattern), paths))):
             _log.warning("exclude %r matches no file; patterns start at %s", pattern, rule.root)
         paths -= excluded
-    return sorted(path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/")), sorted(
-        included & paths
-    )
+    paths = {path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/")}
+    return sorted(paths), sorted(included & paths)
 
 
 def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:

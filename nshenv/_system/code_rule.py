@@ -111,7 +111,9 @@ class CodeRule:
 
     def may_be_missed(self, path: str) -> bool:
         """Whether to name an untracked file that is left out. No tool writes a module right into its folder."""
-        return bool(re.search(r"(^|/)(outputs|wandb)/[^/]+\.py$", path)) or not self._is_generated(path)
+        if re.search(r"(^|/)(outputs|wandb)/[^/]+\.py$", path):
+            return not self.in_output_folder(posixpath.dirname(path))
+        return not self._is_generated(path)
 
     def is_code(self, path: str) -> bool:
         """Whether an untracked file that git does not ignore is code."""

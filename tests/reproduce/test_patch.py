@@ -119,6 +119,7 @@ def test_a_clone_that_was_added_without_gitmodules_comes_back_too(repo, tmp_path
 def test_an_edited_tracked_secret_and_a_module_in_an_output_folder_are_named(repo):
     commit(repo, {"secrets.yaml": "key: old"})
     write(repo, {"secrets.yaml": "key: new", "net/outputs/head.py": "", "outputs/1/copy.py": ""})
+    write(repo, {"env/pyvenv.cfg": "", "env/lib/wandb/api.py": ""})
     for command in (["capture", "-o", "../record.json"], ["snapshot", "../frozen"]):
         messages = cli(*command).stderr
         assert "tracked files that look like secrets: secrets.yaml\n" in messages
