@@ -42,22 +42,20 @@ def _code(record: EnvironmentConfig) -> str:
     if not git.is_git_repo:
         return "not in a git repository" if git.is_git_repo is False else ""
     is_unknown = unknown_test(record)
-    commit = (git.commit_hash or "")[:12] or (
-        "commit unknown" if is_unknown("git.commit_hash") else "no commit"
-    )
+    if git.commit_hash:
+        place = git.commit_hash[:12]
+    else:
+        place = "commit unknown" if is_unknown("git.commit_hash") else "no commit"
+    if git.branch:
+        place += f" on {git.branch}"
+    elif not is_unknown("git.branch"):
+        place += ", detached"
     counts = _parts(
         ("{} changed", len(git.changed_files or ())), ("{} untracked", len(git.untracked_files or ()))
     )
     state = {True: f"dirty ({counts})" if counts else "dirty", False: "clean", None: "state unknown"}[
         git.is_dirty
     ]
-    place = (
-        f"{commit} on {git.branch}"
-        if git.branch
-        else commit
-        if is_unknown("git.branch")
-        else f"{commit}, detached"
-    )
     return _parts(("{}", place), ("{}", state), ("not pushed", git.is_pushed is False))
 
 
