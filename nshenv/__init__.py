@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ._compare.lock import write_lock as write_lock
     from ._reproduce.restore import restore as restore
     from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
-    from ._runs import record_run as record_run
+    from ._runs.attempt import record_run as record_run
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
     from ._sections.class_information import (
@@ -53,7 +53,7 @@ _MODULES = {
     "check": "_compare.gate",
     "diff": "_compare.diff",
     "load": "_storage.load",
-    "record_run": "_runs",
+    "record_run": "_runs.attempt",
     "restore": "_reproduce.restore",
     "save": "_storage.save",
     "write_lock": "_compare.lock",

@@ -14,7 +14,9 @@ from ._compare.gate import Gate
 from ._compare.sources import Source
 from ._reproduce import import_hook, snapshot
 from ._reproduce.patch import Limits
-from ._runs import SAME_ON_EVERY_RANK, History, OnDrift, Policy, record_attempt
+from ._runs.attempt import record_attempt
+from ._runs.history import History
+from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
 from ._sections import interpreter
 from ._sections.root import EnvironmentConfig
 from ._sections.selection import Selection, Terms

@@ -1,0 +1,1 @@
+"""One record for each attempt of a run, and the drift between attempts."""

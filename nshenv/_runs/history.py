@@ -1,0 +1,92 @@
+"""The files of a run's attempts."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._compare.sources import REFUSED_SUFFIX
+from .._reproduce import export
+from .._reproduce.patch import beside
+from .._sections.root import EnvironmentConfig
+from .._sections.snapshot import live_code_warnings
+from .._storage.load import load
+from .._storage.save import save
+from .._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
+from .._system.errors import NshenvError, describe
+from .._system.files import AlreadyExistsError, PathLike, write_atomically
+from .._system.text import printable
+
+DEFAULT_FILENAME = "environment.json"
+
+_log = logging.getLogger("nshenv")
+
+
+def warn(what: str, error: Exception) -> None:
+    _log.warning("%s", printable(f"{what}: {describe(error)}"))
+
+
+class History:
+    """The attempts in a run's directory: `environment.json`, `environment_v1.json` and so on."""
+
+    def __init__(self, folder: PathLike, filename: str = DEFAULT_FILENAME) -> None:
+        if os.path.basename(filename) != filename or not filename.endswith(".json"):
+            raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
+        self._is_remote = "://" in os.fspath(folder)
+        self.folder, self._stem = Path(os.path.abspath(folder)), filename.removesuffix(".json")
+
+    def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
+        return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
+
+    def _numbers(self) -> list[int]:
+        pattern = re.compile(re.escape(self._stem) + r"(?:_v([0-9]{1,9}))?\.json")
+        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
+        return sorted(int(match[1] or 0) for match in map(pattern.fullmatch, names) if match)
+
+    def accepted(self) -> Iterator[EnvironmentConfig]:
+        """The attempts that were allowed to run and can be read, newest first."""
+        try:
+            for file in map(self._file, reversed(self._numbers())):
+                try:
+                    if not file.with_suffix(REFUSED_SUFFIX).exists():
+                        yield load(file)
+                except NshenvError as error:
+                    warn("An earlier record is passed over", error)
+        except OSError as error:
+            warn("Earlier records cannot be read", error)
+
+    def _claim(self, requirements: bytes) -> Path:
+        """Whoever creates the requirements file owns its number."""
+        number = max(self._numbers(), default=-1)
+        while True:
+            record = self._file(number := number + 1)
+            if not (os.path.lexists(beside(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))):
+                try:
+                    write_atomically(self._file(number, FROZEN_REQUIREMENTS, ".txt"), requirements)
+                    return record
+                except AlreadyExistsError:
+                    continue
+
+    def add(self, record: EnvironmentConfig, patch: bytes | None, refusal: Exception | None) -> None:
+        """Write an attempt's files. A failure is a warning."""
+        for warning in live_code_warnings(record.problems):
+            _log.warning("%s", printable(f"In this run, {warning}"))
+        if self._is_remote:
+            _log.warning("The run's directory is a URL, and nshenv writes its files to local folders only")
+            return
+        try:
+            requirements = export.as_requirements(record).text
+        except Exception as error:
+            warn("The requirements could not be listed", error)
+            requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
+        try:
+            file = self._claim(requirements.encode())
+            # The record comes last, so that whoever sees it sees its patch and its verdict too.
+            if refusal:
+                write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
+            if patch:
+                write_atomically(beside(file), patch)
+            save(record, file)
+        except Exception as error:
+            warn("The run goes on without its environment record", error)
