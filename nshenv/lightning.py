@@ -13,13 +13,13 @@ from pydantic import BaseModel
 from ._compare.diff import diff
 from ._compare.gate import MismatchError
 from ._compare.sources import Source
-from ._reproduce.patch import Limits
+from ._git.patch import Limits
+from ._model.selection import Terms
 from ._reproduce.record_patch import patch_or_warning
 from ._runs.attempt import check_capture_options
 from ._runs.history import DEFAULT_FILENAME, History, warn
 from ._runs.policy import OnDrift, Policy
 from ._sections.root import EnvironmentConfig, version_number
-from ._sections.selection import Terms
 from ._storage.documents import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.load import from_text
 from ._storage.save import to_json

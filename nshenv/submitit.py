@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 
 from ._compare.gate import Gate
 from ._compare.sources import Source
+from ._git import frozen
+from ._git.patch import Limits
+from ._model.selection import Selection, Terms
+from ._probes import interpreter
 from ._reproduce import import_hook, snapshot
-from ._reproduce.patch import Limits
 from ._runs.attempt import record_attempt
 from ._runs.history import History
 from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
-from ._sections import interpreter
 from ._sections.root import EnvironmentConfig
-from ._sections.selection import Selection, Terms
 from ._sections.snapshot import EnvironmentSnapshotConfig
-from ._system import frozen
 from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
 from ._system.process import deadline_in

@@ -26,6 +26,9 @@ PUBLIC = {
 }
 LAYERS = [
     "_system",
+    "_git",
+    "_model",
+    "_probes",
     "_sections",
     "_storage",
     "_compare",

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 import nshenv
 from nshenv._cli import show
+from nshenv._git import output
+from nshenv._probes import cgroup, gpu_sources, metadata
 from nshenv._reproduce import export
-from nshenv._sections import cgroup, gpu_sources, metadata
 from nshenv._storage import documents
 from nshenv._storage.save import to_json
-from nshenv._system import git_output, hostlist
+from nshenv._system import hostlist
 from nshenv._system.redaction import redact, redact_arguments
 from support import DATA
 
@@ -90,8 +91,8 @@ STATUS = ("# branch.oid a\0# branch.head b\0", "1 .M N... 1 2 3 a b c\0", "u ", 
 @pytest.mark.parametrize("name", ["status", "commit", "settings", "index", "patched_paths"])
 @given(bytes_from(*STATUS, f"commit {'a' * 40}\n"))
 def test_git_output(name, data):
-    parsed = value_or_our_error(getattr(git_output, f"parse_{name}"), data)
-    assert isinstance(parsed, git_output.Status | git_output.Commit | dict | set | None)
+    parsed = value_or_our_error(getattr(output, f"parse_{name}"), data)
+    assert isinstance(parsed, output.Status | output.Commit | dict | set | None)
 
 
 @given(

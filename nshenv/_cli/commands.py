@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option, Typer
 
-from .._sections.capture import DEFAULT_TIMEOUT
+from .._model.capture import DEFAULT_TIMEOUT
 from .._system.errors import NshenvError, describe
 from .options import (
     Force,
@@ -157,8 +157,8 @@ def diff(
     """Compare one record with this environment, or several with each other."""
     from .._compare.diff import diff_named
     from .._compare.sources import gather_sources
+    from .._model.selection import Selection
     from .._sections.root import EnvironmentConfig
-    from .._sections.selection import Selection
     from .diff_view import print_diff
 
     selection = Selection.parse(EnvironmentConfig, only or (), ignore or ())

@@ -11,7 +11,7 @@ from typer import BadParameter, Option
 from .output import progress, say
 
 if TYPE_CHECKING:
-    from .._reproduce.patch import Limits
+    from .._git.patch import Limits
     from .._sections.root import EnvironmentConfig
 
 
@@ -50,7 +50,7 @@ MaxPatchSize = Annotated[float, Option(metavar="MIB", callback=_positive, help="
 
 
 def limits(max_file_size: float, max_patch_size: float) -> "Limits":
-    from .._reproduce.patch import Limits
+    from .._git.patch import Limits
 
     return Limits(int(max_file_size * 2**20), int(max_patch_size * 2**20))
 
@@ -64,7 +64,7 @@ def _mention_other_environment() -> None:
 
 
 def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":
-    from .._sections import interpreter
+    from .._probes import interpreter
     from .._sections.root import EnvironmentConfig, can_skip
     from .._system.process import deadline_in
 

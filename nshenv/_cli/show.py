@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .._sections import paths
-from .._sections.base import Section
-from .._sections.fingerprint import unknown_test
+from .._model import paths
+from .._model.knowledge import unknown_test
+from .._model.section import Section
 from .._sections.git import GitRepositoryConfig
 from .._sections.gpu import EnvironmentCUDAConfig
 from .._sections.hardware import EnvironmentHardwareConfig

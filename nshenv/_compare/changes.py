@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._sections.markers import Kind
+from .._model.markers import Kind
 from .._system.text import natural_key
 
 _PACKAGE_VERSION = re.compile(r"(python_packages|conda\.packages)\..+\.version")

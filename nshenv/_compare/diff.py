@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from .._sections import paths
-from .._sections.fingerprint import VERSION_SUFFIXES, failed_paths, unknown_test
-from .._sections.markers import Kind
+from .._model import paths
+from .._model.knowledge import VERSION_SUFFIXES, failed_paths, unknown_test
+from .._model.markers import Kind
+from .._model.selection import Selection, Terms
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection, Terms
 from .._system.errors import NshenvError
 from . import sources
 from .changes import Change, Diff, in_order, is_package_version, release_only

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._sections import paths
-from .._sections.fingerprint import VERSION_SUFFIXES, significant_values, unknown_paths, unknown_test
-from .._sections.markers import Kind
+from .._model import paths
+from .._model.knowledge import VERSION_SUFFIXES, significant_values, unknown_paths, unknown_test
+from .._model.markers import Kind
+from .._model.selection import Selection, Terms, parse_terms
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection, Terms, parse_terms
 from .._storage import documents, foreign
 from .._storage.load import Loader, is_lock
 from .._system.errors import NshenvError

@@ -5,10 +5,10 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from .._sections.fingerprint import canonical_sha256, significant_values, unknown_paths
-from .._sections.markers import LOCKED_BY_DEFAULT, Kind
+from .._model.knowledge import canonical_sha256, significant_values, unknown_paths
+from .._model.markers import LOCKED_BY_DEFAULT, Kind
+from .._model.selection import Selection, Terms, parse_terms, require_significant
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection, Terms, parse_terms, require_significant
 from .._storage import documents, foreign
 from .._storage.load import LOCK_KIND
 from .._system.errors import NshenvError

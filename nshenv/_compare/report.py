@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._sections.markers import Kind
+from .._model.markers import Kind
 from .._system.text import listing, printable
 
 if TYPE_CHECKING:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from .._sections.distributions import local_path
-from .._sections.fingerprint import UNLISTED_PACKAGES, VERSION_SUFFIXES, failed_paths
+from .._git.code_rule import EXPORT_HEADER
+from .._model.knowledge import UNLISTED_PACKAGES, VERSION_SUFFIXES, failed_paths
+from .._probes.distributions import local_path
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig, version_number
-from .._system.code_rule import EXPORT_HEADER
 from .._system.errors import NshenvError
 from .._system.redaction import MASK
 from .._system.text import printable
-from .untrusted import checked
+from .untrusted import require_safe_value
 
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 _TORCH_BUILD = re.compile(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$")
@@ -67,7 +67,7 @@ def folder_within(package: EnvironmentPackageConfig, root: Path | None, name: st
     # The URL may reach the checkout through a link.
     for spelling in (folder, folder.resolve()):
         if spelling.is_relative_to(root):
-            return checked(
+            return require_safe_value(
                 spelling.relative_to(root).as_posix(), "subdirectory", f"python_packages.{name}.url"
             )
     return None
@@ -79,13 +79,13 @@ def _from_checkout(name: str, package: EnvironmentPackageConfig) -> Requirement 
         return None
     notes = ["its uncommitted changes are not included"] if git.changes_sha256 else []
     if git.remote_url and git.is_pushed:
-        source = checked(git.remote_url, "remote", f"{path}.remote_url")
+        source = require_safe_value(git.remote_url, "remote", f"{path}.remote_url")
     else:
-        source = checked(git.root, "remote", f"{path}.root")
+        source = require_safe_value(git.root, "remote", f"{path}.root")
         notes.append(f"its commit was not pushed, so it installs only from {source}")
     url, commit = (
-        checked(_as_url(source), "url", path),
-        checked(git.commit_hash, "commit", f"{path}.commit_hash"),
+        require_safe_value(_as_url(source), "url", path),
+        require_safe_value(git.commit_hash, "commit", f"{path}.commit_hash"),
     )
     line = _vcs_line(name, url, commit, None if within == "." else within)
     return Requirement(name, line, note="; ".join(notes) or None)
@@ -93,8 +93,10 @@ def _from_checkout(name: str, package: EnvironmentPackageConfig) -> Requirement 
 
 def _from_url(name: str, package: EnvironmentPackageConfig) -> Requirement:
     path = f"python_packages.{name}"
-    url = checked(package.url, "url", f"{path}.url")
-    within = package.subdirectory and checked(package.subdirectory, "subdirectory", f"{path}.subdirectory")
+    url = require_safe_value(package.url, "url", f"{path}.url")
+    within = package.subdirectory and require_safe_value(
+        package.subdirectory, "subdirectory", f"{path}.subdirectory"
+    )
     if from_checkout := _from_checkout(name, package):
         return from_checkout
     if MASK in url:
@@ -103,7 +105,7 @@ def _from_url(name: str, package: EnvironmentPackageConfig) -> Requirement:
         return Requirement(name, None, note=f"it was installed from {local}, which does not exist here")
     note = f"it installs only from {local}" if local else None
     if package.commit:
-        commit = checked(package.commit, "revision", f"{path}.commit")
+        commit = require_safe_value(package.commit, "revision", f"{path}.commit")
         return Requirement(name, _vcs_line(name, url, commit, within), note=note)
     return Requirement(
         name, f"{name} @ {url}" + (f"#subdirectory={quote(within)}" if within else ""), note=note
@@ -114,9 +116,9 @@ def requirement_of(name: str, package: EnvironmentPackageConfig) -> Requirement:
     from packaging.version import Version
 
     path = f"python_packages.{name}"
-    checked(name, "name", path)
-    checked(package.name or name, "name", f"{path}.name")
-    version = package.version and checked(package.version, "version", f"{path}.version")
+    require_safe_value(name, "name", path)
+    require_safe_value(package.name or name, "name", f"{path}.name")
+    version = package.version and require_safe_value(package.version, "version", f"{path}.version")
     if package.url:
         return _from_url(name, package)
     try:
@@ -170,7 +172,9 @@ def as_requirements(record: EnvironmentConfig) -> Export:
 
 
 def _channel(url: str) -> str:
-    return re.sub(r"/(noarch|(linux|osx|win)-\w+)/?$", "", checked(url, "channel", "a conda channel"))
+    return re.sub(
+        r"/(noarch|(linux|osx|win)-\w+)/?$", "", require_safe_value(url, "channel", "a conda channel")
+    )
 
 
 def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
@@ -187,14 +191,16 @@ def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = Non
             )
     specs = [
         "=".join(
-            checked(value, what, f"conda.packages.{name}")
+            require_safe_value(value, what, f"conda.packages.{name}")
             for value, what in ((name, "name"), (package.version, "version"), (package.build, "name"))
             if value
         )
         for name, package in sorted(packages.items())
     ]
     if not packages:
-        version = checked(version_number(record.python_version or "3"), "version", "python_version")
+        version = require_safe_value(
+            version_number(record.python_version or "3"), "version", "python_version"
+        )
         specs = [f"python={version}"]
     specs += ["pip"] if by_pip and "pip" not in packages else []
     channels = dict.fromkeys(_channel(package.channel) for package in packages.values() if package.channel)

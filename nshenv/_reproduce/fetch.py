@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._git import commands, output, worktree
+from .._git.code_rule import CodeRule
+from .._git.patch import Patch
 from .._sections.git import GitRepositoryConfig
-from .._system import git, git_output, worktree
-from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError
 from .._system.files import read_start
 from .._system.process import deadline_in
 from .._system.redaction import redact
-from .patch import Patch
-from .untrusted import checked
+from .untrusted import require_safe_value
 
 _TIME_FOR_A_COMMAND = 3600
 _ENV = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
@@ -32,23 +32,27 @@ class Code:
 
     @classmethod
     def of(cls, section: GitRepositoryConfig, path: str, override: str | None = None) -> "Code":
-        commit = section.commit_hash and checked(section.commit_hash, "commit", f"{path}.commit_hash")
+        commit = section.commit_hash and require_safe_value(
+            section.commit_hash, "commit", f"{path}.commit_hash"
+        )
         submodules = {
-            checked(name, "subdirectory", f"{path}.submodules"): checked(at, "commit", f"{path}.submodules")
+            require_safe_value(name, "subdirectory", f"{path}.submodules"): require_safe_value(
+                at, "commit", f"{path}.submodules"
+            )
             for name, at in sorted((section.submodules or {}).items())
         }
         if override:
             source = os.path.abspath(override) if os.path.exists(override) else override
             return cls(commit, [source], redact(source), submodules)
-        remote = section.remote_url and checked(section.remote_url, "remote", f"{path}.remote_url")
-        root = section.root and checked(section.root, "remote", f"{path}.root")
+        remote = section.remote_url and require_safe_value(section.remote_url, "remote", f"{path}.remote_url")
+        root = section.root and require_safe_value(section.root, "remote", f"{path}.root")
         sources = [root] if root and os.path.lexists(os.path.join(root, ".git")) else []
         return cls(commit, sources + ([remote] if remote else []), remote, submodules)
 
 
 def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: bytes | None = None) -> bytes:
     deadline = deadline_in(_TIME_FOR_A_COMMAND)
-    return git.run(folder, *arguments, deadline=deadline, env=_ENV, settings=settings, stdin=stdin)
+    return commands.run(folder, *arguments, deadline=deadline, env=_ENV, settings=settings, stdin=stdin)
 
 
 def _fetch(folder: Path, source: str, commit: str) -> None:
@@ -56,11 +60,11 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
     # Some servers give out only the commits that a branch or a tag names.
     for wanted in ([f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]):
         options = ("--quiet", "--update-shallow", "--no-recurse-submodules", *wanted[:-1], "--")
-        child = git.start(
+        child = commands.start(
             folder, "fetch", *options, source, wanted[-1], deadline=deadline, env=_ENV, may_prompt=True
         )
         result = child.finish(deadline)
-        if not git.start(folder, "cat-file", "-e", commit, deadline=deadline).finish(deadline).code:
+        if not commands.start(folder, "cat-file", "-e", commit, deadline=deadline).finish(deadline).code:
             return
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
 
@@ -99,7 +103,7 @@ def _submodule_url(parent: Path, path: str) -> str | None:
     """As git resolves it from .gitmodules; None for a submodule that the commit does not know."""
     try:
         _git(parent, "submodule", "--quiet", "init", "--", path)
-        names = git_output.parse_settings(_git(parent, *git_output.SUBMODULE_PATHS))
+        names = output.parse_settings(_git(parent, *output.SUBMODULE_PATHS))
         key = next(key for key, value in names.items() if value == path).removesuffix(".path")
         return os.fsdecode(_git(parent, "config", "--get", f"{key}.url")).strip()
     except (NshenvError, StopIteration):
@@ -117,7 +121,7 @@ def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> Non
         copies = (os.path.join(source, path) for source in code.sources)
         sources = [copy for copy in copies if os.path.lexists(os.path.join(copy, ".git"))]
         _check_out(folder / path, Code(commit, sources + ([url] if url else []), url), on_progress)
-        _git(parent, "update-index", "--add", "--replace", "--cacheinfo", git_output.GITLINK, commit, inner)
+        _git(parent, "update-index", "--add", "--replace", "--cacheinfo", output.GITLINK, commit, inner)
 
 
 @contextlib.contextmanager
@@ -135,13 +139,13 @@ def _without_conversions(repository: Path) -> Iterator[None]:
 
 def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
     """The patch leads from the commit's blobs to the bytes that were on disk, so neither may be converted."""
-    touched = git_output.parse_patched_paths(_git(folder, *git_output.PATCHED_PATHS, stdin=body))
+    touched = output.parse_patched_paths(_git(folder, *output.PATCHED_PATHS, stdin=body))
     for prefix in ("", *(f"{path}/" for path in submodules)):
-        index = git_output.parse_index(_git(folder / prefix, *git_output.INDEX))
+        index = output.parse_index(_git(folder / prefix, *output.INDEX))
         paths = [
             path
             for path, (mode, _) in index.items()
-            if prefix + path in touched and mode in git_output.FILE_MODES
+            if prefix + path in touched and mode in output.FILE_MODES
         ]
         for path in paths:
             # Where case is ignored, a commit's link can stand in place of one of its folders.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._sections import interpreter
+from .._probes import interpreter
 from .._sections.root import version_number
 from .._system import process
 from .._system.errors import NshenvError

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._sections.fingerprint import unknown_test
+from .._git import frozen
+from .._git.patch import Patch, digest_in, patch_path_for, too_large_note
+from .._model.knowledge import unknown_test
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig, version_number
 from .._sections.snapshot import live_code_warnings
 from .._storage.load import load
-from .._system import frozen
 from .._system.errors import NshenvError
 from .._system.files import PathLike, require_empty_folder
 from .._system.redaction import redact
@@ -20,8 +21,7 @@ from . import export, installer
 from .export import Requirement
 from .fetch import Code
 from .installer import Python
-from .patch import Patch, beside, digest_in, too_large_note
-from .untrusted import checked
+from .untrusted import require_safe_value
 
 
 @dataclass
@@ -76,8 +76,8 @@ def _find_patch(path: Path, record: EnvironmentConfig, digest: str, given: PathL
     others = [file for folder in folders if os.path.isdir(folder) for file in sorted(folder.glob("*.patch"))]
     if record.snapshot is not None and record.snapshot.snapshot_dir:
         others.append(record.snapshot.snapshot_dir / frozen.PATCH)
-    found = (file for file in (beside(path), *others) if digest_in(file) == digest)
-    file = Path(given) if given else next(found, beside(path))
+    found = (file for file in (patch_path_for(path), *others) if digest_in(file) == digest)
+    file = Path(given) if given else next(found, patch_path_for(path))
     if not file.is_file():
         raise NshenvError(
             f"the run had uncommitted changes, but their patch {file} is missing; "
@@ -135,7 +135,7 @@ def _plan_packages(plan: Plan, section: GitRepositoryConfig, python: PathLike | 
     plan.requirements = [item for item in plan.requirements if item.line]
     if not (python or record.python_version):
         raise NshenvError("the record names no Python version; name an interpreter with --python")
-    version = checked(version_number(record.python_version or "3"), "version", "python_version")
+    version = require_safe_value(version_number(record.python_version or "3"), "version", "python_version")
     plan.python = Python.at(os.fspath(python)) if python else installer.find_python(version)
     plan.installer = installer.find_installer(plan.python)
     if plan.python.version != version:
@@ -162,7 +162,7 @@ def make_plan(
         export.requirements_of(record)  # An unsafe record is refused as a whole.
     require_empty_folder(folder)
     if section.changes_sha256 and patch is not False:
-        digest = checked(section.changes_sha256, "commit", "git.changes_sha256")
+        digest = require_safe_value(section.changes_sha256, "commit", "git.changes_sha256")
         plan.patch = _find_patch(Path(path), record, digest, None if patch is True else patch)
         plan.notes += filter(None, [too_large_note(plan.patch)])
     plan.notes += (f"In the run, {warning}" for warning in live_code_warnings(record.problems))

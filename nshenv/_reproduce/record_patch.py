@@ -4,17 +4,17 @@ import logging
 import os
 from pathlib import Path
 
-from .._sections.checkout import source_files
+from .._git import frozen, worktree
+from .._git.code_rule import CodeRule
+from .._git.patch import Limits, Patch, digest_in, patch_path_for, too_large_note, untracked_notes
+from .._git.patch_builder import build
+from .._probes.checkout import source_files
 from .._sections.root import RUN_DIRECTORIES, EnvironmentConfig
 from .._storage.save import save
-from .._system import frozen, worktree
-from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import AlreadyExistsError, write_atomically
 from .._system.process import deadline_in
 from .._system.text import printable
-from .patch import Limits, Patch, beside, digest_in, too_large_note, untracked_notes
-from .patch_builder import build
 
 _log = logging.getLogger("nshenv")
 
@@ -77,11 +77,14 @@ def save_with_patch(record: EnvironmentConfig, path: Path, limits: Limits | None
     if not overwrite and path.is_file():
         raise AlreadyExistsError(path)
     patch = patch_or_warning(record, limits) if limits else None
-    if patch and not overwrite and os.path.lexists(beside(path)):
-        raise AlreadyExistsError(beside(path))
+    if patch and not overwrite and os.path.lexists(patch_path_for(path)):
+        raise AlreadyExistsError(patch_path_for(path))
     save(record, path, overwrite=overwrite)
     if patch:
-        write_atomically(beside(path), patch, overwrite=overwrite)
-        _log.info("Wrote the uncommitted changes to %s", beside(path))
-    elif overwrite and digest_in(beside(path)) not in (None, getattr(record.git, "changes_sha256", None)):
-        beside(path).unlink()  # It belonged to the record that was replaced.
+        write_atomically(patch_path_for(path), patch, overwrite=overwrite)
+        _log.info("Wrote the uncommitted changes to %s", patch_path_for(path))
+    elif overwrite and digest_in(patch_path_for(path)) not in (
+        None,
+        getattr(record.git, "changes_sha256", None),
+    ):
+        patch_path_for(path).unlink()  # It belonged to the record that was replaced.

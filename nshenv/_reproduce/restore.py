@@ -11,18 +11,18 @@ from pathlib import Path
 
 from .._compare.changes import Diff
 from .._compare.diff import blind_spots, compare
-from .._sections.markers import Kind
+from .._git.code_rule import CodeRule
+from .._git.patch import untracked_notes
+from .._model.markers import Kind
+from .._model.selection import Selection
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection
 from .._sections.snapshot import live_code_warnings
 from .._system import environ
-from .._system.code_rule import CodeRule
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder
 from .._system.text import encodable, printable
 from . import fetch
 from .installer import HIDDEN_VARIABLES, Virtualenv
-from .patch import untracked_notes
 from .plan import Plan, has_unknown_changes, make_plan
 
 _log = logging.getLogger("nshenv")

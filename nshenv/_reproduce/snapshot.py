@@ -10,18 +10,19 @@ from pathlib import Path
 
 from typing_extensions import Self
 
-from .._sections import capture
-from .._sections.capture import Capture, shared
-from .._sections.distributions import installed, is_project
+from .._git import frozen, patch_builder, worktree
+from .._git.patch import Limits, too_large_note, untracked_notes
+from .._model import capture
+from .._model.capture import Capture, shared
+from .._probes.distributions import installed, is_project
+from .._probes.repository import Repository
 from .._sections.git import GitRepositoryConfig, locate
-from .._sections.repository import Repository
-from .._system import environ, frozen, worktree
+from .._system import environ
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder, temporary_sibling
 from .._system.process import deadline_in
 from .._system.text import as_list, listing
-from . import import_hook, patch_builder, snapshot_files
-from .patch import Limits, too_large_note, untracked_notes
+from . import import_hook, snapshot_files
 
 _log = logging.getLogger("nshenv")
 _TIME_FOR_GIT = 600

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from fnmatch import translate
 from pathlib import Path
 
-from .._system import frozen, git, git_output
-from .._system.code_rule import CodeRule, looks_secret
+from .._git import commands, frozen, output
+from .._git.code_rule import CodeRule, looks_secret
+from .._git.output import ABSENT, GITLINK
+from .._git.worktree import Change
 from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS
-from .._system.git_output import ABSENT, GITLINK
-from .._system.worktree import Change
 
 _log = logging.getLogger("nshenv")
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -29,7 +29,7 @@ def _matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
 
 def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline: float) -> set[str]:
     listings = (
-        (p, git.run(rule.root / p, "ls-files", "-z", "--others", deadline=deadline)) for p in prefixes
+        (p, commands.run(rule.root / p, "ls-files", "-z", "--others", deadline=deadline)) for p in prefixes
     )
     others = [prefix + path for prefix, data in listings for path in os.fsdecode(data).split("\0") if path]
     chosen = set()
@@ -60,7 +60,7 @@ def choose(
         path for path, change in changes.items() if change.repository in prefixes and change.mode != GITLINK
     }
     for prefix in prefixes:
-        index = git_output.parse_index(git.run(rule.root / prefix, *git_output.INDEX, deadline=deadline))
+        index = output.parse_index(commands.run(rule.root / prefix, *output.INDEX, deadline=deadline))
         paths.update(prefix + path for path, (mode, _) in index.items() if mode != GITLINK)
     paths -= {path for path, change in changes.items() if change.mode == ABSENT}
     included = _included(rule, prefixes, include, deadline) - paths if include else set()

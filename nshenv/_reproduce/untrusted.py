@@ -19,7 +19,7 @@ _PATTERNS = {
 }
 
 
-def checked(value: object, what: str, field: str) -> str:
+def require_safe_value(value: object, what: str, field: str) -> str:
     """`value`, if it has the plain form of a `what`."""
     text = value if isinstance(value, str) else str(value)
     parts = PurePosixPath(re.sub(r"[\\:]", "/", re.sub("(?i)%2e", ".", text))).parts

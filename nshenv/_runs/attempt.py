@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._compare.sources import Source
-from .._reproduce.patch import Limits
+from .._git.patch import Limits
+from .._model.selection import Terms
 from .._reproduce.record_patch import patch_or_warning
 from .._sections import launcher
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Terms
 from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import PathLike

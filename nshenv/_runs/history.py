@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._compare.sources import REFUSED_SUFFIX
+from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
+from .._git.patch import patch_path_for
 from .._reproduce import export
-from .._reproduce.patch import beside
 from .._sections.root import EnvironmentConfig
 from .._sections.snapshot import live_code_warnings
 from .._storage.load import load
 from .._storage.save import save
-from .._system.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._system.errors import NshenvError, describe
 from .._system.files import AlreadyExistsError, PathLike, write_atomically
 from .._system.text import printable
@@ -61,7 +61,9 @@ class History:
         number = max(self._numbers(), default=-1)
         while True:
             record = self._file(number := number + 1)
-            if not (os.path.lexists(beside(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))):
+            if not (
+                os.path.lexists(patch_path_for(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))
+            ):
                 try:
                     write_atomically(self._file(number, FROZEN_REQUIREMENTS, ".txt"), requirements)
                     return record
@@ -86,7 +88,7 @@ class History:
             if refusal:
                 write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
             if patch:
-                write_atomically(beside(file), patch)
+                write_atomically(patch_path_for(file), patch)
             save(record, file)
         except Exception as error:
             warn("The run goes on without its environment record", error)

@@ -9,10 +9,10 @@ from typing import Literal, get_args
 from .._compare.diff import blind_spots, compare
 from .._compare.gate import Gate, MismatchError
 from .._compare.sources import Source
+from .._model.markers import Kind
+from .._model.selection import Selection, Terms
 from .._reproduce.record_patch import code_rule_of
-from .._sections.markers import Kind
 from .._sections.root import EnvironmentConfig
-from .._sections.selection import Selection, Terms
 from .._system.errors import NshenvError
 from .._system.text import listing
 

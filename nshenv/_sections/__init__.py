@@ -1,1 +1,1 @@
-"""The record: a model per topic, each above the readers that fill it."""
+"""The models of the record. Pickles name these modules, so a class stays in the one that it is in."""

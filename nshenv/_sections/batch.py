@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
+from .._model.capture import shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.job_hosts import index_of_this_host, lsf_hosts, pbs_hosts, pbs_slots
 from .._system.environ import integer, text
 from .._system.redaction import redact
 from . import launcher, slurm
-from .base import Section
-from .capture import shared
-from .job_hosts import index_of_this_host, lsf_hosts, pbs_hosts, pbs_slots
-from .markers import Kind
 
 
 class _BatchJob(Section):

@@ -9,9 +9,9 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .base import Section
-from .capture import shared
-from .markers import Kind
+from .._model.capture import shared
+from .._model.markers import Kind
+from .._model.section import Section
 
 
 class EnvironmentClassInformationConfig(Section):

@@ -9,13 +9,13 @@ from typing import Annotated
 
 from typing_extensions import Self
 
+from .._model import capture
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.interpreter import interpreter
 from .._system.errors import NshenvError
 from .._system.files import read_text
 from .._system.redaction import redact
-from . import capture
-from .base import Section
-from .interpreter import interpreter
-from .markers import Kind
 
 
 class EnvironmentCondaPackageConfig(Section):

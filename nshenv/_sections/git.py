@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
-from .._system import frozen, git, worktree
+from .._git import commands, frozen, worktree
+from .._model import capture
+from .._model.capture import current, shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.checkout import Checkout, checkout_at, editable_checkout, main_checkout, manifest_of
+from .._probes.repository import Repository
 from .._system.files import PathLike
 from .._system.redaction import redact
-from . import capture
-from .base import Section
-from .capture import current, shared
-from .checkout import Checkout, checkout_at, editable_checkout, main_checkout, manifest_of
-from .markers import Kind
-from .repository import Repository
 
 MAX_LISTED_FILES = 1000
 
@@ -97,7 +97,7 @@ class GitRepositoryConfig(Section):
     @classmethod
     def _describe(cls, checkout: Checkout | None) -> Self:
         if checkout is None:
-            git.executable()
+            commands.executable()
             return cls(is_git_repo=False)
         if checkout.within is not None:
             return cls._build(_frozen_fields(checkout.folder, checkout.within))

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from . import capture
-from .base import Section
-from .capture import shared
-from .distributions import installed
-from .gpu_sources import Device, from_nvml, from_torch, torch_can_answer, visible
-from .markers import Kind
+from .._model import capture
+from .._model.capture import shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.distributions import installed
+from .._probes.gpu_sources import Device, from_nvml, from_torch, torch_can_answer, visible
 from .torch import build_fact, build_facts
 
 

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
-from . import cgroup, gpu, machine
-from .base import Section
-from .capture import current, shared
+from .._model.capture import current, shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes import cgroup, machine
+from . import gpu
 from .gpu import EnvironmentCUDAConfig, EnvironmentGPUConfig
-from .markers import Kind
 
 
 class EnvironmentHardwareConfig(Section):

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typing_extensions import Self
 
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.job_hosts import lsf_hosts, pbs_hosts
 from .._system.environ import integer, text
 from .._system.redaction import redact
 from . import slurm
-from .base import Section
-from .job_hosts import lsf_hosts, pbs_hosts
-from .markers import Kind
 
 
 class EnvironmentLauncherConfig(Section):

@@ -13,13 +13,13 @@ from typing import Annotated
 
 from typing_extensions import Self
 
+from .._model.capture import shared
+from .._model.markers import Kind
+from .._model.section import Duration, Section, Triple
+from .._probes import machine
 from .._system import environ
 from .._system.files import read_text
 from .._system.redaction import redact
-from . import machine
-from .base import Duration, Section, Triple
-from .capture import shared
-from .markers import Kind
 
 
 class EnvironmentContainerConfig(Section):

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
+from .._model import capture
+from .._model.capture import current, shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.checkout import editable_checkout
+from .._probes.distributions import Distribution, installed
 from .._system.errors import NshenvError
-from . import capture
-from .base import Section
-from .capture import current, shared
-from .checkout import editable_checkout
-from .distributions import Distribution, installed
 from .git import GitRepositoryConfig, start_reading
-from .markers import Kind
 
 
 class EnvironmentPackageConfig(Section):

@@ -11,31 +11,32 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
+from .._model import capture, paths
+from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at, shared
+from .._model.knowledge import canonical_sha256, significant_values
+from .._model.markers import ComparedAs, Kind
+from .._model.section import Moment, Section
+from .._model.selection import Selection, Terms, require_significant
+from .._probes.interpreter import interpreter
+from .._probes.variables import VARIABLE_KINDS, read_variables
 from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.process import deadline_in
 from .._system.redaction import redact_arguments
 from .._system.text import as_list
-from . import capture, git, paths
-from .base import Moment, Section
+from . import git
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
-from .capture import DEFAULT_TIMEOUT, Capture, not_looked_at, shared
 from .class_information import EnvironmentClassInformationConfig, class_of, source_of
 from .conda import EnvironmentCondaConfig
-from .fingerprint import canonical_sha256, significant_values
 from .git import GitRepositoryConfig
 from .hardware import EnvironmentHardwareConfig
-from .interpreter import interpreter
 from .launcher import EnvironmentLauncherConfig
 from .linux import EnvironmentLinuxEnvironmentConfig
-from .markers import ComparedAs, Kind
 from .packages import EnvironmentPackageConfig
-from .selection import Selection, Terms, require_significant
 from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
-from .variables import VARIABLE_KINDS, read_variables
 
 SCHEMA_VERSION = 1
 RUN_DIRECTORIES = ("base_dir", "log_dir", "checkpoint_dir", "stdio_dir")

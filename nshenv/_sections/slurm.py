@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typing_extensions import Self
 
+from .._model.markers import Kind
+from .._model.section import Section
 from .._system.environ import integer, text
 from .._system.hostlist import expand_counts, expand_hosts
 from .._system.redaction import redact
-from .base import Section
-from .markers import Kind
 
 # Ids from here up, which newer versions print as negative, name the batch, extern and interactive steps.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
+from .._git.frozen import OWN_FOLDER
+from .._model.capture import current, shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.checkout import editable_checkout, manifest_of, own_snapshot, source_files
+from .._probes.distributions import installed
 from .._system.environ import text
-from .._system.frozen import OWN_FOLDER
 from .._system.text import listing
-from .base import Section
-from .capture import current, shared
-from .checkout import editable_checkout, manifest_of, own_snapshot, source_files
-from .distributions import installed
-from .markers import Kind
 
 _NOT_FROZEN = "not all the code is frozen"
 

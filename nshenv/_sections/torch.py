@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from typing_extensions import Self
 
+from .._model import capture
+from .._model.capture import current, not_looked_at, shared
+from .._model.markers import Kind
+from .._model.section import Section
+from .._probes.distributions import installed
+from .._probes.interpreter import interpreter
 from .._system.files import read_text
-from . import capture
-from .base import Section
-from .capture import current, not_looked_at, shared
-from .distributions import installed
-from .interpreter import interpreter
-from .markers import Kind
 
 
 class EnvironmentTorchConfig(Section):

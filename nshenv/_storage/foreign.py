@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from .._sections import paths
-from .._sections.fingerprint import UNLISTED_PACKAGES, VERSION_SUFFIXES
-from .._sections.metadata import normalise
+from packaging.utils import canonicalize_name
+
+from .._model import paths
+from .._model.knowledge import UNLISTED_PACKAGES, VERSION_SUFFIXES
+from .._probes.variables import masked
 from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
-from .._sections.variables import masked
 from .._system.errors import NshenvError, describe
 from .._system.redaction import redact
 
@@ -54,9 +55,9 @@ def upgraded(record: _Record) -> _Record:
     for name, package in (fields["python_packages"] or {}).items():
         if (package["path"] or "").endswith("_vendor"):
             # setuptools' private copy, which took the place of the installed one if there was one.
-            unusable.append(f"python_packages.{normalise(name)}")
+            unusable.append(f"python_packages.{canonicalize_name(name)}")
         else:
-            packages[normalise(name)] = package
+            packages[canonicalize_name(name)] = package
     fields["python_packages"] = packages or None
     if linux := fields["linux"]:
         linux |= {"uptime": None, "processor": None}
@@ -82,7 +83,9 @@ def _training_lock(document: Fields) -> Fields:
         "python_implementation": python.get("implementation"),
         "python_executable": python.get("executable"),
         "linux": _platform(document.get("platform") or ""),
-        "python_packages": {normalise(name): {"version": v} for name, v in document["distributions"].items()},
+        "python_packages": {
+            canonicalize_name(name): {"version": v} for name, v in document["distributions"].items()
+        },
     }
     if not torch:
         return _finish(fields, absent=("torch.version", "hardware.cuda.version"))
@@ -105,14 +108,14 @@ def _training_lock(document: Fields) -> Fields:
 
 def _frozen_packages(text: str) -> dict[str, Fields]:
     """From the output of `pip freeze`; empty if it is an error's text."""
-    packages = {}
+    packages: dict[str, Fields] = {}
     for line in (line.strip()[:2000] for line in text.splitlines()):
         if match := re.fullmatch(r"(?:# Editable .*\()?([\w.-]+)===?([^\s()]+)\)?", line):
-            packages[normalise(match[1])] = {"version": match[2]}
+            packages[canonicalize_name(match[1])] = {"version": match[2]}
         elif match := re.fullmatch(r"([\w.-]+) @ (?:git\+(\S+)@([0-9a-f]{40,64})\S*|(\S+))", line):
-            packages[normalise(match[1])] = {"url": redact(match[2] or match[4]), "commit": match[3]}
+            packages[canonicalize_name(match[1])] = {"url": redact(match[2] or match[4]), "commit": match[3]}
         elif match := re.match(r"-e .*#egg=([\w.-]+)", line):
-            packages.setdefault(normalise(match[1]), {})
+            packages.setdefault(canonicalize_name(match[1]), {})
     return packages
 
 
@@ -128,7 +131,7 @@ def _stable_pretraining(document: Fields) -> Fields:
     # Its list of variables is not ours, so that one is missing says nothing.
     unusable = ["environment_variables", "python_packages.*.url", *([] if packages else [UNLISTED_PACKAGES])]
     for name, version in (document["packages"].get("key_packages") or {}).items():
-        packages.setdefault(normalise(name), {}).setdefault("version", version)
+        packages.setdefault(canonicalize_name(name), {}).setdefault("version", version)
     unusable += (f"python_packages.{name}" for name in {"pip", "setuptools", "wheel"} - packages.keys())
     unusable += (
         f"python_packages.{name}.version" for name, item in packages.items() if "version" not in item

@@ -1,1 +1,1 @@
-"""The operating system and git, with no knowledge of records."""
+"""The operating system: child processes, files and text. Nothing here knows of records or git."""

@@ -11,7 +11,7 @@ import pynvml
 import pytest
 
 import nshenv
-from nshenv._sections import gpu_probe, gpu_sources
+from nshenv._probes import gpu_probe, gpu_sources
 from nshenv._system import process
 from support import PROJECT, Venv, capture, capture_in_child, changed, dist_info, problems, python, write
 
@@ -126,7 +126,7 @@ def test_another_gpu_model_is_reported_alone(driver):
 def test_a_rocm_build_is_asked_when_the_amd_driver_is_there(site):
     write(site, {"torch/version.py": "__version__ = '2.4.0+rocm6.1'\ncuda = None\nhip = '6.1.40091'\n"})
     hardware = capture_in_child(
-        "import nshenv._sections.gpu_sources as s; s.AMD_FILES = ['/']", "strict=True"
+        "import nshenv._probes.gpu_sources as s; s.AMD_FILES = ['/']", "strict=True"
     ).hardware
     cuda = hardware.cuda
     assert (hardware.gpu_count, cuda.version, cuda.hip_version, cuda.driver_version) == (

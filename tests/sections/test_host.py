@@ -9,7 +9,7 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentClassInformationConfig as ClassInformation
-from nshenv._sections import cgroup
+from nshenv._probes import cgroup
 from support import capture, capture_in_child, problems, run, write
 
 

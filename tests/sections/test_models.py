@@ -10,8 +10,8 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig
-from nshenv._sections.base import Section
-from nshenv._sections.markers import Kind
+from nshenv._model.markers import Kind
+from nshenv._model.section import Section
 from support import DATA, capture, cli, write
 
 

@@ -4,9 +4,9 @@ import sys
 import zipfile
 
 import pytest
+from packaging.utils import canonicalize_name
 
 import nshenv
-from nshenv._sections.metadata import normalise
 from support import Venv, capture, capture_in_child, cli, commit, dist_info, problems, pyproject, run, write
 
 
@@ -20,7 +20,7 @@ def test_the_list_agrees_with_pip_and_the_record_is_small():
     record = capture(strict=False)
     assert record.problems == []
     assert {name: package.version for name, package in record.python_packages.items()} == {
-        normalise(item["name"]): item["version"] for item in listed
+        canonicalize_name(item["name"]): item["version"] for item in listed
     }
     assert {"torch", "lightning"} <= record.python_packages.keys()
     nshenv.save(record, "record.json")

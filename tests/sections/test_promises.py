@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from nshenv._sections import capture as boundary
-from nshenv._sections import paths
+from nshenv._model import capture as boundary
+from nshenv._model import paths
 from support import Venv, capture, cli, commit, dist_info, fake_git, git, problems, python, run, write
 
 

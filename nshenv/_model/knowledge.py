@@ -11,7 +11,7 @@ from . import paths
 from .selection import Selection
 
 if TYPE_CHECKING:
-    from .root import EnvironmentConfig
+    from .._sections.root import EnvironmentConfig
 
 # Two entries of `not_recorded` that only records converted from other tools' formats have.
 VERSION_SUFFIXES = "python_packages.*.version.<suffix>"

@@ -6,12 +6,12 @@ import re
 import sys
 from typing import Any
 
+from .._model.capture import current, shared
+from .._sections.torch import build_facts, imported_torch
 from .._system import process
 from .._system.errors import NshenvError
 from . import gpu_probe
-from .capture import current, shared
 from .interpreter import interpreter
-from .torch import build_facts, imported_torch
 
 Device = dict[str, Any]
 

@@ -4,13 +4,13 @@ import contextlib
 import os
 from pathlib import Path
 
-from .._system import git, git_output, submodules, worktree
-from .._system.code_rule import CodeRule
+from .._git import commands, output, submodules, worktree
+from .._git.code_rule import CodeRule
+from .._git.output import Commit, Status
+from .._model.capture import current, shared
 from .._system.errors import NshenvError
-from .._system.git_output import Commit, Status
 from .._system.process import Child, Finished
 from .._system.redaction import redact
-from .capture import current, shared
 from .checkout import source_files
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
@@ -25,11 +25,11 @@ class Repository:
     def __init__(self, folder: Path) -> None:
         """`folder` holds `.git`."""
         self._folder = folder
-        commands = (git_output.STATUS, git_output.COMMIT, git_output.SETTINGS)
-        self._started: dict[Command, Child] = {command: self._start(command) for command in commands}
+        usual = (output.STATUS, output.COMMIT, output.SETTINGS)
+        self._started: dict[Command, Child] = {command: self._start(command) for command in usual}
 
     def _start(self, command: Command) -> Child:
-        child = git.start(self._folder, *command, deadline=current().share_of_time(0.5))
+        child = commands.start(self._folder, *command, deadline=current().share_of_time(0.5))
         current().children.append(child)
         return child
 
@@ -41,15 +41,15 @@ class Repository:
         return b"" if may_find_nothing and result.code == 1 else result.output()
 
     def _settings(self) -> dict[str, str]:
-        return git_output.parse_settings(self._output(git_output.SETTINGS, may_find_nothing=True))
+        return output.parse_settings(self._output(output.SETTINGS, may_find_nothing=True))
 
     def _status(self) -> Status:
-        return git_output.parse_status(self._output(git_output.STATUS))
+        return output.parse_status(self._output(output.STATUS))
 
     def root(self) -> Path | None:
         """None if git finds no working tree here; an error if it refuses to read the one it finds."""
         try:
-            result, settings = shared(self._wait, git_output.COMMIT), shared(self._settings)
+            result, settings = shared(self._wait, output.COMMIT), shared(self._settings)
         except NshenvError:
             return self._folder  # Reported under the fields that these commands feed.
         if b"not a git repository (or any" in result.err or settings.get("core.bare") == "true":
@@ -66,7 +66,7 @@ class Repository:
             return name.removeprefix("refs/heads/") or None
 
     def commit(self) -> Commit | None:
-        return git_output.parse_commit(self._output(git_output.COMMIT))
+        return output.parse_commit(self._output(output.COMMIT))
 
     def _remotes(self) -> dict[str, str]:
         return {key[7:-4]: url for key, url in shared(self._settings).items() if key.startswith("remote.")}

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from .errors import NshenvError
+from .._system.errors import NshenvError
 
 GITLINK = "160000"
 ABSENT = "000000"

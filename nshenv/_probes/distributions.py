@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
 from . import metadata
@@ -182,8 +184,8 @@ def installed() -> Installed:
             try:
                 found = _read_distribution(location, name, read, real in develop)
             except (NshenvError, OSError, zipfile.BadZipFile) as error:
-                guess = metadata.normalise(name.rpartition(".")[0].partition("-")[0] or name)
+                guess = canonicalize_name(name.rpartition(".")[0].partition("-")[0] or name)
                 result.broken[guess] = f"{location / name}: {describe(error)}"
             else:
-                result.copies.setdefault(metadata.normalise(found.headers.name), []).append(found)
+                result.copies.setdefault(canonicalize_name(found.headers.name), []).append(found)
     return result

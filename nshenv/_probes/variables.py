@@ -3,8 +3,8 @@
 import os
 from collections.abc import Collection, Mapping
 
+from .._model.markers import KeyKinds, Kind
 from .._system.redaction import MASK, is_secret_name, redact
-from .markers import KeyKinds, Kind
 
 _PREFIXES = (
     "CUDA_", "CUDNN_", "CUBLAS_", "CUBLASLT_", "NVIDIA_", "NCCL_", "GLOO_", "ROCM_", "ROCR_", "HIP_", "HSA_",

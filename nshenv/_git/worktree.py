@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import git, git_output
+from .._system.errors import NshenvError
+from .._system.files import MIB, READ_FLAGS
+from .._system.process import remaining
+from . import commands, output
 from .code_rule import CodeRule
-from .errors import NshenvError
-from .files import MIB, READ_FLAGS
-from .git_output import ABSENT, GITLINK, Entry, Status
-from .process import remaining
+from .output import ABSENT, GITLINK, Entry, Status
 
 _NEW = Entry(head_mode=ABSENT, head_id="", mode=ABSENT)
 # Git LFS would copy each edited file into the repository, and its filter removes no difference.
@@ -48,7 +48,7 @@ class Worktree:
 
 
 def read_status(folder: Path, deadline: float) -> Status:
-    return git_output.parse_status(git.run(folder, *git_output.STATUS, deadline=deadline))
+    return output.parse_status(commands.run(folder, *output.STATUS, deadline=deadline))
 
 
 def read_worktree(root: Path, deadline: float, status: Status | None = None) -> Worktree:
@@ -113,14 +113,12 @@ def _unchanged_once_filtered(folder: Path, entries: Mapping[str, Entry], deadlin
 
     `git status` lists those whose size changed until they are staged, and then no more.
     """
-    paths = [
-        path for path, entry in entries.items() if entry.head_mode == entry.mode in git_output.FILE_MODES
-    ]
+    paths = [path for path, entry in entries.items() if entry.head_mode == entry.mode in output.FILE_MODES]
     if not paths:
         return []
-    child = git.start(folder, *git_output.FILTERED_IDS, deadline=deadline, settings=_NO_LFS, has_input=True)
+    child = commands.start(folder, *output.FILTERED_IDS, deadline=deadline, settings=_NO_LFS, has_input=True)
     # If a filter fails, the answers stop there, and the other files count as changed.
-    ids = os.fsdecode(child.finish(deadline, git_output.quoted_lines(paths)).out).split()
+    ids = os.fsdecode(child.finish(deadline, output.quoted_lines(paths)).out).split()
     return [path for path, blob in zip(paths, ids, strict=False) if blob == entries[path].head_id]
 
 

@@ -11,13 +11,7 @@ _HEADER = re.compile(
     r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):(.*)"
 )
 _LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(.+)")
-_SEPARATORS = re.compile(r"[-_.]+")
 _MAX_LINE = 200
-
-
-def normalise(name: str) -> str:
-    """A package's name as PEP 503 spells it."""
-    return _SEPARATORS.sub("-", name).lower()
 
 
 def end_of_headers(data: bytes) -> int:

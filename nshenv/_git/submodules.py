@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from . import git, git_output
-from .files import read_text
-from .git_output import GITLINK
+from .._system.files import read_text
+from . import commands, output
+from .output import GITLINK
 from .worktree import Worktree, read_chunks
 
 _GITLINK_IN_INDEX = int(GITLINK, 8).to_bytes(4, "big")
@@ -25,7 +25,7 @@ def may_have_any(folder: Path) -> bool:
 def read(root: Path, tree: Worktree, deadline: float, prefix: str = "") -> dict[str, str]:
     """The commit of each submodule that is checked out, at any depth; a parent precedes its children."""
     folder, commits = root / prefix, {}
-    index = git_output.parse_index(git.run(folder, *git_output.INDEX, deadline=deadline))
+    index = output.parse_index(commands.run(folder, *output.INDEX, deadline=deadline))
     for path, (mode, commit) in index.items():
         if mode == GITLINK and os.path.lexists(folder / path / ".git"):
             status = tree.statuses.get(f"{prefix}{path}/")

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
+from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
+from .._system.redaction import is_secret_name
 from .frozen import MANIFEST
-from .redaction import is_secret_name
 
 FROZEN_REQUIREMENTS = "requirements_frozen"
 EXPORT_HEADER = "# Written by nshenv"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import NshenvError
-from .files import MIB
+from .._system.errors import NshenvError
+from .._system.files import MIB
 
 OWN_FOLDER = ".nshenv"
 MANIFEST = f"{OWN_FOLDER}/snapshot.json"

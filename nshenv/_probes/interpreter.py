@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._model.capture import current, shared
 from .._system import process
 from .._system.errors import NshenvError
-from .capture import current, shared
 
 _TAG = "nshenv-interpreter:"
 # Runs on any Python 3, with nothing installed.

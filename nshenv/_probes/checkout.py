@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._system import frozen
+from .._git import frozen
+from .._model.capture import current, shared
 from .._system.errors import NshenvError
-from .capture import current, shared
 from .interpreter import is_site_folder, main_script
 
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))

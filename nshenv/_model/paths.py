@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from .base import Section
 from .markers import ComparedAs, KeyKinds, Kind
+from .section import Section
 
 
 @dataclass(frozen=True)

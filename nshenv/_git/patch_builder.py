@@ -8,15 +8,15 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._system import git, worktree
-from .._system.code_rule import looks_secret
 from .._system.errors import NshenvError
 from .._system.files import MIB
-from .._system.git_output import ABSENT, GITLINK, Status
 from .._system.process import TooMuchOutputError
 from .._system.text import listing
-from .._system.worktree import Change, Worktree
+from . import commands, worktree
+from .code_rule import looks_secret
+from .output import ABSENT, GITLINK, Status
 from .patch import Limits, Patch
+from .worktree import Change, Worktree
 
 _log = logging.getLogger("nshenv")
 # Diffing needs both versions of a file in memory.
@@ -29,8 +29,8 @@ class _ScratchIndex:
     def __init__(self, root: Path, prefix: str, status: Status, scratch: str, deadline: float) -> None:
         self._root, self._prefix, self._deadline = root, prefix, deadline
         self._folder, self._commit, self._scratch = root / prefix, status.commit, scratch
-        self._algorithm = git.line(self._folder, "rev-parse", "--show-object-format", deadline=deadline)
-        objects = self._folder / git.line(
+        self._algorithm = commands.line(self._folder, "rev-parse", "--show-object-format", deadline=deadline)
+        objects = self._folder / commands.line(
             self._folder, "rev-parse", "--git-path", "objects", deadline=deadline
         )
         os.makedirs(os.path.join(scratch, "objects", "info"))
@@ -58,8 +58,8 @@ class _ScratchIndex:
         """None if it is longer than `limit`."""
         folder, deadline, env = self._folder, self._deadline, self._env
         base = self._commit or hashlib.new(self._algorithm, b"tree 0\0").hexdigest()
-        git.run(folder, "read-tree", base, deadline=deadline, env=env)
-        git.run(
+        commands.run(folder, "read-tree", base, deadline=deadline, env=env)
+        commands.run(
             folder, "update-index", "-z", "--index-info", deadline=deadline, env=env, stdin=b"".join(entries)
         )
         options = (
@@ -71,7 +71,9 @@ class _ScratchIndex:
             "--ignore-submodules=none",
         )
         prefixes = (f"--src-prefix=a/{self._prefix}", f"--dst-prefix=b/{self._prefix}")
-        child = git.start(folder, "diff-index", *options, *prefixes, base, "--", deadline=deadline, env=env)
+        child = commands.start(
+            folder, "diff-index", *options, *prefixes, base, "--", deadline=deadline, env=env
+        )
         try:
             return child.finish(deadline, limit=limit).output()
         except TooMuchOutputError:

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import process
-from .errors import NshenvError
-from .files import PathLike
+from .._system import process
+from .._system.errors import NshenvError
+from .._system.files import PathLike
 
 _SETTINGS = (
     "core.fsmonitor=",

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
+from .._model.capture import shared
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_text
-from .capture import shared
 
 PROC = Path("/proc/self")
 # Version 1 spells "no limit" as the largest multiple of the page size.

@@ -1,0 +1,1 @@
+"""Git's commands and their output, the working tree, the rule for what is code, and the patch."""

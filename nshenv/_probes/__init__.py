@@ -1,0 +1,1 @@
+"""What reads the machine. A probe returns plain values, and knows no model."""
