@@ -1,23 +1,21 @@
 """The base class of every model in the record."""
 
 import functools
-import inspect
-import re
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import nshconfig
-from pydantic import BeforeValidator, TypeAdapter, ValidationError, ValidationInfo
+from pydantic import BeforeValidator, GetJsonSchemaHandler, TypeAdapter, ValidationError, ValidationInfo
 from typing_extensions import Self
 
 from .._system.errors import NshenvError
 from .._system.text import encodable
 from . import capture
+from .descriptions import describe_own_fields, field_docstrings
 
 DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
-_DOCUMENTED_FIELD = re.compile(r'\n    (\w+): Annotated.* = None\n    """(.+)"""')
 
 
 def _from_json(annotation: Any) -> BeforeValidator:
@@ -44,13 +42,6 @@ Moment = Annotated[datetime, _from_json(datetime)]
 Triple = Annotated[tuple[float, float, float], _from_json(tuple[Any, ...])]
 
 
-def _source_of(cls: type) -> str:
-    try:
-        return inspect.getsource(sys.modules[cls.__module__])
-    except OSError:
-        return ""  # A frozen application has no source, and no descriptions.
-
-
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, _frozen(item)) for key, item in value.items())
@@ -70,20 +61,24 @@ class Section(nshconfig.Config):
         # A rejected value may be a credential.
         "hide_input_in_errors": True,
         "defer_build": True,
+        # They are read when a schema is made; see `descriptions`.
         "use_attribute_docstrings": False,
     }
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        # pydantic finds a field's docstring by tokenizing and parsing its class, a tenth of a command's
-        # time. Ours are single lines, so a pattern finds them. Users' subclasses of a public class get
-        # pydantic's way.
-        if not cls.model_config.get("use_attribute_docstrings"):
-            source = _source_of(cls).partition(f"\nclass {cls.__name__}(")[2].partition("\nclass ")[0]
-            for name, description in _DOCUMENTED_FIELD.findall(source):
-                cls.model_fields[name].description = description
-            cls.model_config["use_attribute_docstrings"] = not cls.__name__.startswith("_")
+        if not cls.__module__.startswith("nshenv."):
+            describe_own_fields(cls)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        for name, docstring in field_docstrings(cls).items():
+            if name in properties:
+                properties[name].setdefault("description", docstring)
+        return schema
 
     if not TYPE_CHECKING:
 
@@ -95,12 +90,6 @@ class Section(nshconfig.Config):
                 self.__pydantic_fields_set__.add(name)
             else:
                 super().__setattr__(name, value)
-
-        def include_literals(self, next_serializer):
-            # nshconfig's serializer seeks `Literal` fields anew in each instance. Our own models have none.
-            if type(self).__module__.startswith(__package__):
-                return next_serializer(self)
-            return super().include_literals(next_serializer)
 
     def __hash__(self) -> int:
         # pydantic copies a field's default for each instance only if it cannot hash it. Without this,

@@ -36,8 +36,9 @@ def sections(base=Section):
 @pytest.mark.parametrize("cls", [c for c in sections() if c.__name__[0] != "_"], ids=lambda cls: cls.__name__)
 def test_every_field_is_optional_described_and_marked(cls, caplog):
     assert set(cls.empty().model_dump().values()) == {None}
+    properties = cls.model_json_schema()["properties"]
     for name, field in cls.model_fields.items():
-        assert field.description, name
+        assert properties[name]["description"], name
         assert sum(isinstance(item, Kind) for item in field.metadata) == 1, name
     if cls.__name__ in nshenv.__all__:
         assert isinstance(cls.from_current_environment(), cls | dict | None)
