@@ -100,7 +100,7 @@ def capture(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Write this environment's record as JSON."""
-    from .._sections import launcher, slurm
+    from .._probes import launcher, slurm
     from .._storage.save import to_json
 
     if output and "{node}" in output and launcher.local_rank():

@@ -5,13 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import paths
 from .selection import Selection
-
-if TYPE_CHECKING:
-    from .._sections.root import EnvironmentConfig
 
 # Two entries of `not_recorded` that only records converted from other tools' formats have.
 VERSION_SUFFIXES = "python_packages.*.version.<suffix>"
@@ -20,16 +17,16 @@ UNLISTED_PACKAGES = "python_packages.<unlisted>"
 """Only some of the packages were listed."""
 
 
-def failed_paths(record: EnvironmentConfig) -> list[str]:
+def failed_paths(record: Any) -> list[str]:
     return [problem.field for problem in record.problems or () if problem.field]
 
 
-def unknown_paths(record: EnvironmentConfig) -> tuple[str, ...]:
+def unknown_paths(record: Any) -> tuple[str, ...]:
     """Where a null says nothing: what was not looked at, and what could not be read."""
     return tuple(sorted({*(record.not_recorded or ()), *failed_paths(record)}))
 
 
-def unknown_test(record: EnvironmentConfig) -> Callable[[str], bool]:
+def unknown_test(record: Any) -> Callable[[str], bool]:
     """Tests whether the record says nothing about a path."""
     is_named = paths.matcher(unknown_paths(record))
     if UNLISTED_PACKAGES not in (record.not_recorded or ()):
@@ -38,7 +35,7 @@ def unknown_test(record: EnvironmentConfig) -> Callable[[str], bool]:
     return lambda path: is_named(path) or (path.startswith("python_packages.") and not is_listed(path))
 
 
-def significant_values(record: EnvironmentConfig, selection: Selection) -> dict[str, Any]:
+def significant_values(record: Any, selection: Selection) -> dict[str, Any]:
     """The selected significant values that are present and known, by path."""
     is_unknown = unknown_test(record)
     return {

@@ -49,3 +49,21 @@ class KeyKinds:
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return {**handler(schema), "x-key-kinds": {key: kind.value for key, kind in self.kinds.items()}}
+
+
+@dataclass(frozen=True)
+class ReadBy:
+    """Marks the function that fills a field during a capture. It is called with no arguments.
+
+    If it raises, or returns what the field cannot hold, the field stays at its default and the record
+    gains a problem that says why.
+    """
+
+    reader: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class ReadFrom:
+    """As `ReadBy`, for a section that describes one of several things. The reader is given that thing."""
+
+    reader: Callable[[Any], Any]

@@ -14,6 +14,7 @@ from .._system.errors import NshenvError
 from .._system.text import encodable
 from . import capture
 from .descriptions import describe_own_fields, field_docstrings
+from .markers import ReadBy, ReadFrom
 
 DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
 
@@ -110,10 +111,29 @@ class Section(nshconfig.Config):
         return {"$schema": DRAFT_2020_12, **schema, "patternProperties": {r"^\$schema$": {"type": "string"}}}
 
     @classmethod
-    def _collect(cls, **readers: Callable[[], Any]) -> Self:
-        """Run a reader for each field, in order."""
+    def from_current_environment(cls) -> Self:
+        """Fill each field that has a reader. Outside a capture, failures are logged as warnings."""
+        return cls._collect()
+
+    @classmethod
+    def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:
+        """Return the reader that each field's marker names, in the order in which they are to run."""
+        readers: dict[str, Callable[[], Any]] = {}
+        for name, field in cls.model_fields.items():
+            for marker in field.metadata:
+                if isinstance(marker, ReadBy):
+                    readers[name] = marker.reader
+                elif isinstance(marker, ReadFrom):
+                    readers[name] = functools.partial(marker.reader, subject)
+        return readers
+
+    @classmethod
+    def _collect(cls, subject: object = None, /) -> Self:
+        """Run each field's reader, and return an instance. `subject` is what `ReadFrom` readers get."""
         with capture.join() as state:
-            return cls._build({name: state.read(name, reader) for name, reader in readers.items()})
+            return cls._build(
+                {name: state.read(name, reader) for name, reader in cls._readers(subject).items()}
+            )
 
     @classmethod
     def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from .._git import frozen
 from .._model.capture import current, shared
 from .._system.errors import NshenvError
+from .._system.files import PathLike
 from .interpreter import is_site_folder, main_script
 
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -111,3 +112,8 @@ def editable_checkout(folder: Path) -> Checkout | None:
             return twin
     # A checkout that was moved or deleted is absent, and no failure.
     return _enclosing(folder) if folder.exists() else None
+
+
+def locate(path: PathLike | None) -> Checkout | None:
+    """Return the checkout that holds `path`; for None, the one that holds the run's code."""
+    return shared(main_checkout) if path is None else shared(checkout_at, Path(path))

@@ -7,11 +7,11 @@ import sys
 from typing import Any
 
 from .._model.capture import current, shared
-from .._sections.torch import build_facts, imported_torch
 from .._system import process
 from .._system.errors import NshenvError
 from . import gpu_probe
 from .interpreter import interpreter
+from .torch import build_facts, imported_torch
 
 Device = dict[str, Any]
 

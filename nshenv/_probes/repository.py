@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from .._git import commands, output, submodules, worktree
 from .._git.code_rule import CodeRule
@@ -11,12 +13,15 @@ from .._model.capture import current, shared
 from .._system.errors import NshenvError
 from .._system.process import Child, Finished
 from .._system.redaction import redact
-from .checkout import source_files
+from .checkout import Checkout, source_files
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
 _TOP = ("rev-parse", "--show-toplevel")
 _UNPUSHED = ("rev-list", "--max-count=1", "HEAD", "--not", "--remotes", "--")
 _SEEN_FILES = ("ls-files", "--cached", "--others", "--exclude-standard", "--")
+
+_MAX_MESSAGE = 2000
+_MAX_LISTED_FILES = 1000
 
 Command = tuple[str, ...]
 
@@ -68,6 +73,29 @@ class Repository:
     def commit(self) -> Commit | None:
         return output.parse_commit(self._output(output.COMMIT))
 
+    def commit_hash(self) -> str | None:
+        """Return the id of HEAD's commit. Like the next three, it is None before the first commit."""
+        commit = shared(self.commit)
+        return commit.id if commit else None
+
+    def commit_message(self) -> str | None:
+        """Return the start of that commit's message, without credentials."""
+        commit = shared(self.commit)
+        if commit is None:
+            return None
+        # More is redacted than is kept, so that the cut cannot leave half a credential unrecognised.
+        return redact(commit.message[: 2 * _MAX_MESSAGE])[:_MAX_MESSAGE]
+
+    def author(self) -> str | None:
+        """Return that commit's author."""
+        commit = shared(self.commit)
+        return commit.author if commit else None
+
+    def commit_date(self) -> str | None:
+        """Return when that commit was made."""
+        commit = shared(self.commit)
+        return commit.date if commit else None
+
     def _remotes(self) -> dict[str, str]:
         return {key[7:-4]: url for key, url in shared(self._settings).items() if key.startswith("remote.")}
 
@@ -79,7 +107,7 @@ class Repository:
         names = (self._tracked_remote(), "origin", *urls) if urls else ()
         url = next((urls[name] for name in names if name in urls), None)
         if url and url.startswith(("./", "../")):
-            return os.path.normpath(self._top() / url)
+            return os.path.normpath(self.top_folder() / url)
         # A space would end the URL for `redact`, and a password may hold one.
         return url and redact(url.replace(" ", "%20") if url.lower().startswith("http") else url)
 
@@ -93,15 +121,29 @@ class Repository:
                 return True
         return not self._output(_UNPUSHED)
 
-    def _top(self) -> Path:
+    def top_folder(self) -> Path:
+        """Return the top of the working tree."""
         return shared(self.root) or self._folder
 
     def tree(self) -> worktree.Worktree:
-        return worktree.read_worktree(self._top(), current().deadline, shared(self._status))
+        return worktree.read_worktree(self.top_folder(), current().deadline, shared(self._status))
+
+    def is_dirty(self) -> bool:
+        """Return whether `git status` lists anything."""
+        tree = shared(self.tree)
+        return bool(tree.changed or tree.untracked)
+
+    def changed_files(self) -> list[str]:
+        """Return the first of the tracked paths that have changes."""
+        return _cut_to_limit(shared(self.tree).changed)
+
+    def untracked_files(self) -> list[str]:
+        """Return the first of the untracked paths that git does not ignore."""
+        return _cut_to_limit(shared(self.tree).untracked)
 
     def rule(self) -> CodeRule:
         state = current()
-        return CodeRule(self._top(), state.run_dirs.values(), shared(source_files, state.model_source))
+        return CodeRule(self.top_folder(), state.run_dirs.values(), shared(source_files, state.model_source))
 
     def changes(self) -> dict[str, worktree.Change]:
         tree = shared(self.tree)
@@ -113,10 +155,27 @@ class Repository:
         return worktree.digest_of(worktree.states_of(shared(self.changes)))
 
     def submodules(self) -> dict[str, str] | None:
-        if not submodules.may_have_any(self._top()):
+        if not submodules.may_have_any(self.top_folder()):
             return None
-        return submodules.read(self._top(), shared(self.tree), current().deadline) or None
+        return submodules.read(self.top_folder(), shared(self.tree), current().deadline) or None
 
     def has_files_in(self, folder: Path) -> bool:
         """Whether git sees anything in a folder of its tree, which it may ignore as a whole."""
-        return folder == self._top() or bool(self._output((*_SEEN_FILES, str(folder))))
+        return folder == self.top_folder() or bool(self._output((*_SEEN_FILES, str(folder))))
+
+
+def _cut_to_limit(paths: list[str]) -> list[str]:
+    if len(paths) > _MAX_LISTED_FILES:
+        current().note("", f"the list is cut to the first {_MAX_LISTED_FILES:,} of {len(paths):,} files")
+    return paths[:_MAX_LISTED_FILES]
+
+
+def start_reading(find: Callable[..., Checkout | None], *arguments: Any) -> None:
+    """Start git on the checkout that `find` gives, so that it works while other readers do.
+
+    A failure is reported when the section is read.
+    """
+    with contextlib.suppress(Exception):
+        checkout = find(*arguments)
+        if checkout and checkout.within is None:
+            shared(Repository, checkout.folder)

@@ -9,9 +9,9 @@ from pathlib import Path
 from .._git import frozen
 from .._git.patch import Patch, digest_in, patch_path_for, too_large_note
 from .._model.knowledge import unknown_test
+from .._probes.snapshot import live_code_warnings
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig, version_number
-from .._sections.snapshot import live_code_warnings
 from .._storage.load import load
 from .._system.errors import NshenvError
 from .._system.files import PathLike, require_empty_folder
@@ -165,7 +165,7 @@ def make_plan(
         digest = require_safe_value(section.changes_sha256, "commit", "git.changes_sha256")
         plan.patch = _find_patch(Path(path), record, digest, None if patch is True else patch)
         plan.notes += filter(None, [too_large_note(plan.patch)])
-    plan.notes += (f"In the run, {warning}" for warning in live_code_warnings(record.problems))
+    plan.notes += (f"In the run, {warning}" for warning in live_code_warnings(record))
     if has_unknown_changes(record):
         plan.notes.append(
             "The run's checkout may have had uncommitted changes, which the record does not hold"

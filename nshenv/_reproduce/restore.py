@@ -15,8 +15,8 @@ from .._git.code_rule import CodeRule
 from .._git.patch import untracked_notes
 from .._model.markers import Kind
 from .._model.selection import Selection
+from .._probes.snapshot import live_code_warnings
 from .._sections.root import EnvironmentConfig
-from .._sections.snapshot import live_code_warnings
 from .._system import environ
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder
@@ -130,9 +130,7 @@ def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
     selection = Selection(tuple(map(str, kinds)) if python else ("git.commit_hash", "git.changes_sha256"))
     diff = compare([record, result], ["recorded", "restored"], selection)
     needed = Selection(tuple(map(str, _MUST_MATCH))) if python else selection
-    is_unverified = (
-        has_unknown_changes(record) or live_code_warnings(record.problems) or blind_spots(result, needed)
-    )
+    is_unverified = has_unknown_changes(record) or live_code_warnings(record) or blind_spots(result, needed)
     matches = not (
         is_unverified or plan.conda_file or any(change.kind in _MUST_MATCH for change in diff.changes)
     )

@@ -14,9 +14,10 @@ from .._git import frozen, patch_builder, worktree
 from .._git.patch import Limits, too_large_note, untracked_notes
 from .._model import capture
 from .._model.capture import Capture, shared
+from .._probes.checkout import locate
 from .._probes.distributions import installed, is_project
 from .._probes.repository import Repository
-from .._sections.git import GitRepositoryConfig, locate
+from .._sections.git import GitRepositoryConfig
 from .._system import environ
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder, temporary_sibling

@@ -11,8 +11,8 @@ from typing import Any
 from .._compare.sources import Source
 from .._git.patch import Limits
 from .._model.selection import Terms
+from .._probes import launcher
 from .._reproduce.record_patch import patch_or_warning
-from .._sections import launcher
 from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.errors import NshenvError

@@ -9,9 +9,9 @@ from pathlib import Path
 from .._compare.sources import REFUSED_SUFFIX
 from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._git.patch import patch_path_for
+from .._probes.snapshot import live_code_warnings
 from .._reproduce import export
 from .._sections.root import EnvironmentConfig
-from .._sections.snapshot import live_code_warnings
 from .._storage.load import load
 from .._storage.save import save
 from .._system.errors import NshenvError, describe
@@ -72,7 +72,7 @@ class History:
 
     def add(self, record: EnvironmentConfig, patch: bytes | None, refusal: Exception | None) -> None:
         """Write an attempt's files. A failure is a warning."""
-        for warning in live_code_warnings(record.problems):
+        for warning in live_code_warnings(record):
             _log.warning("%s", printable(f"In this run, {warning}"))
         if self._is_remote:
             _log.warning("The run's directory is a URL, and nshenv writes its files to local folders only")

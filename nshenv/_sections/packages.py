@@ -12,8 +12,9 @@ from .._model.markers import Kind
 from .._model.section import Section
 from .._probes.checkout import editable_checkout
 from .._probes.distributions import Distribution, installed
+from .._probes.repository import start_reading
 from .._system.errors import NshenvError
-from .git import GitRepositoryConfig, start_reading
+from .git import GitRepositoryConfig
 
 
 class EnvironmentPackageConfig(Section):
@@ -62,7 +63,7 @@ class EnvironmentPackageConfig(Section):
     """Other copies later on the path, each as `<version> in <path>`."""
 
     @classmethod
-    def from_current_environment(cls) -> dict[str, Self]:
+    def from_current_environment(cls) -> dict[str, Self]:  # type: ignore[override]
         """Every package, keyed by normalised name."""
         with capture.join() as state:
             return state.read("", cls._read_all) or {}

@@ -3,8 +3,8 @@
 import functools
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,22 +12,22 @@ from typing import Annotated, Any
 from typing_extensions import Self
 
 from .._model import capture, paths
-from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at, shared
+from .._model.capture import DEFAULT_TIMEOUT, Capture, current, not_looked_at
 from .._model.knowledge import canonical_sha256, significant_values
-from .._model.markers import ComparedAs, Kind
+from .._model.markers import ComparedAs, Kind, ReadBy, ReadFrom
 from .._model.section import Moment, Section
 from .._model.selection import Selection, Terms, require_significant
+from .._probes import classes, invocation
+from .._probes.checkout import locate
 from .._probes.interpreter import interpreter
+from .._probes.repository import start_reading
 from .._probes.variables import VARIABLE_KINDS, read_variables
-from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.process import deadline_in
-from .._system.redaction import redact_arguments
 from .._system.text import as_list
-from . import git
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
-from .class_information import EnvironmentClassInformationConfig, class_of, source_of
+from .class_information import EnvironmentClassInformationConfig
 from .conda import EnvironmentCondaConfig
 from .git import GitRepositoryConfig
 from .hardware import EnvironmentHardwareConfig
@@ -53,6 +53,25 @@ def can_skip(path: str) -> bool:
     return bool(paths.beneath(EnvironmentConfig, path)) and not is_metadata and not re.search(r"[*?\[]", path)
 
 
+@dataclass(frozen=True)
+class _Request:
+    """The options of a capture that fill fields."""
+
+    root_config: object
+    model: object
+    datamodule: object
+    seed: int | None
+    git_root: PathLike | None
+    variables: Terms
+
+
+def _describe_class(obj: object) -> EnvironmentClassInformationConfig | None:
+    if obj is None:
+        not_looked_at()
+        return None
+    return EnvironmentClassInformationConfig.from_instance(obj)
+
+
 class EnvironmentProblemConfig(Section):
     """A field that could not be read, or not in full."""
 
@@ -66,91 +85,156 @@ class EnvironmentProblemConfig(Section):
 class EnvironmentConfig(Section):
     """What a run ran on."""
 
-    schema_version: Annotated[int | None, Kind.VOLATILE] = None
+    schema_version: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: SCHEMA_VERSION)] = None
     """Version of the record's format; null in a record that nshenv did not capture."""
 
-    captured_at: Annotated[Moment | None, Kind.VOLATILE] = None
+    captured_at: Annotated[Moment | None, Kind.VOLATILE, ReadBy(lambda: datetime.now(timezone.utc))] = None
     """When the record was captured, in UTC."""
 
-    cwd: Annotated[Path | None, Kind.CONTEXT] = None
+    cwd: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: Path.cwd())] = None
     """The working directory."""
 
-    argv: Annotated[list[str] | None, Kind.CONTEXT] = None
+    argv: Annotated[list[str] | None, Kind.CONTEXT, ReadBy(invocation.arguments)] = None
     """`sys.argv`, with credentials masked. For `python -m name`, it begins with `-m` and the name."""
 
-    python_executable: Annotated[Path | None, Kind.CONTEXT] = None
+    python_executable: Annotated[
+        Path | None, Kind.CONTEXT, ReadBy(lambda: interpreter().executable or None)
+    ] = None
     """Path of the interpreter."""
 
-    python_path: Annotated[list[Path] | None, Kind.CONTEXT] = None
+    python_path: Annotated[list[Path] | None, Kind.CONTEXT, ReadBy(lambda: interpreter().path)] = None
     """`sys.path`."""
 
-    python_version: Annotated[str | None, Kind.PYTHON, ComparedAs(version_number)] = None
+    python_version: Annotated[
+        str | None, Kind.PYTHON, ComparedAs(version_number), ReadBy(lambda: interpreter().version)
+    ] = None
     """`sys.version`. Only the version number counts in a comparison."""
 
-    python_implementation: Annotated[str | None, Kind.PYTHON] = None
+    python_implementation: Annotated[
+        str | None, Kind.PYTHON, ReadBy(lambda: interpreter().implementation)
+    ] = None
     """Such as `CPython` or `PyPy`."""
 
-    git: Annotated[GitRepositoryConfig | None, Kind.CODE] = None
+    git: Annotated[
+        GitRepositoryConfig | None,
+        Kind.CODE,
+        ReadFrom(lambda request: GitRepositoryConfig.from_current_environment(request.git_root)),
+    ] = None
     """The checkout that holds the run's code."""
 
-    snapshot: Annotated[EnvironmentSnapshotConfig | None, Kind.CONTEXT] = None
+    snapshot: Annotated[
+        EnvironmentSnapshotConfig | None,
+        Kind.CONTEXT,
+        ReadBy(EnvironmentSnapshotConfig.from_current_environment),
+    ] = None
     """The code snapshot that the process runs from."""
 
-    config: Annotated[EnvironmentClassInformationConfig | None, Kind.CODE] = None
+    config: Annotated[
+        EnvironmentClassInformationConfig | None,
+        Kind.CODE,
+        ReadFrom(lambda request: _describe_class(request.root_config)),
+    ] = None
     """Class of the root config."""
 
-    model: Annotated[EnvironmentClassInformationConfig | None, Kind.CODE] = None
+    model: Annotated[
+        EnvironmentClassInformationConfig | None,
+        Kind.CODE,
+        ReadFrom(lambda request: _describe_class(request.model)),
+    ] = None
     """Class of the model."""
 
-    datamodule: Annotated[EnvironmentClassInformationConfig | None, Kind.CODE] = None
+    datamodule: Annotated[
+        EnvironmentClassInformationConfig | None,
+        Kind.CODE,
+        ReadFrom(lambda request: _describe_class(request.datamodule)),
+    ] = None
     """Class of the datamodule."""
 
-    linux: Annotated[EnvironmentLinuxEnvironmentConfig | None, Kind.PLATFORM] = None
+    linux: Annotated[
+        EnvironmentLinuxEnvironmentConfig | None,
+        Kind.PLATFORM,
+        ReadBy(EnvironmentLinuxEnvironmentConfig.from_current_environment),
+    ] = None
     """The operating system and the user."""
 
-    hardware: Annotated[EnvironmentHardwareConfig | None, Kind.ACCELERATOR] = None
+    hardware: Annotated[
+        EnvironmentHardwareConfig | None,
+        Kind.ACCELERATOR,
+        ReadBy(EnvironmentHardwareConfig.from_current_environment),
+    ] = None
     """Processors, memory, disk and GPUs."""
 
-    torch: Annotated[EnvironmentTorchConfig | None, Kind.PACKAGES] = None
+    torch: Annotated[
+        EnvironmentTorchConfig | None, Kind.PACKAGES, ReadBy(EnvironmentTorchConfig.from_current_environment)
+    ] = None
     """torch's build and switches; null if it is not installed."""
 
-    slurm: Annotated[EnvironmentSLURMInformationConfig | None, Kind.CONTEXT] = None
+    slurm: Annotated[
+        EnvironmentSLURMInformationConfig | None,
+        Kind.CONTEXT,
+        ReadBy(EnvironmentSLURMInformationConfig.from_current_environment),
+    ] = None
     """The SLURM job; null outside one."""
 
-    lsf: Annotated[EnvironmentLSFInformationConfig | None, Kind.CONTEXT] = None
+    lsf: Annotated[
+        EnvironmentLSFInformationConfig | None,
+        Kind.CONTEXT,
+        ReadBy(EnvironmentLSFInformationConfig.from_current_environment),
+    ] = None
     """The LSF job; null outside one."""
 
-    pbs: Annotated[EnvironmentPBSInformationConfig | None, Kind.CONTEXT] = None
+    pbs: Annotated[
+        EnvironmentPBSInformationConfig | None,
+        Kind.CONTEXT,
+        ReadBy(EnvironmentPBSInformationConfig.from_current_environment),
+    ] = None
     """The PBS job; null outside one."""
 
-    launcher: Annotated[EnvironmentLauncherConfig | None, Kind.CONTEXT] = None
+    launcher: Annotated[
+        EnvironmentLauncherConfig | None,
+        Kind.CONTEXT,
+        ReadBy(EnvironmentLauncherConfig.from_current_environment),
+    ] = None
     """The processes that really run; null for a lone process."""
 
-    base_dir: Annotated[Path | None, Kind.CONTEXT] = None
+    base_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("base_dir"))] = None
     """The run's top directory."""
 
-    log_dir: Annotated[Path | None, Kind.CONTEXT] = None
+    log_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("log_dir"))] = None
     """The run's directory for logs."""
 
-    checkpoint_dir: Annotated[Path | None, Kind.CONTEXT] = None
+    checkpoint_dir: Annotated[
+        Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("checkpoint_dir"))
+    ] = None
     """The run's directory for checkpoints."""
 
-    stdio_dir: Annotated[Path | None, Kind.CONTEXT] = None
+    stdio_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("stdio_dir"))] = (
+        None
+    )
     """The run's directory for standard output and error."""
 
-    seed: Annotated[int | None, Kind.NUMERICS] = None
+    seed: Annotated[int | None, Kind.NUMERICS, ReadFrom(lambda request: invocation.seed(request.seed))] = None
     """The global random seed: as given, else `PL_GLOBAL_SEED`."""
 
-    seed_workers: Annotated[bool | None, Kind.NUMERICS] = None
+    seed_workers: Annotated[bool | None, Kind.NUMERICS, ReadBy(invocation.seeds_workers)] = None
     """Whether data loader workers are seeded, from `PL_SEED_WORKERS`."""
 
-    environment_variables: Annotated[dict[str, str] | None, Kind.CONTEXT, VARIABLE_KINDS] = None
+    environment_variables: Annotated[
+        dict[str, str] | None,
+        Kind.CONTEXT,
+        VARIABLE_KINDS,
+        ReadFrom(lambda request: read_variables(as_list(request.variables))),
+    ] = None
     """The variables on the allow-list, with credentials masked. Those that change results are `numerics`."""
 
-    python_packages: Annotated[dict[str, EnvironmentPackageConfig] | None, Kind.PACKAGES] = None
+    python_packages: Annotated[
+        dict[str, EnvironmentPackageConfig] | None, Kind.PACKAGES, ReadBy(EnvironmentPackageConfig._read_all)
+    ] = None
     """The installed packages, keyed by normalised name."""
 
-    conda: Annotated[EnvironmentCondaConfig | None, Kind.PACKAGES] = None
+    conda: Annotated[
+        EnvironmentCondaConfig | None, Kind.PACKAGES, ReadBy(EnvironmentCondaConfig.from_current_environment)
+    ] = None
     """The interpreter's conda environment; null if it has none."""
 
     problems: Annotated[list[EnvironmentProblemConfig] | None, Kind.VOLATILE] = None
@@ -197,7 +281,7 @@ class EnvironmentConfig(Section):
         state = Capture(
             deadline_in(timeout), strict, set(as_list(skip)), (python and os.fspath(python)) or None
         )
-        given = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
+        directories = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
         with capture.begin(state):
             for path in state.skip:
                 if not can_skip(path):
@@ -205,47 +289,27 @@ class EnvironmentConfig(Section):
                         path,
                         NshenvError("it was to be skipped, but no field that is read alone has this path"),
                     )
-            folders = {
-                name: state.read(name, _directory_reader(name, folder, root_config))
-                for name, folder in given.items()
-            }
-            state.run_dirs = {name: folder for name, folder in folders.items() if isinstance(folder, Path)}
+            for name, given in directories.items():
+                folder = state.read(
+                    name, functools.partial(invocation.run_directory, name, given, root_config)
+                )
+                if isinstance(folder, Path):
+                    state.run_dirs[name] = folder
             if model is not None:
-                source = state.read("model", lambda: shared(source_of, class_of(model)))
+                source = state.read("model", lambda: classes.source_file(classes.class_of(model)))
                 state.model_source = source if isinstance(source, Path) else None
             if "git" not in state.skip:
-                git.start_reading(git.locate, git_root)
-            # The GPU probe has a share of the time, and git, which is already running, comes last.
-            record = cls._collect(
-                schema_version=lambda: SCHEMA_VERSION,
-                captured_at=lambda: datetime.now(timezone.utc),
-                cwd=Path.cwd,
-                argv=_argv,
-                python_executable=lambda: interpreter().executable or None,
-                python_path=lambda: interpreter().path,
-                python_version=lambda: interpreter().version,
-                python_implementation=lambda: interpreter().implementation,
-                snapshot=EnvironmentSnapshotConfig.from_current_environment,
-                config=_class_reader(root_config),
-                model=_class_reader(model),
-                datamodule=_class_reader(datamodule),
-                linux=EnvironmentLinuxEnvironmentConfig.from_current_environment,
-                hardware=EnvironmentHardwareConfig.from_current_environment,
-                torch=EnvironmentTorchConfig.from_current_environment,
-                slurm=EnvironmentSLURMInformationConfig.from_current_environment,
-                lsf=EnvironmentLSFInformationConfig.from_current_environment,
-                pbs=EnvironmentPBSInformationConfig.from_current_environment,
-                launcher=EnvironmentLauncherConfig.from_current_environment,
-                seed=lambda: environ.integer("PL_GLOBAL_SEED") if seed is None else seed,
-                seed_workers=lambda: None if (on := environ.integer("PL_SEED_WORKERS")) is None else bool(on),
-                environment_variables=lambda: read_variables(as_list(variables)),
-                conda=EnvironmentCondaConfig.from_current_environment,
-                python_packages=EnvironmentPackageConfig._read_all,
-                git=lambda: GitRepositoryConfig.from_current_environment(git_root),
-                **{name: functools.partial(folders.get, name) for name in folders},
-            )
+                start_reading(locate, git_root)
+            record = cls._collect(_Request(root_config, model, datamodule, seed, git_root, variables))
         problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
         return record.model_copy(update={"problems": problems, "not_recorded": sorted({*state.not_recorded})})
+
+    @classmethod
+    def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:
+        # Git is already running, so it is read after our other fields, which it works beside.
+        readers = super()._readers(subject)
+        ours = [name for name in EnvironmentConfig.model_fields if name != "git"]
+        return {name: readers[name] for name in (*ours, "git", *readers) if name in readers}
 
     def fingerprint(self, only: Terms = (), ignore: Terms = ()) -> str:
         """SHA-256 over the significant fields, or those of the kinds and paths chosen."""
@@ -274,32 +338,3 @@ class _Abridged:
             fields = ", ".join(f"{name}={item!r:.60}" for name, item in list(shown.items())[:3])
             return f"{type(value).__name__}({fields}{', ' if fields else ''}...)"
         return repr(value)
-
-
-def _argv() -> list[str]:
-    module = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "__main__")
-    start = sys.argv[:1] if module == "__main__" else ["-m", re.sub(r"\.__main__$", "", module)]
-    return redact_arguments(map(str, [*start, *sys.argv[1:]]))
-
-
-def _class_reader(obj: object) -> Callable[[], EnvironmentClassInformationConfig | None]:
-    return (
-        not_looked_at
-        if obj is None
-        else lambda: EnvironmentClassInformationConfig.from_current_environment(obj)
-    )
-
-
-def _directory_reader(name: str, given: PathLike | None, root_config: object) -> Callable[[], Path | None]:
-    def read() -> Path | None:
-        if given is not None:
-            return Path(os.path.abspath(given))
-        config: Any
-        for config in (root_config, getattr(root_config, "trainer", None)):
-            if hasattr(config, "id") and hasattr(getattr(config, "directory", None), "resolve_subdirectory"):
-                if name == "base_dir":
-                    return Path(os.path.abspath(config.directory.resolve_run_root_directory(config.id)))
-                return Path(os.path.abspath(config.directory.resolve_subdirectory(config.id, name[:-4])))
-        return None
-
-    return read

@@ -5,7 +5,7 @@ import re
 
 from typing_extensions import Self
 
-from .._sections import launcher, slurm
+from .._probes import launcher, slurm
 from .._system.environ import integer, text
 from .._system.errors import NshenvError
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from .._sections import slurm
+from .._probes import slurm
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
 from .._storage.load import from_text

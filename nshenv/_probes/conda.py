@@ -1,0 +1,53 @@
+"""The interpreter's conda environment, read from its `conda-meta` folder."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._system.errors import NshenvError
+from .._system.files import read_text
+from .._system.redaction import redact
+from .interpreter import interpreter
+
+
+@dataclass(frozen=True)
+class Package:
+    """One package's file in `conda-meta`, with what its name tells."""
+
+    file: Path
+    version: str
+    build: str
+
+    def channel(self) -> str | None:
+        """Return the channel that the package came from, without credentials."""
+        # The channel comes early; the rest of the file lists every file of the package.
+        match = re.search(r'"channel": *"([^"\\]*)"', read_text(self.file, 4096) or "")
+        if match:
+            return redact(match[1])
+        try:
+            channel = json.loads(self.file.read_bytes()).get("channel")
+        except (ValueError, AttributeError):
+            raise NshenvError(f"{self.file} is damaged") from None
+        return redact(channel) if isinstance(channel, str) else None
+
+
+def prefix() -> Path | None:
+    """Return the environment's folder; None if conda did not install the interpreter."""
+    folder = Path(interpreter().prefix)
+    return folder if os.path.isdir(folder / "conda-meta") else None
+
+
+def environment_name(folder: Path) -> str:
+    """Return the name by which conda knows an environment."""
+    return "base" if (folder / "condabin").is_dir() else folder.name
+
+
+def packages() -> dict[str, Package]:
+    """Return the environment's packages by name."""
+    found = {}
+    for file in sorted(Path(interpreter().prefix, "conda-meta").glob("*-*-*.json")):
+        name, version, build = file.stem.rsplit("-", 2)
+        found[name] = Package(file, version, build)
+    return found

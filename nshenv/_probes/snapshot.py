@@ -1,0 +1,83 @@
+"""The code snapshot that the process runs from, and the code that escapes it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._git import frozen, worktree
+from .._git.frozen import OWN_FOLDER
+from .._model.capture import current, shared
+from .._system.environ import text
+from .._system.text import listing
+from .checkout import editable_checkout, manifest_of, own_snapshot, source_files
+from .distributions import installed
+
+
+def _live_code(snapshot: Path) -> Iterator[str]:
+    """Name what this process takes from the live checkout although it runs from a snapshot."""
+    source = Path(manifest_of(snapshot).source)
+    for name, copies in shared(installed).copies.items():
+        project = copies[0].editable_folder()
+        if project and project.resolve().is_relative_to(source):
+            checkout = editable_checkout(project)
+            if checkout and checkout.within is None:
+                yield f"the editable install {name}"
+    for script in shared(source_files, None):
+        if script.is_relative_to(source) and not script.is_relative_to(snapshot):
+            twin = snapshot / script.relative_to(source)
+            if not twin.is_file() or twin.read_bytes() != script.read_bytes():
+                yield f"the script {script}"
+
+
+def folder() -> Path | str | None:
+    """Return the folder of nshenv's or nshrunner's snapshot. Code that escapes it is noted as a problem."""
+    snapshot = shared(own_snapshot)
+    if snapshot is None:
+        return text("NSHRUNNER_SNAPSHOT_DIR")
+    live = listing(_live_code(snapshot))
+    if live:
+        current().note(
+            "",
+            f"not all the code is frozen: {live} came from the live checkout; "
+            f"run the snapshot's own script, with {snapshot / OWN_FOLDER} on PYTHONPATH",
+        )
+    return snapshot
+
+
+def modules() -> list[str] | None:
+    """Return the top-level modules that the snapshot holds."""
+    snapshot = shared(own_snapshot)
+    if snapshot:
+        return manifest_of(snapshot).modules
+    names = text("NSHRUNNER_SNAPSHOT_MODULES")
+    return names.split(",") if names else None
+
+
+def live_code_warnings(record: Any) -> list[str]:
+    """Return a record's problems that say its snapshot did not hold.
+
+    A failure to read the snapshot's folder leaves it null, so a problem beside a folder is `folder`'s note.
+    """
+    if record.snapshot is None or record.snapshot.snapshot_dir is None:
+        return []
+    return [str(item.message) for item in record.problems or () if item.field == "snapshot.snapshot_dir"]
+
+
+def frozen_git_fields(snapshot: Path, within: str) -> dict[str, Any]:
+    """Return the git section that a snapshot saved for a path in it, with any later edits as changes."""
+    manifest = manifest_of(snapshot)
+    enclosing = (path.as_posix() for path in (Path(within), *Path(within).parents))
+    repository = next(name for name in enclosing if name in manifest.repositories)
+    fields = manifest.repositories[repository]
+    prefix = "" if repository == "." else f"{repository}/"
+    files = (item for item in manifest.files.items() if item[0].startswith(prefix))
+    altered = frozen.altered_files(snapshot, files)
+    if not altered:
+        return fields
+    changed_files = {*(fields["changed_files"] or ()), *(path.removeprefix(prefix) for path in altered)}
+    return {
+        **fields,
+        "is_dirty": True,
+        "changed_files": sorted(changed_files),
+        "changes_sha256": worktree.digest_of({**altered, "": fields["changes_sha256"] or ""}),
+    }

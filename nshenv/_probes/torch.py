@@ -1,0 +1,68 @@
+"""torch's build, read from its files, and its switches, read only if it is already imported."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._model.capture import current, not_looked_at, shared
+from .._system.files import read_text
+from .distributions import installed
+from .interpreter import interpreter
+
+_ASSIGNED_STRING = re.compile(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
+
+
+def imported_torch() -> Any:
+    """Return the module, if this process has imported it and is the one being described."""
+    return None if current().python else sys.modules.get("torch")
+
+
+def switch(read: Callable[[Any], Any]) -> Callable[[], Any]:
+    """Make a field's reader of a function of the torch module. Without torch imported, it is not recorded."""
+
+    def reader() -> Any:
+        torch = imported_torch()
+        if torch is None:
+            not_looked_at()
+            return None
+        return read(torch)
+
+    return reader
+
+
+def allows_tf32(backend: Any, operator: str | None = None) -> Any:
+    """Return whether one of torch's back ends, or one operator of it, may use TF32."""
+    try:
+        return backend.allow_tf32
+    except RuntimeError:
+        # torch refuses to read the old switch once the new one disagrees, and the new one decides.
+        return (getattr(backend, operator) if operator else backend).fp32_precision == "tf32"
+
+
+def _package_folders() -> list[str]:
+    """Return where the torch package may lie, the likeliest first."""
+    folders = [os.path.join(entry, "torch") for entry in interpreter().installed_path]
+    imported_file = getattr(imported_torch(), "__file__", None)
+    if imported_file:
+        folders.insert(0, os.path.dirname(imported_file))
+    copies = shared(installed).copies.get("torch")
+    source = copies[0].editable_folder() if copies else None
+    if source:
+        folders.append(os.path.join(source, "torch"))
+    return folders
+
+
+def build_facts() -> dict[str, str] | None:
+    """Return the strings assigned in `torch/version.py`; None if torch is not installed."""
+    for folder in _package_folders():
+        text = read_text(os.path.join(folder, "version.py"))
+        if text is not None:
+            return dict(_ASSIGNED_STRING.findall(text))
+    return None
+
+
+def build_fact(name: str) -> str | None:
+    """Return one of `build_facts`, such as `cuda` or `__version__`."""
+    return (shared(build_facts) or {}).get(name)
