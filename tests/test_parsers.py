@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nshenv
-from nshenv._cli import show
+from nshenv._cli import record_view
 from nshenv._git import output
 from nshenv._probes import cgroup, gpu_sources, metadata
 from nshenv._reproduce import export
@@ -157,7 +157,7 @@ def test_loading_and_using_records(data):
     Path("record.json").write_bytes(data)
     if (record := value_or_our_error(nshenv.load, "record.json")) is not None:
         assert type(record).model_validate_json(to_json(record)) == record
-        assert show.summary(record)
+        assert record_view.summary(record)
         assert str(nshenv.diff(record, DATA / "formats/record-1.json"))
         for use in (export.as_requirements, export.as_conda):
             value_or_our_error(use, record)

@@ -17,7 +17,7 @@ def main() -> None:
     # Imports are most of a command's time, and create no garbage worth looking for.
     gc.disable()
     from .._system.errors import describe
-    from .commands import app
+    from .app import app
     from .output import say
 
     logger = logging.getLogger("nshenv")

@@ -9,7 +9,7 @@ from .._model.knowledge import VERSION_SUFFIXES, significant_values, unknown_pat
 from .._model.markers import Kind
 from .._model.selection import Selection, Terms, parse_terms
 from .._sections.root import EnvironmentConfig
-from .._storage import documents, foreign
+from .._storage import documents, formats
 from .._storage.load import Loader, is_lock
 from .._system.errors import NshenvError
 from .._system.text import printable
@@ -70,7 +70,7 @@ class Gate:
             return cls.of_record(name, record, selection)._if_it_can_fail()
 
         if isinstance(source, EnvironmentConfig):
-            return of_record("the record", foreign.upgraded(source))
+            return of_record("the record", formats.upgraded(source))
         name = printable(str(source))
         with documents.naming(source):
             if not is_lock(document := documents.read(source)):
@@ -157,4 +157,4 @@ def check(
     also if a locked field cannot be read, or the lock itself cannot.
     """
     gate = Gate.open(path, only, ignore, include)
-    gate.enforce(EnvironmentConfig.from_current_environment() if record is None else foreign.upgraded(record))
+    gate.enforce(EnvironmentConfig.from_current_environment() if record is None else formats.upgraded(record))

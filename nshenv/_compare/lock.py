@@ -9,7 +9,7 @@ from .._model.knowledge import canonical_sha256, significant_values, unknown_pat
 from .._model.markers import LOCKED_BY_DEFAULT, Kind
 from .._model.selection import Selection, Terms, parse_terms, require_significant
 from .._sections.root import EnvironmentConfig
-from .._storage import documents, foreign
+from .._storage import documents, formats
 from .._storage.load import LOCK_KIND
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
@@ -122,5 +122,5 @@ def write_lock(
     `include` adds to them (`"code"`, `"numerics"`), and `ignore` takes away.
     """
     selection = lock_selection(only, ignore, include)
-    record = EnvironmentConfig.from_current_environment() if record is None else foreign.upgraded(record)
+    record = EnvironmentConfig.from_current_environment() if record is None else formats.upgraded(record)
     write_atomically(path, make_lock(record, selection).to_bytes(), overwrite=overwrite)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._sections.root import EnvironmentConfig
-from .._storage import foreign
+from .._storage import formats
 from .._storage.documents import NoRecordError, is_sharded_checkpoint
 from .._storage.load import Loader
 from .._system.errors import NshenvError
@@ -50,7 +50,7 @@ def gather_sources(sources: Sequence[Source], on_progress: Callable[[str], None]
     named, loader = [], Loader()
     for source in sources:
         if isinstance(source, EnvironmentConfig):
-            named.append(Named(foreign.upgraded(source)))
+            named.append(Named(formats.upgraded(source)))
         elif not isinstance(source, str | os.PathLike):
             raise NshenvError(
                 f"diff takes records and paths, not a {type(source).__name__}; unpack a list with *"

@@ -13,7 +13,7 @@ from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import listing, printable
-from . import documents, foreign
+from . import documents, formats
 from .documents import NoRecordError
 
 LOCK_KIND = "nshenv_lock"
@@ -55,7 +55,7 @@ def _candidates(document: Any) -> Iterator[tuple[str, dict[str, Any]]]:
 def _find_record(document: Any) -> tuple[str, dict[str, Any]]:
     if is_lock(document):
         raise NoRecordError("it is a lock, not a record; `nshenv check` takes it")
-    if converted := foreign.convert(document):
+    if converted := formats.convert(document):
         return "", converted
     # A trainer's config may hold nshtrainer's record, or an empty one, beside ours.
     found = max(
@@ -111,7 +111,7 @@ class Loader:
                 _log.warning(
                     "%s has format %s, which is newer than this nshenv", name, fields["schema_version"]
                 )
-        return foreign.upgraded(record)
+        return formats.upgraded(record)
 
     def _drop_unknown_fields(
         self, fields: dict[str, Any], error: ValidationError, name: str, prefix: str, is_newer: bool

@@ -1,0 +1,22 @@
+"""The commands for jobs on a cluster."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+
+def resume(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder that holds the checkpoints.")],
+    pipeline_stages: Annotated[
+        int | None, Option(min=1, help="Number of pp<k> folders; by default the most that any has.")
+    ] = None,
+) -> None:
+    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if none is usable."""
+    from ..cluster import resolve_resume_path
+
+    if not (path := resolve_resume_path(folder, strict=True, pipeline_stages=pipeline_stages)):
+        raise Exit(1)
+    sys.stdout.buffer.write(os.fsencode(path) + b"\n")

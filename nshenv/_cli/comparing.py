@@ -1,0 +1,85 @@
+"""The commands that compare environments."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from .._model.capture import DEFAULT_TIMEOUT
+from .options import (
+    Force,
+    Format,
+    Ignore,
+    Include,
+    Only,
+    OutputFormat,
+    Python,
+    Timeout,
+    here,
+)
+from .output import progress
+
+
+def diff(
+    records: Annotated[list[Path], Argument(metavar="RECORD", help="Records, checkpoints or folders.")],
+    only: Only = None,
+    ignore: Ignore = None,
+    all_fields: Annotated[bool, Option("--all", help="Volatile fields too.")] = False,
+    format: OutputFormat = Format.table,
+    python: Python = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Compare one record with this environment, or several with each other."""
+    from .._compare.diff import diff_named
+    from .._compare.sources import gather_sources
+    from .._model.selection import Selection
+    from .._sections.root import EnvironmentConfig
+    from .diff_view import print_diff
+
+    selection = Selection.parse(EnvironmentConfig, only or (), ignore or ())
+    with progress() as step:
+        named = gather_sources(records, step)
+    if python and len(named) > 1:
+        raise BadParameter(
+            "--python stands for this environment, which only a single record is compared with"
+        )
+    result = diff_named(named, selection, all_fields, lambda: here(python, timeout, skip=["argv"]))
+    print_diff(result, format.value)
+    raise Exit(int(bool(result)))
+
+
+def lock(
+    file: Annotated[Path, Argument(metavar="FILE", help="Where to write the lock.")],
+    only: Only = None,
+    ignore: Ignore = None,
+    include: Include = None,
+    force: Force = False,
+    python: Python = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Lock this environment's Python, packages, platform and GPUs."""
+    from .._compare.lock import write_lock
+
+    if str(file) == "-":
+        raise BadParameter("a lock is written to a file, not to standard output")
+    record = here(python, timeout)
+    write_lock(file, record, only=only or (), ignore=ignore or (), include=include or (), overwrite=force)
+
+
+def check(
+    file: Annotated[Path, Argument(metavar="FILE", help="A lock, a record or a checkpoint.")],
+    only: Only = None,
+    ignore: Ignore = None,
+    include: Include = None,
+    format: OutputFormat = Format.table,
+    python: Python = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Hold this environment against a lock or a record."""
+    from .._compare.gate import Gate
+    from .diff_view import print_diff
+
+    gate = Gate.open(file, only or (), ignore or (), include or ())
+    violations = gate.violations(here(python, timeout))
+    print_diff(violations, format.value)
+    raise Exit(int(bool(violations)))

@@ -1,0 +1,102 @@
+"""The commands that write, describe and validate records."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from .._model.capture import DEFAULT_TIMEOUT
+from .._system.errors import NshenvError, describe
+from .options import (
+    Force,
+    Format,
+    MaxFileSize,
+    MaxPatchSize,
+    OutputFormat,
+    Python,
+    Timeout,
+    here,
+    limits,
+)
+from .output import print_markdown, print_table, say
+
+
+def show(
+    record: Annotated[Path | None, Argument(metavar="RECORD", help="A saved record or a checkpoint.")] = None,
+    all_fields: Annotated[bool, Option("--all", help="Every field that has a value.")] = False,
+    format: OutputFormat = Format.table,
+    python: Python = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Describe this environment, or a saved one, on one screen."""
+    from .._storage.load import load
+    from .._storage.save import to_json
+    from .record_view import everything, summary
+
+    if record and python:
+        raise BadParameter("give a record or --python, not both")
+    found = load(record) if record else here(python, timeout)
+    if format is Format.json:
+        print(to_json(found), end="")
+    elif format is Format.markdown:
+        print_markdown(["Field", "Value"], everything(found) if all_fields else summary(found))
+    elif lines := everything(found) if all_fields else summary(found):
+        print_table(None, lines)
+
+
+def capture(
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Write here. With {node} in the name, once per node."),
+    ] = None,
+    force: Force = False,
+    patch: Annotated[bool, Option(help="With -o, write uncommitted changes beside the record.")] = True,
+    max_file_size: MaxFileSize = 1,
+    max_patch_size: MaxPatchSize = 10,
+    variable: Annotated[list[str] | None, Option(metavar="NAME", help="Record this variable too.")] = None,
+    skip: Annotated[list[str] | None, Option(metavar="PATH", help="Leave this field unread.")] = None,
+    python: Python = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Write this environment's record as JSON."""
+    from .._probes import launcher, slurm
+    from .._storage.save import to_json
+
+    if output and "{node}" in output and launcher.local_rank():
+        return
+    record = here(python, timeout, variables=variable or (), skip=skip or ())
+    for problem in record.problems or ():
+        say(f"{problem.field}: {problem.message}")
+    if output in (None, "-"):
+        print(to_json(record), end="")
+        return
+    from .._reproduce.record_patch import save_with_patch
+
+    path = Path(str(output).replace("{node}", slurm.node_name()))
+    save_with_patch(record, path, limits(max_file_size, max_patch_size) if patch else None, force)
+
+
+def validate(files: Annotated[list[Path], Argument(metavar="FILE", help="Saved records.")]) -> None:
+    """Check that saved records are sound."""
+    from .._sections.root import EnvironmentConfig
+    from .._storage.documents import UnreadableError
+    from .._storage.load import Loader
+    from .._system.text import printable
+
+    loader, status = Loader(strict=True), 0
+    for file in files:
+        try:
+            loader.load(file, EnvironmentConfig)
+            print(printable(f"{file}: valid"))
+        except NshenvError as error:
+            say(describe(error))
+            status = max(status, 2 if isinstance(error, UnreadableError) else 1)
+    raise Exit(status)
+
+
+def schema() -> None:
+    """Print the record's JSON schema (draft 2020-12)."""
+    from .._sections.root import EnvironmentConfig
+
+    print(json.dumps(EnvironmentConfig.model_json_schema(), indent=1))
