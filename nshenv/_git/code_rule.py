@@ -18,7 +18,7 @@ EXPORT_HEADER = "# Written by nshenv"
 _CONFIG_SUFFIXES = frozenset(
     ".yaml .yml .toml .json .jsonc .json5 .jsonnet .libsonnet .ini .cfg .conf .gin .lock .in".split()  # noqa: SIM905
 )
-_SUFFIXES = _CONFIG_SUFFIXES | frozenset(
+_CODE_SUFFIXES = _CONFIG_SUFFIXES | frozenset(
     """
     .py .pyi .pyx .pxd .typed .c .cc .cpp .cxx .h .hh .hpp .cu .cuh .hip .cl .metal .rs .go .java .scala
     .f .f90 .jl .r .lua .pl .js .ts .sql .proto .cmake .mk .bzl .j2 .jinja .jinja2
@@ -41,6 +41,8 @@ _BUILD_FOLDER = re.compile(
 )
 _CONFIG_GROUP = re.compile(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
 _BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
+_MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
+# A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
 _FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
 _SECRET_FILE = re.compile(
     r"""(?ix) (^|/) (
@@ -52,15 +54,19 @@ _SECRET_FILE = re.compile(
     )$"""
 )
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
-_OWN_FILE = re.compile(
+_NSHENV_FILE_START = re.compile(
     rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
     rb'|\{"argv":(null|\[.*?\]),"base_dir":'  # A record with its keys sorted.
     rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
 )
-_OWN_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
+_NSHENV_FILE_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
+_BYTES_TO_RECOGNISE_FILE = 1024
+# White space, UTF-16's zero bytes, and the bytes of the byte order marks.
+_PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 
 
 def looks_secret(path: str) -> bool:
+    """Return whether a file's path suggests that it holds credentials. The file is not read."""
     stem, suffix = posixpath.splitext(posixpath.basename(path))
     if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and is_secret_name(stem):
         return True
@@ -68,7 +74,7 @@ def looks_secret(path: str) -> bool:
 
 
 class CodeRule:
-    """Judges paths relative to a repository's root.
+    """Decides which untracked files are code, given their paths relative to a repository's root.
 
     `outputs` are the run's directories. One that is the root, or holds one of `sources` (the main
     script, the model's file), is where the code lives too, and is not set aside.
@@ -78,17 +84,20 @@ class CodeRule:
         self, root: Path, outputs: Iterable[PathLike] = (), sources: Iterable[PathLike] = ()
     ) -> None:
         self.root = root
-        self._outputs = {os.path.realpath(path) for path in outputs}
+        self._run_folders = {os.path.realpath(path) for path in outputs}
         self._source_folders = {str(folder) for path in sources for folder in Path(path).resolve().parents}
-        self._verdicts = {"": False}
+        self._is_output_cache = {"": False}
 
     def in_output_folder(self, path: str) -> bool:
+        """Return whether a path lies, at any depth, in a folder of generated files."""
         folder = posixpath.dirname(path)
-        if folder not in self._verdicts:
-            self._verdicts[folder] = self.in_output_folder(folder) or self._is_output_folder(folder)
-        return self._verdicts[folder]
+        if folder not in self._is_output_cache:
+            is_output = self.in_output_folder(folder) or self._is_output_folder(folder)
+            self._is_output_cache[folder] = is_output
+        return self._is_output_cache[folder]
 
     def _is_output_folder(self, folder: str) -> bool:
+        """Return whether this folder itself is a run's, a build's, an environment or a snapshot."""
         location = str(self.root / folder)
 
         def holds(name: str) -> bool:
@@ -100,56 +109,76 @@ class CodeRule:
             return True
         if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
             return True
-        is_run = location in self._outputs or _is_loggers_folder(location) or _holds_a_runs_record(location)
+        is_run = (
+            location in self._run_folders or _is_loggers_folder(location) or _holds_a_runs_record(location)
+        )
         return is_run and location not in self._source_folders
 
     def _is_generated(self, path: str) -> bool:
-        """Whether a file is a run's output, or one of nshenv's own."""
+        """Return whether a file is a run's output, or one of nshenv's own."""
         if self.in_output_folder(path) or _SUBMITIT_SCRIPT.fullmatch(posixpath.basename(path)):
             return True
-        return path.endswith(_OWN_SUFFIXES) and _is_own_file(self.root / path)
+        return path.endswith(_NSHENV_FILE_SUFFIXES) and _is_written_by_nshenv(self.root / path)
 
     def may_be_missed(self, path: str) -> bool:
-        """Whether to name an untracked file that is left out. No tool writes a module right into its folder."""
-        if re.search(r"(^|/)(outputs|wandb)/[^/]+\.py$", path):
+        """Return whether to tell the user that this untracked file is left out.
+
+        Generated files are not worth naming. A module directly in `outputs` or `wandb` is, since no tool
+        writes one right into its folder.
+        """
+        if _MODULE_IN_OUTPUT_FOLDER.search(path):
             return not self.in_output_folder(posixpath.dirname(path))
         return not self._is_generated(path)
 
     def is_code(self, path: str) -> bool:
-        """Whether an untracked file that git does not ignore is code."""
+        """Return whether an untracked file that git does not ignore is code."""
         return _has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
 
 
 def _has_code_name(path: str) -> bool:
     name = posixpath.basename(path)
-    return posixpath.splitext(name)[1].lower() in _SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+    return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
 
 
 def _is_loggers_folder(folder: str) -> bool:
-    """Lightning's loggers write `hparams.yaml`, which is also a usual name for a config."""
+    """Return whether one of Lightning's loggers writes to this folder.
+
+    They write `hparams.yaml`, but that is also a usual name for a config, so a second sign is needed.
+    """
     if not os.path.exists(os.path.join(folder, "hparams.yaml")):
         return False
-    logs = (glob.glob(os.path.join(glob.escape(folder), name)) for name in ("metrics.csv", "events.out.*"))
-    return bool(re.fullmatch(r"version_[0-9]+", os.path.basename(folder))) or any(logs)
+    if re.fullmatch(r"version_[0-9]+", os.path.basename(folder)):
+        return True
+    log_patterns = ("metrics.csv", "events.out.*")
+    return any(glob.glob(os.path.join(glob.escape(folder), pattern)) for pattern in log_patterns)
 
 
 def _holds_a_runs_record(folder: str) -> bool:
-    """Another run's directory has `record_run`'s requirements, or a record that names it as its own."""
-    if _is_own_file(os.path.join(folder, f"{FROZEN_REQUIREMENTS}.txt")):
+    """Return whether a folder is some run's directory.
+
+    Such a folder has the requirements that `record_run` writes, or a record that names it as its own.
+    """
+    if _is_written_by_nshenv(os.path.join(folder, f"{FROZEN_REQUIREMENTS}.txt")):
         return True
     try:
-        match = _BASE_DIR.search(read_start(os.path.join(folder, "environment.json"), MIB) or b"")
-        return match is not None and os.path.realpath(json.loads(match[1])) == folder
+        record = read_start(os.path.join(folder, "environment.json"), MIB) or b""
+        base_dir = _BASE_DIR.search(record)
+        if base_dir is None:
+            return False
+        return bool(os.path.realpath(json.loads(base_dir[1])) == folder)
     except (OSError, ValueError):
         return False
 
 
-def _is_own_file(path: PathLike) -> bool:
+def _is_written_by_nshenv(path: PathLike) -> bool:
+    """Return whether a file begins as one of nshenv's does, or is empty and so may become one."""
     try:
-        start = read_start(path, 1024)
+        start = read_start(path, _BYTES_TO_RECOGNISE_FILE)
     except OSError:
         return False
     if start is None:
         return False
     # While `nshenv capture > env.json` runs, the file is still empty.
-    return not start or bool(_OWN_FILE.match(start.translate(None, b" \t\r\n\0\xef\xbb\xbf\xfe\xff")))
+    if not start:
+        return True
+    return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))

@@ -27,13 +27,15 @@ _LOCATION_VARIABLES = (
 
 
 def executable() -> str:
-    """The git program, or an error that says it is missing."""
-    if found := shutil.which(os.environ.get("GIT_PYTHON_GIT_EXECUTABLE") or "git"):
-        return found
-    raise NshenvError("git is not installed, or not on PATH")
+    """Return the path of the git program, or raise an error that says it is missing."""
+    path = shutil.which(os.environ.get("GIT_PYTHON_GIT_EXECUTABLE") or "git")
+    if not path:
+        raise NshenvError("git is not installed, or not on PATH")
+    return path
 
 
-def _gitpython(deadline: float) -> Any:
+def _gitpython_runner(deadline: float) -> Any:
+    """Return GitPython's object for running commands, importing GitPython on first use."""
     if "git" not in sys.modules:
         # Importing GitPython runs this command with no time limit, so see first that it returns.
         process.run([executable(), "version"], deadline, label="git version").output()
@@ -51,14 +53,20 @@ def start(
     has_input: bool = False,
     may_prompt: bool = False,
 ) -> process.Child:
-    """Start a git command in `folder`."""
+    """Start a git command in `folder`, and return it without waiting.
+
+    `settings` are `name=value` overrides of git's configuration. With `has_input`, standard input is a
+    pipe. With `may_prompt`, git keeps the terminal, where it can ask for a password.
+    """
     env = {**_VARIABLES, **(env or {})}
     overrides = (part for item in (*_SETTINGS, *settings) for part in ("-c", item))
     command = [executable(), "-C", os.fspath(folder), *_OPTIONS, *overrides, *arguments]
     # GitPython can add variables but not remove them.
-    if unwanted := [name for name in _LOCATION_VARIABLES if name in os.environ and name not in env]:
-        command = ["env", *(part for name in unwanted for part in ("-u", name)), *command]
-    handle = _gitpython(deadline).execute(
+    unwanted = [name for name in _LOCATION_VARIABLES if name in os.environ and name not in env]
+    if unwanted:
+        removals = (part for name in unwanted for part in ("-u", name))
+        command = ["env", *removals, *command]
+    handle = _gitpython_runner(deadline).execute(
         command,
         as_process=True,
         env=env,
@@ -66,7 +74,8 @@ def start(
         start_new_session=not may_prompt,
     )
     # GitPython's handle waits for its process, with no limit, when it is collected.
-    child, handle.proc = handle.proc, None
+    child = handle.proc
+    handle.proc = None
     return process.Child(child, f"git {arguments[0]}")
 
 
@@ -78,7 +87,7 @@ def run(
     settings: Sequence[str] = (),
     stdin: bytes | None = None,
 ) -> bytes:
-    """The output of a git command that must succeed."""
+    """Run a git command in `folder` and return its output. Raise `NshenvError` if it fails."""
     child = start(
         folder, *arguments, deadline=deadline, env=env, settings=settings, has_input=stdin is not None
     )
@@ -86,5 +95,5 @@ def run(
 
 
 def line(folder: PathLike, *arguments: str, deadline: float) -> str:
-    """The one line that a git command prints."""
+    """Run a git command and return the one line that it prints, without the line end."""
     return os.fsdecode(run(folder, *arguments, deadline=deadline)).removesuffix("\n")

@@ -15,7 +15,7 @@ from .._system.files import MIB
 OWN_FOLDER = ".nshenv"
 MANIFEST = f"{OWN_FOLDER}/snapshot.json"
 PATCH = f"{OWN_FOLDER}/changes.patch"
-_VERSION = 1
+_SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,21 @@ class Manifest:
     """The files that are there by `include` alone, and so are no part of the commit or its changes."""
 
     def has_code_in(self, folder: str) -> bool:
-        return any(path.startswith(f"{folder}/") for path in self.files.keys() - set(self.included))
+        """Return whether `folder` holds a file of the commit or of its changes."""
+        code_files = self.files.keys() - set(self.included)
+        return any(path.startswith(f"{folder}/") for path in code_files)
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"schema_version": _VERSION, **vars(self)}).encode()
+        """Return the content of the manifest's file."""
+        return json.dumps({"schema_version": _SCHEMA_VERSION, **vars(self)}).encode()
 
 
 def read_manifest(snapshot: Path) -> Manifest:
+    """Return a snapshot's manifest. Raise `NshenvError` if it is damaged or from a newer nshenv."""
     try:
         fields = json.loads((snapshot / MANIFEST).read_bytes())
-        if (version := fields.pop("schema_version")) > _VERSION:
+        version = fields.pop("schema_version")
+        if version > _SCHEMA_VERSION:
             raise NshenvError(f"the snapshot {snapshot} has format {version}; upgrade nshenv to read it")
         return Manifest(**fields)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -51,18 +56,19 @@ def read_manifest(snapshot: Path) -> Manifest:
 
 
 def is_snapshot(folder: Path) -> bool:
+    """Return whether `folder` is the top of a snapshot."""
     return os.path.isfile(os.path.join(folder, MANIFEST))
 
 
 def active_snapshot() -> Path | None:
-    """The snapshot whose code this process, or its children, import."""
+    """Return the snapshot whose code this process, or its children, import; None if there is none."""
     for entry in (*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path):
         if str(entry).endswith(OWN_FOLDER) and is_snapshot(Path(entry).parent):
             return Path(entry).parent.resolve()
     return None
 
 
-def _checksum(path: str) -> int:
+def _crc32_of(path: str) -> int:
     checksum = 0
     with open(path, "rb") as file:
         while chunk := file.read(MIB):
@@ -71,7 +77,10 @@ def _checksum(path: str) -> int:
 
 
 def altered_files(snapshot: Path, files: Iterable[tuple[str, tuple[int, int, int]]]) -> dict[str, str]:
-    """The files that someone edited or removed after the snapshot was taken, with their present state."""
+    """Return the present state, by path, of each file edited or removed since the snapshot was taken.
+
+    `files` are items of `Manifest.files`. A state is "removed", or the file's size and CRC-32.
+    """
     altered = {}
     for path, (size, modified, checksum) in files:
         location = os.path.join(snapshot, path)
@@ -80,7 +89,10 @@ def altered_files(snapshot: Path, files: Iterable[tuple[str, tuple[int, int, int
         except (FileNotFoundError, NotADirectoryError):
             altered[path] = "removed"
             continue
+        if (info.st_size, info.st_mtime_ns) == (size, modified):
+            continue
         # A snapshot that was copied elsewhere has new times and the same bytes.
-        if (info.st_size, info.st_mtime_ns) != (size, modified) and (now := _checksum(location)) != checksum:
-            altered[path] = f"{info.st_size} {now}"
+        present_checksum = _crc32_of(location)
+        if present_checksum != checksum:
+            altered[path] = f"{info.st_size} {present_checksum}"
     return altered

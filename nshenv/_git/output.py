@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 
 from .._system.errors import NshenvError
 
+# Git's modes for a submodule, for a path that does not exist, and for regular files.
 GITLINK = "160000"
 ABSENT = "000000"
 FILE_MODES = ("100644", "100755")
 
 
-def _unexpected(command: str) -> NshenvError:
+def _unexpected_output(command: str) -> NshenvError:
     return NshenvError(f"git {command} printed something unexpected")
 
 
-def _items(data: bytes, command: str) -> list[str]:
+def _split_at_nul(data: bytes, command: str) -> list[str]:
+    """Return the items that a command printed under `-z`. Output that was cut short is an error."""
     if data and not data.endswith(b"\0"):
-        raise _unexpected(command)
+        raise _unexpected_output(command)
     return [item for item in os.fsdecode(data).split("\0") if item]
 
 
@@ -28,13 +30,19 @@ class Entry:
     head_mode: str
     head_id: str
     mode: str
+    """The mode in the working tree."""
 
 
 @dataclass
 class Status:
+    """What `git status` says of one repository. Paths are relative to its root."""
+
     commit: str | None = None
+    """None before the first commit."""
     branch: str | None = None
+    """None on a detached HEAD."""
     is_at_upstream: bool = False
+    """Whether the branch is at the same commit as the one that it tracks."""
     entries: dict[str, Entry] = field(default_factory=dict)
     untracked: list[str] = field(default_factory=list)
 
@@ -45,23 +53,42 @@ STATUS = (
 )  # fmt: skip
 
 
+# The path is the last field of an entry, and may itself hold spaces.
+_FIELDS_OF_CHANGE = 9
+_FIELDS_OF_CONFLICT = 11
+
+
+def _parse_entry(item: str) -> tuple[str, Entry]:
+    """Return the path and the entry from the status of a changed ("1") or conflicted ("u") file."""
+    if item.startswith("1 "):
+        parts = item.split(" ", _FIELDS_OF_CHANGE - 1)
+        if len(parts) == _FIELDS_OF_CHANGE:
+            # The skipped fields are the kind, two state codes, and the index's mode and id.
+            _, _, _, head_mode, _, mode, head_id, _, path = parts
+            return path, Entry(head_mode, head_id, mode)
+    elif item.startswith("u "):
+        parts = item.split(" ", _FIELDS_OF_CONFLICT - 1)
+        if len(parts) == _FIELDS_OF_CONFLICT:
+            # A conflict has a mode and an id for each of three stages. HEAD's version is the second.
+            _, _, _, _, head_mode, _, mode, _, head_id, _, path = parts
+            return path, Entry(head_mode, head_id, mode)
+    raise _unexpected_output("status")
+
+
 def parse_status(data: bytes) -> Status:
+    """Return the commit, the branch and the dirty paths from the output of `STATUS`."""
     status, headers = Status(), {}
-    for item in _items(data, "status"):
+    for item in _split_at_nul(data, "status"):
         if item.startswith("? "):
-            status.untracked.append(item[2:])
+            status.untracked.append(item.removeprefix("? "))
         elif item.startswith("# "):
-            name, _, value = item[2:].partition(" ")
+            name, _, value = item.removeprefix("# ").partition(" ")
             headers[name] = value
-        elif item.startswith("1 ") and len(parts := item.split(" ", 8)) == 9:
-            status.entries[parts[8]] = Entry(head_mode=parts[3], head_id=parts[6], mode=parts[5])
-        elif item.startswith("u ") and len(parts := item.split(" ", 10)) == 11:
-            # In a conflict, HEAD's version is the second stage.
-            status.entries[parts[10]] = Entry(head_mode=parts[4], head_id=parts[8], mode=parts[6])
         else:
-            raise _unexpected("status")
+            path, entry = _parse_entry(item)
+            status.entries[path] = entry
     if "branch.oid" not in headers or "branch.head" not in headers:
-        raise _unexpected("status")
+        raise _unexpected_output("status")
     status.commit = None if headers["branch.oid"] == "(initial)" else headers["branch.oid"]
     status.branch = None if headers["branch.head"] == "(detached)" else headers["branch.head"]
     status.is_at_upstream = headers.get("branch.ab") == "+0 -0"
@@ -70,6 +97,8 @@ def parse_status(data: bytes) -> Status:
 
 @dataclass(frozen=True)
 class Commit:
+    """A commit, with its author as `Name <address>` and the date of committing in ISO 8601."""
+
     id: str
     author: str
     date: str
@@ -84,14 +113,15 @@ COMMIT = (
 
 
 def parse_commit(data: bytes) -> Commit | None:
-    """HEAD's commit, or None before the first one."""
+    """Return HEAD's commit from the output of `COMMIT`; None before the first commit."""
     if not data:
         return None
     match = re.fullmatch(r"(?s)commit ([0-9a-f]{40,64})\n(.*?)\0(.*?)\0(.*)", data.decode(errors="replace"))
     if not match:
-        raise _unexpected("rev-list")
+        raise _unexpected_output("rev-list")
+    commit_id, author, date, message = match.groups()
     # Newer versions of git write Z where older ones write +00:00.
-    return Commit(match[1], match[2], match[3].replace("Z", "+00:00"), match[4].strip())
+    return Commit(commit_id, author, date.replace("Z", "+00:00"), message.strip())
 
 
 SETTINGS = ("config", "-z", "--get-regexp", r"^(remote\..*\.url|branch\..*\.remote|core\.(bare|worktree))$")
@@ -99,9 +129,12 @@ SUBMODULE_PATHS = ("config", "-z", "--file", ".gitmodules", "--get-regexp", r"^s
 
 
 def parse_settings(data: bytes) -> dict[str, str]:
-    """Keys and values from `git config -z`. The first value of a key counts, as it does for a fetch."""
+    """Return the keys and values from the output of `SETTINGS` or `SUBMODULE_PATHS`.
+
+    The first value of a key counts, as it does for a fetch.
+    """
     settings: dict[str, str] = {}
-    for item in _items(data, "config"):
+    for item in _split_at_nul(data, "config"):
         key, _, value = item.partition("\n")
         settings.setdefault(key, value)
     return settings
@@ -111,13 +144,15 @@ INDEX = ("ls-files", "-z", "--stage")
 
 
 def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
-    """The mode and object id of each tracked path."""
+    """Return the mode and object id of each tracked path, from the output of `INDEX`."""
     index = {}
-    for item in _items(data, "ls-files"):
+    for item in _split_at_nul(data, "ls-files"):
         facts, _, path = item.partition("\t")
-        if not path or len(parts := facts.split(" ")) != 3:
-            raise _unexpected("ls-files")
-        index[path] = (parts[0], parts[1])
+        parts = facts.split(" ")
+        if not path or len(parts) != 3:
+            raise _unexpected_output("ls-files")
+        mode, object_id, _stage = parts
+        index[path] = (mode, object_id)
     return index
 
 
@@ -125,13 +160,15 @@ PATCHED_PATHS = ("apply", "--numstat", "-z", "-")
 
 
 def parse_patched_paths(data: bytes) -> set[str]:
-    return {item.split("\t", 2)[-1] for item in _items(data, "apply")}
+    """Return the paths that a patch touches, from the output of `PATCHED_PATHS`."""
+    # An item is the lines added, the lines removed and the path, with tabs between them.
+    return {item.split("\t", 2)[-1] for item in _split_at_nul(data, "apply")}
 
 
 FILTERED_IDS = ("hash-object", "--stdin-paths")
 
 
 def quoted_lines(paths: list[str]) -> bytes:
-    """Input for a command that reads one path per line."""
+    """Return the input for a command that reads one path per line, quoted so that any name survives."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
     return os.fsencode("".join(f'"{path.translate(escapes)}"\n' for path in paths))

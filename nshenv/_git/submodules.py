@@ -8,28 +8,39 @@ from . import commands, output
 from .output import GITLINK
 from .worktree import Worktree, read_chunks
 
+# A submodule's mode, as git's index file stores it.
 _GITLINK_IN_INDEX = int(GITLINK, 8).to_bytes(4, "big")
 
 
 def may_have_any(folder: Path) -> bool:
-    """Saves most captures a git command. `git add` of a clone makes a submodule with no .gitmodules."""
+    """Return whether the repository at `folder` may have submodules, judging by its files alone.
+
+    This saves most captures a git command. The index is searched too, because `git add` of a clone makes
+    a submodule with no .gitmodules.
+    """
     if (folder / ".gitmodules").is_file():
         return True
     git_folder = folder / ".git"
     if git_folder.is_file():
-        git_folder = folder / (read_text(git_folder) or "").removeprefix("gitdir: ")
+        pointer = read_text(git_folder) or ""
+        git_folder = folder / pointer.removeprefix("gitdir: ")
     index = git_folder / "index"
     return index.is_file() and any(_GITLINK_IN_INDEX in chunk for chunk in read_chunks(index))
 
 
 def read(root: Path, tree: Worktree, deadline: float, prefix: str = "") -> dict[str, str]:
-    """The commit of each submodule that is checked out, at any depth; a parent precedes its children."""
+    """Return the commit of each submodule that is checked out, by path.
+
+    Submodules at any depth below `prefix` count, and a parent precedes its children.
+    """
     folder, commits = root / prefix, {}
     index = output.parse_index(commands.run(folder, *output.INDEX, deadline=deadline))
-    for path, (mode, commit) in index.items():
+    for path, (mode, commit_in_index) in index.items():
         if mode == GITLINK and os.path.lexists(folder / path / ".git"):
+            # Only a dirty submodule has a status. Any other is at the commit that the index names.
             status = tree.statuses.get(f"{prefix}{path}/")
-            commits[prefix + path] = (status and status.commit) or commit
+            checked_out = status.commit if status else None
+            commits[prefix + path] = checked_out or commit_in_index
             if may_have_any(folder / path):
                 commits |= read(root, tree, deadline, f"{prefix}{path}/")
     return commits
