@@ -17,36 +17,46 @@ _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 @dataclass(frozen=True)
 class Checkout:
+    """A git checkout, or a snapshot of one."""
+
     folder: Path
     """Holds `.git`, or a snapshot's manifest."""
     within: str | None = None
-    """For a snapshot, the path within it that was asked about."""
+    """For a snapshot, the path within it that was asked about; None for a live checkout."""
 
 
 def _is_users_file(path: Path) -> bool:
-    """Not an installed module, a launcher such as `torchrun`, or Python's own (pyenv is a repository)."""
+    """Return whether a file is the user's own code.
+
+    An installed module is not, nor a launcher such as `torchrun`, nor a file of Python's own, which may
+    well lie in a checkout: pyenv is a repository.
+    """
     scripts = os.path.join(sys.prefix, "Scripts" if sys.platform == "win32" else "bin")
     folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
     is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
     return not is_foreign and not any(map(is_site_folder, path.parts))
 
 
+def _script_in_argv() -> Path | None:
+    """Return the Python file that `sys.argv` starts with, if any.
+
+    A launcher such as cProfile keeps `__main__` for itself and names the script there.
+    """
+    program = sys.argv[0] if sys.argv else None
+    if isinstance(program, str) and program.endswith(".py") and os.path.isfile(program):
+        return Path(program)
+    return None
+
+
 def source_files(model_source: Path | None) -> list[Path]:
-    """The model's file and the main script, where they are the user's own."""
-    files = [model_source, main_script()]
-    # A launcher such as cProfile keeps `__main__` for itself and names the script in argv.
-    if (
-        sys.argv
-        and isinstance(sys.argv[0], str)
-        and sys.argv[0].endswith(".py")
-        and os.path.isfile(sys.argv[0])
-    ):
-        files.append(Path(sys.argv[0]))
-    real = dict.fromkeys(Path(os.path.realpath(file)) for file in files if file)
-    return list(filter(_is_users_file, real))
+    """Return the real paths of the model's file and the main script, where they are the user's own."""
+    files = [model_source, main_script(), _script_in_argv()]
+    real_paths = dict.fromkeys(Path(os.path.realpath(file)) for file in files if file)
+    return list(filter(_is_users_file, real_paths))
 
 
-def _enclosing(path: Path) -> Checkout | None:
+def _enclosing_checkout(path: Path) -> Checkout | None:
+    """Return the nearest snapshot or checkout at or above `path`."""
     for folder in (path, *path.parents):
         if frozen.is_snapshot(folder):
             return Checkout(folder, path.relative_to(folder).as_posix())
@@ -57,61 +67,93 @@ def _enclosing(path: Path) -> Checkout | None:
 
 
 def manifest_of(snapshot: Path) -> frozen.Manifest:
+    """Return a snapshot's manifest, which is read once per capture."""
     return shared(frozen.read_manifest, snapshot)
 
 
 def frozen_twin(path: Path, snapshot: Path | None) -> Checkout | None:
-    """Where a snapshot holds its copy of a live folder."""
-    if snapshot is None or not path.is_relative_to(source := manifest_of(snapshot).source):
+    """Return where a snapshot holds its copy of the live folder `path`; None if it has no copy."""
+    if snapshot is None:
+        return None
+    source = manifest_of(snapshot).source
+    if not path.is_relative_to(source):
         return None
     within = path.relative_to(source)
     return Checkout(snapshot, within.as_posix()) if (snapshot / within).is_dir() else None
 
 
 def checkout_at(path: Path) -> Checkout | None:
-    """While a snapshot is active, it stands in for the checkout that it was taken from."""
+    """Return the checkout or snapshot that holds `path`, which must exist; None if none does.
+
+    While a snapshot is active, it stands in for the checkout that it was taken from.
+    """
     path = Path(os.path.realpath(path))
     if not os.path.exists(path):
         raise NshenvError(f"{path} does not exist")
-    found = _enclosing(path)
+    found = _enclosing_checkout(path)
     if found is None or found.within is not None:
         return found
     return frozen_twin(found.folder, shared(frozen.active_snapshot)) or found
 
 
-def _places() -> Iterator[Path]:
+def _places_to_search() -> Iterator[Path]:
+    """Yield the folders in which `main_checkout` looks, in order."""
     yield from (file.parent for file in shared(source_files, current().model_source) if file.exists())
     yield Path.cwd()
-    if active := shared(frozen.active_snapshot):
+    active = shared(frozen.active_snapshot)
+    if active:
         yield active
 
 
 def main_checkout() -> Checkout | None:
-    """The first found at the model's source file, the main script, the working directory or the snapshot."""
-    return next(filter(None, map(checkout_at, _places())), None)
+    """Return the checkout that holds the run's code; None if there is none.
+
+    It is the first found at the model's source file, the main script, the working directory or the
+    active snapshot.
+    """
+    for place in _places_to_search():
+        found = checkout_at(place)
+        if found:
+            return found
+    return None
 
 
 def own_snapshot() -> Path | None:
-    """The nshenv snapshot that this process runs from."""
-    if active := shared(frozen.active_snapshot):
+    """Return the nshenv snapshot that this process runs from; None if it runs from none."""
+    active = shared(frozen.active_snapshot)
+    if active:
         return active
     found = shared(main_checkout)
-    return found.folder if found and found.within is not None else None
+    if found is None or found.within is None:
+        return None
+    return found.folder
+
+
+def _is_imported_from(twin: Checkout) -> bool:
+    """Return whether Python would import a project from `twin`, its copy in a snapshot."""
+    copy = twin.folder / str(twin.within)
+    import_roots = [twin.folder / root for root in manifest_of(twin.folder).import_roots]
+    import_root = copy / "src" if copy / "src" in import_roots else copy
+    search_path = [str(entry) for entry in sys.path]
+    if not shared(source_files, current().model_source):
+        # The command line stands for a script in the working directory.
+        search_path.append("")
+    if shared(frozen.active_snapshot):
+        return True
+    return str(import_root) in map(os.path.realpath, search_path)
 
 
 def editable_checkout(folder: Path) -> Checkout | None:
-    """An editable install is frozen only if Python would really find the snapshot's copy first."""
+    """Return the checkout that holds the code of the editable install at `folder`; None if none does.
+
+    That is a snapshot only if Python would really find the snapshot's copy first.
+    """
     folder = Path(os.path.realpath(folder))
-    if twin := frozen_twin(folder, own_snapshot()):
-        copy = twin.folder / str(twin.within)
-        roots = [twin.folder / root for root in manifest_of(twin.folder).import_roots]
-        needed = copy / "src" if copy / "src" in roots else copy
-        # The command line stands for a script in the working directory.
-        path = [*map(str, sys.path), *([] if shared(source_files, current().model_source) else [""])]
-        if shared(frozen.active_snapshot) or str(needed) in map(os.path.realpath, path):
-            return twin
+    twin = frozen_twin(folder, own_snapshot())
+    if twin and _is_imported_from(twin):
+        return twin
     # A checkout that was moved or deleted is absent, and no failure.
-    return _enclosing(folder) if folder.exists() else None
+    return _enclosing_checkout(folder) if folder.exists() else None
 
 
 def locate(path: PathLike | None) -> Checkout | None:

@@ -17,7 +17,11 @@ from .interpreter import interpreter, is_site_folder
 from .metadata import Headers, Origin
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_SOURCE_FOLDERS = ("src", "lib", "python")
 _CONDA_BUILD_PATH = re.compile(r"/(conda-bld|feedstock_root|croot|rattler-build_[^/]*)/")
+_FIRST_READ_SIZE = 4096
+_MAX_METADATA_SIZE = 4 * MIB
+_MAX_INSTALLER_LENGTH = 100
 
 Reader = Callable[[str], bytes | None]
 """Gives the start of a file in a package's metadata folder; for "", of the entry itself."""
@@ -28,6 +32,7 @@ class Distribution:
     """One installed copy of a package."""
 
     location: Path
+    """The entry of the interpreter's path in which it was found."""
     headers: Headers
     installer: str | None
     direct_url: bytes | None
@@ -40,77 +45,93 @@ class Distribution:
 
     @cached_property
     def origin(self) -> Origin:
+        """Where this copy was installed from; empty for one from an index or a conda channel."""
         if self.is_develop:
-            return Origin((_project_folder(self.location) or self.location).as_uri(), editable=True)
+            project = _project_folder(self.location) or self.location
+            return Origin(project.as_uri(), editable=True)
         if self.direct_url is None:
             return Origin()
         origin = metadata.parse_direct_url(self.direct_url)
         url = origin.url or ""
-        built_by_conda = self.installer == "conda" or _CONDA_BUILD_PATH.search(url)
-        return Origin() if url.startswith("file:") and built_by_conda and not origin.editable else origin
+        # A conda package names the folder that it was built in, on the builder's machine.
+        is_built_by_conda = self.installer == "conda" or _CONDA_BUILD_PATH.search(url) is not None
+        if is_built_by_conda and url.startswith("file:") and not origin.editable:
+            return Origin()
+        return origin
 
     def editable_folder(self) -> Path | None:
+        """Return the project folder of an editable install; None for any other install."""
         try:
             origin = self.origin
         except NshenvError:
             return None  # Reported under the package's own fields.
         folder = local_path(origin.url) if origin.editable else None
-        return folder and folder / str(origin.subdirectory or "")
+        if folder is None:
+            return None
+        return folder / str(origin.subdirectory or "")
 
 
 @dataclass
 class Installed:
-    """Keyed by normalised name."""
+    """The packages on an interpreter's path, keyed by normalised name."""
 
     copies: dict[str, list[Distribution]] = field(default_factory=dict)
-    """In the order in which Python would find them."""
+    """Each package's copies, in the order in which Python would find them."""
     broken: dict[str, str] = field(default_factory=dict)
     """Why a copy could not be read."""
 
 
 def local_path(url: str | None) -> Path | None:
-    """The path that a `file:` URL names."""
+    """Return the path that a `file:` URL names; None for any other URL."""
     if not url or not url.startswith("file:"):
         return None
     from urllib.parse import unquote
 
     path = unquote(re.sub(r"^file:(//[^/]*)?", "", url), errors="surrogateescape")
-    return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
+    # On Windows, the URL's path has a slash before the drive: `/C:/project`.
+    has_drive = os.name == "nt" and path[2:3] == ":"
+    return Path(path[1:] if has_drive else path)
 
 
 def is_project(folder: Path) -> bool:
+    """Return whether a folder is the top of a Python project's source."""
     return any(os.path.isfile(folder / name) for name in _PROJECT_FILES)
 
 
 def _project_folder(location: Path) -> Path | None:
-    """The source project that a path entry is, or is the `src` folder of."""
-    folders = (location, location.parent) if location.name in ("src", "lib", "python") else (location,)
+    """Return the source project that a path entry is, or is the `src` folder of; None if neither."""
+    folders = (location, location.parent) if location.name in _SOURCE_FOLDERS else (location,)
     return next(filter(is_project, folders), None)
 
 
 def _read_headers(path: str) -> bytes | None:
-    """Stops at the description, which is most of a METADATA file."""
+    """Return enough of a metadata file to hold its headers; None if there is no such file.
+
+    Reading stops at the description, which is most of a METADATA file.
+    """
     try:
         descriptor = os.open(path, READ_FLAGS)
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
         data = b""
-        while chunk := os.read(descriptor, max(len(data), 4096)):
+        while chunk := os.read(descriptor, max(len(data), _FIRST_READ_SIZE)):
             data += chunk
-            if metadata.end_of_headers(data) >= 0 or len(data) > 4 * MIB:
+            if metadata.end_of_headers(data) >= 0 or len(data) > _MAX_METADATA_SIZE:
                 break
         return data
     finally:
         os.close(descriptor)
 
 
-def _is_metadata(name: str) -> bool:
+def _is_metadata_name(name: str) -> bool:
     # pip parks a package under a leading `~` while it replaces it, and leaves that behind if interrupted.
     return name.endswith((".dist-info", ".egg-info", "EGG-INFO")) and not name.startswith(("~", "."))
 
 
 def _folder_reader(folder: str) -> Reader:
+    """Return a reader for a metadata folder on disk. An egg-info may be a single file instead."""
+
     def read(name: str) -> bytes | None:
         if not name:
             return _read_headers(folder) if os.path.isfile(folder) else None
@@ -121,10 +142,12 @@ def _folder_reader(folder: str) -> Reader:
 
 
 def _zip_reader(archive: zipfile.ZipFile, folder: str) -> Reader:
+    """Return a reader for a metadata folder in a zip, which works while the archive is open."""
+
     def read(name: str) -> bytes | None:
         try:
             with archive.open(f"{folder}/{name}" if name else folder) as file:
-                return file.read(4 * MIB)
+                return file.read(_MAX_METADATA_SIZE)
         except KeyError:
             return None
 
@@ -139,53 +162,81 @@ def _names_in(entry: str) -> list[str]:
 
 
 def _develop_folders(listings: dict[str, list[str]]) -> Iterator[str]:
-    """Where the egg-links point. PYTHONPATH may put such a folder before the one that holds its link."""
+    """Yield the folders that the egg-links point to, given the names in each path entry.
+
+    They are gathered first, as PYTHONPATH may put such a folder before the one that holds its link.
+    """
     for entry, names in listings.items():
         for name in names:
-            if name.endswith(".egg-link") and (link := read_text(os.path.join(entry, name))):
+            if not name.endswith(".egg-link"):
+                continue
+            link = read_text(os.path.join(entry, name))
+            if link:
                 yield os.path.realpath(os.path.join(entry, link.splitlines()[0]))
 
 
 def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, Reader]]:
+    """Yield the name and a reader of each metadata folder in a path entry, which may be a zip."""
     if not names and os.path.isfile(entry) and zipfile.is_zipfile(entry):
         with zipfile.ZipFile(entry) as archive:
             tops = {name.partition("/")[0] for name in archive.namelist()}
-            yield from ((top, _zip_reader(archive, top)) for top in sorted(filter(_is_metadata, tops)))
+            yield from ((top, _zip_reader(archive, top)) for top in sorted(filter(_is_metadata_name, tops)))
     # Within a folder, a dist-info comes before an egg-info that an older installer left.
-    for name in sorted(filter(_is_metadata, names), key=lambda name: (name[-9:] != "dist-info", name)):
+    metadata_names = filter(_is_metadata_name, names)
+    for name in sorted(metadata_names, key=lambda name: (not name.endswith(".dist-info"), name)):
         yield name, _folder_reader(f"{entry}{os.sep}{name}")
 
 
 def _read_distribution(location: Path, name: str, read: Reader, is_develop: bool) -> Distribution:
+    """Return the package that the metadata folder `name` describes."""
     is_egg = not name.endswith(".dist-info")
-    if not (data := (read("PKG-INFO") or read("")) if is_egg else read("METADATA")):
-        raise NshenvError(f"its {'PKG-INFO' if is_egg else 'METADATA'} is missing or empty")
+    headers_file = "PKG-INFO" if is_egg else "METADATA"
+    data = read(headers_file)
+    if is_egg and not data:
+        data = read("")  # The egg-info may itself be the file.
+    if not data:
+        raise NshenvError(f"its {headers_file} is missing or empty")
     headers = metadata.parse_headers(data)
     if is_egg and not headers.requires:
         headers.requires.extend(metadata.parse_egg_requirements(read("requires.txt") or b""))
-    installer = metadata.decode(read("INSTALLER") or b"").strip()[:100] or None
-    return Distribution(location, headers, installer, read("direct_url.json"), is_develop and is_egg)
+    installer = metadata.decode(read("INSTALLER") or b"").strip()
+    return Distribution(
+        location=location,
+        headers=headers,
+        installer=installer[:_MAX_INSTALLER_LENGTH] or None,
+        direct_url=read("direct_url.json"),
+        is_develop=is_develop and is_egg,
+    )
+
+
+def _guess_package_name(folder_name: str) -> str:
+    """Return the normalised name of a package from that of its folder, such as `name-1.0.dist-info`."""
+    stem = folder_name.rpartition(".")[0]
+    return canonicalize_name(stem.partition("-")[0] or folder_name)
 
 
 def installed() -> Installed:
-    """Every package on the path of the interpreter being described."""
+    """Return every package on the path of the interpreter being described."""
     listings = {entry: _names_in(entry) for entry in interpreter().installed_path}
-    result, seen, develop = Installed(), set(), set(_develop_folders(listings))
+    develop_folders = set(_develop_folders(listings))
+    result = Installed()
+    seen: set[str] = set()
     for entry, names in listings.items():
-        if (real := os.path.realpath(entry)) in seen:
+        real_path = os.path.realpath(entry)
+        if real_path in seen:
             continue
-        seen.add(real)
+        seen.add(real_path)
+        is_develop = real_path in develop_folders
         location = Path(os.path.abspath(entry))
         for name, read in _metadata_folders(entry, names):
             # Building a project leaves an egg-info in its source tree, which is not an installation.
-            is_leftover = name.endswith(".egg-info") and real not in develop and not is_site_folder(entry)
-            if is_leftover and _project_folder(location):
+            may_be_leftover = name.endswith(".egg-info") and not is_develop and not is_site_folder(entry)
+            if may_be_leftover and _project_folder(location):
                 continue
             try:
-                found = _read_distribution(location, name, read, real in develop)
+                found = _read_distribution(location, name, read, is_develop)
             except (NshenvError, OSError, zipfile.BadZipFile) as error:
-                guess = canonicalize_name(name.rpartition(".")[0].partition("-")[0] or name)
-                result.broken[guess] = f"{location / name}: {describe(error)}"
+                result.broken[_guess_package_name(name)] = f"{location / name}: {describe(error)}"
             else:
                 result.copies.setdefault(canonicalize_name(found.headers.name), []).append(found)
     return result

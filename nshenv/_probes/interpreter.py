@@ -11,19 +11,24 @@ from .._model.capture import current, shared
 from .._system import process
 from .._system.errors import NshenvError
 
-_TAG = "nshenv-interpreter:"
+_ANSWER_TAG = "nshenv-interpreter:"
 # Runs on any Python 3, with nothing installed.
-_QUESTION = f"""
+_DESCRIBE_SCRIPT = f"""
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
 import json, platform
 facts = [sys.executable, sys.version, platform.python_implementation(), sys.prefix, sys.path]
-print("\\n{_TAG}" + json.dumps(facts))
+print("\\n{_ANSWER_TAG}" + json.dumps(facts))
 """
+# The share of the capture's remaining time that another interpreter may take to answer.
+_TIME_SHARE = 0.5
+_MAX_COMPLAINT_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python interpreter, and where it imports from."""
+
     executable: str
     version: str
     implementation: str
@@ -35,71 +40,92 @@ class Interpreter:
 
 
 def is_site_folder(path: str | Path) -> bool:
+    """Return whether a path is named as the folders that packages are installed into."""
     return os.path.basename(path) in ("site-packages", "dist-packages")
 
 
 def main_script() -> Path | None:
+    """Return the real path of the file that runs as `__main__`; None if there is none, as in a notebook."""
     file = getattr(sys.modules.get("__main__"), "__file__", None)
     return Path(os.path.realpath(file)) if isinstance(file, str) and os.path.isfile(file) else None
 
 
 def _without_startup_folder(path: list[str]) -> list[str]:
-    """Python puts the script's folder first, or for `-m` the working directory."""
+    """Return `path` without empty entries and without the folder that Python added as it started.
+
+    Python puts the script's folder first, or for `-m` the working directory.
+    """
     path = [entry for entry in path if entry]
-    if getattr(sys.flags, "safe_path", sys.flags.isolated) or not (script := main_script()):
+    # Under -P or -I, Python adds no folder.
+    if getattr(sys.flags, "safe_path", sys.flags.isolated):
         return path
+    script = main_script()
+    if script is None:
+        return path
+    is_run_as_module = bool(getattr(sys.modules["__main__"], "__spec__", None))
     try:
-        startup = os.getcwd() if getattr(sys.modules["__main__"], "__spec__", None) else str(script.parent)
+        startup = os.getcwd() if is_run_as_module else str(script.parent)
     except FileNotFoundError:
         return path
+    if startup not in path or is_site_folder(startup):
+        return path
+    # A folder that PYTHONPATH asks for stays on the path once.
     requested = map(os.path.realpath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    if (
-        startup in path
-        and not is_site_folder(startup)
-        and (path.count(startup) > 1 or startup not in requested)
-    ):
+    if path.count(startup) > 1 or startup not in requested:
         path.remove(startup)
     return path
 
 
+def _is_inside_package(entry: str, outer: str) -> bool:
+    """Return whether the path entry `entry` lies in a package that the entry `outer` holds."""
+    prefix = outer + os.sep
+    if not entry.startswith(prefix):
+        return False
+    package = entry.removeprefix(prefix).partition(os.sep)[0]
+    return os.path.isfile(os.path.join(outer, package, "__init__.py"))
+
+
 def _without_vendored(path: list[str]) -> list[str]:
-    """setuptools and others add a folder inside themselves to the path when they are imported."""
+    """Return `path` without the entries that lie inside a package.
+
+    setuptools and others add a folder inside themselves to the path when they are imported.
+    """
 
     def is_vendored(entry: str) -> bool:
-        return any(
-            entry.startswith(outer + os.sep)
-            and os.path.isfile(os.path.join(outer, entry[len(outer) + 1 :].split(os.sep)[0], "__init__.py"))
-            for outer in path
-        )
+        return any(_is_inside_package(entry, outer) for outer in path)
 
     return [entry for entry in path if is_site_folder(entry) or not is_vendored(entry)]
 
 
 def find_executable(python: str) -> str:
-    """An environment's folder stands for its interpreter."""
-    if os.path.isdir(python):
-        for inside in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe", "python"):
-            if os.path.isfile(found := os.path.join(python, inside)):
-                return found
-        raise NshenvError(f"the folder {python} holds no Python interpreter")
-    return python
+    """Return the interpreter in `python` if that is an environment's folder, else `python` itself."""
+    if not os.path.isdir(python):
+        return python
+    for inside in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe", "python"):
+        candidate = os.path.join(python, inside)
+        if os.path.isfile(candidate):
+            return candidate
+    raise NshenvError(f"the folder {python} holds no Python interpreter")
 
 
 def ask(python: str, deadline: float) -> Interpreter:
-    """Describe another interpreter, which needs neither nshenv nor pip."""
-    finished = process.run([find_executable(python), "-B", "-c", _QUESTION], deadline)
-    answer = finished.out.decode(errors="replace").rpartition(f"\n{_TAG}")[2].partition("\n")[0]
+    """Run another interpreter and return its description. It needs neither nshenv nor pip."""
+    finished = process.run([find_executable(python), "-B", "-c", _DESCRIBE_SCRIPT], deadline)
+    # The tag sets the answer's line apart from whatever else the interpreter prints.
+    _, _, after_tag = finished.out.decode(errors="replace").rpartition(f"\n{_ANSWER_TAG}")
+    answer, _, _ = after_tag.partition("\n")
     try:
         executable, version, implementation, prefix, path = json.loads(answer)
     except (TypeError, ValueError):
-        cause = f": {finished.complaint(lines=1)[:200]}" if finished.code else ""
+        cause = f": {finished.complaint(lines=1)[:_MAX_COMPLAINT_LENGTH]}" if finished.code else ""
         raise NshenvError(f"{python} is not a working Python interpreter{cause}") from None
     return Interpreter(executable, version, implementation, prefix, path, _without_vendored(path))
 
 
-def _describe() -> Interpreter:
-    if python := current().python:
-        return ask(python, current().share_of_time(0.5))
+def _describe_interpreter() -> Interpreter:
+    other_python = current().python
+    if other_python:
+        return ask(other_python, current().share_of_time(_TIME_SHARE))
     path = [entry for entry in sys.path if isinstance(entry, str)]
     installed = _without_vendored(_without_startup_folder(path))
     return Interpreter(
@@ -108,5 +134,5 @@ def _describe() -> Interpreter:
 
 
 def interpreter() -> Interpreter:
-    """The interpreter that the capture under way describes."""
-    return shared(_describe)
+    """Return the interpreter that the capture under way describes."""
+    return shared(_describe_interpreter)

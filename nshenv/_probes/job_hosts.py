@@ -9,13 +9,16 @@ from .._system.errors import NshenvError
 from .._system.files import MIB, read_text
 from .._system.hostlist import MAX_HOSTS
 
+_MAX_HOST_FILE_SIZE = 64 * MIB
+
 
 def _same_host_key(name: str) -> str:
-    """`node7` and `node7.example.org` are one host; addresses are compared whole."""
+    """Return a key that `node7` and `node7.example.org` share, being one host. An address stays whole."""
     return name if re.fullmatch(r"[0-9.]+", name) else name.partition(".")[0].lower()
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
+def _distinct_hosts(names: Iterable[str]) -> list[str]:
+    """Return each host once, in order, under the first name that it was given."""
     hosts: dict[str, str] = {}
     for name in dict.fromkeys(names):
         hosts.setdefault(_same_host_key(name), name)
@@ -24,30 +27,46 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return list(hosts.values())
 
 
-def _slots_in(variable: str) -> list[str]:
+def _slots_in_host_file(variable: str) -> list[str]:
+    """Return the names in the file that a variable points to; none if the variable or the file is missing."""
     path = text(variable)
-    return ((path and read_text(path, 64 * MIB)) or "").split()
+    if not path:
+        return []
+    content = read_text(path, _MAX_HOST_FILE_SIZE) or ""
+    return content.split()
+
+
+def _lsf_host_names() -> list[str]:
+    """Return the names, perhaps with repeats, from the first of LSF's three lists that has any."""
+    # This one alternates between a host's name and its number of slots.
+    names_and_counts = (text("LSB_MCPU_HOSTS") or "").split()
+    if names_and_counts:
+        return names_and_counts[::2]
+    return _slots_in_host_file("LSB_DJOB_HOSTFILE") or (text("LSB_HOSTS") or "").split()
 
 
 def lsf_hosts() -> list[str] | None:
-    hosts = _distinct(
-        (text("LSB_MCPU_HOSTS") or "").split()[::2]
-        or _slots_in("LSB_DJOB_HOSTFILE")
-        or (text("LSB_HOSTS") or "").split()
-    )
+    """Return the hosts that do an LSF job's work, each once; None if LSF lists none."""
+    hosts = _distinct_hosts(_lsf_host_names())
     # On IBM's CSM systems the first host only launches the work.
-    has_launch_node = text("CSM_ALLOCATION_ID", "JSM_NAMESPACE_RANK") and len(hosts) > 1
-    return (hosts[1:] if has_launch_node else hosts) or None
+    is_csm = text("CSM_ALLOCATION_ID", "JSM_NAMESPACE_RANK") is not None
+    if is_csm and len(hosts) > 1:
+        return hosts[1:]
+    return hosts or None
 
 
 def pbs_slots() -> list[str]:
-    return _slots_in("PBS_NODEFILE")
+    """Return the host of each slot of a PBS job."""
+    return _slots_in_host_file("PBS_NODEFILE")
 
 
 def pbs_hosts() -> list[str] | None:
-    return _distinct(pbs_slots()) or None
+    """Return the hosts of a PBS job, each once; None if PBS lists none."""
+    return _distinct_hosts(pbs_slots()) or None
 
 
 def index_of_this_host(hosts: list[str] | None) -> str | None:
-    keys, mine = list(map(_same_host_key, hosts or ())), _same_host_key(socket.gethostname())
-    return str(keys.index(mine)) if mine in keys else None
+    """Return this host's place in `hosts`, from "0"; None if it is not among them."""
+    keys = [_same_host_key(host) for host in hosts or ()]
+    own_key = _same_host_key(socket.gethostname())
+    return str(keys.index(own_key)) if own_key in keys else None

@@ -16,34 +16,47 @@ from .._system.redaction import redact
 from .checkout import Checkout, source_files
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
-_TOP = ("rev-parse", "--show-toplevel")
+_TOP_FOLDER = ("rev-parse", "--show-toplevel")
 _UNPUSHED = ("rev-list", "--max-count=1", "HEAD", "--not", "--remotes", "--")
 _SEEN_FILES = ("ls-files", "--cached", "--others", "--exclude-standard", "--")
 
 _MAX_MESSAGE = 2000
 _MAX_LISTED_FILES = 1000
+# The share of the capture's remaining time that starting git may take.
+_START_TIME_SHARE = 0.5
+
+# Git's exit codes.
+_FOUND_NOTHING = 1
+_FATAL_ERROR = 128
 
 Command = tuple[str, ...]
 
 
 class Repository:
+    """Reads the facts of one live checkout during a capture, running each git command at most once."""
+
     def __init__(self, folder: Path) -> None:
-        """`folder` holds `.git`."""
+        """Start the usual commands in `folder`, which holds `.git`."""
         self._folder = folder
         usual = (output.STATUS, output.COMMIT, output.SETTINGS)
         self._started: dict[Command, Child] = {command: self._start(command) for command in usual}
 
     def _start(self, command: Command) -> Child:
-        child = commands.start(self._folder, *command, deadline=current().share_of_time(0.5))
+        child = commands.start(self._folder, *command, deadline=current().share_of_time(_START_TIME_SHARE))
         current().children.append(child)
         return child
 
     def _wait(self, command: Command) -> Finished:
-        return (self._started.get(command) or self._start(command)).finish(current().deadline)
+        """Return a command's result, starting it first unless it is one of the usual three."""
+        child = self._started.get(command) or self._start(command)
+        return child.finish(current().deadline)
 
     def _output(self, command: Command, *, may_find_nothing: bool = False) -> bytes:
+        """Return a command's output, or raise if it failed. A search that finds nothing may be excused."""
         result = shared(self._wait, command)
-        return b"" if may_find_nothing and result.code == 1 else result.output()
+        if may_find_nothing and result.code == _FOUND_NOTHING:
+            return b""
+        return result.output()
 
     def _settings(self) -> dict[str, str]:
         return output.parse_settings(self._output(output.SETTINGS, may_find_nothing=True))
@@ -52,18 +65,26 @@ class Repository:
         return output.parse_status(self._output(output.STATUS))
 
     def root(self) -> Path | None:
-        """None if git finds no working tree here; an error if it refuses to read the one it finds."""
+        """Return the top of the working tree; None if git finds no working tree here.
+
+        Raise `NshenvError` if git refuses to read the one that it finds.
+        """
         try:
             result, settings = shared(self._wait, output.COMMIT), shared(self._settings)
         except NshenvError:
             return self._folder  # Reported under the fields that these commands feed.
         if b"not a git repository (or any" in result.err or settings.get("core.bare") == "true":
-            return self._folder if result.code == 0 and (self._folder / ".git").is_file() else None
-        if result.code == 128:
+            # A linked worktree of a bare repository shares its `core.bare`, yet is a working tree.
+            is_linked_worktree = result.code == 0 and (self._folder / ".git").is_file()
+            return self._folder if is_linked_worktree else None
+        if result.code == _FATAL_ERROR:
             raise NshenvError(f"git cannot read the repository: {result.complaint()}")
-        return Path(os.fsdecode(self._output(_TOP)[:-1])) if "core.worktree" in settings else self._folder
+        if "core.worktree" in settings:
+            return Path(os.fsdecode(self._output(_TOP_FOLDER)).removesuffix("\n"))
+        return self._folder
 
     def branch(self) -> str | None:
+        """Return the branch that is checked out, even if `git status` fails; None on a detached HEAD."""
         try:
             return shared(self._status).branch
         except NshenvError:
@@ -71,6 +92,7 @@ class Repository:
             return name.removeprefix("refs/heads/") or None
 
     def commit(self) -> Commit | None:
+        """Return HEAD's commit; None before the first commit."""
         return output.parse_commit(self._output(output.COMMIT))
 
     def commit_hash(self) -> str | None:
@@ -96,26 +118,42 @@ class Repository:
         commit = shared(self.commit)
         return commit.date if commit else None
 
-    def _remotes(self) -> dict[str, str]:
-        return {key[7:-4]: url for key, url in shared(self._settings).items() if key.startswith("remote.")}
+    def _remote_urls(self) -> dict[str, str]:
+        """Return the URL of each remote, by the remote's name."""
+        return {
+            key.removeprefix("remote.").removesuffix(".url"): url
+            for key, url in shared(self._settings).items()
+            if key.startswith("remote.")
+        }
 
     def _tracked_remote(self) -> str | None:
         return shared(self._settings).get(f"branch.{self.branch()}.remote")
 
     def remote_url(self) -> str | None:
-        urls = self._remotes()
-        names = (self._tracked_remote(), "origin", *urls) if urls else ()
-        url = next((urls[name] for name in names if name in urls), None)
-        if url and url.startswith(("./", "../")):
+        """Return the URL of the remote that the branch tracks, else of `origin`, else of the first.
+
+        Credentials are removed, and a relative path is made absolute. None if there is no remote.
+        """
+        urls = self._remote_urls()
+        if not urls:
+            return None
+        preferred_names = (self._tracked_remote(), "origin", *urls)
+        url = next(urls[name] for name in preferred_names if name in urls)
+        if url.startswith(("./", "../")):
             return os.path.normpath(self.top_folder() / url)
-        # A space would end the URL for `redact`, and a password may hold one.
-        return url and redact(url.replace(" ", "%20") if url.lower().startswith("http") else url)
+        if url.lower().startswith("http"):
+            # A space would end the URL for `redact`, and a password may hold one.
+            url = url.replace(" ", "%20")
+        return redact(url)
 
     def is_pushed(self) -> bool | None:
+        """Return whether a remote branch held HEAD at the last fetch or push; None with no commit yet."""
         if not shared(self.commit):
             return None
-        if not (urls := self._remotes()):
+        urls = self._remote_urls()
+        if not urls:
             return False
+        # The status, which is read anyway, often answers without another command.
         with contextlib.suppress(NshenvError):
             if shared(self._status).is_at_upstream and self._tracked_remote() in urls:
                 return True
@@ -126,6 +164,7 @@ class Repository:
         return shared(self.root) or self._folder
 
     def tree(self) -> worktree.Worktree:
+        """Return what git says is dirty, in submodules too."""
         return worktree.read_worktree(self.top_folder(), current().deadline, shared(self._status))
 
     def is_dirty(self) -> bool:
@@ -142,29 +181,34 @@ class Repository:
         return _cut_to_limit(shared(self.tree).untracked)
 
     def rule(self) -> CodeRule:
+        """Return the rule for which untracked files are code, given this run's directories and sources."""
         state = current()
         return CodeRule(self.top_folder(), state.run_dirs.values(), shared(source_files, state.model_source))
 
     def changes(self) -> dict[str, worktree.Change]:
+        """Return the code that differs from the commit, by path."""
         tree = shared(self.tree)
         if not (tree.changed or tree.untracked):
             return {}
         return worktree.read_changes(tree, shared(self.rule), current().deadline)
 
     def changes_sha256(self) -> str | None:
+        """Return the digest of the code that differs from the commit; None if none does."""
         return worktree.digest_of(worktree.states_of(shared(self.changes)))
 
     def submodules(self) -> dict[str, str] | None:
+        """Return the commit of each submodule that is checked out, by path; None if there are none."""
         if not submodules.may_have_any(self.top_folder()):
             return None
         return submodules.read(self.top_folder(), shared(self.tree), current().deadline) or None
 
     def has_files_in(self, folder: Path) -> bool:
-        """Whether git sees anything in a folder of its tree, which it may ignore as a whole."""
+        """Return whether git sees anything in a folder of its tree, which it may ignore as a whole."""
         return folder == self.top_folder() or bool(self._output((*_SEEN_FILES, str(folder))))
 
 
 def _cut_to_limit(paths: list[str]) -> list[str]:
+    """Return as many paths as a record lists, and note among the capture's problems if there are more."""
     if len(paths) > _MAX_LISTED_FILES:
         current().note("", f"the list is cut to the first {_MAX_LISTED_FILES:,} of {len(paths):,} files")
     return paths[:_MAX_LISTED_FILES]

@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping
 from .._model.markers import KeyKinds, Kind
 from .._system.redaction import MASK, is_secret_name, redact
 
-_PREFIXES = (
+_RECORDED_PREFIXES = (
     "CUDA_", "CUDNN_", "CUBLAS_", "CUBLASLT_", "NVIDIA_", "NCCL_", "GLOO_", "ROCM_", "ROCR_", "HIP_", "HSA_",
     "RCCL_", "MIOPEN_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_",
 )  # fmt: skip
-_NAMES = frozenset(
+_RECORDED_NAMES = frozenset(
     (
         "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "MASTER_ADDR", "MASTER_PORT", "RANK",
         "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "TOKENIZERS_PARALLELISM",
     )
 )  # fmt: skip
-_CHANGE_RESULTS = (
+_NAMES_THAT_CHANGE_RESULTS = (
     "CUBLAS_WORKSPACE_CONFIG",
     "MKL_CBWR",
     "NCCL_ALGO",
@@ -24,16 +24,18 @@ _CHANGE_RESULTS = (
     "PYTHONHASHSEED",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
-VARIABLE_KINDS = KeyKinds(dict.fromkeys(_CHANGE_RESULTS, Kind.NUMERICS))
+VARIABLE_KINDS = KeyKinds(dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS))
 
 
 def masked(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables sorted by name, with secret ones masked and credentials cut from the rest."""
     return {
         name: MASK if is_secret_name(name) else redact(value) for name, value in sorted(variables.items())
     }
 
 
 def read_variables(more: Collection[str]) -> dict[str, str]:
-    wanted = {*_NAMES, *_CHANGE_RESULTS, *more}
-    names = [name for name in list(os.environ) if name in wanted or name.startswith(_PREFIXES)]
+    """Return the usual variables and those named in `more`, where they are set, without secrets."""
+    wanted = {*_RECORDED_NAMES, *_NAMES_THAT_CHANGE_RESULTS, *more}
+    names = [name for name in list(os.environ) if name in wanted or name.startswith(_RECORDED_PREFIXES)]
     return masked({name: os.environ.get(name, "") for name in names})
