@@ -8,14 +8,15 @@ from .._system.errors import NshenvError
 from .._system.redaction import redact
 
 _HEADER = re.compile(
-    r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):(.*)"
+    r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):"
+    r"(.*(?:\n[ \t].*)*)"
 )
 _LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(.+)")
 _MAX_LINE = 200
 
 
 def end_of_headers(data: bytes) -> int:
-    """Where the description begins, or -1."""
+    """Return where the description begins, or -1."""
     end = data.find(b"\n\n")
     if b"\r" not in data:
         return end
@@ -24,10 +25,8 @@ def end_of_headers(data: bytes) -> int:
 
 
 def decode(data: bytes) -> str:
-    try:
-        return data.decode().removeprefix("\ufeff")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
+    """Return the text of a metadata file, which the standard says is UTF-8."""
+    return data.decode("utf-8-sig", errors="replace")
 
 
 def _requirement(text: str) -> str:
@@ -36,6 +35,8 @@ def _requirement(text: str) -> str:
 
 @dataclass(frozen=True)
 class Headers:
+    """What a package says of itself. The names are those of the record's fields."""
+
     name: str
     version: str
     summary: str | None
@@ -45,29 +46,31 @@ class Headers:
 
 
 def parse_headers(data: bytes) -> Headers:
-    """From METADATA or PKG-INFO. Of a header that spans lines, the first is kept."""
+    """Return the headers of METADATA or PKG-INFO. A folded requirement is whole; other text keeps its first line."""
     end = end_of_headers(data)
     text = "\n" + decode(data if end < 0 else data[:end])
     found: dict[str, str] = {}
     requires = []
-    for key, value in _HEADER.findall(text):
-        key, value = key.lower(), value.strip()
+    for key, folded in _HEADER.findall(text):
+        key, lines = key.lower(), [line.strip() for line in folded.split("\n")]
         if key == "requires-dist":
-            if "extra" not in value.partition(";")[2]:
-                requires.append(_requirement(value))
-        elif value and value != "UNKNOWN":
-            found.setdefault(key, value[:_MAX_LINE])
+            requirement = " ".join(filter(None, lines))
+            if "extra" not in requirement.partition(";")[2]:
+                requires.append(_requirement(requirement))
+        elif lines[0] and lines[0] != "UNKNOWN":
+            found.setdefault(key, lines[0][:_MAX_LINE])
     if "name" not in found or "version" not in found:
         raise NshenvError("its metadata gives no name or no version")
     license_ = found.get("license-expression") or found.get("license")
-    if not license_ and (classifier := _LICENSE_CLASSIFIER.search(text)):
+    classifier = None if license_ else _LICENSE_CLASSIFIER.search(text)
+    if classifier:
         license_ = classifier[1].rpartition("::")[2].strip()[:_MAX_LINE]
     author = found.get("author") or found.get("author-email")
     return Headers(found["name"], found["version"], found.get("summary"), author, license_, requires)
 
 
 def parse_egg_requirements(data: bytes) -> list[str]:
-    """From an egg-info's requires.txt, where `[extra:marker]` heads a group."""
+    """Return the requirements in an egg-info's requires.txt, where `[extra:marker]` heads a group."""
     requires, extra, marker = [], "", ""
     for line in filter(None, map(str.strip, decode(data).splitlines())):
         if line.startswith("["):
@@ -88,7 +91,10 @@ class Origin:
 
 
 def parse_direct_url(data: bytes) -> Origin:
-    """From direct_url.json (PEP 610)."""
+    """Return the origin in direct_url.json (PEP 610).
+
+    `packaging` has a parser only from version 26, and to require that would change users' environments.
+    """
     try:
         fields = json.loads(data)
         vcs = fields.get("vcs_info") or {}

@@ -59,7 +59,7 @@ def test_odd_metadata_is_read_and_a_broken_package_is_a_problem(venv, tmp_path):
     assert {name: item.version for name, item in packages.items()} == {
         "egg": "2.0", "flat": "3.0", "latin": "1.0", "zipped": "4.0",
     }  # fmt: skip
-    assert (packages["latin"].author, packages["egg"].license) == ("Café", None)
+    assert (packages["latin"].author, packages["egg"].license) == ("Caf\ufffd", None)
     assert packages["egg"].requires == ["six", "colorama; os_name=='nt'"]
     assert set(problems(record)) == {"python_packages.broken", "python_packages.pipe"}
 
@@ -160,3 +160,26 @@ def test_long_licences_and_requirements_for_extras_are_left_out(venv):
     packages = venv.capture().python_packages
     assert (packages["long"].license, packages["spdx"].license) == ("BSD 3-Clause", "MIT OR Apache-2.0")
     assert packages["long"].requires == ["numpy>=1; os_name == 'posix'"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_folded_requirement_is_whole(venv, newline):
+    lines = [
+        "Name: a",
+        "Version: 1",
+        "License: MIT",
+        "  Name: not a header",
+        "Requires-Dist: six>=1,",
+        "\t<2;",
+    ]
+    lines += [
+        "  os_name == 'nt'",
+        "Requires-Dist: pytest;",
+        " extra == 'test'",
+        "Requires-Dist: idna",
+        "",
+        " x",
+    ]
+    write(venv.site, {"a-1.dist-info/METADATA": newline.join(lines).encode()})
+    package = venv.capture().python_packages["a"]
+    assert (package.requires, package.license) == (["six>=1, <2; os_name == 'nt'", "idna"], "MIT")
