@@ -39,9 +39,21 @@ def job_hosts() -> list[str] | None:
     return expand_hosts(hosts) if hosts else None
 
 
+def recorded_hosts() -> list[str] | None:
+    """Return the job's nodes. With no list, a job that does not claim several has just this one."""
+    hosts = job_hosts()
+    if hosts:
+        return hosts
+    return None if _is_known_to_span_nodes() else [node_name()]
+
+
+def _is_known_to_span_nodes() -> bool:
+    return (integer("SLURM_JOB_NUM_NODES", "SLURM_NNODES") or 1) > 1
+
+
 def node_count() -> int | None:
     """Return the number of nodes of the whole job."""
-    return integer("SLURM_JOB_NUM_NODES") or len(job_hosts() or ()) or None
+    return integer("SLURM_JOB_NUM_NODES") or len(recorded_hosts() or ()) or integer("SLURM_NNODES")
 
 
 def step_id() -> int | None:
@@ -68,7 +80,15 @@ def step_hosts() -> list[str] | None:
 def tasks_per_node() -> list[int] | None:
     """Return the number of tasks on each node of the step, or outside one of the job."""
     counts = _step_variable("SLURM_STEP_TASKS_PER_NODE") or text("SLURM_TASKS_PER_NODE")
-    return expand_counts(counts) if counts else None
+    if counts:
+        return expand_counts(counts)
+    asked_for = integer("SLURM_NTASKS_PER_NODE")
+    if asked_for is None:
+        return None
+    nodes = node_count() or 1
+    # The option is only a ceiling when a number of tasks was asked for too.
+    is_exact = integer("SLURM_NTASKS") in (None, asked_for * nodes)
+    return expand_counts(f"{asked_for}(x{nodes})") if is_exact else None
 
 
 def tasks_on_this_node() -> int | None:

@@ -17,7 +17,7 @@ class EnvironmentSLURMInformationConfig(Section):
     hostname: Annotated[str | None, Kind.CONTEXT, ReadBy(slurm.node_name)] = None
     """This node's name in SLURM's spelling; outside a node, the host's name."""
 
-    hostnames: Annotated[list[str] | None, Kind.CONTEXT, ReadBy(slurm.job_hosts)] = None
+    hostnames: Annotated[list[str] | None, Kind.CONTEXT, ReadBy(slurm.recorded_hosts)] = None
     """The job's nodes, in order."""
 
     job_id: Annotated[str | None, Kind.CONTEXT, ReadBy(slurm.job_id)] = None

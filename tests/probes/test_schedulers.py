@@ -47,3 +47,19 @@ def test_lsf_matches_long_names_with_short_and_knows_a_restart_only_when_told(mo
     lsf = job(LSB_JOBID="1", LSB_HOSTS="c c.example.invalid b a").lsf
     assert (lsf.hostnames, lsf.node, lsf.is_requeued) == (["c", "b", "a"], "1", None)
     assert job(LSB_RESTART="Y").lsf.is_requeued is True
+
+
+@pytest.mark.parametrize(
+    ("variables", "hosts", "tasks"),
+    [
+        ({"SLURM_JOB_NODELIST": ""}, ["here"], None),
+        ({"SLURM_NTASKS_PER_NODE": "4"}, ["here"], [4]),
+        ({"SLURM_NTASKS_PER_NODE": "4", "SLURM_JOB_NODELIST": "n[1-2]"}, ["n1", "n2"], [4, 4]),
+        ({"SLURM_NTASKS_PER_NODE": "4", "SLURM_JOB_NUM_NODES": "2"}, None, [4, 4]),
+        ({"SLURM_NTASKS_PER_NODE": "4", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS": "6"}, None, None),
+    ],
+)
+def test_a_slurm_job_that_tells_little(monkeypatch, variables, hosts, tasks):
+    monkeypatch.setattr(socket, "gethostname", lambda: "here")
+    record = job(SLURM_JOB_ID="1", **variables)
+    assert (record.slurm.hostnames, record.slurm.tasks_per_node, record.problems) == (hosts, tasks, [])
