@@ -3,10 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._model import safe_globals as _safe_globals
+
 if TYPE_CHECKING:
+    from . import cluster as cluster
+    from ._compare.change import Change as Change
+    from ._compare.changes import Diff as Diff
     from ._compare.diff import diff as diff
+    from ._compare.gate import MismatchError as MismatchError
     from ._compare.gate import check as check
     from ._compare.lock import write_lock as write_lock
+    from ._model.markers import Kind as Kind
+    from ._model.markers import ReadBy as ReadBy
+    from ._model.section import Section as Section
+    from ._reproduce.restore import Restored as Restored
     from ._reproduce.restore import restore as restore
     from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
     from ._runs.attempt import record_run as record_run
@@ -16,14 +26,18 @@ if TYPE_CHECKING:
         EnvironmentClassInformationConfig as EnvironmentClassInformationConfig,
     )
     from ._sections.conda import EnvironmentCondaConfig as EnvironmentCondaConfig
+    from ._sections.conda import EnvironmentCondaPackageConfig as EnvironmentCondaPackageConfig
     from ._sections.git import GitRepositoryConfig as GitRepositoryConfig
     from ._sections.gpu import EnvironmentCUDAConfig as EnvironmentCUDAConfig
     from ._sections.gpu import EnvironmentGPUConfig as EnvironmentGPUConfig
     from ._sections.hardware import EnvironmentHardwareConfig as EnvironmentHardwareConfig
     from ._sections.launcher import EnvironmentLauncherConfig as EnvironmentLauncherConfig
+    from ._sections.linux import EnvironmentContainerConfig as EnvironmentContainerConfig
     from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
     from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
     from ._sections.root import EnvironmentConfig as EnvironmentConfig
+    from ._sections.root import EnvironmentCustomFieldConfig as EnvironmentCustomFieldConfig
+    from ._sections.root import EnvironmentProblemConfig as EnvironmentProblemConfig
     from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
     from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
@@ -33,11 +47,16 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _MODULES = {
+    "Change": "_compare.change",
     "CodeSnapshot": "_reproduce.snapshot",
+    "Diff": "_compare.changes",
     "EnvironmentCUDAConfig": "_sections.gpu",
     "EnvironmentClassInformationConfig": "_sections.class_information",
     "EnvironmentCondaConfig": "_sections.conda",
+    "EnvironmentCondaPackageConfig": "_sections.conda",
     "EnvironmentConfig": "_sections.root",
+    "EnvironmentContainerConfig": "_sections.linux",
+    "EnvironmentCustomFieldConfig": "_sections.root",
     "EnvironmentGPUConfig": "_sections.gpu",
     "EnvironmentHardwareConfig": "_sections.hardware",
     "EnvironmentLSFInformationConfig": "_sections.batch",
@@ -45,11 +64,17 @@ _MODULES = {
     "EnvironmentLinuxEnvironmentConfig": "_sections.linux",
     "EnvironmentPBSInformationConfig": "_sections.batch",
     "EnvironmentPackageConfig": "_sections.packages",
+    "EnvironmentProblemConfig": "_sections.root",
     "EnvironmentSLURMInformationConfig": "_sections.slurm",
     "EnvironmentSnapshotConfig": "_sections.snapshot",
     "EnvironmentTorchConfig": "_sections.torch",
     "GitRepositoryConfig": "_sections.git",
+    "Kind": "_model.markers",
+    "MismatchError": "_compare.gate",
     "NshenvError": "_system.errors",
+    "ReadBy": "_model.markers",
+    "Restored": "_reproduce.restore",
+    "Section": "_model.section",
     "check": "_compare.gate",
     "diff": "_compare.diff",
     "load": "_storage.load",
@@ -58,6 +83,8 @@ _MODULES = {
     "save": "_storage.save",
     "write_lock": "_compare.lock",
 }
+
+_safe_globals.install()
 
 if not TYPE_CHECKING:
     __all__ = list(_MODULES)

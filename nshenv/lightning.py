@@ -9,18 +9,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
+from typing_extensions import Unpack
 
 from ._compare.diff import diff
-from ._compare.gate import MismatchError
 from ._compare.sources import Source
 from ._git.patch import Limits
+from ._model.options import CaptureOptions, require_known_options
 from ._model.selection import Terms
 from ._reproduce.record_patch import patch_or_warning
-from ._runs.attempt import check_capture_options
-from ._runs.history import DEFAULT_FILENAME, History, warn
+from ._runs.history import History, warn
 from ._runs.policy import OnDrift, Policy
 from ._sections.root import EnvironmentConfig, version_number
-from ._storage.documents import CHECKPOINT_KEY, CHECKPOINT_TAG
+from ._storage.any_record import AnyRecord
+from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
+from ._storage.folders import DEFAULT_FILENAME
 from ._storage.load import from_text
 from ._storage.save import to_json
 from ._system.errors import MissingExtraError, NshenvError, describe
@@ -54,6 +56,8 @@ class EnvironmentDumpCallback(pl.Callback):
         patch: Whether to write the uncommitted changes beside the record.
         max_file_size: The largest untracked file in the patch, in bytes.
         max_patch_size: The largest patch, in bytes.
+        include: Kinds and paths, such as `"inputs"`, whose drift is an error too and not only a warning.
+        cls: The subclass that captures the record.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
     """
 
@@ -68,13 +72,16 @@ class EnvironmentDumpCallback(pl.Callback):
         patch: bool = True,
         max_file_size: int = Limits.untracked_file,
         max_patch_size: int = Limits.patch,
-        **options: Any,
+        include: Terms = (),
+        cls: type[EnvironmentConfig] = EnvironmentConfig,
+        **options: Unpack[CaptureOptions],
     ) -> None:
         History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
-        check_capture_options(options)
-        self._filename, self._async_dump, self._options = filename, async_dump, options
+        self._policy = Policy.of(lock, on_drift, ignore, include, cls)
+        require_known_options(cls, options)
+        self.filename, self.async_dump = filename, async_dump
+        self._cls, self._options = cls, options
         self._limits = Limits(max_file_size, max_patch_size) if patch else None
-        self._policy = Policy.of(lock, on_drift, ignore)
         self._tagged_record: str | None = None
         self._resumed_record: object = None
         self._is_due = False
@@ -82,6 +89,11 @@ class EnvironmentDumpCallback(pl.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # In the first release these two were private, and there was no `cls`.
+        renamed = {"_filename": "filename", "_async_dump": "async_dump"}
+        vars(self).update({"_cls": EnvironmentConfig}, **{renamed.get(key, key): state[key] for key in state})
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -128,11 +140,9 @@ class EnvironmentDumpCallback(pl.Callback):
         self._is_due = False
 
         def capture() -> EnvironmentConfig:
-            return EnvironmentConfig.from_current_environment(
-                **{**_run_of(trainer, pl_module), **self._options}
-            )
+            return self._cls.from_current_environment(**{**_run_of(trainer, pl_module), **self._options})
 
-        nodes = gather_with(capture) if trainer.num_nodes > 1 and process_group() else []
+        nodes = gather_with(capture, self._cls) if trainer.num_nodes > 1 and process_group() else []
         verdict: tuple[str | None, NshenvError | None] = (None, None)
         if trainer.is_global_zero:
             verdict = self._record(trainer, nodes, capture)
@@ -146,26 +156,33 @@ class EnvironmentDumpCallback(pl.Callback):
     def _record(
         self, trainer: pl.Trainer, nodes: list[EnvironmentConfig], capture: Callable[[], EnvironmentConfig]
     ) -> tuple[str | None, NshenvError | None]:
-        tagged, refusal = None, None
+        tagged: str | None = None
+        refusal: NshenvError | None = None
         try:
             nodes = nodes or [capture()]
             tagged = CHECKPOINT_TAG + to_json(nodes[0])
             refusal = self._policy.judge(nodes, self._earlier())
-            if len(nodes) > 1 and (between := diff(*nodes, ignore=(*self._policy.ignore, "context", "seed"))):
-                _log.warning("The nodes of this run differ. %s", between)
+            if len(nodes) > 1:
+                between = diff(*nodes, ignore=(*self._policy.ignore, "context", "seed"))
+                if between:
+                    _log.warning("The nodes of this run differ. %s", between)
             self._write(trainer.default_root_dir, nodes[0], refusal)
             _tell_loggers(trainer, nodes[0])
         except Exception as error:
             warn("The environment was not fully recorded", error)
             if tagged is None and self._policy.gate:
-                refusal = MismatchError(f"{self._policy.gate.name} could not be checked: {describe(error)}")
+                refusal = NshenvError(f"{self._policy.gate.name} could not be checked: {describe(error)}")
         return tagged, refusal
 
     def _earlier(self) -> list[EnvironmentConfig]:
         if not isinstance(self._resumed_record, str):
             return []
         try:
-            return [from_text(self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record")]
+            return [
+                from_text(
+                    self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record", AnyRecord
+                )
+            ]
         except NshenvError as error:
             warn("Drift cannot be measured", error)
             return []
@@ -173,10 +190,10 @@ class EnvironmentDumpCallback(pl.Callback):
     def _write(self, folder: str, record: EnvironmentConfig, refusal: Exception | None) -> None:
         # The patch runs git, which a thread must not do while data loaders fork.
         patch = patch_or_warning(record, self._limits) if self._limits else None
-        history = History(folder, self._filename)
+        history = History(folder, self.filename)
         self._writer = threading.Thread(target=history.add, args=(record, patch, refusal), daemon=True)
         self._writer.start()
-        if refusal or not self._async_dump:
+        if refusal or not self.async_dump:
             self._wait()
 
 

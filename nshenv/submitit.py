@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ._compare.gate import Gate
+from typing_extensions import TypedDict, Unpack
+
+from ._compare.expectation import Expectation
 from ._compare.sources import Source
 from ._git import frozen
 from ._git.patch import Limits
@@ -38,6 +40,17 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("submitit") from error
 
 _Result = TypeVar("_Result")
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `submit` and `map_array`, which `submit` describes."""
+
+    lock: Source | None
+    on_drift: OnDrift
+    ignore: Terms
+    root: PathLike | None
+    include: str | Iterable[str]
+    exclude: str | Iterable[str]
 
 
 @dataclass(repr=False)
@@ -129,12 +142,12 @@ def _submitting(
         if policy.gate is None:
             record = _capture(code, logs)
             selection = Selection(SAME_ON_EVERY_RANK, (*policy.ignore, *_added_at_run_time(record)))
-            policy = replace(policy, gate=Gate.of_record("what was submitted", record, selection))
+            policy = replace(policy, gate=Expectation.of_record("what was submitted", record, selection))
         yield _Guarded(folder, code, policy)
 
 
 def submit(
-    executor: submitit.Executor, fn: Callable[..., _Result], /, *args: Any, **options: Any
+    executor: submitit.Executor, fn: Callable[..., _Result], /, *args: Any, **options: Unpack[_Options]
 ) -> "submitit.Job[_Result]":
     """`executor.submit(fn, *args)`, on a snapshot of the code as it is now.
 
@@ -142,7 +155,7 @@ def submit(
     recorded in `<executor's folder>/nshenv/<job id>/`. For keyword arguments, use `functools.partial`.
 
     Options:
-        lock: A lock or a record to hold the job against, in place of what was submitted.
+        lock: A lock or a record to check the job against, in place of what was submitted.
         on_drift: "warn", "error" or "ignore", for differences between the job's attempts.
         ignore: Kinds and path patterns that may differ.
         root, include, exclude: As for `CodeSnapshot`.
@@ -152,7 +165,11 @@ def submit(
 
 
 def map_array(
-    executor: submitit.Executor, fn: Callable[..., _Result], /, *iterables: Iterable[Any], **options: Any
+    executor: submitit.Executor,
+    fn: Callable[..., _Result],
+    /,
+    *iterables: Iterable[Any],
+    **options: Unpack[_Options],
 ) -> "list[submitit.Job[_Result]]":
     """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
     calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]

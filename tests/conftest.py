@@ -1,10 +1,11 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import slurm_cluster
-from support import commit, git, skip_for_want_of
+from support import commit, git, run, skip_for_want_of
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
@@ -56,3 +57,14 @@ def slurm(_cluster, _isolated):
     os.environ["SLURM_CONF"] = str(_cluster.conf)
     yield _cluster
     _cluster.cancel_all()
+
+
+@pytest.fixture(scope="session")
+def node_tools(tmp_path_factory):
+    """The folder with pyright, tsc and json2ts. Scripts in its grandparent can also require ajv."""
+    if not shutil.which("npm"):
+        skip_for_want_of("Node.js and npm")
+    folder = tmp_path_factory.mktemp("node")
+    packages = ["ajv@8", "ajv-formats@3", "json-schema-to-typescript@16", "pyright@1", "typescript@5"]
+    run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--no-update-notifier", *packages)
+    return folder / "node_modules" / ".bin"

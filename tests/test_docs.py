@@ -11,10 +11,12 @@ import sys
 
 import pytest
 
-import field_reference
+import regenerate
 from support import BIN, PROJECT, commit, run, write
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+# nshconfig and nshtrainer have no `py.typed`. The manual names this flag.
+MYPY_FLAGS = ["--ignore-missing-imports"]
 
 
 def blocks(page):
@@ -49,6 +51,33 @@ def test_the_examples(page, repo, request):
             assert language == "text" or (page.name == "README.md" and "pip install" in block)
 
 
+def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_tools, tmp_path):
+    examples = {
+        f"{page.stem.lower().replace('-', '_')}_{number}.py": block
+        for page in PAGES
+        for number, (language, block) in enumerate(blocks(page))
+        if language == "python"
+    }
+    assert len(examples) > 15
+    assert not [
+        name
+        for name, block in examples.items()
+        if re.search(r"nshenv[\w.]*(\.| import )_|type: ignore", block)
+    ]
+    mistakes = "import nshenv\nnshenv.cluster.gather(skipp='git')\nnshenv.record_run('run', seed='one')\n"
+    # As installed, so that the checkers treat nshenv as a library.
+    shutil.copytree(PROJECT / "nshenv", tmp_path / "site" / "nshenv")
+    folder = write(tmp_path / "examples", {**examples, "mistakes.py": mistakes})
+    installed = {"PYTHONPATH": tmp_path / "site"}
+    mypy = run(BIN / "mypy", "--check-untyped-defs", *MYPY_FLAGS, ".", cwd=folder, env=installed, status=1)
+    pyright = run(
+        node_tools / "pyright", "--pythonpath", sys.executable, ".", cwd=folder, env=installed, status=1
+    )
+    for finished in (mypy, pyright):
+        places = re.findall(r"(\w+\.py:\d+)[\d: -]+error", finished.stdout)
+        assert places == ["mistakes.py:2", "mistakes.py:3"], finished.stdout
+
+
 def test_the_readmes_install_command(tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "tests")
     clone = shutil.copytree(PROJECT, tmp_path / "clone", ignore=ignored)
@@ -61,7 +90,7 @@ def test_the_readmes_install_command(tmp_path):
 
 
 def test_the_field_reference_is_current():
-    assert field_reference.PAGE.read_text() == field_reference.page()
+    assert regenerate.PAGE.read_text() == regenerate.page()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,8 +1,10 @@
 """The public names, the layers, the imports, and the installed wheel."""
 
 import ast
+import graphlib
 import importlib
 import importlib.util
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -10,15 +12,18 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run
+from nshenv._model.options import CaptureOptions
+from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run, write
 
 CLASSES = (
     "Config LinuxEnvironmentConfig HardwareConfig GPUConfig CUDAConfig PackageConfig SLURMInformationConfig"
 )
+CLASSES += " CondaPackageConfig ContainerConfig ProblemConfig CustomFieldConfig"
 CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig SnapshotConfig LauncherConfig"
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())
-    + " GitRepositoryConfig save load diff write_lock check record_run CodeSnapshot restore NshenvError",
+    + " GitRepositoryConfig save load diff write_lock check record_run CodeSnapshot restore NshenvError"
+    + " Section Kind ReadBy Diff Change Restored MismatchError",
     "nshenv.cluster": "current_job is_requeued log_job_info TorchDistributedEnvironment clean_env"
     " resolve_resume_path gather",
     "nshenv.lightning": "EnvironmentDumpCallback",
@@ -49,25 +54,42 @@ def test_the_public_names(module):
 
 
 def test_type_checkers_see_the_same_names():
-    assert set(re.findall(r"(\w+) as \1", Path(nshenv.__file__).read_text())) == set(nshenv.__all__)
+    assert set(re.findall(r"(\w+) as \1", Path(nshenv.__file__).read_text())) == {*nshenv.__all__, "cluster"}
+
+
+def import_graph():
+    """The modules that each module imports, at the top, in a function or for type checkers alike."""
+    files = {
+        ".".join(path.relative_to(PROJECT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (PROJECT / "nshenv").rglob("*.py")
+    }
+    graph = {module: set() for module in files}
+    for module, path in files.items():
+        package = ".".join(path.relative_to(PROJECT).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{source}.{alias.name}" for alias in node.names]
+                graph[module] |= {name if name in files else source for name in names} & files.keys()
+    assert len(graph) > 100 and "nshenv._model.section" in graph["nshenv._sections.root"]
+    return graph
 
 
 def test_imports_point_down_the_layers_only():
-    files = [
-        path
-        for path in (PROJECT / "nshenv").rglob("*.py")
-        if path.parent.name != "nshenv" or path.name[:2] != "__"
-    ]
-    assert len(files) > 50
-    for path in files:
-        parts = path.relative_to(PROJECT).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                target = importlib.util.resolve_name(
-                    "." * node.level + (node.module or ""), ".".join(parts[:-1])
-                )
-                if target.split(".")[0] == "nshenv":
-                    assert LAYERS.index(target.split(".")[1]) <= LAYERS.index(parts[1]), path
+    for module, imported in import_graph().items():
+        if module not in ("nshenv", "nshenv.__main__"):
+            layers = [LAYERS.index(name.split(".")[1]) for name in imported]
+            assert max(layers, default=0) <= LAYERS.index(module.split(".")[1]), module
+
+
+def test_no_files_import_each_other_even_by_way_of_others():
+    graph = import_graph()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_a_capture_option_is_typed_wherever_it_is_passed_on():
+    parameters = inspect.signature(nshenv.EnvironmentConfig.from_current_environment).parameters
+    assert list(CaptureOptions.__annotations__) == list(parameters)
 
 
 def test_importing_and_loading_imports_nothing_heavy():
@@ -75,9 +97,35 @@ def test_importing_and_loading_imports_nothing_heavy():
         import sys, nshenv, nshenv.cluster
         from nshenv import *
         diff(load(sys.argv[1]), sys.argv[1])
-        print({"torch", "psutil", "git", "rich", "pynvml", "typer"} & set(sys.modules))
+        print({"torch", "psutil", "git", "rich", "pynvml", "typer", "yaml"} & set(sys.modules))
     """
     assert python(code, DATA / "formats/record-1.json") == "set()"
+
+
+# What depends most on the versions of Python and pydantic.
+LAB_SCRIPT = """
+    import dataclasses, pathlib, pickle, typing, nshenv, pydantic, yaml
+
+    class Lab(nshenv.EnvironmentConfig):
+        dataset: typing.Annotated[str | None, nshenv.Kind.INPUTS, nshenv.ReadBy(lambda: "v1")] = None
+
+    class Root(pydantic.BaseModel):
+        environment: Lab = Lab.empty()
+
+    @dataclasses.dataclass(slots=True)
+    class Plain:
+        environment: Lab = Lab.empty()
+
+    assert Root().environment is not Root().environment and Plain().environment is not Plain().environment
+    record = Lab.from_current_environment(strict=True, skip="git")
+    assert pickle.loads(pickle.dumps(record)) == record == Lab(record)
+    pathlib.Path("../hparams.yaml").write_text(yaml.dump({"environment": record}))
+    assert nshenv.load("../hparams.yaml", cls=Lab) == record
+    pathlib.Path("../root.toml").write_text("[environment]\\nschema_version = 2\\npython_version = '3.1'")
+    assert nshenv.load("../root.toml").python_version == "3.1"
+    assert "description" in Root.model_json_schema()["$defs"]["Lab"]["properties"]["cwd"]
+    print([change.path for change in nshenv.diff(record, record.model_copy(update={"dataset": "v2"})).changes])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +146,8 @@ def source(tmp_path_factory):
         ("3.10", "wheel", "highest"),
         ("3.10", "git", "highest"),
         ("3.13", "wheel", "lowest-direct"),
-        ("3.13", "wheel", "highest"),
-        ("3.13", "git", "highest"),
+        ("3.14", "wheel", "highest"),
+        ("3.14", "git", "highest"),
     ],
 )
 def test_an_install_without_extras_works_outside_the_checkout(
@@ -126,6 +174,8 @@ def test_an_install_without_extras_works_outside_the_checkout(
     ):
         assert run(command, *arguments.split()).stderr == ""
     assert nshenv.load("a.json").problems == []
+    write("..", {"lab.py": LAB_SCRIPT})
+    assert run(venv.python, "../lab.py").stdout == "['dataset']\n"
     venv.add("late", "1.0")
     for arguments in ("diff a.json", "check env.lock"):
         assert "python_packages.late.version" in run(command, *arguments.split(), status=1).stdout

@@ -24,6 +24,9 @@ def diff(
     records: Annotated[list[Path], Argument(metavar="RECORD", help="Records, checkpoints or folders.")],
     only: Only = None,
     ignore: Ignore = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="WHAT", help="Count these as significant too, such as rounding.")
+    ] = None,
     all_fields: Annotated[bool, Option("--all", help="Volatile fields too.")] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
@@ -32,18 +35,22 @@ def diff(
     """Compare one record with this environment, or several with each other."""
     from .._compare.diff import diff_named
     from .._compare.sources import gather_sources
-    from .._model.selection import Selection
-    from .._sections.root import EnvironmentConfig
     from .diff_view import print_diff
 
-    selection = Selection.parse(EnvironmentConfig, only or (), ignore or ())
     with progress() as step:
         named = gather_sources(records, step)
     if python and len(named) > 1:
         raise BadParameter(
             "--python stands for this environment, which only a single record is compared with"
         )
-    result = diff_named(named, selection, all_fields, lambda: here(python, timeout, skip=["argv"]))
+    result = diff_named(
+        named,
+        lambda: here(python, timeout, skip=["argv"]),
+        only=only or (),
+        ignore=ignore or (),
+        include=include or (),
+        volatile=all_fields,
+    )
     print_diff(result, format.value)
     raise Exit(int(bool(result)))
 
@@ -75,11 +82,11 @@ def check(
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Hold this environment against a lock or a record."""
-    from .._compare.gate import Gate
+    """Check this environment against a lock or a record."""
+    from .._compare.expectation import Expectation
     from .diff_view import print_diff
 
-    gate = Gate.open(file, only or (), ignore or (), include or ())
-    violations = gate.violations(here(python, timeout))
+    expectation = Expectation.open(file, only or (), ignore or (), include or ())
+    violations = expectation.violations(here(python, timeout))
     print_diff(violations, format.value)
     raise Exit(int(bool(violations)))

@@ -4,6 +4,7 @@ import json
 
 from .._compare import report
 from .._compare.changes import Diff
+from .._model.markers import Kind
 from .output import Line, fits, markdown_text, print_markdown, print_table
 
 
@@ -22,7 +23,7 @@ def print_diff(diff: Diff, format: str) -> None:
                 *(row.values if is_pair else [row.values]),
                 *([row.note] if has_notes else []),
             ],
-            "" if row.kind.is_significant else "dim",
+            "" if row.is_significant or row.kind is Kind.ROUNDING else "dim",
         )
         for row in rows
     ]

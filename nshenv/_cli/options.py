@@ -69,7 +69,7 @@ def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConf
     from .._system.process import deadline_in
 
     for path in options.get("skip", ()):
-        if not can_skip(path):
+        if not can_skip(EnvironmentConfig, path):
             raise BadParameter(f"{path!r} is no field that is read alone", param_hint="--skip")
     if python == "":
         raise BadParameter("it is empty; is the variable that you gave it set?", param_hint="--python")

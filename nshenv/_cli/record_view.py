@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .._model import paths
-from .._model.knowledge import unknown_test
+from .._model.custom import json_values, table_of
+from .._model.knowledge import is_unknown
+from .._model.paths import FieldPath, dotted
 from .._model.section import Section
+from .._model.values import leaves
 from .._sections.git import GitRepositoryConfig
 from .._sections.gpu import EnvironmentCUDAConfig
 from .._sections.hardware import EnvironmentHardwareConfig
@@ -19,6 +21,7 @@ from .output import Line
 
 _S = TypeVar("_S", bound=Section)
 _MAX_PROBLEMS = 6
+_MAX_CUSTOM_FIELDS = 6
 
 
 def _or_empty(section: _S | None, cls: type[_S]) -> _S:
@@ -41,14 +44,13 @@ def _code(record: EnvironmentConfig) -> str:
     git = _or_empty(record.git, GitRepositoryConfig)
     if not git.is_git_repo:
         return "not in a git repository" if git.is_git_repo is False else ""
-    is_unknown = unknown_test(record)
     if git.commit_hash:
         place = git.commit_hash[:12]
     else:
-        place = "commit unknown" if is_unknown("git.commit_hash") else "no commit"
+        place = "commit unknown" if is_unknown(record, "git", "commit_hash") else "no commit"
     if git.branch:
         place += f" on {git.branch}"
-    elif not is_unknown("git.branch"):
+    elif not is_unknown(record, "git", "branch"):
         place += ", detached"
     counts = _parts(
         ("{} changed", len(git.changed_files or ())), ("{} untracked", len(git.untracked_files or ()))
@@ -63,7 +65,7 @@ def _torch(record: EnvironmentConfig, cuda: EnvironmentCUDAConfig) -> str:
     package = (record.python_packages or {}).get("torch")
     version = (record.torch is not None and record.torch.version) or (package is not None and package.version)
     if not version:
-        return "" if unknown_test(record)("torch.version") else "not installed"
+        return "" if is_unknown(record, "torch", "version") else "not installed"
     return _parts(
         ("{}", version),
         ("CUDA {}", cuda.version),
@@ -151,7 +153,7 @@ def summary(record: EnvironmentConfig) -> list[Line]:
     }
     lines = [Line([name, text or "unknown"]) for name, text in leading.items()]
     lines += [Line([name, str(text)]) for name, text in further.items() if text]
-    return [*lines, *_problems(record)]
+    return [*lines, *_custom_fields(record), *_problems(record)]
 
 
 def _problems(record: EnvironmentConfig) -> Iterator[Line]:
@@ -164,9 +166,18 @@ def _problems(record: EnvironmentConfig) -> Iterator[Line]:
         yield Line(["Problem", f"and {len(fields) - _MAX_PROBLEMS} more; see --all"], "yellow")
 
 
+def _line(path: FieldPath, value: Any) -> Line:
+    return Line([dotted(path), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
+
+
+def _custom_fields(record: EnvironmentConfig) -> list[Line]:
+    values = json_values(record, table_of(EnvironmentConfig, [record]).custom)
+    lines = [_line(path, value) for path, (_, value) in values.items()]
+    more = len(lines) - _MAX_CUSTOM_FIELDS
+    return lines if more <= 0 else [*lines[:_MAX_CUSTOM_FIELDS], Line(["...", f"and {more} more; see --all"])]
+
+
 def everything(record: EnvironmentConfig) -> list[Line]:
-    return [
-        Line([path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
-        for path, _, (value,) in paths.leaves([record], differing=False)
-        if value is not None
-    ]
+    """Return a line for every field that has a value."""
+    found = leaves([record], table_of(EnvironmentConfig, [record]))
+    return [_line(leaf.path, leaf.values[0]) for leaf in found if leaf.values[0] is not None]

@@ -23,25 +23,32 @@ from .output import print_markdown, print_table, say
 
 
 def show(
-    record: Annotated[Path | None, Argument(metavar="RECORD", help="A saved record or a checkpoint.")] = None,
+    record: Annotated[
+        Path | None,
+        Argument(
+            metavar="RECORD", help="A saved record, a checkpoint, a run's folder, or - for standard input."
+        ),
+    ] = None,
     all_fields: Annotated[bool, Option("--all", help="Every field that has a value.")] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Describe this environment, or a saved one, on one screen."""
-    from .._storage.load import load
+    from .._storage.arguments import newest_record
     from .._storage.save import to_json
     from .record_view import everything, summary
 
     if record and python:
         raise BadParameter("give a record or --python, not both")
-    found = load(record) if record else here(python, timeout)
+    found = newest_record(record) if record else here(python, timeout)
     if format is Format.json:
         print(to_json(found), end="")
-    elif format is Format.markdown:
-        print_markdown(["Field", "Value"], everything(found) if all_fields else summary(found))
-    elif lines := everything(found) if all_fields else summary(found):
+        return
+    lines = everything(found) if all_fields else summary(found)
+    if format is Format.markdown:
+        print_markdown(["Field", "Value"], lines)
+    elif lines:
         print_table(None, lines)
 
 
@@ -77,26 +84,45 @@ def capture(
     save_with_patch(record, path, limits(max_file_size, max_patch_size) if patch else None, force)
 
 
-def validate(files: Annotated[list[Path], Argument(metavar="FILE", help="Saved records.")]) -> None:
+def validate(
+    files: Annotated[
+        list[Path], Argument(metavar="FILE", help="Saved records, runs' folders, or - for standard input.")
+    ],
+    strict: Annotated[
+        bool, Option("--strict", help="Also reject values that cannot be true, such as rank 9 of 2.")
+    ] = False,
+) -> None:
     """Check that saved records are sound."""
-    from .._sections.root import EnvironmentConfig
+    from .._model.plausibility import doubts_about
+    from .._storage.arguments import every_record
     from .._storage.documents import UnreadableError
     from .._storage.load import Loader
     from .._system.text import printable
 
     loader, status = Loader(strict=True), 0
-    for file in files:
-        try:
-            loader.load(file, EnvironmentConfig)
-            print(printable(f"{file}: valid"))
-        except NshenvError as error:
-            say(describe(error))
-            status = max(status, 2 if isinstance(error, UnreadableError) else 1)
+    for name, outcome in (item for file in files for item in every_record(loader, file)):
+        if isinstance(outcome, NshenvError):
+            say(describe(outcome))
+            status = max(status, 2 if isinstance(outcome, UnreadableError) else 1)
+            continue
+        doubts = doubts_about(outcome)
+        for doubt in doubts:
+            say(f"{name}: {'' if strict else 'warning: '}{doubt.field}: {doubt.message}")
+        if strict and doubts:
+            status = max(status, 1)
+        else:
+            print(printable(f"{name}: valid"))
     raise Exit(status)
 
 
-def schema() -> None:
+def schema(
+    plain: Annotated[
+        bool, Option("--plain", help="Standard keywords only, for ajv and for generators of types.")
+    ] = False,
+) -> None:
     """Print the record's JSON schema (draft 2020-12)."""
+    from .._model.schema import plain_form
     from .._sections.root import EnvironmentConfig
 
-    print(json.dumps(EnvironmentConfig.model_json_schema(), indent=1))
+    full = EnvironmentConfig.model_json_schema()
+    print(json.dumps(plain_form(full) if plain else full, indent=1))

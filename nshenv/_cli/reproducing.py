@@ -35,9 +35,10 @@ def export(
 ) -> None:
     """Print a record's packages as a list that installs."""
     from .._reproduce.export import as_conda, as_requirements
+    from .._storage.any_record import AnyRecord
     from .._storage.load import load
 
-    result = (as_conda if format is _PackageFormat.conda else as_requirements)(load(record))
+    result = (as_conda if format is _PackageFormat.conda else as_requirements)(load(record, cls=AnyRecord))
     print(result.text, end="")
     for note in result.notes:
         say(note)

@@ -1,26 +1,38 @@
 """A diff as rows of printable text, which every output format lays out in its own way."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .._model.markers import Kind
 from .._system.text import listing, printable
-
-if TYPE_CHECKING:
-    from .changes import Change, Diff
+from .change import Change
 
 _MAX_VALUE, _MAX_CONTEXT = 120, 48
 _MAX_GROUPS = 12
 
 
+class Comparison(Protocol):
+    """What a report needs of a `Diff`, which prints itself through this module."""
+
+    @property
+    def labels(self) -> list[str]: ...
+    @property
+    def changes(self) -> list[Change]: ...
+    @property
+    def not_compared(self) -> list[str]: ...
+    @property
+    def noun(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Row:
+    """One change, or several that are alike, as text."""
+
     kind: Kind
+    is_significant: bool
     path: str
     values: list[str]
     """For two records, one each. For more, one per group of alike records."""
@@ -34,8 +46,8 @@ def _text(value: Any) -> str:
     return printable(value if is_plain else json.dumps(value, ensure_ascii=False))
 
 
-def _telling(values: list[Any]) -> list[Any]:
-    """Of long lists, only the items that not all of them have."""
+def _without_common_items(values: list[Any]) -> list[Any]:
+    """Return long lists with only the items that not all of them have, and other values as they are."""
     if not all(isinstance(value, list) for value in values) or max(map(len, values)) < 6:
         return values
     common = set.intersection(*(set(map(repr, value)) for value in values))
@@ -44,7 +56,7 @@ def _telling(values: list[Any]) -> list[Any]:
 
 
 def _abridged(texts: list[str], most: int) -> list[str]:
-    """Long values are cut, around the place where they first differ."""
+    """Return the texts with the long ones cut, around the place where they first differ."""
     long = [text for text in texts if len(text) > most]
     if all(re.fullmatch(r"[0-9a-f]{40,64}|\(.*\)", text) for text in texts):
         short = [text if text.startswith("(") else text[:12] for text in texts]
@@ -58,8 +70,8 @@ def _abridged(texts: list[str], most: int) -> list[str]:
     return [("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts]
 
 
-def _groups(texts: list[str], diff: Diff, most: int) -> list[str]:
-    """The largest group first, so that the odd ones out come last and by name."""
+def _groups(texts: list[str], diff: Comparison, most: int) -> list[str]:
+    """Return a line per distinct value, the largest group first, so that the odd ones come last and by name."""
     labels: dict[str, list[str]] = {}
     for text, label in zip(texts, diff.labels, strict=True):
         labels.setdefault(text, []).append(label)
@@ -72,46 +84,63 @@ def _groups(texts: list[str], diff: Diff, most: int) -> list[str]:
 
 
 def _merged(changes: Iterable[Change]) -> Iterable[tuple[str, Change, int]]:
-    """The same change to many GPUs, or to many packages' context, is one row."""
+    """Yield a path, a change and a count, merging the same change to many GPUs or to many packages' context."""
     alike: dict[tuple[str, str], list[Change]] = {}
     for change in changes:
-        keyed = r"hardware\.gpus" if change.kind.is_significant else r"hardware\.gpus|python_packages"
+        keyed = r"hardware\.gpus" if change.is_significant else r"hardware\.gpus|python_packages"
         pattern = re.sub(rf"^({keyed})\.[^.]+\.", r"\1.*.", change.path)
         alike.setdefault((pattern, repr((change.values, change.reason))), []).append(change)
     for (pattern, _), group in alike.items():
         yield (pattern if len(group) > 1 else group[0].path), group[0], len(group)
 
 
-def rows(diff: Diff) -> list[Row]:
+def rows(diff: Comparison) -> list[Row]:
+    """Return the rows of a diff's table."""
     result = []
     for path, change, count in _merged(diff.changes):
         unknown = set(change.unknown)
-        whole = ["(unknown)" if i in unknown else _text(v) for i, v in enumerate(_telling(change.values))]
-        texts = _abridged(whole, _MAX_VALUE if change.kind.is_significant else _MAX_CONTEXT)
+        whole = [
+            "(unknown)" if i in unknown else _text(v)
+            for i, v in enumerate(_without_common_items(change.values))
+        ]
+        texts = _abridged(whole, _MAX_VALUE if change.is_significant else _MAX_CONTEXT)
         if len(texts) > 2:
-            texts = _groups(texts, diff, _MAX_GROUPS if change.kind.is_significant else 4)
+            texts = _groups(texts, diff, _MAX_GROUPS if change.is_significant else 4)
         note = change.action if change.kind is Kind.PACKAGES and change.action != "changed" else ""
         note = f"unverifiable: {printable(change.reason)}" if change.reason else note
         counted = f"{printable(path)} (x{count})" if count > 1 else printable(path)
-        result.append(Row(change.kind, counted, texts, note))
+        result.append(Row(change.kind, change.is_significant, counted, texts, note))
     return result
 
 
-def headline(diff: Diff) -> str:
-    count, labels = len(diff.significant), diff.labels
+def _differences(count: int, adjective: str) -> str:
+    return f"{count or 'No'} {adjective} difference{'' if count == 1 else 's'}"
+
+
+def headline(diff: Comparison) -> str:
+    """Return the verdict. Differences in rounding do not count, but are never passed over in silence."""
+    labels = diff.labels
     sides = f"between {labels[0]} and {labels[1]}" if len(labels) == 2 else f"among {len(labels)} {diff.noun}"
-    return printable(f"{count or 'No'} significant difference{'' if count == 1 else 's'} {sides}.")
+    significant = sum(change.is_significant for change in diff.changes)
+    rounding = sum(change.kind is Kind.ROUNDING and not change.is_significant for change in diff.changes)
+    verdict = f"{_differences(significant, 'significant')} {sides}"
+    if rounding:
+        verdict += f", {'and' if significant else 'but'} {_differences(rounding, 'rounding')}"
+    return printable(f"{verdict}.")
 
 
-def footnote(diff: Diff) -> str | None:
+def footnote(diff: Comparison) -> str | None:
+    """Return the line that names what could not be compared, if anything."""
     return f"Unknown, so not compared: {listing(diff.not_compared)}" if diff.not_compared else None
 
 
-def as_line(row: Row, diff: Diff) -> str:
+def as_line(row: Row, diff: Comparison) -> str:
+    """Return a row on one line, for a log or a narrow terminal."""
     values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
     return f"[{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else "")
 
 
-def as_text(diff: Diff) -> str:
+def as_text(diff: Comparison) -> str:
+    """Return the whole report as plain text."""
     lines = (f"  {as_line(row, diff)}" for row in rows(diff))
     return "\n".join(filter(None, [headline(diff), *lines, footnote(diff)]))

@@ -8,21 +8,22 @@ from pathlib import Path
 
 from .._sections.root import EnvironmentConfig
 from .._storage import formats
-from .._storage.documents import NoRecordError, is_sharded_checkpoint
+from .._storage.any_record import AnyRecord
+from .._storage.documents import NoRecordError
+from .._storage.folders import is_folder_of_records, json_files_in, no_record_in, was_refused
 from .._storage.load import Loader
 from .._system.errors import NshenvError
 from .._system.files import PathLike
-from .._system.text import natural_key
 
 Source = EnvironmentConfig | PathLike
-REFUSED_SUFFIX = ".refused"
-"""Of the file that lies beside the record of an attempt which was not allowed to run."""
 
 _log = logging.getLogger("nshenv")
 
 
 @dataclass(frozen=True)
 class Named:
+    """A record, and the file that it came from."""
+
     record: EnvironmentConfig
     file: Path | None = None
 
@@ -32,21 +33,26 @@ class Named:
         return (None if slurm is None else slurm.hostname) or (None if linux is None else linux.hostname)
 
 
-def _in_folder(folder: Path, loader: Loader, on_progress: Callable[[str], None]) -> Iterator[Named]:
-    files = sorted(folder.glob("*.json"), key=lambda file: natural_key(file.stem))
+def _in_folder(
+    folder: Path, loader: Loader, cls: type[EnvironmentConfig], on_progress: Callable[[str], None]
+) -> Iterator[Named]:
+    files = json_files_in(folder)
     found = False
     for number, file in enumerate(files, 1):
         on_progress(f"Reading record {number} of {len(files)}")
         try:
-            yield Named(loader.load(file, EnvironmentConfig), file)
+            yield Named(loader.load(file, cls), file)
             found = True
         except NoRecordError as error:
             _log.info("skipped %s", error)
     if not found:
-        raise NshenvError(f"{folder}: the folder holds no record (*.json)")
+        raise no_record_in(folder)
 
 
-def gather_sources(sources: Sequence[Source], on_progress: Callable[[str], None]) -> list[Named]:
+def gather_sources(
+    sources: Sequence[Source], on_progress: Callable[[str], None], cls: type[EnvironmentConfig] | None = None
+) -> list[Named]:
+    """Return each record among the sources. Without `cls`, files keep whatever fields they declare."""
     named, loader = [], Loader()
     for source in sources:
         if isinstance(source, EnvironmentConfig):
@@ -55,11 +61,11 @@ def gather_sources(sources: Sequence[Source], on_progress: Callable[[str], None]
             raise NshenvError(
                 f"diff takes records and paths, not a {type(source).__name__}; unpack a list with *"
             )
-        elif Path(source).is_dir() and not is_sharded_checkpoint(Path(source)):
-            named += _in_folder(Path(source), loader, on_progress)
+        elif is_folder_of_records(Path(source)):
+            named += _in_folder(Path(source), loader, cls or AnyRecord, on_progress)
         else:
             on_progress(f"Reading {source}")
-            named.append(Named(loader.load(source, EnvironmentConfig), Path(source)))
+            named.append(Named(loader.load(source, cls or AnyRecord), Path(source)))
     return named
 
 
@@ -68,11 +74,12 @@ def _all_differ(values: Sequence[object]) -> bool:
 
 
 def are_nodes(named: Sequence[Named]) -> bool:
+    """Return whether each record is of another node."""
     return _all_differ([item.node for item in named])
 
 
 def labels(named: Sequence[Named]) -> list[str]:
-    """A file goes by its name, and a record in memory by its node; among many, a file by both."""
+    """Return a name for each record. A file goes by its name, one in memory by its node; among many, by both."""
     by_node = are_nodes(named)
     by_stem = _all_differ([item.file.stem for item in named if item.file])
     result = []
@@ -83,5 +90,5 @@ def labels(named: Sequence[Named]) -> list[str]:
         label = item.file.stem if by_stem else str(item.file)
         if by_node and len(named) > 2 and str(item.node) not in label:
             label += f" ({item.node})"
-        result.append(label + (" (refused)" if item.file.with_suffix(REFUSED_SUFFIX).exists() else ""))
+        result.append(label + (" (refused)" if was_refused(item.file) else ""))
     return result

@@ -56,6 +56,7 @@ _SECRET_FILE = re.compile(
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
 _NSHENV_FILE_START = re.compile(
     rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
+    rb'|\{("\$schema":"[^"]*",)?"\$id":"urn:nshenv:'
     rb'|\{"argv":(null|\[.*?\]),"base_dir":'  # A record with its keys sorted.
     rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
 )

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .._system.errors import NshenvError, describe
 from .._system.process import Child, deadline_in, remaining
 from .._system.text import encodable, printable
+from .paths import FieldPath, dotted
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 30.0
@@ -21,7 +22,7 @@ _current: ContextVar["Capture | None"] = ContextVar("nshenv_capture", default=No
 
 @dataclass
 class Capture:
-    """Lives for one call of `from_current_environment`, so that nothing is cached between calls."""
+    """The state of one call of `from_current_environment`, so that nothing is cached between calls."""
 
     deadline: float = field(default_factory=lambda: deadline_in(DEFAULT_TIMEOUT))
     strict: bool = False
@@ -33,22 +34,28 @@ class Capture:
     problems: list[dict[str, str]] = field(default_factory=list)
     not_recorded: list[str] = field(default_factory=list)
     children: list[Child] = field(default_factory=list)
-    _path: str = ""
+    _path: FieldPath = ()
     _results: dict[Hashable, tuple[Any, Exception | None]] = field(default_factory=dict)
 
-    def path_of(self, name: str) -> str:
-        """The dotted path of a field of the section being read; of that section itself for ""."""
-        return f"{self._path}.{name}" if self._path and name else self._path or name
+    def path_of(self, name: str) -> FieldPath:
+        """Return the path of a field of the section being read; for "", of that section itself."""
+        return (*self._path, name) if name else self._path
 
     def share_of_time(self, share: float) -> float:
-        """An earlier deadline, which leaves time for the readers that come later."""
+        """Return an earlier deadline, which leaves time for the readers that come later."""
         return deadline_in(remaining(self.deadline) * share)
 
     def note(self, name: str, message: str) -> None:
         """Add a problem that is no failure, such as a list that was cut."""
-        self.problems.append({"field": encodable(self.path_of(name)), "message": message[:1000]})
+        self.problems.append({"field": encodable(dotted(self.path_of(name))), "message": message[:1000]})
+
+    def is_unknown(self, name: str) -> bool:
+        """Return whether a field of the section being read has failed or was skipped."""
+        path = dotted(self.path_of(name))
+        return path in self.not_recorded or any(problem["field"] == path for problem in self.problems)
 
     def fail(self, name: str, error: Exception) -> None:
+        """Add a field's failure to the problems; in a strict capture, raise it."""
         if not self.strict:
             self.note(name, describe(error))
         elif isinstance(error, _StrictError):
@@ -56,16 +63,16 @@ class Capture:
         else:
             # The cause's own text is not redacted, so it stays out of the traceback.
             failure = _StrictError(
-                f"cannot read {self.path_of(name) or 'the environment'}: {describe(error)}"
+                f"cannot read {dotted(self.path_of(name)) or 'the environment'}: {describe(error)}"
             )
             raise failure.with_traceback(error.__traceback__) from None
 
     def read(self, name: str, reader: Callable[[], T]) -> T | None:
-        """The reader's value; or None, with the reason in `problems` or `not_recorded`."""
+        """Return the reader's value; or None, with the reason in `problems` or `not_recorded`."""
         outer, self._path = self._path, self.path_of(name)
         try:
-            if self._path in self.skip:
-                self.not_recorded.append(self._path)
+            if self.skip and dotted(self._path) in self.skip:
+                self.not_recorded.append(dotted(self._path))
                 return None
             return reader()
         except Exception as error:
@@ -75,6 +82,7 @@ class Capture:
             self._path = outer
 
     def shared(self, source: Callable[..., T], *arguments: Hashable) -> T:
+        """Return what `source` returned, or raise what it raised, when this capture first called it."""
         key = (source, arguments)
         if key not in self._results:
             try:
@@ -94,6 +102,7 @@ class _StrictError(NshenvError):
 
 @contextlib.contextmanager
 def begin(capture: Capture) -> Iterator[Capture]:
+    """Make a capture the current one for a block, and end its child processes afterwards."""
     token = _current.set(capture)
     try:
         yield capture
@@ -105,8 +114,9 @@ def begin(capture: Capture) -> Iterator[Capture]:
 
 @contextlib.contextmanager
 def join() -> Iterator[Capture]:
-    """The capture under way. A section that is read alone gets its own, and logs its problems."""
-    if capture := _current.get():
+    """Give the capture under way. A section that is read alone gets its own, and logs its problems."""
+    capture = _current.get()
+    if capture:
         yield capture
         return
     with begin(Capture()) as capture:
@@ -116,7 +126,7 @@ def join() -> Iterator[Capture]:
 
 
 def current() -> Capture:
-    """For readers, which only run within a capture."""
+    """Return the capture under way, for readers, which only run within one."""
     capture = _current.get()
     assert capture is not None
     return capture
@@ -128,5 +138,5 @@ def shared(source: Callable[..., T], *arguments: Hashable) -> T:
 
 
 def not_looked_at() -> None:
-    """A reader for a field that cannot be looked at here, which is not the same as absent."""
-    current().not_recorded.append(current().path_of(""))
+    """Say that the field being read cannot be looked at here, which is not the same as absent."""
+    current().not_recorded.append(dotted(current().path_of("")))

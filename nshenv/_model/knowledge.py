@@ -1,14 +1,13 @@
-"""What a record knows of its significant fields, and the digest of that."""
+"""What a record does not know: the paths at which a null says nothing."""
 
-from __future__ import annotations
-
-import hashlib
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import paths
-from .selection import Selection
+from . import custom
+from .fields import FieldTable
+from .paths import FieldPath, dotted, matcher
+from .record import Record
+from .values import Leaf, leaves
 
 # Two entries of `not_recorded` that only records converted from other tools' formats have.
 VERSION_SUFFIXES = "python_packages.*.version.<suffix>"
@@ -17,34 +16,46 @@ UNLISTED_PACKAGES = "python_packages.<unlisted>"
 """Only some of the packages were listed."""
 
 
-def failed_paths(record: Any) -> list[str]:
+def failed_paths(record: Record) -> list[str]:
+    """Return the paths that a capture could not read, or not in full."""
     return [problem.field for problem in record.problems or () if problem.field]
 
 
-def unknown_paths(record: Any) -> tuple[str, ...]:
-    """Where a null says nothing: what was not looked at, and what could not be read."""
-    return tuple(sorted({*(record.not_recorded or ()), *failed_paths(record)}))
+def lacked_paths(record: Record, table: FieldTable) -> list[str]:
+    """Return the fields that a record's format or class did not have.
+
+    This is the whole migration from older formats. A value that someone put there all the same counts.
+    """
+    record_format = record.schema_version or 1
+    lacked = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
+    for template, leaf in table.custom.items():
+        if template not in table.ours and not custom.holds(record, template):
+            lacked[template] = leaf
+    return [dotted(path) for path, leaf in lacked.items() if not custom.json_values(record, {path: leaf})]
 
 
-def unknown_test(record: Any) -> Callable[[str], bool]:
-    """Tests whether the record says nothing about a path."""
-    is_named = paths.matcher(unknown_paths(record))
+def unknown_paths(record: Record, table: FieldTable) -> tuple[str, ...]:
+    """Return what was not looked at, what could not be read, and what the record had no field for."""
+    return tuple(sorted({*(record.not_recorded or ()), *failed_paths(record), *lacked_paths(record, table)}))
+
+
+def unknown_test(record: Record, table: FieldTable) -> Callable[[FieldPath], bool]:
+    """Return a test of whether the record says nothing about a path."""
+    is_named = matcher(unknown_paths(record, table))
     if UNLISTED_PACKAGES not in (record.not_recorded or ()):
         return is_named
-    is_listed = paths.matcher(tuple(f"python_packages.{name}" for name in record.python_packages or ()))
-    return lambda path: is_named(path) or (path.startswith("python_packages.") and not is_listed(path))
+    listed = record.python_packages or {}
+    return lambda path: is_named(path) or (path[0] == "python_packages" and path[1] not in listed)
 
 
-def significant_values(record: Any, selection: Selection) -> dict[str, Any]:
-    """The selected significant values that are present and known, by path."""
-    is_unknown = unknown_test(record)
-    return {
-        path: value
-        for path, kind, (value,) in paths.leaves([record], differing=False)
-        if value is not None and kind.is_significant and selection.holds(path, kind) and not is_unknown(path)
-    }
+def known_leaves(record: Record, table: FieldTable) -> Iterator[Leaf]:
+    """Yield a record's values that are present and known."""
+    says_nothing = unknown_test(record, table)
+    return (
+        leaf for leaf in leaves([record], table) if leaf.values[0] is not None and not says_nothing(leaf.path)
+    )
 
 
-def canonical_sha256(value: object) -> str:
-    """SHA-256 of JSON with sorted keys, no white space, and everything outside ASCII escaped."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+def is_unknown(record: Any, *path: str) -> bool:
+    """Return whether a record says nothing about one path."""
+    return unknown_test(record, custom.table_of(type(record), [record]))(path)

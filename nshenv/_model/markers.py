@@ -1,4 +1,4 @@
-"""What a field says, beside its type, about how much a difference in it matters."""
+"""What a field says beside its type: how much a difference matters, what reads it, and since when."""
 
 import enum
 from collections.abc import Callable, Mapping
@@ -7,9 +7,11 @@ from typing import Any
 
 from pydantic import GetJsonSchemaHandler
 
+from .._system.errors import NshenvError
+
 
 class Kind(str, enum.Enum):
-    """The marker that diff, the fingerprint, the lock and the schema all read."""
+    """Marks how much a difference in a field matters. Diff, locks, fingerprints and the schema read it."""
 
     PYTHON = "python"
     PACKAGES = "packages"
@@ -17,6 +19,10 @@ class Kind(str, enum.Enum):
     ACCELERATOR = "accelerator"
     CODE = "code"
     NUMERICS = "numerics"
+    PARAMS = "params"
+    INPUTS = "inputs"
+    BUILDS = "builds"
+    ROUNDING = "rounding"
     CONTEXT = "context"
     VOLATILE = "volatile"
 
@@ -28,10 +34,24 @@ class Kind(str, enum.Enum):
 
     @property
     def is_significant(self) -> bool:
-        return self not in (Kind.CONTEXT, Kind.VOLATILE)
+        """Whether a difference of this kind makes a diff true without being asked for."""
+        return self not in (Kind.ROUNDING, Kind.CONTEXT, Kind.VOLATILE)
 
 
 LOCKED_BY_DEFAULT = (Kind.PYTHON, Kind.PACKAGES, Kind.PLATFORM, Kind.ACCELERATOR)
+NEVER_LOCKED = (Kind.CONTEXT, Kind.VOLATILE)
+OPT_IN = (Kind.PARAMS, Kind.INPUTS, Kind.BUILDS, Kind.ROUNDING)
+"""The kinds that the first release lacked. They fail a lock or stop a job only if `include` names them."""
+
+
+@dataclass(frozen=True)
+class Since:
+    """Marks the format that brought a field. In an older record or lock, the field is not recorded."""
+
+    format: int
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {**handler(schema), "x-since": self.format}
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,12 @@ class ReadBy:
     """
 
     reader: Callable[[], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.reader):
+            raise NshenvError(
+                f"ReadBy takes a function, not a {type(self.reader).__name__}: write ReadBy(f), not ReadBy(f())"
+            )
 
 
 @dataclass(frozen=True)

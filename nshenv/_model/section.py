@@ -1,58 +1,35 @@
 """The base class of every model in the record."""
 
 import functools
-import sys
-from collections.abc import Callable, Hashable, Mapping
-from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 import nshconfig
-from pydantic import BeforeValidator, GetJsonSchemaHandler, TypeAdapter, ValidationError, ValidationInfo
+from pydantic import GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic_core import TzInfo
 from typing_extensions import Self
 
 from .._system.errors import NshenvError
 from .._system.text import encodable
-from . import capture
+from . import capture, defaults, safe_globals, schema
+from .annotations import by_alias, holding_of, is_ours, markers_of, our_base
 from .descriptions import describe_own_fields, field_docstrings
 from .markers import ReadBy, ReadFrom
 
-DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
-
-
-def _from_json(annotation: Any) -> BeforeValidator:
-    """Lets strict JSON validation accept a type that JSON spells as a string or an array.
-
-    nshconfig's own validator, here or in an enclosing config, turns the JSON into Python
-    objects first, after which strict mode no longer converts them.
-    """
-    adapter = functools.cache(lambda: TypeAdapter(annotation))
-
-    def convert(value: Any, info: ValidationInfo) -> Any:
-        if info.mode == "json" and isinstance(value, str | list):
-            try:
-                return adapter().validate_python(value)
-            except ValidationError:
-                pass  # The field's own validation reports it.
-        return value
-
-    return BeforeValidator(convert)
-
-
-Duration = Annotated[timedelta, _from_json(timedelta)]
-Moment = Annotated[datetime, _from_json(datetime)]
-Triple = Annotated[tuple[float, float, float], _from_json(tuple[Any, ...])]
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    return frozenset(value) if isinstance(value, set) else value
+# The types of the values in a pickled record, or in the result of `model_dump()`.
+for _type in (datetime, timedelta, timezone, TzInfo):
+    safe_globals.allow(_type)
+for _module in ("pathlib", "pathlib._local"):  # Python 3.13 uses the second.
+    safe_globals.allow(type(Path()), f"{_module}.{type(Path()).__name__}")
 
 
 class Section(nshconfig.Config):
-    """A model whose fields are all optional, and each filled by a reader that may fail alone."""
+    """A group of fields, each with a default, and each filled by a reader that may fail alone.
+
+    Derive from it to give a subclass of `EnvironmentConfig` a nested group of your own.
+    """
 
     model_config: ClassVar[nshconfig.ConfigDict] = {
         # Revalidation would rebuild every package each time a record is put in a config.
@@ -67,21 +44,137 @@ class Section(nshconfig.Config):
     }
 
     @classmethod
+    def empty(cls) -> Self:
+        """Return an instance with every field at its default, which for nshenv's own is null."""
+        return cls()
+
+    @classmethod
+    def from_current_environment(cls) -> Self:
+        """Fill each field that has a reader. Outside a capture, failures are logged as warnings."""
+        return cls._collect()
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return the JSON schema, which names its draft (2020-12)."""
+        return schema.with_header(super().model_json_schema(*args, **kwargs))
+
+    # Reading
+
+    @classmethod
+    def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:
+        """Return the reader of each field that has one, in the order in which they are to run."""
+        readers: dict[str, Callable[[], Any]] = {}
+        for name, markers in markers_of(cls).items():
+            if ReadBy in markers:
+                readers[name] = markers[ReadBy].reader
+            elif ReadFrom in markers:
+                readers[name] = functools.partial(markers[ReadFrom].reader, subject)
+            elif section := _self_reading_section(cls, name):
+                readers[name] = section.from_current_environment
+        return readers
+
+    @classmethod
+    def _collect(cls, subject: object = None, /) -> Self:
+        """Run each field's reader, and return an instance. `subject` is what `ReadFrom` readers get."""
+        with capture.join() as state:
+            values = {name: state.read(name, reader) for name, reader in cls._readers(subject).items()}
+            users = {
+                name: values.pop(name) for name in list(values) if name not in our_base(cls).model_fields
+            }
+            section = cls._build(values)
+            for name, value in users.items():
+                # A field that failed or was skipped keeps its default, which need not be null.
+                if value is not None or not state.is_unknown(name):
+                    changed = state.read(name, functools.partial(section._with_field, name, value))
+                    section = section if changed is None else changed
+            return section
+
+    @classmethod
+    def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:
+        """Run a reader for each item of a collection, and return the items. One that fails is left out."""
+        state, items = capture.current(), {}
+        for key, reader in readers.items():
+            item = state.read(key, reader)
+            if isinstance(item, cls):
+                items[key] = item
+            elif item is not None:
+                state.fail(key, NshenvError("an unusable value was read"))
+        return items
+
+    @classmethod
+    def _build(cls, values: Mapping[str, Any]) -> Self:
+        """Return an instance of the values that are valid. Each other one is a problem."""
+        values = {
+            name: value if type(value) is str and value.isascii() else encodable(value)
+            for name, value in values.items()
+            if value is not None
+        }
+        try:
+            return cls(**by_alias(cls, values))
+        except ValidationError as error:
+            reasons = {str(item["loc"][0]): item["msg"] for item in error.errors() if item["loc"]}
+        for name, reason in reasons.items():
+            capture.current().fail(name, NshenvError(f"an unusable value was read: {reason}"))
+        return cls(**by_alias(cls, {name: value for name, value in values.items() if name not in reasons}))
+
+    def _with_field(self, name: str, value: Any) -> Self:
+        """Return a copy with one of a user's fields set, or raise if the value is invalid or cannot be saved.
+
+        The user's validators and serializers may raise anything, so each such field is tried alone.
+        """
+        try:
+            changed = self._revalidated({name: encodable(value)})
+        except ValidationError as error:
+            raise NshenvError(f"an unusable value was read: {error.errors()[0]['msg']}") from None
+        changed.model_dump_json(include={name})
+        return changed
+
+    def _revalidated(self, changes: Mapping[str, Any]) -> Self:
+        """Return a new instance of this one's values and `changes`, after validating them all."""
+        given = {
+            name: value
+            for name, value in vars(self).items()
+            if name in self.model_fields_set or value is not None
+        }
+        return self.model_validate(by_alias(type(self), {**given, **changes}))
+
+    # What pydantic and nshconfig call
+
+    @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        if not cls.__module__.startswith("nshenv."):
-            describe_own_fields(cls)
+        safe_globals.allow(cls)
+        if is_ours(cls):
+            return
+        describe_own_fields(cls)
+        for name, field in cls.model_fields.items():
+            if field.is_required() and any(isinstance(marker, ReadBy) for marker in field.metadata):
+                raise NshenvError(
+                    f"{cls.__name__}.{name} needs a default, such as None, for when its reader fails"
+                )
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        schema = handler(core_schema)
-        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        result = handler(core_schema)
+        properties = handler.resolve_ref_schema(result).get("properties", {})
         for name, docstring in field_docstrings(cls).items():
             if name in properties:
                 properties[name].setdefault("description", docstring)
-        return schema
+        return result
+
+    @model_validator(mode="after")
+    def _validate_draft(self) -> Self:
+        """Validate a draft that is put in a config. It alone may hold values that were never checked."""
+        return self._revalidated({}) if self._is_draft_config else self
 
     if not TYPE_CHECKING:
+
+        def __init__(self, fields=None, /, **keywords):
+            # nshconfig makes a config a `Mapping`, and Lightning rebuilds any mapping as `type(m)(items)`.
+            super().__init__(**(by_alias(type(self), fields) if fields else {}), **keywords)
+
+        # Otherwise pydantic would validate through `__init__`, and lose strict mode and the context.
+        __init__.__pydantic_base_init__ = True
 
         def __setattr__(self, name: str, value: Any) -> None:
             # nshconfig lets a draft take any value by turning validation off for the whole class, which
@@ -92,72 +185,42 @@ class Section(nshconfig.Config):
             else:
                 super().__setattr__(name, value)
 
+    # Hashing, defaults and pickling
+
     def __hash__(self) -> int:
-        # pydantic copies a field's default for each instance only if it cannot hash it. Without this,
-        # every config with `environment = EnvironmentConfig.empty()` would share one record.
-        if sys._getframe(1).f_globals.get("__name__") == "pydantic.plugin._schema_validator":
-            raise TypeError("a mutable default")
-        return hash((type(self), _frozen(self.__dict__)))
+        return defaults.hash_unless_default(self)
 
-    @classmethod
-    def empty(cls) -> Self:
-        """An instance with every field null."""
-        return cls()
+    def __set_name__(self, owner: type, name: str) -> None:
+        defaults.prepare_for_dataclass(self, owner, name)
 
-    @classmethod
-    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The JSON schema, which names its draft (2020-12) and lets a record name its schema."""
-        schema = super().model_json_schema(*args, **kwargs)
-        return {"$schema": DRAFT_2020_12, **schema, "patternProperties": {r"^\$schema$": {"type": "string"}}}
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self).__module__.startswith("nshenv._sections."):
+            return safe_globals.new_section, (type(self).__name__,), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
-    @classmethod
-    def from_current_environment(cls) -> Self:
-        """Fill each field that has a reader. Outside a capture, failures are logged as warnings."""
-        return cls._collect()
+    def __getstate__(self) -> dict[str, Any]:
+        return defaults.mark_state(self, super().__getstate__())
 
-    @classmethod
-    def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:
-        """Return the reader that each field's marker names, in the order in which they are to run."""
-        readers: dict[str, Callable[[], Any]] = {}
-        for name, field in cls.model_fields.items():
-            for marker in field.metadata:
-                if isinstance(marker, ReadBy):
-                    readers[name] = marker.reader
-                elif isinstance(marker, ReadFrom):
-                    readers[name] = functools.partial(marker.reader, subject)
-        return readers
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from an earlier release lacks the fields that came later.
+        fields = type(self).model_fields.items()
+        blank = {name: field.default for name, field in fields if field.default is None}
+        values = {**blank, **state["__dict__"]}
+        in_order = {name: values[name] for name, _ in fields if name in values}
+        super().__setstate__({**state, "__dict__": in_order | values})
+        defaults.read_mark(self, state)
 
-    @classmethod
-    def _collect(cls, subject: object = None, /) -> Self:
-        """Run each field's reader, and return an instance. `subject` is what `ReadFrom` readers get."""
-        with capture.join() as state:
-            return cls._build(
-                {name: state.read(name, reader) for name, reader in cls._readers(subject).items()}
-            )
 
-    @classmethod
-    def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:
-        """Run a reader for each item of a collection. One that fails is left out."""
-        state, items = capture.current(), {}
-        for key, reader in readers.items():
-            if isinstance(item := state.read(key, reader), cls):
-                items[key] = item
-            elif item is not None:
-                state.fail(key, NshenvError("an unusable value was read"))
-        return items
+def _self_reading_section(model: type[Section], name: str) -> type[Section] | None:
+    """Return the section that a field with no reader holds, if a capture is to fill it.
 
-    @classmethod
-    def _build(cls, values: Mapping[str, Any]) -> Self:
-        """An instance of the values that are valid. Each other one is a problem."""
-        values = {
-            name: value if type(value) is str and value.isascii() else encodable(value)
-            for name, value in values.items()
-            if value is not None
-        }
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            reasons = {str(item["loc"][0]): item["msg"] for item in error.errors() if item["loc"]}
-        for name, reason in reasons.items():
-            capture.current().fail(name, NshenvError(f"an unusable value was read: {reason}"))
-        return cls(**{name: value for name, value in values.items() if name not in reasons})
+    In a user's field, one of nshenv's own models is not: it stands for something else, such as a second checkout.
+    """
+    holding = holding_of(model.model_fields[name].annotation)
+    section = holding.item
+    if holding.collection or not (isinstance(section, type) and issubclass(section, Section)):
+        return None
+    if name in our_base(model).model_fields:
+        return section
+    has_readers = section is not model and our_base(section) is Section and section._readers(None)
+    return section if has_readers else None

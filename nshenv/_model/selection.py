@@ -1,57 +1,77 @@
-"""Choosing fields by kind or by path, as `--only` and `--ignore` do."""
+"""Choosing fields by kind or by path, as `--only`, `--ignore` and `--include` do."""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel
 
 from .._system.errors import NshenvError
 from .._system.text import as_list
-from .markers import Kind
-from .paths import beneath, matcher, templates
+from .fields import FieldTable
+from .markers import NEVER_LOCKED, OPT_IN, Kind
+from .paths import FieldPath, dotted, matcher
 
 Terms = str | Iterable[str]
+"""Kinds and dotted path patterns."""
+FieldTest = Callable[[FieldPath, Kind], bool]
+
 _KINDS = tuple(kind.value for kind in Kind)
+# The keys of these are normalised names or numbers, so a dot in one is a typo.
+_UNDOTTED_KEYS = ("python_packages", "hardware", "problems")
 
 
-def _names_a_field(model: type[BaseModel], term: str) -> bool:
-    # A `*` may span dots, and the key of a conda package or a submodule may hold one.
-    return bool(
-        beneath(model, term)
-        or any(map(matcher((term,)), templates(model)))
-        or re.match(r"(conda\.packages|git\.submodules)\..", term)
-    )
+def _is_named(terms: tuple[str, ...], path: FieldPath, kind: Kind) -> bool:
+    return kind.value in terms or matcher(terms)(path)
 
 
-def _package_fields(model: type[BaseModel]) -> list[str]:
-    return [path.removeprefix("python_packages.*.") for path in beneath(model, "python_packages")]
+def _has_misplaced_dot(path: FieldPath) -> bool:
+    return path[0] in _UNDOTTED_KEYS and any("." in step for step in path[1:3])
 
 
-def parse_terms(model: type[BaseModel], terms: Terms) -> tuple[str, ...]:
-    """Kinds and path patterns, checked and in one spelling. Commas separate them too."""
+def named_by(table: FieldTable, term: str) -> dict[FieldPath, Kind]:
+    """Return the templates that a kind or a pattern names."""
+    found = {path: kind for path, kind in table.beneath(term).items() if not _has_misplaced_dot(path)}
+    # A `*` may also span several steps.
+    spanned = {
+        path: leaf.kind for path, leaf in table.templates.items() if _is_named((term,), path, leaf.kind)
+    }
+    return spanned | found
+
+
+def _hint_for(table: FieldTable, term: str) -> str:
+    """Return what the writer of a term that names nothing may have meant."""
+    package, _, rest = term.removeprefix("python_packages.").partition(".")
+    if term.startswith("python_packages."):
+        package_fields = [dotted(path[2:]) for path in table.beneath("python_packages")]
+        if not difflib.get_close_matches(rest, package_fields, cutoff=0.75):
+            return f"did you mean python_packages.{canonicalize_name(f'{package}.{rest}')}?"
+    known = [*_KINDS, *(path[0] for path in table.templates), *map(dotted, table.templates)]
+    guesses = difflib.get_close_matches(term, known, n=1, cutoff=0.75)
+    return f"did you mean {guesses[0]}?" if guesses else "a package's path is python_packages.<name>"
+
+
+def parse_terms(table: FieldTable, terms: Terms) -> tuple[str, ...]:
+    """Return kinds and path patterns, checked and in one spelling. Commas separate them too."""
     parsed = set()
     for term in (part.strip() for item in as_list(terms) for part in item.split(",")):
-        if package := re.fullmatch(r"python_packages\.([^.]+)(.*)", term):
+        package = re.fullmatch(r"python_packages\.([^.]+)(.*)", term)
+        if package:
             term = f"python_packages.{canonicalize_name(package[1])}{package[2]}"
-        if term not in _KINDS and not _names_a_field(model, term):
-            known = [*_KINDS, *model.model_fields, *templates(model)]
-            guess = difflib.get_close_matches(term, known, n=1, cutoff=0.75)
-            hint = f"did you mean {guess[0]}?" if guess else "a package's path is python_packages.<name>"
-            if package and not difflib.get_close_matches(package[2][1:], _package_fields(model), cutoff=0.75):
-                hint = f"did you mean python_packages.{canonicalize_name(package[1] + package[2])}?"
-            raise NshenvError(f"{term!r} is neither a kind ({', '.join(_KINDS)}) nor a field's path; {hint}")
-        parsed.add(str(term))
+        if term not in _KINDS and not named_by(table, term):
+            raise NshenvError(
+                f"{term!r} is neither a kind ({', '.join(_KINDS)}) nor a field's path; {_hint_for(table, term)}"
+            )
+        parsed.add(term)
     return tuple(sorted(parsed))
 
 
-def require_significant(model: type[BaseModel], terms: Iterable[str]) -> None:
-    """A lock or a fingerprint of context alone would be the same for every environment."""
+def require_lockable(table: FieldTable, terms: Iterable[str]) -> None:
+    """Refuse a term that names context alone, whose lock or fingerprint would suit every environment."""
     for term in terms:
-        kinds = [Kind(term)] if term in _KINDS else beneath(model, term).values()
-        if kinds and not any(kind.is_significant for kind in kinds):
+        kinds = named_by(table, term).values()
+        if kinds and all(kind in NEVER_LOCKED for kind in kinds):
             raise NshenvError(
                 f"{term} holds no significant field, and only those are locked or fingerprinted"
             )
@@ -59,17 +79,41 @@ def require_significant(model: type[BaseModel], terms: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Selection:
-    """What `only` names (everything, if it is empty), less what `ignore` names."""
+    """What `only` names (everything, if it is empty) and what `include` does, less what `ignore` names."""
 
     only: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    """What the user asked to count, although it would not by default."""
 
     @classmethod
-    def parse(cls, model: type[BaseModel], only: Terms = (), ignore: Terms = ()) -> "Selection":
-        return cls(parse_terms(model, only), parse_terms(model, ignore))
+    def parse(
+        cls, table: FieldTable, only: Terms = (), ignore: Terms = (), include: Terms = ()
+    ) -> "Selection":
+        """Return the selection that a user's options describe, or raise if one names nothing."""
+        return cls(parse_terms(table, only), parse_terms(table, ignore), parse_terms(table, include))
 
-    def holds(self, path: str, kind: Kind) -> bool:
-        def named_in(terms: tuple[str, ...]) -> bool:
-            return kind.value in terms or matcher(terms)(path)
+    def includes(self, path: FieldPath, kind: Kind) -> bool:
+        """Return whether `include` names a field."""
+        return _is_named(self.include, path, kind)
 
-        return (not self.only or named_in(self.only)) and not named_in(self.ignore)
+    def holds(self, path: FieldPath, kind: Kind) -> bool:
+        """Return whether a field is selected."""
+        is_wanted = not self.only or _is_named(self.only, path, kind) or self.includes(path, kind)
+        return is_wanted and not _is_named(self.ignore, path, kind)
+
+    def counts(self, path: FieldPath, kind: Kind) -> bool:
+        """Return whether a difference in a field makes a diff true."""
+        return (kind.is_significant or self.includes(path, kind)) and self.holds(path, kind)
+
+    def enforces(self, path: FieldPath, kind: Kind) -> bool:
+        """Return whether a difference in a field fails a lock or stops a job."""
+        is_allowed = self.includes(path, kind) if kind in OPT_IN else kind not in NEVER_LOCKED
+        return is_allowed and self.holds(path, kind)
+
+    def beneath(self, table: FieldTable, pattern: str, test: FieldTest) -> dict[FieldPath, Kind]:
+        """Return the paths at or under a pattern that pass `test`, with the keys that are selected by name."""
+        candidates, is_within = table.beneath(pattern), matcher((pattern,))
+        for term in (*self.only, *self.include):
+            candidates |= {path: kind for path, kind in table.beneath(term).items() if is_within(path)}
+        return {path: kind for path, kind in candidates.items() if test(path, kind)}

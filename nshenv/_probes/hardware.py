@@ -6,9 +6,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .._model.capture import current, shared
+from .._model.capture import current, not_looked_at, shared
 from .._system import environ
 from .._system.files import read_text
+
+# Not x86's `smep` and `sme`, which are no such thing, and so not Arm's own `sme` without a suffix either.
+_VECTOR_EXTENSION = re.compile(r"(s?sse|avx|fma|f16c|amx|asimd|sve|sme[2fbi]|bf16|i8mm)\w*")
 
 
 def _read_cpu_model() -> str | None:
@@ -20,6 +23,15 @@ def _read_cpu_model() -> str | None:
 def cpu_model() -> str | None:
     """Return the processor's model name."""
     return shared(_read_cpu_model)
+
+
+def cpu_instruction_sets() -> list[str] | None:
+    """Return the processor's vector and matrix extensions, sorted. Only Linux on x86 and Arm lists them."""
+    match = re.search(r"(?m)^(?:flags|Features)\s*:(.*)$", read_text("/proc/cpuinfo", 8192) or "")
+    if match is None:
+        not_looked_at()
+        return None
+    return sorted(flag for flag in match[1].split() if _VECTOR_EXTENSION.fullmatch(flag))
 
 
 def physical_cores() -> int | None:

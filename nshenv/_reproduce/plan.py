@@ -8,10 +8,11 @@ from pathlib import Path
 
 from .._git import frozen
 from .._git.patch import Patch, digest_in, patch_path_for, too_large_note
-from .._model.knowledge import unknown_test
+from .._model.knowledge import is_unknown
 from .._probes.snapshot import live_code_warnings
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig, version_number
+from .._storage.any_record import AnyRecord
 from .._storage.load import load
 from .._system.errors import NshenvError
 from .._system.files import PathLike, require_empty_folder
@@ -151,7 +152,7 @@ def make_plan(
     patch: PathLike | bool,
     code_only: bool,
 ) -> Plan:
-    record, folder = load(path), Path(os.path.abspath(dest))
+    record, folder = load(path, cls=AnyRecord), Path(os.path.abspath(dest))
     section = record.git
     if section is None or not (section.commit_hash or section.changes_sha256):
         raise NshenvError(
@@ -184,4 +185,4 @@ def make_plan(
 
 def has_unknown_changes(record: EnvironmentConfig) -> bool:
     is_clean = record.git is not None and record.git.is_dirty is False
-    return not is_clean and unknown_test(record)("git.changes_sha256")
+    return not is_clean and is_unknown(record, "git", "changes_sha256")

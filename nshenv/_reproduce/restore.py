@@ -13,6 +13,7 @@ from .._compare.changes import Diff
 from .._compare.diff import blind_spots, compare
 from .._git.code_rule import CodeRule
 from .._git.patch import untracked_notes
+from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.selection import Selection
 from .._probes.snapshot import live_code_warnings
@@ -130,7 +131,11 @@ def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
     selection = Selection(tuple(map(str, kinds)) if python else ("git.commit_hash", "git.changes_sha256"))
     diff = compare([record, result], ["recorded", "restored"], selection)
     needed = Selection(tuple(map(str, _MUST_MATCH))) if python else selection
-    is_unverified = has_unknown_changes(record) or live_code_warnings(record) or blind_spots(result, needed)
+    is_unverified = (
+        has_unknown_changes(record)
+        or live_code_warnings(record)
+        or blind_spots(result, FieldTable(EnvironmentConfig), needed, needed.counts)
+    )
     matches = not (
         is_unverified or plan.conda_file or any(change.kind in _MUST_MATCH for change in diff.changes)
     )

@@ -1,33 +1,28 @@
 """Recording this attempt, with each rank doing its own part."""
 
 import contextlib
-import inspect
 import itertools
 import os
 import time
-from collections.abc import Mapping
-from typing import Any
+
+from typing_extensions import TypeVar, Unpack
 
 from .._compare.sources import Source
 from .._git.patch import Limits
+from .._model.options import CaptureOptions, require_known_options
 from .._model.selection import Terms
 from .._probes import launcher
 from .._reproduce.record_patch import patch_or_warning
 from .._sections.root import EnvironmentConfig
+from .._storage.folders import DEFAULT_FILENAME
 from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import PathLike
-from .._system.text import listing
 from ..cluster._gather import process_group
-from .history import DEFAULT_FILENAME, History
+from .history import History
 from .policy import INSTALLED, SAME_ON_EVERY_RANK, OnDrift, Policy
 
-
-def check_capture_options(options: Mapping[str, Any]) -> None:
-    """A misspelt option must fail at once, not cost the record when the job has started."""
-    known = inspect.signature(EnvironmentConfig.from_current_environment).parameters
-    if unknown := [name for name in options if name not in known]:
-        raise NshenvError(f"unknown option {listing(unknown)}; those of a capture are {', '.join(known)}")
+_Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
 
 def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:
@@ -38,7 +33,7 @@ def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:
 
 
 def _launch_time() -> float:
-    """When this rank began, which for a wrapper script is before Python did."""
+    """Return when this rank began, which for a wrapper script is before Python did."""
     import psutil
 
     began, rank = time.time(), environ.text("RANK")
@@ -52,8 +47,9 @@ def _launch_time() -> float:
 
 
 def _is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
-    """Whether rank 0 saved it within this SLURM step, or since this rank began."""
-    if (step := _step_of(own)) and step == _step_of(saved):
+    """Return whether rank 0 saved a record within this SLURM step, or since this rank began."""
+    step = _step_of(own)
+    if step and step == _step_of(saved):
         return True
     return saved.captured_at is not None and saved.captured_at.timestamp() >= _launch_time()
 
@@ -61,6 +57,7 @@ def _is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
 def record_attempt(
     record: EnvironmentConfig, history: History, policy: Policy, limits: Limits | None, *, writes: bool
 ) -> None:
+    """Judge an attempt, save it if this rank `writes`, and raise if it may not run."""
     if writes:
         refusal = policy.judge([record], history.accepted())
         history.add(record, patch_or_warning(record, limits) if limits else None, refusal)
@@ -76,7 +73,8 @@ def record_attempt(
 
 
 def _own_rank() -> int:
-    if distributed := process_group():
+    distributed = process_group()
+    if distributed:
         return int(distributed.get_rank())
     try:
         # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
@@ -97,9 +95,11 @@ def record_run(
     max_file_size: int = Limits.untracked_file,
     max_patch_size: int = Limits.patch,
     rank: int | None = None,
-    **options: Any,
-) -> EnvironmentConfig | None:
-    """Record this attempt of a run, and hold it against the attempt before and against `lock`.
+    include: Terms = (),
+    cls: type[_Record] = EnvironmentConfig,  # type: ignore[assignment]
+    **options: Unpack[CaptureOptions],
+) -> _Record | None:
+    """Record this attempt of a run, and check it against the attempt before and against `lock`.
 
     Call it on every rank or on rank 0 alone; it is no collective. Rank 0 writes and gets the record,
     and the others get None. It raises only for a broken lock, or for drift under `on_drift="error"`.
@@ -109,15 +109,19 @@ def record_run(
         max_file_size: The largest untracked file in the patch, in bytes.
         max_patch_size: The largest patch, in bytes.
         rank: This process's rank, if neither a process group nor a launcher tells it.
+        include: Kinds and paths, such as `"inputs"`, whose drift is an error too and not only a warning.
+        cls: The subclass that captures the record.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
     """
-    check_capture_options(options)
+    policy = Policy.of(lock, on_drift, ignore, include, cls)
+    require_known_options(cls, options)
     run_dir = os.path.expanduser(run_dir)
-    history, policy = History(run_dir, filename), Policy.of(lock, on_drift, ignore)
+    history = History(run_dir, filename)
     writes = (_own_rank() if rank is None else int(rank)) == 0
     if not writes and policy.gate is None and on_drift != "error":
         return None
-    record = EnvironmentConfig.from_current_environment(**{"base_dir": run_dir, **options})
+    options.setdefault("base_dir", run_dir)
+    record = cls.from_current_environment(**options)
     record_attempt(
         record, history, policy, Limits(max_file_size, max_patch_size) if patch else None, writes=writes
     )

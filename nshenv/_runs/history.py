@@ -2,28 +2,27 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._compare.sources import REFUSED_SUFFIX
 from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._git.patch import patch_path_for
 from .._probes.snapshot import live_code_warnings
 from .._reproduce import export
 from .._sections.root import EnvironmentConfig
+from .._storage.any_record import AnyRecord
+from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
 from .._storage.load import load
 from .._storage.save import save
 from .._system.errors import NshenvError, describe
 from .._system.files import AlreadyExistsError, PathLike, write_atomically
 from .._system.text import printable
 
-DEFAULT_FILENAME = "environment.json"
-
 _log = logging.getLogger("nshenv")
 
 
 def warn(what: str, error: Exception) -> None:
+    """Log what went wrong, and why, on one line and without credentials."""
     _log.warning("%s", printable(f"{what}: {describe(error)}"))
 
 
@@ -40,27 +39,31 @@ class History:
         return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
 
     def _numbers(self) -> list[int]:
-        pattern = re.compile(re.escape(self._stem) + r"(?:_v([0-9]{1,9}))?\.json")
         names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
-        return sorted(int(match[1] or 0) for match in map(pattern.fullmatch, names) if match)
+        numbers = (attempt_number(name, f"{self._stem}.json") for name in names)
+        return sorted(number for number in numbers if number is not None)
 
     def accepted(self) -> Iterator[EnvironmentConfig]:
-        """The attempts that were allowed to run and can be read, newest first."""
+        """Yield the attempts that were allowed to run and can be read, newest first."""
         try:
             for file in map(self._file, reversed(self._numbers())):
                 try:
-                    if not file.with_suffix(REFUSED_SUFFIX).exists():
-                        yield load(file)
+                    if not was_refused(file):
+                        yield load(file, cls=AnyRecord)
                 except NshenvError as error:
                     warn("An earlier record is passed over", error)
         except OSError as error:
             warn("Earlier records cannot be read", error)
 
-    def _claim(self, requirements: bytes) -> Path:
-        """Whoever creates the requirements file owns its number."""
+    def _reserve_next(self, requirements: bytes) -> Path:
+        """Reserve the next attempt number and return its record's path.
+
+        Creating the requirements file is the reservation, so racing writers get different numbers.
+        """
         number = max(self._numbers(), default=-1)
         while True:
-            record = self._file(number := number + 1)
+            number += 1
+            record = self._file(number)
             if not (
                 os.path.lexists(patch_path_for(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))
             ):
@@ -83,7 +86,7 @@ class History:
             warn("The requirements could not be listed", error)
             requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
         try:
-            file = self._claim(requirements.encode())
+            file = self._reserve_next(requirements.encode())
             # The record comes last, so that whoever sees it sees its patch and its verdict too.
             if refusal:
                 write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())

@@ -3,23 +3,28 @@
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from .._compare.changes import Diff
 from .._compare.diff import blind_spots, compare
-from .._compare.gate import Gate, MismatchError
+from .._compare.expectation import Expectation
+from .._compare.gate import MismatchError, enforce
 from .._compare.sources import Source
-from .._model.markers import Kind
-from .._model.selection import Selection, Terms
+from .._model.custom import table_of
+from .._model.fields import FieldTable
+from .._model.markers import NEVER_LOCKED, OPT_IN, Kind
+from .._model.selection import Selection, Terms, require_lockable
 from .._reproduce.record_patch import code_rule_of
 from .._sections.root import EnvironmentConfig
+from .._storage.load import require_record_class
 from .._system.errors import NshenvError
 from .._system.text import listing
 
 OnDrift = Literal["warn", "error", "ignore"]
 INSTALLED = ("packages", "python")
 SAME_ON_EVERY_RANK = ("code", *INSTALLED)
-_SIGNIFICANT = tuple(kind.value for kind in Kind if kind.is_significant)
+_EVERY_KIND = tuple(kind.value for kind in Kind if kind not in NEVER_LOCKED)
 _MOST_ATTEMPTS_BACK = 10
 
 _log = logging.getLogger("nshenv")
@@ -30,32 +35,45 @@ class Policy:
     """What may stop an attempt."""
 
     on_drift: OnDrift = "warn"
-    ignore: Terms = ()
-    gate: Gate | None = None
-
-    def __post_init__(self) -> None:
-        if self.on_drift not in get_args(OnDrift):
-            raise NshenvError(f'on_drift is {self.on_drift!r}; it must be "warn", "error" or "ignore"')
-        object.__setattr__(self, "ignore", Selection.parse(EnvironmentConfig, (), self.ignore).ignore)
+    ignore: tuple[str, ...] = ()
+    gate: Expectation | None = None
+    """The lock that every attempt must pass."""
+    include: tuple[str, ...] = ()
+    """The opt-in kinds and fields whose drift is an error too, and not only a warning."""
 
     @classmethod
-    def of(cls, lock: Source | None, on_drift: OnDrift, ignore: Terms) -> "Policy":
-        return cls(on_drift, ignore, None if lock is None else Gate.open(lock))
+    def of(
+        cls,
+        lock: Source | None,
+        on_drift: OnDrift,
+        ignore: Terms,
+        include: Terms = (),
+        model: type[EnvironmentConfig] = EnvironmentConfig,
+    ) -> "Policy":
+        """Return the policy that a user's options describe, or raise if one is wrong."""
+        if on_drift not in get_args(OnDrift):
+            raise NshenvError(f'on_drift is {on_drift!r}; it must be "warn", "error" or "ignore"')
+        require_record_class(model)
+        table = FieldTable(model)
+        chosen = Selection.parse(table, (), ignore, include)
+        require_lockable(table, chosen.include)
+        gate = None if lock is None else Expectation.open(lock, model=model)
+        return cls(on_drift, chosen.ignore, gate, chosen.include)
 
     def judge(
         self,
         nodes: Sequence[EnvironmentConfig],
         earlier: Iterable[EnvironmentConfig],
-        kinds: Sequence[str] = _SIGNIFICANT,
+        kinds: Sequence[str] = _EVERY_KIND,
     ) -> MismatchError | None:
-        """The error that must stop this attempt, if any.
+        """Return the error that must stop this attempt, if any.
 
         The first node's record is the attempt's own. `earlier` has the accepted attempts, newest first.
         """
         try:
             if self.gate:
                 for record in nodes:
-                    self.gate.enforce(record)
+                    enforce(self.gate, record)
             if self.on_drift != "ignore":
                 self._refuse_drift(nodes, earlier, kinds)
         except MismatchError as error:
@@ -67,16 +85,18 @@ class Policy:
     ) -> None:
         now, selection = nodes[0], self._selection(kinds)
         for number, before in enumerate(itertools.islice(earlier, _MOST_ATTEMPTS_BACK)):
-            gaps = blind_spots(before, selection)
-            if lost := listing(path for path in blind_spots(now, selection) if path not in gaps):
+            table = table_of(EnvironmentConfig, [before, now])
+            gaps = blind_spots(before, table, selection, selection.counts)
+            unread = blind_spots(now, table, selection, selection.counts)
+            lost = listing(path for path in unread if path not in gaps)
+            if lost:
                 _log.warning("Drift cannot be measured for %s, which this attempt could not read", lost)
-            self._hold(
-                before, now, ["an earlier attempt" if number else "the attempt before", "this one"], selection
-            )
+            labels = ["an earlier attempt" if number else "the attempt before", "this one"]
+            self._react_to_drift(before, now, labels, selection)
             # Under "warn", that the nodes differ is warning enough.
             if self.on_drift == "error" and not number:
                 for index, node in enumerate(nodes[1:], 1):
-                    self._hold(
+                    self._react_to_drift(
                         before, node, ["the attempt before", f"node {index}"], self._selection(INSTALLED)
                     )
             if not gaps:
@@ -87,21 +107,37 @@ class Policy:
     def _selection(self, kinds: Sequence[str]) -> Selection:
         return Selection((), (*self.ignore, *(kind.value for kind in Kind if kind.value not in kinds)))
 
-    def _hold(
+    def _with_inclusions(self, drift: Diff, table: FieldTable) -> Diff:
+        """Return a diff in which the changes that `include` names are marked."""
+        chosen = Selection(include=self.include)
+        changes = [
+            replace(change, is_included=chosen.includes(table.locate(change.path)[0], change.kind))
+            for change in drift.changes
+        ]
+        return replace(drift, changes=changes)
+
+    def _react_to_drift(
         self, before: EnvironmentConfig, now: EnvironmentConfig, labels: list[str], selection: Selection
     ) -> None:
-        if not (drift := compare([before, now], labels, selection)):
+        """Warn of any drift between two records, or raise if it must stop the run."""
+        drift = compare([before, now], labels, selection)
+        if not drift.changes:
             return
+        drift = self._with_inclusions(drift, table_of(EnvironmentConfig, [before, now]))
         message = f"The run's environment has drifted. {drift}"
         if any(change.path == "git.changes_sha256" for change in drift.changes):
             message += f"\n  Uncommitted now: {listing(_uncommitted(before, now), 8) or 'nothing'}"
-        if self.on_drift == "error":
+        if self.on_drift == "error" and any(
+            item.is_included or item.kind not in OPT_IN for item in drift.changes
+        ):
             raise MismatchError(f'{message}\nTo accept this, run once with on_drift="warn".', drift)
+        if self.on_drift == "error":
+            message += f"\nThe run goes on. To stop it for this, pass include={str(drift.changes[0].kind)!r}."
         _log.warning("%s", message)
 
 
 def _uncommitted(before: EnvironmentConfig, now: EnvironmentConfig) -> list[str]:
-    """The files behind a change of the digest, as far as the records tell: the newly listed ones first."""
+    """Return the files behind a change of the digest, as far as the records tell, newly listed ones first."""
     if now.git is None or now.git.root is None:
         return []
     new_code = filter(code_rule_of(now, now.git.root).is_code, now.git.untracked_files or ())

@@ -8,31 +8,32 @@ from typing_extensions import Self
 from .._model import capture
 from .._model.markers import Kind, ReadBy, ReadFrom
 from .._model.section import Section
+from .._model.types import Count
 from .._probes import gpu, torch
 
 
 class EnvironmentGPUConfig(Section):
     """One GPU, or one MIG instance."""
 
-    index: Annotated[int | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("index"))] = None
+    index: Annotated[Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("index"))] = None
     """The number by which this process addresses it, as in `cuda:0`."""
 
     name: Annotated[str | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("name"))] = None
     """Model name."""
 
-    total_memory: Annotated[int | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("total_memory"))] = (
-        None
-    )
+    total_memory: Annotated[
+        Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("total_memory"))
+    ] = None
     """Memory, in bytes. NVML reports more than torch does for the same device."""
 
-    major: Annotated[int | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("major"))] = None
+    major: Annotated[Count | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("major"))] = None
     """Major number of the compute capability."""
 
-    minor: Annotated[int | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("minor"))] = None
+    minor: Annotated[Count | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("minor"))] = None
     """Minor number of the compute capability."""
 
     multi_processor_count: Annotated[
-        int | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("multi_processor_count"))
+        Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("multi_processor_count"))
     ] = None
     """Number of streaming multiprocessors; null when the source is NVML."""
 
@@ -68,7 +69,7 @@ class EnvironmentCUDAConfig(Section):
     hip_version: Annotated[str | None, Kind.PACKAGES, ReadBy(lambda: torch.build_fact("hip"))] = None
     """The HIP version that a ROCm build of torch was built for."""
 
-    cudnn_version: Annotated[int | None, Kind.ACCELERATOR, ReadBy(gpu.cudnn_version)] = None
+    cudnn_version: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu.cudnn_version)] = None
     """Version of cuDNN as torch gives it: 90100 for 9.1.0, 8902 for 8.9.2."""
 
     nccl_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu.nccl_version)] = None

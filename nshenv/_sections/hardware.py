@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from .._model.markers import Kind, ReadBy
+from .._model.markers import Kind, ReadBy, Since
 from .._model.section import Section
+from .._model.types import Count
 from .._probes import cgroup, gpu, hardware
 from .gpu import EnvironmentCUDAConfig, EnvironmentGPUConfig
 
@@ -15,13 +16,18 @@ class EnvironmentHardwareConfig(Section):
     cpu_model: Annotated[str | None, Kind.CONTEXT, ReadBy(hardware.cpu_model)] = None
     """Model name of the processor."""
 
-    cpu_count_physical: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.physical_cores)] = None
+    cpu_instruction_sets: Annotated[
+        list[str] | None, Kind.ROUNDING, Since(2), ReadBy(hardware.cpu_instruction_sets)
+    ] = None
+    """The processor's vector and matrix extensions, such as `avx2`, by which libraries choose their kernels."""
+
+    cpu_count_physical: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.physical_cores)] = None
     """Number of physical cores of the host."""
 
-    cpu_count_logical: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.logical_processors)] = None
+    cpu_count_logical: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.logical_processors)] = None
     """Number of logical processors of the host."""
 
-    cpu_count_available: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.available_processors)] = None
+    cpu_count_available: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.available_processors)] = None
     """Number of logical processors that this process may run on (its affinity)."""
 
     cpu_quota: Annotated[float | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
@@ -38,19 +44,19 @@ class EnvironmentHardwareConfig(Section):
     cpu_frequency_max: Annotated[float | None, Kind.CONTEXT, ReadBy(lambda: hardware.frequency("max"))] = None
     """Highest clock frequency, in MHz."""
 
-    ram_total: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.total_memory)] = None
+    ram_total: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.total_memory)] = None
     """Memory of the host, in bytes."""
 
     ram_available: Annotated[int | None, Kind.VOLATILE, ReadBy(hardware.available_memory)] = None
     """Memory of the host that is free for use, in bytes."""
 
-    ram_limit: Annotated[int | None, Kind.CONTEXT, ReadBy(cgroup.ram_limit)] = None
+    ram_limit: Annotated[Count | None, Kind.CONTEXT, ReadBy(cgroup.ram_limit)] = None
     """The tightest cgroup limit on memory, in bytes; null if unlimited."""
 
     disk_path: Annotated[Path | None, Kind.CONTEXT, ReadBy(hardware.disk_path)] = None
     """A folder on the file system that the disk figures describe: the run's, or the working directory."""
 
-    disk_total: Annotated[int | None, Kind.CONTEXT, ReadBy(lambda: hardware.disk_usage().total)] = None
+    disk_total: Annotated[Count | None, Kind.CONTEXT, ReadBy(lambda: hardware.disk_usage().total)] = None
     """Size of that file system, in bytes."""
 
     disk_used: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: hardware.disk_usage().used)] = None
@@ -59,7 +65,7 @@ class EnvironmentHardwareConfig(Section):
     disk_free: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: hardware.disk_usage().free)] = None
     """Space left on that file system, in bytes."""
 
-    gpu_count: Annotated[int | None, Kind.ACCELERATOR, ReadBy(lambda: len(gpu.devices()))] = None
+    gpu_count: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(lambda: len(gpu.devices()))] = None
     """Number of GPUs that the process sees: 0 with none, null if the probe failed."""
 
     gpus: Annotated[
@@ -67,7 +73,5 @@ class EnvironmentHardwareConfig(Section):
     ] = None
     """The GPUs that the process sees, in CUDA's order."""
 
-    cuda: Annotated[
-        EnvironmentCUDAConfig | None, Kind.ACCELERATOR, ReadBy(EnvironmentCUDAConfig.from_current_environment)
-    ] = None
+    cuda: Annotated[EnvironmentCUDAConfig | None, Kind.ACCELERATOR] = None
     """The GPU driver and libraries."""

@@ -6,7 +6,8 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, ReadBy
-from .._model.section import Duration, Section, Triple
+from .._model.section import Section
+from .._model.types import Count, Duration, Triple
 from .._probes import hardware, host
 
 
@@ -58,10 +59,10 @@ class EnvironmentLinuxEnvironmentConfig(Section):
     libc: Annotated[str | None, Kind.PLATFORM, ReadBy(host.libc)] = None
     """The C library, such as `glibc 2.36`."""
 
-    cpu_count: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.logical_processors)] = None
+    cpu_count: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.logical_processors)] = None
     """Number of logical processors of the host."""
 
-    memory: Annotated[int | None, Kind.CONTEXT, ReadBy(hardware.total_memory)] = None
+    memory: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.total_memory)] = None
     """Memory of the host, in bytes."""
 
     uptime: Annotated[Duration | None, Kind.VOLATILE, ReadBy(host.uptime)] = None
@@ -76,7 +77,6 @@ class EnvironmentLinuxEnvironmentConfig(Section):
     container: Annotated[
         EnvironmentContainerConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentContainerConfig.from_current_environment),
     ] = None
     """The container; null outside one."""
 

@@ -3,20 +3,28 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
+from pydantic import GetJsonSchemaHandler, model_validator
 from typing_extensions import Self
 
-from .._model import capture, paths
+from .._model import capture, custom, schema
+from .._model.abridged import Abridged
+from .._model.annotations import is_ours, narrowed_to
 from .._model.capture import DEFAULT_TIMEOUT, Capture, current, not_looked_at
-from .._model.knowledge import canonical_sha256, significant_values
-from .._model.markers import ComparedAs, Kind, ReadBy, ReadFrom
-from .._model.section import Moment, Section
-from .._model.selection import Selection, Terms, require_significant
+from .._model.fields import FieldTable, custom_templates_of, templates_of
+from .._model.fingerprint import fingerprint_of
+from .._model.markers import ComparedAs, Kind, ReadBy, ReadFrom, Since
+from .._model.paths import dotted, has_wildcard
+from .._model.plausibility import doubts_about
+from .._model.section import Section
+from .._model.selection import Selection, Terms
+from .._model.types import FormatNumber, Moment
 from .._probes import classes, invocation
 from .._probes.checkout import locate
 from .._probes.interpreter import interpreter
@@ -38,19 +46,18 @@ from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
 
-SCHEMA_VERSION = 1
 RUN_DIRECTORIES = ("base_dir", "log_dir", "checkpoint_dir", "stdio_dir")
 
 
 def version_number(python_version: str) -> str:
-    """`3.11.7` from `3.11.7 (main, ...) [GCC 12.2.0]`. A free-threaded build gets a `t`."""
+    """Return `3.11.7` from `3.11.7 (main, ...) [GCC 12.2.0]`. A free-threaded build gets a `t`."""
     return python_version.strip().partition(" ")[0] + ("t" if "free-threading" in python_version else "")
 
 
-def can_skip(path: str) -> bool:
-    """Whether a path names one field that has its own reader. A package's metadata is read as a whole."""
+def can_skip(model: type[Section], path: str) -> bool:
+    """Return whether a path names one field that has its own reader. A package's metadata is read as a whole."""
     is_metadata = re.match(r"python_packages\.[^.]+\.(?!git(\.|$))", path)
-    return bool(paths.beneath(EnvironmentConfig, path)) and not is_metadata and not re.search(r"[*?\[]", path)
+    return bool(FieldTable(model).beneath(path)) and not is_metadata and not has_wildcard(path)
 
 
 @dataclass(frozen=True)
@@ -82,10 +89,23 @@ class EnvironmentProblemConfig(Section):
     """What went wrong."""
 
 
+class EnvironmentCustomFieldConfig(Section):
+    """What a program that lacks the record's class must know to compare one of that class's own fields."""
+
+    kind: Annotated[str | None, Kind.VOLATILE] = None
+    """The field's kind, such as `inputs`."""
+
+    alias: Annotated[list[str] | None, Kind.VOLATILE] = None
+    """The steps of its path as the file spells them, if an alias makes that differ."""
+
+    is_set: Annotated[bool | None, Kind.VOLATILE] = None
+    """Whether it is a set, whose order means nothing."""
+
+
 class EnvironmentConfig(Section):
     """What a run ran on."""
 
-    schema_version: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: SCHEMA_VERSION)] = None
+    schema_version: Annotated[FormatNumber | None, Kind.VOLATILE, ReadBy(lambda: SCHEMA_VERSION)] = None
     """Version of the record's format; null in a record that nshenv did not capture."""
 
     captured_at: Annotated[Moment | None, Kind.VOLATILE, ReadBy(lambda: datetime.now(timezone.utc))] = None
@@ -125,7 +145,6 @@ class EnvironmentConfig(Section):
     snapshot: Annotated[
         EnvironmentSnapshotConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentSnapshotConfig.from_current_environment),
     ] = None
     """The code snapshot that the process runs from."""
 
@@ -153,47 +172,39 @@ class EnvironmentConfig(Section):
     linux: Annotated[
         EnvironmentLinuxEnvironmentConfig | None,
         Kind.PLATFORM,
-        ReadBy(EnvironmentLinuxEnvironmentConfig.from_current_environment),
     ] = None
     """The operating system and the user."""
 
     hardware: Annotated[
         EnvironmentHardwareConfig | None,
         Kind.ACCELERATOR,
-        ReadBy(EnvironmentHardwareConfig.from_current_environment),
     ] = None
     """Processors, memory, disk and GPUs."""
 
-    torch: Annotated[
-        EnvironmentTorchConfig | None, Kind.PACKAGES, ReadBy(EnvironmentTorchConfig.from_current_environment)
-    ] = None
+    torch: Annotated[EnvironmentTorchConfig | None, Kind.PACKAGES] = None
     """torch's build and switches; null if it is not installed."""
 
     slurm: Annotated[
         EnvironmentSLURMInformationConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentSLURMInformationConfig.from_current_environment),
     ] = None
     """The SLURM job; null outside one."""
 
     lsf: Annotated[
         EnvironmentLSFInformationConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentLSFInformationConfig.from_current_environment),
     ] = None
     """The LSF job; null outside one."""
 
     pbs: Annotated[
         EnvironmentPBSInformationConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentPBSInformationConfig.from_current_environment),
     ] = None
     """The PBS job; null outside one."""
 
     launcher: Annotated[
         EnvironmentLauncherConfig | None,
         Kind.CONTEXT,
-        ReadBy(EnvironmentLauncherConfig.from_current_environment),
     ] = None
     """The processes that really run; null for a lone process."""
 
@@ -232,9 +243,7 @@ class EnvironmentConfig(Section):
     ] = None
     """The installed packages, keyed by normalised name."""
 
-    conda: Annotated[
-        EnvironmentCondaConfig | None, Kind.PACKAGES, ReadBy(EnvironmentCondaConfig.from_current_environment)
-    ] = None
+    conda: Annotated[EnvironmentCondaConfig | None, Kind.PACKAGES] = None
     """The interpreter's conda environment; null if it has none."""
 
     problems: Annotated[list[EnvironmentProblemConfig] | None, Kind.VOLATILE] = None
@@ -242,6 +251,9 @@ class EnvironmentConfig(Section):
 
     not_recorded: Annotated[list[str] | None, Kind.VOLATILE] = None
     """Dotted paths that were not looked at. `*` stands for any key."""
+
+    custom_fields: Annotated[dict[str, EnvironmentCustomFieldConfig] | None, Kind.VOLATILE, Since(2)] = None
+    """The fields that a subclass adds, by dotted path; null if there are none."""
 
     @classmethod
     def from_current_environment(
@@ -284,7 +296,7 @@ class EnvironmentConfig(Section):
         directories = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
         with capture.begin(state):
             for path in state.skip:
-                if not can_skip(path):
+                if not can_skip(cls, path):
                     state.fail(
                         path,
                         NshenvError("it was to be skipped, but no field that is read alone has this path"),
@@ -301,8 +313,7 @@ class EnvironmentConfig(Section):
             if "git" not in state.skip:
                 start_reading(locate, git_root)
             record = cls._collect(_Request(root_config, model, datamodule, seed, git_root, variables))
-        problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
-        return record.model_copy(update={"problems": problems, "not_recorded": sorted({*state.not_recorded})})
+        return record._with_bookkeeping(state)
 
     @classmethod
     def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:
@@ -311,30 +322,79 @@ class EnvironmentConfig(Section):
         ours = [name for name in EnvironmentConfig.model_fields if name != "git"]
         return {name: readers[name] for name in (*ours, "git", *readers) if name in readers}
 
-    def fingerprint(self, only: Terms = (), ignore: Terms = ()) -> str:
-        """SHA-256 over the significant fields, or those of the kinds and paths chosen."""
-        selection = Selection.parse(type(self), only, ignore)
-        require_significant(type(self), selection.only)
-        return canonical_sha256(significant_values(self, selection))
+    def _with_bookkeeping(self, state: Capture) -> Self:
+        """Return this record with what the capture could not read, and with its class's own fields declared."""
+        declared = {
+            dotted(template): EnvironmentCustomFieldConfig(**custom.declaration_of(template, leaf))
+            for template, leaf in custom_templates_of(type(self)).items()
+        }
+        problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
+        not_recorded = sorted(set(state.not_recorded))
+        record = self.model_copy(
+            update={"problems": problems, "not_recorded": not_recorded, "custom_fields": declared or None}
+        )
+        problems += [EnvironmentProblemConfig(**vars(doubt)) for doubt in doubts_about(record)]
+        return record
+
+    def fingerprint(self, only: Terms = (), ignore: Terms = (), *, version: int = 1) -> str:
+        """Return the SHA-256 of the significant fields, or of those of the kinds and paths chosen.
+
+        Version 1 covers the fields of the first release, and so never moves with an upgrade of nshenv.
+        Version 2 adds those of format 2, `rounding` among them, and a subclass's own.
+        """
+        table = custom.table_of(type(self), [self])
+        return fingerprint_of(self, table, Selection.parse(table, only, ignore), version)
+
+    def to_nshtrainer(self) -> Any:
+        """Return nshtrainer's own `EnvironmentConfig`, for a `TrainerConfig`, with the fields that it has."""
+        try:
+            from nshtrainer.util._environment_info import EnvironmentConfig as Theirs
+        except ModuleNotFoundError as error:
+            raise NshenvError(f"to_nshtrainer needs nshtrainer: {error}") from error
+        return Theirs.model_validate(narrowed_to(Theirs, self))
+
+    def _json_values(self, names: Collection[str]) -> dict[str, Any]:
+        """Return some of the top fields as JSON values, for comparing. What JSON cannot hold is its `repr`."""
+        values: dict[str, Any] = type(self).__pydantic_serializer__.to_python(
+            self, mode="json", include=set(names), by_alias=False, fallback=repr, warnings=False
+        )
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_schema_key(cls, given: Any) -> Any:
+        """Accept the `$schema` key by which a file names its schema for editors."""
+        if isinstance(given, dict) and isinstance(given.get("$schema"), str):
+            return {key: value for key, value in given.items() if key != "$schema"}
+        return given
+
+    @model_validator(mode="after")
+    def _declare_custom_values(self) -> Self:
+        """Declare a subclass's fields that were set by hand, so that a saved copy compares rightly too."""
+        if not is_ours(type(self)):
+            missing = custom.undeclared_values(self)
+            if missing:
+                entries = {path: EnvironmentCustomFieldConfig(**entry) for path, entry in missing.items()}
+                self.__dict__["custom_fields"] = {**(self.custom_fields or {}), **entries}
+        return self
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return the JSON schema, which names its draft (2020-12), and has an id for this class and format."""
+        identifier = f"urn:nshenv:format-{SCHEMA_VERSION}:{quote(cls.__name__)}"
+        return schema.with_header({"$id": identifier, **super().model_json_schema(*args, **kwargs)})
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        result = super().__get_pydantic_json_schema__(core_schema, handler)
+        schema.allow_schema_key(handler.resolve_ref_schema(result))
+        return result
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for name, value in vars(self).items():
             if value is not None:
-                yield name, _Abridged(value)
+                yield name, Abridged(value)
 
 
-class _Abridged:
-    """Keeps `repr` of a record to a few lines."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __repr__(self) -> str:
-        value = self._value
-        if isinstance(value, dict) or (isinstance(value, list) and len(repr(value)) > 120):
-            return f"<{len(value)} items>"
-        if isinstance(value, Section):
-            shown = {name: item for name, item in vars(value).items() if isinstance(item, str | int)}
-            fields = ", ".join(f"{name}={item!r:.60}" for name, item in list(shown.items())[:3])
-            return f"{type(value).__name__}({fields}{', ' if fields else ''}...)"
-        return repr(value)
+SCHEMA_VERSION: int = max(leaf.since for leaf in templates_of(EnvironmentConfig).values())
+"""The present format of the record: the newest that a field's `Since` marker names."""

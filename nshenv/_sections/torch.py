@@ -8,6 +8,7 @@ from .._model import capture
 from .._model.capture import shared
 from .._model.markers import Kind, ReadBy
 from .._model.section import Section
+from .._model.types import Count
 from .._probes.torch import allows_tf32, build_fact, build_facts, switch
 
 
@@ -56,7 +57,7 @@ class EnvironmentTorchConfig(Section):
     """The default floating-point type, such as `torch.float32`."""
 
     num_threads: Annotated[
-        int | None, Kind.CONTEXT, ReadBy(switch(lambda torch: torch.get_num_threads()))
+        Count | None, Kind.CONTEXT, ReadBy(switch(lambda torch: torch.get_num_threads()))
     ] = None
     """Number of threads for work within an operator."""
 

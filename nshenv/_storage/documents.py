@@ -1,27 +1,26 @@
-"""Reading JSON from a file or a checkpoint, within limits."""
+"""Reading JSON, YAML, TOML or a checkpoint into plain data, within limits."""
 
 import contextlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .._system import torch_archive
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike
 from .._system.text import encodable, printable
+from . import checkpoints
+from .objects import MAX_DEPTH, as_plain_data
 
 MAX_SIZE = 64 * MIB
-MAX_DEPTH = 100
-
-CHECKPOINT_KEY = "nshenv_record"
-CHECKPOINT_TAG = "nshenv-record:"
-"""Starts the one string that holds the record in a checkpoint."""
+_MAX_CONFIG_SIZE = 4 * MIB
+"""For YAML and TOML, whose parsers take seconds per MiB."""
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DUMPED_RECORD = re.compile(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -29,12 +28,16 @@ class UnreadableError(NshenvError):
     """The file could not be opened, so nothing is known of its content."""
 
 
+class MalformedError(NshenvError):
+    """The file is not what its format allows, or is beyond the limits."""
+
+
 class NoRecordError(NshenvError):
     """The file is sound, but holds something other than a record."""
 
 
 def _is_too_deep(text: str) -> bool:
-    """Judged from the brackets alone, since parsing a large file takes far more time and memory."""
+    """Judge JSON's depth from its brackets alone, since parsing a large file takes far more time and memory."""
     data = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(marks.split(b'"')[::2])
@@ -47,71 +50,114 @@ def _is_too_deep(text: str) -> bool:
     return False
 
 
-def parse(data: bytes) -> Any:
-    """Takes UTF-8 with or without a BOM, and UTF-16."""
-    if len(data) > MAX_SIZE:
-        raise NshenvError(f"it is larger than the limit of {MAX_SIZE // MIB} MiB")
+def _decoded(data: bytes, language: str, limit: int) -> str:
+    """Return a file's text, which may be UTF-8 with or without a BOM, or UTF-16."""
+    if len(data) > limit:
+        raise MalformedError(f"it is larger than the limit of {limit // MIB} MiB")
     try:
         text = data.decode(json.detect_encoding(data))
-        if not text or text.isspace():
-            raise NshenvError("it is empty")
+    except UnicodeDecodeError:
+        raise MalformedError(f"it is not {language} text in UTF-8 or UTF-16") from None
+    if not text or text.isspace():
+        raise MalformedError("it is empty")
+    return text
+
+
+def parse(data: bytes) -> Any:
+    """Return the value of a JSON file."""
+    try:
+        text = _decoded(data, "JSON", MAX_SIZE)
         # A look at the start alone refuses most such files without copying all of their text.
         if (len(text) > MIB and _is_too_deep(text[:MIB])) or _is_too_deep(text):
-            raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise MalformedError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
         document = json.loads(text)
         return encodable(document) if _SURROGATE_ESCAPE.search(text) else document
-    except UnicodeDecodeError:
-        raise NshenvError("it is not JSON text in UTF-8 or UTF-16") from None
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "the JSON ends early, so the file is truncated" if is_cut else f"it is not JSON: {error.msg}"
-        raise NshenvError(f"{cause} (line {error.lineno}, column {error.colno})") from None
+        raise MalformedError(f"{cause} (line {error.lineno}, column {error.colno})") from None
     except ValueError:
-        raise NshenvError("it holds a number with too many digits") from None
+        raise MalformedError("it holds a number with too many digits") from None
     except MemoryError:
-        raise NshenvError("there is not enough memory to read it") from None
+        raise MalformedError("there is not enough memory to read it") from None
 
 
-def _record_in_checkpoint(path: Path) -> bytes:
-    previous = dumped = None
-    for value in torch_archive.literals(path):
-        if previous == CHECKPOINT_KEY and isinstance(value, str) and value.startswith(CHECKPOINT_TAG):
-            return value.removeprefix(CHECKPOINT_TAG).encode(errors="replace")
-        if isinstance(value, str) and _DUMPED_RECORD.match(value):
-            dumped = value if previous == "environment" else dumped or value
-        previous = value
-    if dumped is None:
-        raise NoRecordError(
-            "the checkpoint holds no record as JSON text; EnvironmentDumpCallback adds one during a fit, "
-            "and a plain loop can store record.model_dump_json()"
-        )
-    return dumped.encode(errors="replace")
+def _parse_yaml(data: bytes) -> Any:
+    from . import yaml_text  # PyYAML is slow to import, and most commands never need it.
+
+    return yaml_text.parse(_decoded(data, "YAML", _MAX_CONFIG_SIZE))
 
 
-def is_sharded_checkpoint(path: Path) -> bool:
-    return (path / torch_archive.SHARDED_META).is_file()
+def _parse_toml(data: bytes) -> Any:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return as_plain_data(tomllib.loads(_decoded(data, "TOML", _MAX_CONFIG_SIZE)))
+    except ValueError as error:
+        raise NshenvError(f"it is not TOML: {error}") from None
+    except RecursionError:
+        raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
+
+
+_PARSERS = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": _parse_toml}
+_ZIP_START = b"PK\x03\x04"
+_LEGACY_CHECKPOINT_START = b"\x80\x02\x8a\x0a"
+
+
+class Checkpoint(dict[str, Any]):
+    """The plain data of a checkpoint that has no record as JSON text."""
+
+
+def _read_checkpoint(archive: Path) -> Any:
+    text = checkpoints.json_text_in(archive)
+    if text is not None:
+        return parse(text.encode(errors="replace"))
+    data = checkpoints.plain_data_in(archive)
+    return Checkpoint(data if isinstance(data, dict) else {})
+
+
+def _bytes_within_limit(stream: BinaryIO, start: bytes = b"") -> bytes:
+    """Return a stream's bytes, or just enough of them to show that it is too large."""
+    chunks = [start]
+    while len(chunks) * MIB <= MAX_SIZE + MIB and (chunk := stream.read(MIB)):
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 def read(path: PathLike) -> Any:
-    """The JSON in a file, or in a checkpoint. Errors do not name the file: see `naming`."""
+    """Return the data in a file or a checkpoint. Errors do not name the file: see `naming`.
+
+    The suffix tells YAML and TOML; any other file is JSON, unless it is a checkpoint's archive.
+    """
     path = Path(path)
     try:
-        if is_sharded_checkpoint(path):
-            return parse(_record_in_checkpoint(path / torch_archive.SHARDED_META))
+        if checkpoints.is_sharded_checkpoint(path):
+            return _read_checkpoint(path / torch_archive.SHARDED_META)
         if path.is_dir():
             raise UnreadableError("it is a folder; name a file in it, such as environment.json")
         with open(path, "rb") as file:
-            data = file.read(4)
-            if data == b"PK\x03\x04":
-                return parse(_record_in_checkpoint(path))
-            if data.startswith(b"\x80\x02\x8a\x0a"):
+            start = file.read(len(_ZIP_START))
+            if start == _ZIP_START:
+                return _read_checkpoint(path)
+            if start == _LEGACY_CHECKPOINT_START:
                 raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
-            chunks = [data]
-            while len(chunks) * MIB <= MAX_SIZE + MIB and (chunk := file.read(MIB)):
-                chunks.append(chunk)
-        return parse(b"".join(chunks))
+            data = _bytes_within_limit(file, start)
+        return _PARSERS.get(path.suffix.lower(), parse)(data)
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from error
+
+
+def read_standard_input() -> Any:
+    """Return the JSON on standard input."""
+    if sys.stdin is None:
+        raise UnreadableError("it is closed")
+    data = _bytes_within_limit(sys.stdin.buffer)
+    if data.startswith(_ZIP_START):
+        raise UnreadableError("a checkpoint cannot be read from a pipe; name its file")
+    return parse(data)
 
 
 @contextlib.contextmanager
@@ -125,7 +171,7 @@ def naming(path: PathLike) -> Iterator[None]:
 
 
 def format_version(document: dict[str, Any]) -> int | None:
-    """Read before the body, whose meaning depends on it."""
+    """Return a record's or lock's format. It is read before the body, whose meaning depends on it."""
     version = document.get("schema_version")
     if version is not None and (type(version) is not int or version < 1):
         raise NshenvError("schema_version: it must be a whole number, 1 or more")

@@ -1,12 +1,17 @@
 """Writing a record."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from .._sections.root import EnvironmentConfig
+from pydantic import ValidationError
+
+from .._model.fields import Field, fields_of
+from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
 from .._system.text import encodable
+from .any_record import AnyRecord
 
 
 def _indented(value: Any) -> str:
@@ -21,14 +26,34 @@ def _line_per_package(packages: dict[str, dict[str, Any]]) -> str:
     return "{\n" + ",\n".join(lines) + "\n }"
 
 
-def to_json(record: EnvironmentConfig) -> str:
-    """JSON in ASCII, with a line per package and no nulls in it, so that it stays small and suits grep."""
+def _drop_later_fields(fields: dict[str, Any], model: Mapping[str, Field], record_format: int) -> None:
+    """Remove the nulls of fields that a record's format did not have, so that it stays a file of that format."""
+    for name, field in model.items():
+        value = fields.get(name)
+        if value is None and field.since > record_format:
+            fields.pop(name, None)
+        elif value and field.inner:
+            items = value.values() if isinstance(value, dict) else value
+            for section in items if field.is_keyed else [value]:
+                _drop_later_fields(section, field.inner, record_format)
+
+
+def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
+    fields: dict[str, Any]
     try:
         fields = encodable(record.model_dump(mode="json", by_alias=True))
     except ValueError:
         # pydantic cannot write a key that holds a byte which is not UTF-8.
         mended = type(record).model_validate(encodable(record.model_dump(by_alias=True)))
         fields = mended.model_dump(mode="json", by_alias=True)
+    if record.schema_version and record.schema_version < SCHEMA_VERSION:
+        _drop_later_fields(fields, fields_of(EnvironmentConfig), record.schema_version)
+    return record.with_kept_values(fields) if isinstance(record, AnyRecord) else fields
+
+
+def to_json(record: EnvironmentConfig) -> str:
+    """Return JSON in ASCII, with a line per package and no nulls in it, so that it is small and suits grep."""
+    fields = _as_json_values(record)
     lines = (
         f" {json.dumps(name)}: "
         + (_line_per_package if name == "python_packages" and value else _indented)(value)
@@ -41,4 +66,11 @@ def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) 
     """Write a record as JSON. The file appears whole or not at all, and its folder is created."""
     if not isinstance(record, EnvironmentConfig):
         raise NshenvError(f"save takes an EnvironmentConfig and then a path, not a {type(record).__name__}")
+    try:
+        record = type(record).model_validate(record)  # This checks a draft, and passes any other record.
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise NshenvError(
+            f"cannot save the draft: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        ) from error
     write_atomically(path, to_json(record).encode(), overwrite=overwrite)

@@ -1,11 +1,16 @@
 """The base of every error, and the one way an exception becomes a message."""
 
+from typing import Any
+
 from .redaction import redact
 from .text import encodable
 
 
 class NshenvError(Exception):
     """Something nshenv was asked to do cannot be done. The message says why."""
+
+    diff: Any = None
+    """The differences, if the error is a `MismatchError`; otherwise None."""
 
 
 class MissingExtraError(NshenvError, ImportError):

@@ -17,7 +17,12 @@ _BOOKKEEPING = frozenset({"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME"})
 
 
 def literals(path: Path) -> Iterator[object]:
-    """The argument of each opcode in the archive's `data.pkl`: its strings and numbers, in order."""
+    """Yield the strings and numbers in the archive's `data.pkl` in order, and None for each other opcode."""
+    return (argument for name, argument in opcodes(path) if name not in _BOOKKEEPING)
+
+
+def opcodes(path: Path) -> Iterator[tuple[str, object]]:
+    """Yield the name and argument of each opcode in the archive's `data.pkl`."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = (item for item in archive.infolist() if item.filename.split("/")[1:] == ["data.pkl"])
@@ -27,7 +32,6 @@ def literals(path: Path) -> Iterator[object]:
                 raise NshenvError(f"its data.pkl is larger than {_MAX_PICKLE // MIB} MiB")
             with archive.open(member) as stream:
                 for opcode, argument, _ in pickletools.genops(stream):
-                    if opcode.name not in _BOOKKEEPING:
-                        yield argument
+                    yield opcode.name, argument
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, OverflowError) as error:
         raise NshenvError("a truncated or damaged checkpoint") from error

@@ -5,17 +5,22 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from typing_extensions import TypeVar, Unpack
+
+from .._model.options import CaptureOptions, require_known_options
 from .._probes import slurm
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
-from .._storage.load import from_text
+from .._storage.load import from_text, require_record_class
 from .._storage.save import to_json
 from .._system.environ import text
 from .._system.errors import NshenvError, describe
 
+_Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
+
 
 def process_group() -> Any:
-    """`torch.distributed`, if its default group is initialised."""
+    """Return `torch.distributed`, if its default group is initialised."""
     distributed = sys.modules.get("torch.distributed")
     return (
         distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
@@ -34,8 +39,10 @@ def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:
     return zlib.compress(record.encode())
 
 
-def gather_with(capture: Callable[[], EnvironmentConfig]) -> list[EnvironmentConfig]:
-    if not (distributed := process_group()):
+def gather_with(capture: Callable[[], _Record], cls: type[_Record]) -> list[_Record]:
+    """Return the record that `capture` gives on the first rank of each node. It is a collective."""
+    distributed = process_group()
+    if not distributed:
         raise NshenvError(
             "gather() needs an initialised torch.distributed process group; without one, run "
             "`srun nshenv capture -o 'nodes/{node}.json'` and `nshenv diff nodes/`"
@@ -50,13 +57,21 @@ def gather_with(capture: Callable[[], EnvironmentConfig]) -> list[EnvironmentCon
     is_first_on_node = from_every_rank(node).index(node) == distributed.get_rank()
     packed = from_every_rank(_packed(capture) if is_first_on_node else None)
     return [
-        from_text(zlib.decompress(item).decode(), f"rank {rank}") for rank, item in enumerate(packed) if item
+        from_text(zlib.decompress(item).decode(), f"rank {rank}", cls)
+        for rank, item in enumerate(packed)
+        if item
     ]
 
 
-def gather(**options: Any) -> list[EnvironmentConfig]:
-    """One record per node, in rank order, on every rank: `nshenv.diff(*gather())`.
+def gather(
+    *,
+    cls: type[_Record] = EnvironmentConfig,  # type: ignore[assignment]
+    **options: Unpack[CaptureOptions],
+) -> list[_Record]:
+    """Return one record per node, in rank order, on every rank: `nshenv.diff(*gather())`.
 
-    Every rank must call it; one per node captures. `options` go to `from_current_environment`.
+    Every rank must call it; one per node captures. `options` go to `cls.from_current_environment`.
     """
-    return gather_with(lambda: EnvironmentConfig.from_current_environment(**options))
+    require_record_class(cls)
+    require_known_options(cls, options)
+    return gather_with(lambda: cls.from_current_environment(**options), cls)

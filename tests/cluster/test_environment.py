@@ -39,6 +39,8 @@ def test_outside_a_job():
     assert [os.environ[name] for name in SIX if name != "MASTER_PORT"] == ["127.0.0.1", "0", "1", "0", "1"]
     with pytest.raises(NshenvError, match="process group"):
         gather()
+    with pytest.raises(NshenvError, match="unknown option skipp"):
+        gather(skipp="git")
 
 
 def test_one_log_line_about_the_job(enter, caplog):

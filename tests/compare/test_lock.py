@@ -1,11 +1,13 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig
+from nshenv._storage.any_record import AnyRecord
 from support import DATA, Venv, capture, changed, cli, dist_info, fake_git, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
@@ -17,10 +19,13 @@ def violations(lock, record, **options):
     return caught.value.diff
 
 
-def test_a_lock_of_format_1_still_holds_and_is_still_written_alike():
-    nshenv.check(DATA / "formats/lock-1.json", nshenv.load(SAMPLE))
-    nshenv.write_lock("env.lock", nshenv.load(SAMPLE), include="code")
-    assert Path("env.lock").read_bytes() == (DATA / "formats/lock-1.json").read_bytes()
+def test_the_sample_locks_hold_and_the_present_one_is_written_alike():
+    old, new = (DATA / f"formats/record-{number}.json" for number in (1, 2))
+    for record in (old, new):
+        nshenv.check(DATA / "formats/lock-1.json", nshenv.load(record))
+    nshenv.check(DATA / "formats/lock-2.json", nshenv.load(new, cls=AnyRecord))
+    nshenv.write_lock("env.lock", nshenv.load(new, cls=AnyRecord), include="code,inputs,rounding")
+    assert Path("env.lock").read_bytes() == (DATA / "formats/lock-2.json").read_bytes()
 
 
 def test_a_rebuilt_virtualenv_gives_the_same_bytes_and_every_violation_is_reported(tmp_path):
@@ -61,7 +66,7 @@ def test_a_lock_is_replaced_only_by_force():
     [
         ('"CPython"', '"PyPy"', "edited"),
         ('"ignore": []', '"ignore": ["packages"]', "edited"),
-        ('"schema_version": 1', '"schema_version": 2', "newer"),
+        ('"schema_version": 2', '"schema_version": 3', "newer"),
         ('"kind": "nshenv_lock",', "", "no environment record"),
         ("}\n", "", "JSON"),
     ],
@@ -146,3 +151,12 @@ def test_a_chosen_package_that_is_not_there_is_mentioned():
     for command in (["lock", "env.lock"], ["diff", SAMPLE]):
         (line,) = cli(*command, *only, status=None).stderr.splitlines()
         assert "No package is named troch" in line
+
+
+def test_any_error_of_a_check_has_diff_and_a_mismatch_keeps_it_through_pickle():
+    with pytest.raises(nshenv.NshenvError) as missing:
+        nshenv.check("missing.lock")
+    assert (missing.value.diff, isinstance(missing.value, nshenv.MismatchError)) == (None, False)
+    with pytest.raises(nshenv.MismatchError) as mismatch:
+        nshenv.check(DATA / "formats/lock-1.json")
+    assert pickle.loads(pickle.dumps(mismatch.value)).diff.changes == mismatch.value.diff.changes != []

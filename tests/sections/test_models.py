@@ -3,16 +3,13 @@ import json
 import pickle
 from typing import Literal
 
-import jsonschema
 import nshconfig
 import pydantic
 import pytest
 
 import nshenv
-from nshenv import EnvironmentConfig
-from nshenv._model.markers import Kind
-from nshenv._model.section import Section
-from support import DATA, capture, cli, write
+from nshenv import EnvironmentConfig, Kind, Section
+from support import DATA, capture
 
 
 class WithDataset(EnvironmentConfig):
@@ -29,7 +26,7 @@ class PlainRoot(pydantic.BaseModel):
 
 
 def sections(base=Section):
-    own = [cls for cls in base.__subclasses__() if cls.__module__.startswith("nshenv")]
+    own = [cls for cls in base.__subclasses__() if cls.__module__.startswith("nshenv._sections")]
     return own + [inner for cls in own for inner in sections(cls)]
 
 
@@ -40,9 +37,9 @@ def test_every_field_is_optional_described_and_marked(cls, caplog):
     for name, field in cls.model_fields.items():
         assert properties[name]["description"], name
         assert sum(isinstance(item, Kind) for item in field.metadata) == 1, name
-    if cls.__name__ in nshenv.__all__:
-        assert isinstance(cls.from_current_environment(), cls | dict | None)
-        assert not caplog.records
+    assert getattr(nshenv, cls.__name__) is cls
+    assert isinstance(cls.from_current_environment(), cls | dict | None)
+    assert not caplog.records
 
 
 def test_an_nshconfig_root_through_draft_and_finalize(repo):
@@ -91,7 +88,8 @@ def test_a_subclass_captures_saves_and_validates(caplog):
     properties = WithDataset.model_json_schema()["properties"]
     assert properties["dataset"]["description"] == "Name of the data set."
     assert properties["cwd"]["description"] == "The working directory."
-    assert not nshenv.diff("record.json", record)
+    assert nshenv.diff("record.json", record).changes == []
+    assert "dataset" in nshenv.load("record.json").not_recorded
     assert "left out: dataset" in caplog.text
 
 
@@ -116,37 +114,3 @@ def test_repr_is_short(repo):
     record = capture()
     assert len(repr(record)) < 2000 > len(str(record))
     assert f"python_packages=<{len(record.python_packages)} items>" in repr(record)
-
-
-@pytest.mark.parametrize("mode", ["validation", "serialization"])
-def test_the_schema_accepts_real_records_and_rejects_wrong_types(repo, mode):
-    schema = EnvironmentConfig.model_json_schema(mode=mode)
-    assert jsonschema.validators.validator_for(schema) is jsonschema.Draft202012Validator
-    jsonschema.Draft202012Validator.check_schema(schema)
-    for model in (schema, *schema["$defs"].values()):
-        assert all(field["description"] and field["x-kind"] for field in model["properties"].values())
-    record = json.loads(cli("capture").stdout)
-    jsonschema.validate(record | {"$schema": "environment.schema.json"}, schema)
-    for damage in (
-        {"seed": "7"},
-        {"linux": {"uptime": 5}},
-        {"python_packages": {"a": {"version": 1}}},
-        {"x": 1},
-    ):
-        with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(record | damage, schema)
-        if "linux" not in damage:
-            write(".", {"damaged.json": json.dumps(record | damage)})
-            assert next(iter(damage)) in cli("validate", "damaged.json", status=1).stderr
-
-
-def test_the_schema_has_not_changed_unnoticed():
-    """A change of fields needs a new SCHEMA_VERSION: see "Changing the record" in docs/architecture.md."""
-    schema = json.loads(cli("schema").stdout)
-    assert schema == json.loads((DATA / f"formats/schema-{capture().schema_version}.json").read_text())
-
-
-@pytest.mark.parametrize("root", [Root, PlainRoot])
-def test_configs_do_not_share_their_default_record(root):
-    root().environment.seed = 1
-    assert root().environment.seed is None

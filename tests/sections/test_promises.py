@@ -10,13 +10,14 @@ import pytest
 
 import nshenv
 from nshenv._model import capture as boundary
-from nshenv._model import paths
+from nshenv._model.fields import FieldTable
+from nshenv._model.values import leaves
 from support import Venv, capture, cli, commit, dist_info, fake_git, git, problems, python, run, write
 
 
 def values(record):
-    leaves = paths.leaves([record], differing=False)
-    return {path: value for path, kind, (value,) in leaves if kind != "volatile" and value is not None}
+    found = leaves([record], FieldTable(type(record)))
+    return {path: value for path, kind, _, (value,) in found if kind != "volatile" and value is not None}
 
 
 def raising():
@@ -43,12 +44,11 @@ def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatc
     whole, readers = values(record()), sorted(set(seen))
     assert len(readers) > 140
     for target in readers:
-        broken, is_within = record(), paths.matcher((target,))
-        assert any(paths.matcher((field,))(target) for field in problems(broken)), target
-        assert all(map(is_within, problems(broken))), target
-        expected = {path: value for path, value in whole.items() if not is_within(path)}
-        if target == "base_dir":
-            expected["hardware.disk_path"] = str(repo)
+        broken = record()
+        assert list(problems(broken)) == [".".join(target)]
+        expected = {path: value for path, value in whole.items() if path[: len(target)] != target}
+        if target == ("base_dir",):
+            expected["hardware", "disk_path"] = str(repo)
         assert values(broken) == expected, target
 
 

@@ -79,7 +79,7 @@ def test_other_spellings_load_alike(data):
 
 
 def test_a_newer_record_loads_its_known_fields_and_warns(caplog):
-    newer = FIELDS | {"schema_version": 2, "tpu": {}, "git": FIELDS["git"] | {"tag": "v1"}}
+    newer = FIELDS | {"schema_version": 99, "tpu": {}, "git": FIELDS["git"] | {"tag": "v1"}}
     record = nshenv.load(write(".", {"a.json": json.dumps(newer)}) / "a.json")
     assert record.git == nshenv.load(SAMPLE).git
     assert "newer nshenv, which are left out: git.tag, tpu" in caplog.text
@@ -130,3 +130,57 @@ def test_of_several_records_in_a_plain_checkpoint_the_one_called_environment_cou
     torch.save(content, "legacy.pt", _use_new_zipfile_serialization=False)
     with pytest.raises(nshenv.NshenvError, match="legacy format"):
         nshenv.load("legacy.pt")
+
+
+def test_the_sample_of_format_2_opens_whole():
+    sample = DATA / "formats" / "record-2.json"
+    assert json.loads(cli("show", sample, "--format", "json").stdout) == json.loads(sample.read_text())
+    assert nshenv.load(sample).hardware.cpu_instruction_sets == ["avx", "avx2", "fma"]
+
+
+def test_saving_a_newer_record_again_keeps_its_dropped_fields_unknown():
+    packages = {name: package | {"signer": "x"} for name, package in FIELDS["python_packages"].items()}
+    newer = FIELDS | {"schema_version": 99, "tpu": 1, "git": FIELDS["git"] | {"tag": "v1"}}
+    write(".", {"a.json": json.dumps(newer | {"python_packages": packages})})
+    nshenv.save(nshenv.load("a.json"), "b.json")
+    saved = json.loads(Path("b.json").read_text())
+    assert saved["schema_version"] == 99
+    assert set(saved["not_recorded"]) - set(FIELDS["not_recorded"]) == {
+        "git.tag",
+        "python_packages.*.signer",
+        "tpu",
+    }
+
+
+def test_show_and_validate_take_standard_input():
+    assert json.loads(cli("show", "-", "--format", "json", input=TEXT).stdout) == FIELDS
+    assert cli("validate", "-", input=TEXT).stdout == "standard input: valid\n"
+    assert cli("validate", "-", input="", status=1).stderr == "nshenv: standard input: it is empty\n"
+    assert "name its file" in cli("show", "-", input="PK\x03\x04", status=2).stderr
+
+
+def test_show_takes_a_runs_last_attempt_and_validate_takes_them_all():
+    for seed in range(11):
+        name = f"run/environment{f'_v{seed}' if seed else ''}.json"
+        write(".", {name: json.dumps(FIELDS | {"seed": seed})})
+    write("run", {"metrics.json": '{"loss": 1}\n{"loss": 0}', "config.json": '{"lr": 1}'})
+    shown = cli("show", "run", "--format", "json")
+    assert (json.loads(shown.stdout)["seed"], shown.stderr) == (
+        10,
+        "nshenv: run/environment_v10.json is the newest of 11\n",
+    )
+    assert cli("validate", "run").stdout.count(": valid\n") == 11
+    write("run", {"environment_v3.json": TEXT[:100], "environment_v10.refused": ""})
+    assert "environment_v3.json: the JSON ends early" in cli("validate", "run", status=1).stderr
+    assert "was refused" in cli("show", "run").stderr
+
+
+def test_in_a_folder_without_attempts_any_file_may_be_a_record():
+    os.mkdir("nodes")
+    for command in ("show", "validate"):
+        assert "holds no record" in cli(command, "nodes", status=2).stderr
+    later = FIELDS | {"captured_at": "2099-01-01T00:00:00Z", "seed": 99}
+    write("nodes", {"a.json": json.dumps(later), "b.json": TEXT})
+    assert json.loads(cli("show", "nodes", "--format", "json").stdout)["seed"] == 99
+    write("nodes", {"c.json": TEXT[:100]})
+    assert "c.json" in cli("validate", "nodes", status=1).stderr

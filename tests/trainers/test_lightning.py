@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 from pathlib import Path
+from typing import Annotated
 
 import lightning
 import pytest
@@ -233,3 +234,26 @@ def test_a_wrong_option_fails_at_once_and_a_failing_property_costs_only_its_fiel
         EnvironmentDumpCallback(sed=1)
     fit(EnvironmentDumpCallback(), model=Unready())
     assert nshenv.load("environment.json").model.name == "Unready"
+
+
+class Lab(nshenv.EnvironmentConfig):
+    dataset: Annotated[str | None, nshenv.Kind.INPUTS, nshenv.ReadBy(lambda: os.environ["REVISION"])] = None
+
+
+def test_a_subclass_is_recorded_and_its_drift_stops_a_resume_only_if_included(caplog):
+    os.environ["REVISION"] = "v1"
+    fit(EnvironmentDumpCallback(cls=Lab))
+    assert (
+        nshenv.load(checkpoint(), cls=Lab).dataset == nshenv.load("environment.json", cls=Lab).dataset == "v1"
+    )
+    os.environ["REVISION"] = "v2"
+    resume = {"ckpt_path": checkpoint(), "max_steps": 3, "enable_checkpointing": False}
+    with pytest.raises(nshenv.MismatchError, match="dataset: v1 -> v2"):
+        fit(EnvironmentDumpCallback(cls=Lab, on_drift="error", include="inputs"), **resume)
+    assert fit(EnvironmentDumpCallback(cls=Lab, on_drift="error"), **resume).global_step == 3
+    assert "dataset: v1 -> v2" in caplog.text
+
+
+def test_the_callback_tells_its_filename_and_async_dump():
+    callback = EnvironmentDumpCallback("run.json", False)
+    assert (callback.filename, callback.async_dump) == ("run.json", False)

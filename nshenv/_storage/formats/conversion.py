@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..._model import paths
+from ..._model.fields import templates_of
+from ..._model.paths import dotted
 from ..._sections.root import SCHEMA_VERSION, EnvironmentConfig
 
 Fields = dict[str, Any]
 
 
 def _filled(value: Any, path: str) -> Iterable[str]:
-    """The paths that hold a value, with `*` for a package's name or an index."""
+    """Yield the paths that hold a value, with `*` for a package's name or an index."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _filled(item, f"{path}.{'*' if path == '.python_packages' else key}")
@@ -22,14 +23,17 @@ def _filled(value: Any, path: str) -> Iterable[str]:
 
 
 def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Iterable[str] = ()) -> Fields:
-    """`absent` names the nulls that mean it; `unusable`, values that cannot be compared with ours."""
+    """Return a record's fields, with every path that they do not fill listed in `not_recorded`.
+
+    `absent` names the nulls that do mean absent; `unusable`, values that cannot be compared with ours.
+    """
     held = {*_filled(fields, ""), *absent}
     holds_something = {".".join(path.split(".")[:end]) for path in held for end in range(1, 6)}
     missing = set(unusable)
-    for template in paths.templates(EnvironmentConfig):
+    for template in map(dotted, templates_of(EnvironmentConfig)):
         prefixes = (".".join(template.split(".")[:end]) for end in range(1, 6))
         missing.add(next((prefix for prefix in prefixes if prefix not in holds_something), ""))
-    missing -= {"", "schema_version", "problems", "not_recorded"}
+    missing -= {"", "schema_version", "problems", "not_recorded", "custom_fields"}
     return {**fields, "schema_version": SCHEMA_VERSION, "problems": [], "not_recorded": sorted(missing)}
 
 

@@ -13,7 +13,7 @@ _Record = TypeVar("_Record", bound=EnvironmentConfig)
 
 
 def upgraded(record: _Record) -> _Record:
-    """A record of nshtrainer's, which validates as it is, with its quirks mended. Others are unchanged."""
+    """Return a record of nshtrainer's with its quirks mended, and any other as it is."""
     has_our_fields = record.schema_version or record.captured_at or record.not_recorded is not None
     if has_our_fields or not (record.python_executable and record.python_path):
         return record

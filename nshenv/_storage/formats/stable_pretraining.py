@@ -18,7 +18,7 @@ def recognises(document: Fields) -> bool:
 
 
 def _frozen_packages(text: str) -> dict[str, Fields]:
-    """From the output of `pip freeze`; empty if it is an error's text."""
+    """Return the packages in the output of `pip freeze`; none if it is an error's text."""
     packages: dict[str, Fields] = {}
     for line in (line.strip()[:2000] for line in text.splitlines()):
         if match := re.fullmatch(r"(?:# Editable .*\()?([\w.-]+)===?([^\s()]+)\)?", line):

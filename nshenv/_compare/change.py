@@ -1,0 +1,78 @@
+"""One difference between records."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.version import Version
+
+from .._model.markers import Kind
+from .._system.text import natural_key
+
+_PACKAGE_VERSION = re.compile(r"(python_packages|conda\.packages)\..+\.version")
+
+
+def is_package_version(path: str) -> bool:
+    """Return whether a dotted path is that of a Python or conda package's version."""
+    return bool(_PACKAGE_VERSION.fullmatch(path))
+
+
+def release_only(version: Any) -> str | None:
+    """Return X.Y.Z, as nshtrainer keeps it; None if it cannot be parsed, as nshtrainer then leaves it out."""
+    try:
+        parsed = Version(version or "")
+    except ValueError:
+        return None
+    return f"{parsed.major}.{parsed.minor}.{parsed.micro}"
+
+
+@dataclass(frozen=True)
+class Change:
+    """One path whose value is not the same in all records."""
+
+    path: str
+    kind: Kind
+    values: list[Any]
+    """One per record, in order. None means absent, unless the record is listed in `unknown`."""
+    unknown: tuple[int, ...] = ()
+    """Indexes of the records that say nothing about this path."""
+    reason: str | None = None
+    """For a locked field that could not be verified, why not."""
+    is_included: bool = False
+    """Whether it counts because `include` or a lock names it, whatever its kind."""
+
+    @property
+    def is_significant(self) -> bool:
+        """Whether it makes the diff true."""
+        return self.is_included or self.kind.is_significant
+
+    @property
+    def action(self) -> str:
+        """`added`, `removed`, `upgraded`, `downgraded`, `changed` or `unverifiable`."""
+        if self.reason:
+            return "unverifiable"
+        if len(self.values) != 2:
+            return "changed"
+        before, after = self.values
+        if before is None or after is None:
+            return "added" if before is None else "removed"
+        return _direction(before, after) if is_package_version(self.path) else "changed"
+
+
+def _direction(before: str, after: str) -> str:
+    try:
+        old, new = (Version(Version(str(version)).public) for version in (before, after))
+    except ValueError:
+        return "changed"
+    if old == new:
+        return "changed"
+    return "upgraded" if old < new else "downgraded"
+
+
+def in_order(changes: Iterable[Change]) -> list[Change]:
+    """Return the significant changes first, and within that by kind and path."""
+    kinds = list(Kind)
+    return sorted(
+        changes, key=lambda item: (not item.is_significant, kinds.index(item.kind), natural_key(item.path))
+    )

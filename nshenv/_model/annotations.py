@@ -1,0 +1,100 @@
+"""What a model's annotations say about each of its fields."""
+
+import copy
+import functools
+import types
+import typing
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The outline of a field's type, with `None` left out."""
+
+    item: Any
+    """The type of the value itself or, in a collection, of each item. None for a union of several types."""
+    collection: type | None = None
+    """`dict`, `list` or `set`, whichever the collection is most like."""
+
+
+def _without_none(annotation: Any) -> Any:
+    """Return the `T` of `T | None` or `Annotated[T, ...]`."""
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        return _without_none(typing.get_args(annotation)[0])
+    if origin not in (typing.Union, types.UnionType):
+        return annotation
+    options = [option for option in typing.get_args(annotation) if option is not type(None)]
+    return _without_none(options[0]) if len(options) == 1 else None
+
+
+def holding_of(annotation: Any) -> Holding:
+    """Return the outline of a type."""
+    annotation = _without_none(annotation)
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    item = _without_none(arguments[-1]) if arguments else None
+    if origin in (dict, Mapping):
+        return Holding(item, dict)
+    if origin in (list, Sequence):
+        return Holding(item, list)
+    if origin in (set, frozenset, Set):
+        return Holding(None, set)
+    return Holding(annotation)
+
+
+def is_ours(cls: type) -> bool:
+    """Return whether nshenv defines a class, as against a user."""
+    return cls.__module__.startswith("nshenv.")
+
+
+def our_base(model: type[BaseModel]) -> type[BaseModel]:
+    """Return the nearest of nshenv's own models that a model is or derives from."""
+    return next(cls for cls in model.__mro__ if is_ours(cls))
+
+
+@functools.cache
+def markers_of(model: type[BaseModel]) -> dict[str, dict[type, Any]]:
+    """Return each field's markers by their type. A field that a subclass declares again keeps the old ones."""
+    if not is_ours(model):
+        model.model_rebuild(raise_errors=False)  # Its annotations may name classes that came after it.
+    markers: dict[str, dict[type, Any]] = {name: {} for name in model.model_fields}
+    for cls in reversed(model.__mro__):
+        for name, field in getattr(cls, "__pydantic_fields__", {}).items():
+            markers.get(name, {}).update({type(item): item for item in _metadata(field)})
+    return markers
+
+
+def _metadata(field: Any) -> list[Any]:
+    """Return a field's markers, also those in `Annotated[T, ...] | None`, where pydantic does not look."""
+    options = [option for option in typing.get_args(field.annotation) if option is not type(None)]
+    is_optional = typing.get_origin(field.annotation) in (typing.Union, types.UnionType) and len(options) == 1
+    inner = getattr(options[0], "__metadata__", ()) if is_optional else ()
+    return [*inner, *field.metadata]
+
+
+def by_alias(model: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values that are keyed by field name under the keys that the model's validation expects."""
+    if is_ours(model):
+        return dict(values)
+    aliases = {name: field.validation_alias for name, field in model.model_fields.items()}
+    usable = {name: alias for name, alias in aliases.items() if isinstance(alias, str)}
+    return {usable.get(name, name): value for name, value in values.items()}
+
+
+def narrowed_to(model: Any, value: Any) -> Any:
+    """Return a section, or a collection of sections, as plain data with only the fields that `model` has."""
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        return copy.copy(value)
+    if isinstance(value, BaseModel):
+        fields = model.model_fields.items()
+        return {
+            name: narrowed_to(holding_of(info.annotation).item, getattr(value, name, None))
+            for name, info in fields
+        }
+    if isinstance(value, dict):
+        return {key: narrowed_to(model, item) for key, item in value.items()}
+    return None if value is None else [narrowed_to(model, item) for item in value]

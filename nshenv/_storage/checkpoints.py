@@ -1,0 +1,45 @@
+"""The record in a checkpoint, read without torch and without unpickling."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .._system import torch_archive
+from . import pickles
+from .objects import as_plain_data
+
+CHECKPOINT_KEY = "nshenv_record"
+CHECKPOINT_TAG = "nshenv-record:"
+"""Starts the one string that holds the record in a checkpoint."""
+
+_DUMPED_RECORD = re.compile(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
+_RECORD_KEY = re.compile(r'"(captured_at|python_version)"\s*:')
+
+
+def is_sharded_checkpoint(path: Path) -> bool:
+    """Return whether a path is the folder of one of Lightning's sharded checkpoints."""
+    return (path / torch_archive.SHARDED_META).is_file()
+
+
+def json_text_in(archive: Path) -> str | None:
+    """Return the JSON text that holds a checkpoint's record, if it has one.
+
+    The callback's comes first; then a dumped record under the key `environment`; then the first dumped record;
+    then the first dumped config that holds one.
+    """
+    previous = record = config = None
+    for value in torch_archive.literals(archive):
+        if isinstance(value, str):
+            if previous == CHECKPOINT_KEY and value.startswith(CHECKPOINT_TAG):
+                return value.removeprefix(CHECKPOINT_TAG)
+            if _DUMPED_RECORD.match(value):
+                record = value if previous == "environment" else record or value
+            elif config is None and value.startswith("{") and _RECORD_KEY.search(value):
+                config = value
+        previous = value
+    return record or config
+
+
+def plain_data_in(archive: Path) -> Any:
+    """Return all but a checkpoint's tensors as JSON's types, for a record that is there as a dict or object."""
+    return as_plain_data(pickles.values_in(torch_archive.opcodes(archive)))

@@ -1,0 +1,248 @@
+"""A user's own fields, from the capture to the lock."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import pytest
+
+import nshenv
+from nshenv import EnvironmentConfig, Kind, ReadBy
+from support import changed, cli, problems, run, write
+
+
+def current_revision():
+    return os.environ["REVISION"]
+
+
+class Lab(EnvironmentConfig):
+    dataset: Annotated[str | None, Kind.INPUTS, ReadBy(current_revision)] = None
+    """Revision of the training data."""
+
+
+class Data(nshenv.Section):
+    revision: Annotated[str | None, ReadBy(current_revision)] = pydantic.Field(None, alias="dataRevision")
+    host: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: f"host-{current_revision()}")] = None
+
+
+class Hardware(nshenv.EnvironmentHardwareConfig):
+    fabric: Annotated[str | None, Kind.PLATFORM, ReadBy(current_revision)] = None
+
+
+class Rich(EnvironmentConfig):
+    data: Annotated[Data | None, Kind.INPUTS] = None
+    shards: Annotated[dict[str, int] | None, Kind.INPUTS, ReadBy(lambda: {"a.bin": 1, "a.bin.idx": 2})] = None
+    tags: Annotated[set[str] | None, Kind.PARAMS, ReadBy(lambda: set("abcdefgh"))] = None
+    hardware: Hardware | None = None
+    other_checkout: nshenv.GitRepositoryConfig | None = None
+
+
+@pytest.fixture(autouse=True)
+def _revision():
+    os.environ["REVISION"] = "v1"
+
+
+def save_two(cls):
+    records = []
+    for revision in ("v1", "v2"):
+        os.environ["REVISION"] = revision
+        records.append(cls.from_current_environment(strict=True))
+        nshenv.save(records[-1], f"{revision}.json")
+    return records
+
+
+def report(*arguments, status):
+    finished = cli(*arguments, "--format", "json", status=status)
+    assert finished.stderr == ""
+    return json.loads(finished.stdout)
+
+
+def test_it_is_captured_saved_and_described():
+    first, _ = save_two(Lab)
+    assert (first.dataset, nshenv.load("v1.json", cls=Lab)) == ("v1", first)
+    assert nshenv.diff(first, "v1.json").changes == []
+    field = Lab.model_json_schema()["properties"]["dataset"]
+    assert (field["x-kind"], field["description"]) == ("inputs", "Revision of the training data.")
+    assert Lab.model_fields["dataset"].description == field["description"]
+    assert "dataset   v1" in cli("show", "v1.json").stdout
+    assert cli("validate", "--strict", "v1.json").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("cls", "expected"),
+    [
+        (Lab, {"dataset": "inputs"}),
+        (Rich, {"hardware.fabric": "platform", "data.revision": "inputs", "data.host": "context"}),
+    ],
+)
+def test_saved_records_diff_alike_with_and_without_their_class(cls, expected):
+    first, second = save_two(cls)
+    in_memory = nshenv.diff(first, second).to_dict()["changes"]
+    assert {change["path"]: change["kind"] for change in in_memory} == expected
+    assert report("diff", "v1.json", "v2.json", status=1)["changes"] == in_memory
+    assert nshenv.diff("v1.json", second).to_dict()["changes"] == in_memory
+    assert nshenv.diff("v1.json", cls=cls).to_dict()["changes"] == in_memory
+    assert nshenv.diff(first).to_dict()["changes"] == in_memory
+    cli("diff", "v1.json", "v2.json", "--ignore", ",".join(expected))
+
+
+def test_a_dict_compares_by_key_a_set_has_no_order_and_a_second_checkout_is_not_filled():
+    record = Rich.from_current_environment(strict=True)
+    assert record.other_checkout is None
+    fields = record.model_dump(mode="json")
+    other = fields | {"tags": fields["tags"][::-1], "shards": {"a.bin": 3, "a.bin.idx": 4}}
+    write(".", {"a.json": json.dumps(fields), "b.json": json.dumps(other)})
+    assert changed(nshenv.diff("a.json", "b.json", ignore="shards.a.bin")) == {"shards.a.bin.idx": [2, 4]}
+
+
+def test_a_record_without_the_field_is_unknown_there_and_says_so():
+    save_two(Lab)
+    nshenv.save(EnvironmentConfig.from_current_environment(), "plain.json")
+    nshenv.save(nshenv.load("v2.json"), "dropped.json")
+
+    class Root(pydantic.BaseModel):
+        environment: EnvironmentConfig
+
+    write(".", {"root.json": Root(environment=Lab.from_current_environment()).model_dump_json()})
+    for name in ("plain", "dropped", "root"):
+        for cls in (None, Lab):
+            result = nshenv.diff("v1.json", f"{name}.json", cls=cls)
+            assert (result.changes, result.not_compared) == ([], [f"dataset ({name})"])
+    reread = Root.model_validate_json(Path("root.json").read_text()).environment
+    assert nshenv.diff("v1.json", reread).not_compared == ["dataset (record 2)"]
+    assert report("diff", "v1.json", status=0)["not_compared"] == ["dataset (here)"]
+
+
+def test_a_field_set_by_hand_is_declared_too():
+    for name in "ab":
+        nshenv.save(Lab(dataset=name), f"{name}.json")
+    assert nshenv.load("a.json", cls=Lab) == Lab(dataset="a")
+    assert changed(nshenv.diff("a.json", "b.json")) == {"dataset": ["a", "b"]}
+    assert changed(nshenv.diff(Lab(), Lab(dataset="b"))) == {"dataset": [None, "b"]}
+
+
+def test_it_is_locked_on_request_and_checked():
+    nshenv.write_lock("default.lock", cls=Lab)
+    nshenv.write_lock("data.lock", cls=Lab, include="inputs")
+    nshenv.check("data.lock", cls=Lab)
+    (unverifiable,) = report("check", "data.lock", status=1)["changes"]
+    assert (unverifiable["path"], "cls" in unverifiable["reason"]) == ("dataset", True)
+    cli("check", "data.lock", "--ignore", "dataset")
+    os.environ["REVISION"] = "v2"
+    nshenv.check("default.lock", cls=Lab)
+    with pytest.raises(nshenv.MismatchError) as error:
+        nshenv.check("data.lock", cls=Lab)
+    assert changed(error.value.diff) == {"dataset": ["v1", "v2"]}
+    with pytest.raises(nshenv.NshenvError, match="does not enforce inputs"):
+        nshenv.check("default.lock", cls=Lab, include="inputs")
+
+
+def test_one_of_an_older_kind_is_locked_by_default_but_not_by_a_lock_that_never_saw_it():
+    nshenv.write_lock("plain.lock")
+    nshenv.write_lock("rich.lock", cls=Rich)
+    os.environ["REVISION"] = "v2"
+    nshenv.check("plain.lock", cls=Rich)
+    with pytest.raises(nshenv.MismatchError) as error:
+        nshenv.check("rich.lock", cls=Rich)
+    assert changed(error.value.diff) == {"hardware.fabric": ["v1", "v2"]}
+
+
+def test_asking_for_a_kind_that_the_record_lacks_is_never_silent(caplog):
+    nshenv.write_lock("env.lock", include="inputs")
+    assert "no field of the kind inputs" in caplog.text
+    with pytest.raises(nshenv.NshenvError, match="no field of the kind inputs"):
+        nshenv.check(EnvironmentConfig.from_current_environment(), include="inputs")
+
+
+def test_only_version_2_of_the_fingerprint_covers_it():
+    first, second = save_two(Lab)
+    assert (
+        first.fingerprint()
+        == second.fingerprint()
+        == EnvironmentConfig.from_current_environment().fingerprint()
+    )
+    assert first.fingerprint(version=2) != second.fingerprint(version=2)
+    with pytest.raises(nshenv.NshenvError, match="pass version=2"):
+        first.fingerprint(only="inputs")
+
+
+def test_through_record_run_its_drift_warns_and_stops_only_if_included(caplog):
+    assert nshenv.record_run("run", cls=Lab).dataset == "v1"
+    os.environ["REVISION"] = "v2"
+    with pytest.raises(nshenv.MismatchError, match=r"\[inputs\] dataset: v1 -> v2"):
+        nshenv.record_run("run", cls=Lab, on_drift="error", include="inputs")
+    assert caplog.messages == []
+    nshenv.record_run("run", cls=Lab, on_drift="error")
+    assert "dataset: v1 -> v2" in caplog.text and "pass include='inputs'" in caplog.text
+    os.environ["REVISION"] = "v3"
+    nshenv.record_run("run", cls=Lab, on_drift="error", include="inputs", ignore="dataset")
+
+
+def test_gather_gives_records_of_the_class():
+    code = """
+        import torch.distributed as dist, nshenv, typing
+        class Lab(nshenv.EnvironmentConfig):
+            dataset: typing.Annotated[str | None, nshenv.ReadBy(lambda: "v1")] = None
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print([(type(record).__name__, record.dataset) for record in nshenv.cluster.gather(cls=Lab)])
+        dist.destroy_process_group()
+    """
+    assert run(sys.executable, write(".", {"a.py": code}) / "a.py").stdout.endswith("[('Lab', 'v1')]\n")
+
+
+def refuse(value):
+    return {None: None}[value]
+
+
+class Fragile(EnvironmentConfig):
+    raising: Annotated[str, Kind.INPUTS, ReadBy(lambda: 1 / 0)] = "unknown"
+    mistyped: Annotated[int | None, ReadBy(lambda: "text")] = None
+    unsavable: Annotated[Any, ReadBy(object)] = None
+    badly_validated: Annotated[str | None, ReadBy(lambda: "x"), pydantic.AfterValidator(refuse)] = None
+    absent: Annotated[str | None, ReadBy(lambda: None)] = "default"
+    sound: Annotated[str, ReadBy(current_revision)] | None = None
+
+
+def test_a_reader_that_fails_costs_only_its_own_field():
+    record = Fragile.from_current_environment()
+    assert list(problems(record)) == ["raising", "mistyped", "unsavable", "badly_validated"]
+    assert (record.raising, record.absent, record.sound, record.python_version) == (
+        "unknown",
+        None,
+        "v1",
+        sys.version,
+    )
+    nshenv.save(record, "record.json")
+    with pytest.raises(nshenv.NshenvError, match="cannot lock raising"):
+        nshenv.write_lock("env.lock", record, include="inputs")
+    with pytest.raises(nshenv.NshenvError, match="cannot read raising: ZeroDivisionError"):
+        Fragile.from_current_environment(strict=True)
+    skipped = Fragile.from_current_environment(skip="raising")
+    assert ("raising" in problems(skipped), "raising" in skipped.not_recorded) == (False, True)
+
+
+def test_a_subclass_may_give_one_of_our_fields_another_kind():
+    class Strict(EnvironmentConfig):
+        cwd: Annotated[Path | None, Kind.PLATFORM] = None
+
+    nshenv.write_lock("env.lock", cls=Strict)
+    cli("check", "env.lock")
+    assert [
+        change["path"]
+        for change in json.loads(
+            cli("check", Path("env.lock").absolute(), "--format", "json", cwd="..", status=1).stdout
+        )["changes"]
+    ] == ["cwd"]
+
+
+def test_wrong_use_is_refused_at_once():
+    with pytest.raises(nshenv.NshenvError, match=r"write ReadBy\(f\)"):
+        ReadBy(current_revision())
+    with pytest.raises(nshenv.NshenvError, match="needs a default"):
+        pydantic.create_model("Bad", __base__=EnvironmentConfig, x=(Annotated[str, ReadBy(str)], ...))
+    for call in (nshenv.record_run, nshenv.write_lock, nshenv.check, nshenv.diff, nshenv.load):
+        with pytest.raises(nshenv.NshenvError, match="not an instance of Lab"):
+            call("file", cls=Lab())
