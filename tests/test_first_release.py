@@ -201,7 +201,7 @@ SURFACE = """
             value = getattr(thing, member, None)
             if member[0] != "_" and isinstance(value, property):
                 surface[f"{name}.{member}"] = {}
-            elif member[0] != "_" and str(getattr(value, "__module__", "")).startswith("nshenv") and callable(value):
+            elif member[0] != "_" and str(getattr(value, "__module__", "")).startswith("nsh") and callable(value):
                 surface[f"{name}.{member}"] = parameters(value)
     for name, command in typer.main.get_command(app).commands.items():
         spellings = [(text, item) for item in command.params for text in (*item.opts, *item.secondary_opts)]

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 class Holding:
     """The outline of a field's type, with `None` left out."""
 
-    item: Any
-    """The type of the value itself or, in a collection, of each item. None for a union of several types."""
+    model: type[BaseModel] | None
+    """The model that the value is or, in a collection, that each item is; None if it is anything else."""
     collection: type | None = None
     """`dict`, `list` or `set`, whichever the collection is most like."""
 
@@ -32,18 +32,24 @@ def _without_none(annotation: Any) -> Any:
     return _without_none(options[0]) if len(options) == 1 else None
 
 
+def _as_model(annotation: Any) -> type[BaseModel] | None:
+    # Python 3.10 takes `list[int]` for a class too.
+    is_class = isinstance(annotation, type) and typing.get_origin(annotation) is None
+    return annotation if is_class and issubclass(annotation, BaseModel) else None
+
+
 def holding_of(annotation: Any) -> Holding:
     """Return the outline of a type."""
     annotation = _without_none(annotation)
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    item = _without_none(arguments[-1]) if arguments else None
+    item = _as_model(_without_none(arguments[-1])) if arguments else None
     if origin in (dict, Mapping):
         return Holding(item, dict)
     if origin in (list, Sequence):
         return Holding(item, list)
     if origin in (set, frozenset, Set):
         return Holding(None, set)
-    return Holding(annotation)
+    return Holding(_as_model(annotation))
 
 
 def is_ours(cls: type) -> bool:
@@ -85,14 +91,14 @@ def by_alias(model: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any
     return {usable.get(name, name): value for name, value in values.items()}
 
 
-def narrowed_to(model: Any, value: Any) -> Any:
+def narrowed_to(model: type[BaseModel] | None, value: Any) -> Any:
     """Return a section, or a collection of sections, as plain data with only the fields that `model` has."""
-    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+    if model is None:
         return copy.copy(value)
     if isinstance(value, BaseModel):
         fields = model.model_fields.items()
         return {
-            name: narrowed_to(holding_of(info.annotation).item, getattr(value, name, None))
+            name: narrowed_to(holding_of(info.annotation).model, getattr(value, name, None))
             for name, info in fields
         }
     if isinstance(value, dict):

@@ -37,9 +37,10 @@ class Field:
 def _field_of(model: type[BaseModel], name: str, outer_kind: Kind, enclosing: tuple[type, ...]) -> Field:
     info, markers = model.model_fields[name], markers_of(model)[name]
     holding, kind = holding_of(info.annotation), markers.get(Kind, outer_kind)
-    is_section = isinstance(holding.item, type) and issubclass(holding.item, Section)
+    inner = None
     # A section that holds itself has no end of paths, so there it is one value.
-    inner = fields_of(holding.item, kind, enclosing) if is_section and holding.item not in enclosing else None
+    if holding.model and issubclass(holding.model, Section) and holding.model not in enclosing:
+        inner = fields_of(holding.model, kind, enclosing)
     since = _FIRST_FORMAT_WITH_CUSTOM_FIELDS
     if name in our_base(model).model_fields:
         since = markers[Since].format if Since in markers else 1

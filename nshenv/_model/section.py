@@ -217,8 +217,8 @@ def _self_reading_section(model: type[Section], name: str) -> type[Section] | No
     In a user's field, one of nshenv's own models is not: it stands for something else, such as a second checkout.
     """
     holding = holding_of(model.model_fields[name].annotation)
-    section = holding.item
-    if holding.collection or not (isinstance(section, type) and issubclass(section, Section)):
+    section = holding.model
+    if holding.collection or section is None or not issubclass(section, Section):
         return None
     if name in our_base(model).model_fields:
         return section
