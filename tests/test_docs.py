@@ -23,6 +23,11 @@ def blocks(page):
     return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
 
 
+def saved_name(block):
+    match = re.match(r"(?:#!.*\n)?# (\w+\.(?:py|sh))\n", block)
+    return match and match[1]
+
+
 def run_console(block):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
         finished = run("bash", "-c", f"exec 2>&1; {command}", status=None)
@@ -40,10 +45,14 @@ def test_the_examples(page, repo, request):
     commit(repo, {".gitignore": "__pycache__\n"})
     os.environ.update(PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}", LC_COLLATE="C")
     for language, block in blocks(page):
-        if name := re.match(r"(?:#!.*\n)?# (\w+\.(?:py|sh))\n", block):
-            write(repo, {name[1]: block})
+        if name := saved_name(block):
+            write(repo, {name: block})
         elif language == "python":
-            run(sys.executable, write(repo.parent, {"example.py": block}) / "example.py")
+            run(
+                sys.executable,
+                write(repo.parent, {"example.py": block}) / "example.py",
+                env={"PYTHONPATH": repo},
+            )
         elif language == "console":
             run_console(block)
         else:
@@ -53,7 +62,7 @@ def test_the_examples(page, repo, request):
 
 def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_tools, tmp_path):
     examples = {
-        f"{page.stem.lower().replace('-', '_')}_{number}.py": block
+        saved_name(block) or f"{page.stem.lower()}_{number}.py": block
         for page in PAGES
         for number, (language, block) in enumerate(blocks(page))
         if language == "python"
