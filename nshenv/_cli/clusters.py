@@ -17,6 +17,7 @@ def resume(
     """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if none is usable."""
     from ..cluster import resolve_resume_path
 
-    if not (path := resolve_resume_path(folder, strict=True, pipeline_stages=pipeline_stages)):
+    path = resolve_resume_path(folder, strict=True, pipeline_stages=pipeline_stages)
+    if path is None:
         raise Exit(1)
     sys.stdout.buffer.write(os.fsencode(path) + b"\n")

@@ -39,5 +39,6 @@ def print_diff(diff: Diff, format: str) -> None:
                 None,
                 [Line([report.as_line(r, diff)], line.style) for r, line in zip(rows, lines, strict=True)],
             )
-    if footnote := report.footnote(diff):
+    footnote = report.footnote(diff)
+    if footnote:
         print(f"\n{text(footnote)}")

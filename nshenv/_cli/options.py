@@ -65,7 +65,8 @@ def _mention_other_environment() -> None:
 
 def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":
     from .._probes import interpreter
-    from .._sections.root import EnvironmentConfig, can_skip
+    from .._probes.request import can_skip
+    from .._sections.root import EnvironmentConfig
     from .._system.process import deadline_in
 
     for path in options.get("skip", ()):

@@ -9,7 +9,8 @@ from .._git.code_rule import CodeRule
 from .._git.patch import Limits, Patch, digest_in, patch_path_for, too_large_note, untracked_notes
 from .._git.patch_builder import build
 from .._probes.checkout import source_files
-from .._sections.root import RUN_DIRECTORIES, EnvironmentConfig
+from .._probes.request import RUN_DIRECTORIES
+from .._sections.root import EnvironmentConfig
 from .._storage.save import save
 from .._system.errors import NshenvError, describe
 from .._system.files import AlreadyExistsError, write_atomically

@@ -74,7 +74,8 @@ class EnvironmentPackageConfig(Section):
         for name, reason in found.broken.items():
             state.fail(f"{name}.shadowed" if name in found.copies else name, NshenvError(reason))
         for copies in found.copies.values():
-            if folder := copies[0].editable_folder():
+            folder = copies[0].editable_folder()
+            if folder:
                 start_reading(editable_checkout, folder)
         return cls._collect_each(
             {name: functools.partial(cls._read_one, *copies) for name, copies in sorted(found.copies.items())}
@@ -82,6 +83,7 @@ class EnvironmentPackageConfig(Section):
 
     @classmethod
     def _read_one(cls, first: Distribution, *others: Distribution) -> Self:
+        """Describe the copy that Python would import. A reader per field would slow a capture noticeably."""
         state = current()
         values: dict[str, Any] = {
             **vars(first.headers),
@@ -93,6 +95,7 @@ class EnvironmentPackageConfig(Section):
         if first.direct_url is not None or first.is_develop:
             for name in ("url", "commit", "subdirectory", "editable"):
                 values[name] = state.read(name, lambda name=name: getattr(first.origin, name))  # type: ignore[misc]
-            if folder := first.editable_folder():
+            folder = first.editable_folder()
+            if folder:
                 values["git"] = state.read("git", lambda: GitRepositoryConfig._of_editable(folder))
         return cls._build(values)

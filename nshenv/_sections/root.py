@@ -1,10 +1,7 @@
 """The record's root."""
 
-import functools
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,19 +13,18 @@ from typing_extensions import Self
 from .._model import capture, custom, schema
 from .._model.abridged import Abridged
 from .._model.annotations import is_ours, narrowed_to
-from .._model.capture import DEFAULT_TIMEOUT, Capture, current, not_looked_at
-from .._model.fields import FieldTable, custom_templates_of, templates_of
+from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at
+from .._model.fields import custom_templates_of, templates_of
 from .._model.fingerprint import fingerprint_of
 from .._model.markers import ComparedAs, Kind, ReadBy, ReadFrom, Since
-from .._model.paths import dotted, has_wildcard
+from .._model.paths import dotted
 from .._model.plausibility import doubts_about
 from .._model.section import Section
 from .._model.selection import Selection, Terms
 from .._model.types import FormatNumber, Moment
-from .._probes import classes, invocation
-from .._probes.checkout import locate
+from .._probes import invocation
 from .._probes.interpreter import interpreter
-from .._probes.repository import start_reading
+from .._probes.request import RUN_DIRECTORIES, Request, run_directory
 from .._probes.variables import VARIABLE_KINDS, read_variables
 from .._system.errors import NshenvError
 from .._system.files import PathLike
@@ -46,30 +42,10 @@ from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
 
-RUN_DIRECTORIES = ("base_dir", "log_dir", "checkpoint_dir", "stdio_dir")
-
 
 def version_number(python_version: str) -> str:
     """Return `3.11.7` from `3.11.7 (main, ...) [GCC 12.2.0]`. A free-threaded build gets a `t`."""
     return python_version.strip().partition(" ")[0] + ("t" if "free-threading" in python_version else "")
-
-
-def can_skip(model: type[Section], path: str) -> bool:
-    """Return whether a path names one field that has its own reader. A package's metadata is read as a whole."""
-    is_metadata = re.match(r"python_packages\.[^.]+\.(?!git(\.|$))", path)
-    return bool(FieldTable(model).beneath(path)) and not is_metadata and not has_wildcard(path)
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The options of a capture that fill fields."""
-
-    root_config: object
-    model: object
-    datamodule: object
-    seed: int | None
-    git_root: PathLike | None
-    variables: Terms
 
 
 def _describe_class(obj: object) -> EnvironmentClassInformationConfig | None:
@@ -142,10 +118,7 @@ class EnvironmentConfig(Section):
     ] = None
     """The checkout that holds the run's code."""
 
-    snapshot: Annotated[
-        EnvironmentSnapshotConfig | None,
-        Kind.CONTEXT,
-    ] = None
+    snapshot: Annotated[EnvironmentSnapshotConfig | None, Kind.CONTEXT] = None
     """The code snapshot that the process runs from."""
 
     config: Annotated[
@@ -169,59 +142,37 @@ class EnvironmentConfig(Section):
     ] = None
     """Class of the datamodule."""
 
-    linux: Annotated[
-        EnvironmentLinuxEnvironmentConfig | None,
-        Kind.PLATFORM,
-    ] = None
+    linux: Annotated[EnvironmentLinuxEnvironmentConfig | None, Kind.PLATFORM] = None
     """The operating system and the user."""
 
-    hardware: Annotated[
-        EnvironmentHardwareConfig | None,
-        Kind.ACCELERATOR,
-    ] = None
+    hardware: Annotated[EnvironmentHardwareConfig | None, Kind.ACCELERATOR] = None
     """Processors, memory, disk and GPUs."""
 
     torch: Annotated[EnvironmentTorchConfig | None, Kind.PACKAGES] = None
     """torch's build and switches; null if it is not installed."""
 
-    slurm: Annotated[
-        EnvironmentSLURMInformationConfig | None,
-        Kind.CONTEXT,
-    ] = None
+    slurm: Annotated[EnvironmentSLURMInformationConfig | None, Kind.CONTEXT] = None
     """The SLURM job; null outside one."""
 
-    lsf: Annotated[
-        EnvironmentLSFInformationConfig | None,
-        Kind.CONTEXT,
-    ] = None
+    lsf: Annotated[EnvironmentLSFInformationConfig | None, Kind.CONTEXT] = None
     """The LSF job; null outside one."""
 
-    pbs: Annotated[
-        EnvironmentPBSInformationConfig | None,
-        Kind.CONTEXT,
-    ] = None
+    pbs: Annotated[EnvironmentPBSInformationConfig | None, Kind.CONTEXT] = None
     """The PBS job; null outside one."""
 
-    launcher: Annotated[
-        EnvironmentLauncherConfig | None,
-        Kind.CONTEXT,
-    ] = None
+    launcher: Annotated[EnvironmentLauncherConfig | None, Kind.CONTEXT] = None
     """The processes that really run; null for a lone process."""
 
-    base_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("base_dir"))] = None
+    base_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(run_directory("base_dir"))] = None
     """The run's top directory."""
 
-    log_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("log_dir"))] = None
+    log_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(run_directory("log_dir"))] = None
     """The run's directory for logs."""
 
-    checkpoint_dir: Annotated[
-        Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("checkpoint_dir"))
-    ] = None
+    checkpoint_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(run_directory("checkpoint_dir"))] = None
     """The run's directory for checkpoints."""
 
-    stdio_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(lambda: current().run_dirs.get("stdio_dir"))] = (
-        None
-    )
+    stdio_dir: Annotated[Path | None, Kind.CONTEXT, ReadBy(run_directory("stdio_dir"))] = None
     """The run's directory for standard output and error."""
 
     seed: Annotated[int | None, Kind.NUMERICS, ReadFrom(lambda request: invocation.seed(request.seed))] = None
@@ -234,7 +185,7 @@ class EnvironmentConfig(Section):
         dict[str, str] | None,
         Kind.CONTEXT,
         VARIABLE_KINDS,
-        ReadFrom(lambda request: read_variables(as_list(request.variables))),
+        ReadFrom(lambda request: read_variables(request.variables)),
     ] = None
     """The variables on the allow-list, with credentials masked. Those that change results are `numerics`."""
 
@@ -290,29 +241,12 @@ class EnvironmentConfig(Section):
             timeout: Seconds after which child processes are given up.
             strict: Raise `NshenvError` at the first field that cannot be read.
         """
-        state = Capture(
-            deadline_in(timeout), strict, set(as_list(skip)), (python and os.fspath(python)) or None
-        )
+        other_python = os.fspath(python) if python else None
         directories = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
-        with capture.begin(state):
-            for path in state.skip:
-                if not can_skip(cls, path):
-                    state.fail(
-                        path,
-                        NshenvError("it was to be skipped, but no field that is read alone has this path"),
-                    )
-            for name, given in directories.items():
-                folder = state.read(
-                    name, functools.partial(invocation.run_directory, name, given, root_config)
-                )
-                if isinstance(folder, Path):
-                    state.run_dirs[name] = folder
-            if model is not None:
-                source = state.read("model", lambda: classes.source_file(classes.class_of(model)))
-                state.model_source = source if isinstance(source, Path) else None
-            if "git" not in state.skip:
-                start_reading(locate, git_root)
-            record = cls._collect(_Request(root_config, model, datamodule, seed, git_root, variables))
+        request = Request(root_config, model, datamodule, directories, seed, git_root, as_list(variables))
+        with capture.begin(Capture(deadline_in(timeout), strict, set(as_list(skip)), other_python)) as state:
+            request.prepare(cls)
+            record = cls._collect(request)
         return record._with_bookkeeping(state)
 
     @classmethod

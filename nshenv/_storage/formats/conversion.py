@@ -39,7 +39,8 @@ def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Ite
 
 def parse_platform(text: str) -> Fields:
     """Return fields of the `linux` section from `platform.platform()`, such as `Linux-6.1.0-x86_64-with-glibc2.36`."""
-    if match := re.fullmatch(r"Linux-(.+)-(\w+)-with(?:-glibc([0-9.]+)|-.*)?", text[:500]):
-        libc = match[3] and f"glibc {match[3]}"
+    match = re.fullmatch(r"Linux-(.+)-(\w+)-with(?:-glibc([0-9.]+)|-.*)?", text[:500])
+    if match:
+        libc = f"glibc {match[3]}" if match[3] else None
         return {"system": "Linux", "release": match[1], "machine": match[2], "libc": libc}
     return {"system": {"macOS": "Darwin", "Windows": "Windows", "Linux": "Linux"}.get(text.partition("-")[0])}

@@ -31,11 +31,12 @@ def upgraded(record: _Record) -> _Record:
         else:
             packages[canonicalize_name(name)] = package
     fields["python_packages"] = packages or None
-    if linux := fields["linux"]:
+    linux, hardware, git = fields["linux"], fields["hardware"], fields["git"]
+    if linux:
         linux |= {"uptime": None, "processor": None}
-    if hardware := fields["hardware"]:
+    if hardware:
         hardware |= {name: None for name, value in hardware.items() if "frequency" in name and not value}
-    if (git := fields["git"]) and git["remote_url"]:
+    if git and git["remote_url"]:
         git["remote_url"] = redact(git["remote_url"])
     return type(record).model_validate(
         with_gaps_named(fields, absent=("seed", "seed_workers"), unusable=unusable)

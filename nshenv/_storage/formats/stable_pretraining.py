@@ -21,12 +21,16 @@ def _frozen_packages(text: str) -> dict[str, Fields]:
     """Return the packages in the output of `pip freeze`; none if it is an error's text."""
     packages: dict[str, Fields] = {}
     for line in (line.strip()[:2000] for line in text.splitlines()):
-        if match := re.fullmatch(r"(?:# Editable .*\()?([\w.-]+)===?([^\s()]+)\)?", line):
-            packages[canonicalize_name(match[1])] = {"version": match[2]}
-        elif match := re.fullmatch(r"([\w.-]+) @ (?:git\+(\S+)@([0-9a-f]{40,64})\S*|(\S+))", line):
-            packages[canonicalize_name(match[1])] = {"url": redact(match[2] or match[4]), "commit": match[3]}
-        elif match := re.match(r"-e .*#egg=([\w.-]+)", line):
-            packages.setdefault(canonicalize_name(match[1]), {})
+        pinned = re.fullmatch(r"(?:# Editable .*\()?([\w.-]+)===?([^\s()]+)\)?", line)
+        from_url = re.fullmatch(r"([\w.-]+) @ (?:git\+(\S+)@([0-9a-f]{40,64})\S*|(\S+))", line)
+        editable = re.match(r"-e .*#egg=([\w.-]+)", line)
+        if pinned:
+            packages[canonicalize_name(pinned[1])] = {"version": pinned[2]}
+        elif from_url:
+            name, repository, commit, other_url = from_url.groups()
+            packages[canonicalize_name(name)] = {"url": redact(repository or other_url), "commit": commit}
+        elif editable:
+            packages.setdefault(canonicalize_name(editable[1]), {})
     return packages
 
 
