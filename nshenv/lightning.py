@@ -103,6 +103,9 @@ class EnvironmentDumpCallback(pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._resumed_record = checkpoint.get(CHECKPOINT_KEY)
+        is_guarded = self._is_due and self._policy.on_drift == "error" and trainer.is_global_zero
+        if is_guarded and self._resumed_record is None:
+            _log.warning("Drift cannot be measured: this callback did not write a record into the checkpoint")
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Sharded strategies load the checkpoint only after this hook.

@@ -1,17 +1,17 @@
 """Comparing two or more records."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from .._model.custom import table_of
+from .._model.dumped import spelling
 from .._model.fields import FieldTable
 from .._model.knowledge import VERSION_SUFFIXES, failed_paths, lacked_paths, unknown_test
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
-from .._model.selection import FieldTest, Selection, Terms
+from .._model.selection import FieldTest, Selection, Terms, warn_of_empty_kinds
 from .._model.values import leaves
 from .._sections.root import EnvironmentConfig
 from .._storage.load import require_record_class
@@ -62,7 +62,7 @@ def _changes(
         # A thousand nodes' records share a few tests.
         is_unknown = {test: test(path) for test in set(tests)}
         known = [index for index, test in enumerate(tests) if not is_unknown[test]]
-        compared = {_spelling(values[index]) for index in known}
+        compared = {spelling(values[index]) for index in known}
         if any(is_cut) and path[0] == "python_packages" and path[2:] == ("version",):
             whole = {values[index] for index in known if not is_cut[index]}
             compared = whole if len(whole) > 1 else {repr(release_only(values[index])) for index in known}
@@ -70,10 +70,6 @@ def _changes(
             unknown = tuple(index for index, test in enumerate(tests) if is_unknown[test])
             shown = [None if is_unknown[test] else value for test, value in zip(tests, values, strict=True)]
             yield path, Change(dotted(path), kind, shown, unknown, is_included=selection.includes(path, kind))
-
-
-def _spelling(value: object) -> str:
-    return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else repr(value)
 
 
 def _without_echoes(changes: dict[FieldPath, Change]) -> list[Change]:
@@ -135,7 +131,9 @@ def diff_named(
     if len(records) == 1:
         records, labels = [*records, here()], [*labels, "here"]
     # Only now, since the options may name a field that a file declares.
-    selection = Selection.parse(table_of(EnvironmentConfig, records), only, ignore, include)
+    table = table_of(EnvironmentConfig, records)
+    selection = Selection.parse(table, only, ignore, include)
+    warn_of_empty_kinds(table, (*selection.only, *selection.include), "so there is nothing to compare for it")
     warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
     noun = "nodes" if sources.are_nodes(named) else "records"
     return compare(records, labels, selection, volatile=volatile, noun=noun)

@@ -5,8 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._model.custom import table_of
+from .._model.dumped import spelling
 from .._model.fields import FieldTable
-from .._model.knowledge import VERSION_SUFFIXES, known_leaves, lacked_paths, unknown_paths, unknown_test
+from .._model.knowledge import (
+    VERSION_SUFFIXES,
+    failures,
+    known_leaves,
+    lacked_paths,
+    unknown_paths,
+    unknown_test,
+)
 from .._model.markers import OPT_IN, Kind
 from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import Selection, Terms, named_by, require_lockable
@@ -156,12 +164,12 @@ class Expectation:
     ) -> Iterator[Change]:
         """Yield a change for each enforced path that the record says nothing about."""
         custom = set(map(dotted, table.custom))
-        reasons: dict[str | None, str | None] = {
+        reasons: dict[str, str | None] = {
             path: "only its own class can read it; pass that as cls in Python"
             for path in lacked_paths(record, table)
             if path in custom
         }
-        reasons |= {problem.field: problem.message for problem in record.problems or ()}
+        reasons |= failures(record)
         for unknown in unknown_paths(record, table):
             reason, is_within = reasons.get(unknown) or "not recorded here", matcher((unknown,))
             locked = {text: item for text, item in expected.items() if is_within(item.path)}
@@ -183,7 +191,7 @@ class Expectation:
         for text, (path, kind, wanted) in expected.items():
             actual = found[text].values[0] if text in found else None
             is_same_release = is_cut and is_package_version(text) and wanted == release_only(actual)
-            if wanted != actual and not is_same_release and not is_unknown(path):
+            if spelling(wanted) != spelling(actual) and not is_same_release and not is_unknown(path):
                 changes[text] = Change(text, kind, [wanted, actual], is_included=not kind.is_significant)
         is_enforced = self._enforcement_test(table)
         for text, leaf in found.items():

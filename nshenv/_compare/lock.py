@@ -9,10 +9,10 @@ from typing import Any
 from .._model.custom import kind_named, table_of
 from .._model.fields import Field, FieldTable
 from .._model.fingerprint import canonical_sha256
-from .._model.knowledge import known_leaves, lacked_paths, unknown_paths
+from .._model.knowledge import failures, known_leaves, lacked_paths, unknown_paths
 from .._model.markers import LOCKED_BY_DEFAULT, NEVER_LOCKED, OPT_IN, Kind
 from .._model.paths import dotted
-from .._model.selection import Selection, Terms, named_by, require_lockable
+from .._model.selection import Selection, Terms, named_by, require_lockable, warn_of_empty_kinds
 from .._sections.root import EnvironmentConfig
 from .._storage import documents, formats
 from .._storage.load import require_record_class
@@ -159,9 +159,7 @@ def lock_selection(table: FieldTable, only: Terms = (), ignore: Terms = (), incl
 def _warn_of_what_escapes(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> None:
     """Warn of what the writer may think the lock holds, and it does not."""
     warn_of_absent_packages(selection, [record], "so the lock holds it as absent")
-    for term in selection.include:
-        if not named_by(table, term):
-            _log.warning("The record has no field of the kind %s, so the lock holds none", term)
+    warn_of_empty_kinds(table, selection.include, "so the lock holds none")
     unseen = [
         name
         for name, package in (record.python_packages or {}).items()
@@ -182,11 +180,11 @@ def make_lock(record: EnvironmentConfig, table: FieldTable, selection: Selection
     def is_enforced(path: str) -> bool:
         return bool(selection.beneath(table, path, selection.enforces))
 
-    for problem in record.problems or ():
-        if problem.field and is_enforced(problem.field):
+    for path, reason in failures(record).items():
+        if is_enforced(path):
             raise NshenvError(
-                f"cannot lock {problem.field}, which could not be read: {problem.message}; "
-                f"mend that, or leave it out with --ignore {problem.field}"
+                f"cannot lock {path}, which could not be read: {reason}; "
+                f"mend that, or leave it out with --ignore {path}"
             )
     if any("<" in path for path in record.not_recorded or ()):
         raise NshenvError(

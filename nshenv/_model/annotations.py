@@ -4,11 +4,13 @@ import copy
 import functools
 import types
 import typing
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
+
+from .markers import ReadBy
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,15 @@ class Holding:
     """`dict`, `list` or `set`, whichever the collection is most like."""
 
 
-def _without_none(annotation: Any) -> Any:
+def without_none(annotation: Any) -> Any:
     """Return the `T` of `T | None` or `Annotated[T, ...]`."""
     origin = typing.get_origin(annotation)
     if origin is typing.Annotated:
-        return _without_none(typing.get_args(annotation)[0])
+        return without_none(typing.get_args(annotation)[0])
     if origin not in (typing.Union, types.UnionType):
         return annotation
     options = [option for option in typing.get_args(annotation) if option is not type(None)]
-    return _without_none(options[0]) if len(options) == 1 else None
+    return without_none(options[0]) if len(options) == 1 else None
 
 
 def _as_model(annotation: Any) -> type[BaseModel] | None:
@@ -40,9 +42,9 @@ def _as_model(annotation: Any) -> type[BaseModel] | None:
 
 def holding_of(annotation: Any) -> Holding:
     """Return the outline of a type."""
-    annotation = _without_none(annotation)
+    annotation = without_none(annotation)
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    item = _as_model(_without_none(arguments[-1])) if arguments else None
+    item = _as_model(without_none(arguments[-1])) if arguments else None
     if origin in (dict, Mapping):
         return Holding(item, dict)
     if origin in (list, Sequence):
@@ -70,16 +72,35 @@ def markers_of(model: type[BaseModel]) -> dict[str, dict[type, Any]]:
     markers: dict[str, dict[type, Any]] = {name: {} for name in model.model_fields}
     for cls in reversed(model.__mro__):
         for name, field in getattr(cls, "__pydantic_fields__", {}).items():
-            markers.get(name, {}).update({type(item): item for item in _metadata(field)})
+            markers.get(name, {}).update({type(item): item for item in metadata_of(field)})
     return markers
 
 
-def _metadata(field: Any) -> list[Any]:
+def metadata_of(field: Any) -> list[Any]:
     """Return a field's markers, also those in `Annotated[T, ...] | None`, where pydantic does not look."""
     options = [option for option in typing.get_args(field.annotation) if option is not type(None)]
     is_optional = typing.get_origin(field.annotation) in (typing.Union, types.UnionType) and len(options) == 1
     inner = getattr(options[0], "__metadata__", ()) if is_optional else ()
     return [*inner, *field.metadata]
+
+
+@functools.cache
+def fields_read_by_user(model: type[BaseModel]) -> frozenset[str]:
+    """Return the fields that a user's subclass adds, or gives a reader of its own."""
+    ours = markers_of(our_base(model))
+    return frozenset(
+        name
+        for name, markers in markers_of(model).items()
+        if name not in ours or markers.get(ReadBy) != ours[name].get(ReadBy)
+    )
+
+
+def classes_in(annotation: Any) -> Iterator[type]:
+    """Yield every class that a type mentions, at any depth."""
+    if isinstance(annotation, type) and typing.get_origin(annotation) is None:
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from classes_in(argument)
 
 
 def by_alias(model: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,16 +4,20 @@ A record declares them in `custom_fields`, and they are compared as JSON. So the
 not the user's class is at hand.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
+from . import dumped
+from .annotations import is_ours
 from .fields import Field, FieldTable, custom_templates_of
-from .markers import Kind
+from .markers import NEVER_LOCKED, Kind
 from .paths import ANY_KEY, FieldPath, dotted
 from .record import Record
+
+EMPTY_ITEM = "(null)"
+"""The value of a key that is there with nothing in it, which is not the same as no such key."""
 
 
 def kind_named(name: object) -> Kind:
@@ -40,16 +44,17 @@ def declared_templates(record: Record) -> dict[FieldPath, Field]:
 def table_of(model: type[BaseModel], records: Iterable[Record] = ()) -> FieldTable:
     """Return the fields of a model and of some records.
 
-    A class that is at hand decides a field's kind. Among records that disagree, a significant kind wins.
+    Where the records or their classes disagree on a field's kind, the last that is not mere context wins.
     """
-    declared: dict[FieldPath, Field] = {}
-    of_classes: dict[FieldPath, Field] = {}
+    merged: dict[FieldPath, Field] = {}
     for record in records:
-        for template, leaf in declared_templates(record).items():
-            if template not in declared or leaf.kind.is_significant:
-                declared[template] = leaf
-        of_classes |= custom_templates_of(type(record))
-    return FieldTable(model, declared | of_classes)
+        for template, leaf in (
+            *declared_templates(record).items(),
+            *custom_templates_of(type(record)).items(),
+        ):
+            if template not in merged or leaf.kind not in NEVER_LOCKED:
+                merged[template] = leaf
+    return FieldTable(model, merged)
 
 
 def _found_at(value: Any, template: FieldPath, alias: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
@@ -64,6 +69,10 @@ def _found_at(value: Any, template: FieldPath, alias: FieldPath) -> Iterator[tup
         keys = [key for key in (template[0], *alias[:1]) if key in _as_dict(value)]
         below = [(template[0], value[key]) for key in keys[:1]]
     for step, item in below:
+        is_empty = item is None or (template[1:] and all(part is None for part in _as_dict(item).values()))
+        if template[0] == ANY_KEY and is_empty and ANY_KEY not in template[1:]:
+            yield (step, *template[1:]), EMPTY_ITEM
+            continue
         for path, found in _found_at(item, template[1:], alias[1:]):
             yield (step, *path), found
 
@@ -80,7 +89,7 @@ def json_values(record: Record, templates: Mapping[FieldPath, Field]) -> dict[Fi
         stored = declared.get(template, leaf)
         for path, value in _found_at(document, template, stored.alias):
             if stored.is_set and isinstance(value, list):
-                value = sorted(value, key=lambda item: json.dumps(item, sort_keys=True))
+                value = sorted(value, key=dumped.spelling)
             if value is not None:
                 values.setdefault(path, (leaf, leaf.convert(value) if leaf.convert else value))
     return values
@@ -112,3 +121,17 @@ def undeclared_values(record: Any) -> dict[str, dict[str, Any]]:
         for template, leaf in custom_templates_of(model).items()
         if dotted(template) not in declared and is_given(template[0])
     }
+
+
+def unsavable_fields(record: Any) -> dict[str, str]:
+    """Return each of a user's compared fields that JSON does not hold whole, with the reason."""
+    model: type[BaseModel] = type(record)
+    if is_ours(model):
+        return {}
+    templates = custom_templates_of(model).items()
+    names = {path[0] for path, leaf in templates if leaf.since > 1 and leaf.kind not in NEVER_LOCKED}
+    losses = {
+        name: dumped.loss_in(getattr(record, name), value)
+        for name, value in record._json_values(names).items()
+    }
+    return {name: loss for name, loss in losses.items() if loss}

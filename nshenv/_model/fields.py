@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from .annotations import holding_of, markers_of, our_base
-from .markers import ComparedAs, KeyKinds, Kind, Since
+from .markers import NEVER_LOCKED, ComparedAs, KeyKinds, Kind, Since
 from .paths import ANY_KEY, FieldPath
 from .section import Section
 
@@ -34,15 +34,21 @@ class Field:
     """Its path as a saved record spells it, from the model that was asked about."""
 
 
-def _field_of(model: type[BaseModel], name: str, outer_kind: Kind, enclosing: tuple[type, ...]) -> Field:
+def _field_of(
+    model: type[BaseModel], name: str, outer_kind: Kind | None, enclosing: tuple[type, ...]
+) -> Field:
     info, markers = model.model_fields[name], markers_of(model)[name]
-    holding, kind = holding_of(info.annotation), markers.get(Kind, outer_kind)
+    holding, is_built_in = holding_of(info.annotation), name in our_base(model).model_fields
+    kind = markers.get(Kind) or outer_kind or Kind.CONTEXT
+    if is_built_in and outer_kind and kind not in NEVER_LOCKED:
+        kind = outer_kind  # The commit of a data set's checkout is `inputs` if the user says so, not `code`.
+    inner_kind = outer_kind if is_built_in else markers.get(Kind, outer_kind)
     inner = None
     # A section that holds itself has no end of paths, so there it is one value.
     if holding.model and issubclass(holding.model, Section) and holding.model not in enclosing:
-        inner = fields_of(holding.model, kind, enclosing)
+        inner = fields_of(holding.model, inner_kind, enclosing)
     since = _FIRST_FORMAT_WITH_CUSTOM_FIELDS
-    if name in our_base(model).model_fields:
+    if is_built_in:
         since = markers[Since].format if Since in markers else 1
     elif inner is not None and Kind not in markers:
         since = 1  # The first release looked into any section, and found the kinds of our own.
@@ -61,9 +67,12 @@ def _field_of(model: type[BaseModel], name: str, outer_kind: Kind, enclosing: tu
 
 @functools.cache
 def fields_of(
-    model: type[BaseModel], outer_kind: Kind = Kind.CONTEXT, enclosing: tuple[type, ...] = ()
+    model: type[BaseModel], outer_kind: Kind | None = None, enclosing: tuple[type, ...] = ()
 ) -> dict[str, Field]:
-    """Return a model's fields, without those that are never saved. One with no kind has `outer_kind`."""
+    """Return a model's fields, without those that are never saved.
+
+    `outer_kind` is the kind of the user's field that holds the model.
+    """
     names = [name for name in markers_of(model) if not model.model_fields[name].exclude]
     return {name: _field_of(model, name, outer_kind, (*enclosing, model)) for name in names}
 

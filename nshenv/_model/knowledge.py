@@ -16,9 +16,15 @@ UNLISTED_PACKAGES = "python_packages.<unlisted>"
 """Only some of the packages were listed."""
 
 
+def failures(record: Record) -> dict[str, str | None]:
+    """Return the paths that a capture could not read in full, or that cannot be saved so, with the reasons."""
+    problems = {problem.field: problem.message for problem in record.problems or () if problem.field}
+    return {**problems, **custom.unsavable_fields(record)}
+
+
 def failed_paths(record: Record) -> list[str]:
-    """Return the paths that a capture could not read, or not in full."""
-    return [problem.field for problem in record.problems or () if problem.field]
+    """Return the paths of `failures`."""
+    return list(failures(record))
 
 
 def lacked_paths(record: Record, table: FieldTable) -> list[str]:
@@ -31,7 +37,12 @@ def lacked_paths(record: Record, table: FieldTable) -> list[str]:
     for template, leaf in table.custom.items():
         if template not in table.ours and not custom.holds(record, template):
             lacked[template] = leaf
-    return [dotted(path) for path, leaf in lacked.items() if not custom.json_values(record, {path: leaf})]
+
+    def has_value(template: FieldPath) -> bool:
+        found = custom.json_values(record, {template: lacked[template]}).values()
+        return any(value is not custom.EMPTY_ITEM for _, value in found)
+
+    return [dotted(template) for template in lacked if not has_value(template)]
 
 
 def unknown_paths(record: Record, table: FieldTable) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .knowledge import failed_paths
+from .markers import Kind
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -72,8 +73,14 @@ def _of_gpus(record: Any) -> Iterator[Doubt]:
         yield Doubt("hardware.gpu_count", f"it is {hardware.gpu_count}, but gpus lists {len(hardware.gpus)}")
 
 
+def _of_declarations(record: Any) -> Iterator[Doubt]:
+    for path, entry in (record.custom_fields or {}).items():
+        if entry.kind not in list(Kind):
+            yield Doubt(f"custom_fields.{path}.kind", "it is no kind that this nshenv knows")
+
+
 def doubts_about(record: Any) -> list[Doubt]:
     """Return what cannot be true in a record, apart from what its own `problems` already name."""
     admitted = set(failed_paths(record))
-    found = (*_of_forms(record), *_of_numbers(record), *_of_gpus(record))
+    found = (*_of_forms(record), *_of_numbers(record), *_of_gpus(record), *_of_declarations(record))
     return [doubt for doubt in found if doubt.field not in admitted]

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, timezone
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
@@ -14,7 +15,8 @@ from typing_extensions import Self
 from .._system.errors import NshenvError
 from .._system.text import encodable
 from . import capture, defaults, safe_globals, schema
-from .annotations import by_alias, holding_of, is_ours, markers_of, our_base
+from .annotations import by_alias, classes_in, fields_read_by_user, holding_of, is_ours, markers_of, our_base
+from .declarations import require_sound_fields
 from .descriptions import describe_own_fields, field_docstrings
 from .markers import ReadBy, ReadFrom
 
@@ -77,17 +79,38 @@ class Section(nshconfig.Config):
     def _collect(cls, subject: object = None, /) -> Self:
         """Run each field's reader, and return an instance. `subject` is what `ReadFrom` readers get."""
         with capture.join() as state:
-            values = {name: state.read(name, reader) for name, reader in cls._readers(subject).items()}
-            users = {
-                name: values.pop(name) for name in list(values) if name not in our_base(cls).model_fields
+            readers, users = cls._readers(subject), fields_read_by_user(cls)
+            values = {name: state.read(name, reader) for name, reader in readers.items() if name not in users}
+            return cls._build(values) if is_ours(cls) else cls._build_subclass(values)
+
+    @classmethod
+    def _build_subclass(cls, values: Mapping[str, Any]) -> Self:
+        """Return an instance of a user's class, from the values of nshenv's readers and from its own."""
+        state, values = capture.current(), dict(values)
+        for name, value in values.items():
+            model = holding_of(cls.model_fields[name].annotation).model
+            if value is not None and model and issubclass(model, Section) and not is_ours(model):
+                values[name] = state.read(name, functools.partial(model._converted, value))
+        section, users = cls._build(values), fields_read_by_user(cls)
+        for name, reader in cls._readers(None).items():
+            value = state.read(name, reader) if name in users else None
+            # A field that failed or was skipped keeps its default, which need not be null.
+            if value is not None or (name in users and not state.is_unknown(name)):
+                changed = state.read(name, functools.partial(section._with_field, name, value))
+                section = section if changed is None else changed
+        return section
+
+    @classmethod
+    def _converted(cls, value: Any) -> Any:
+        """Return one of our sections, or a collection of them, as this subclass of it."""
+        state = capture.current()
+        if isinstance(value, dict):
+            return {
+                key: state.read(key, functools.partial(cls._converted, item)) for key, item in value.items()
             }
-            section = cls._build(values)
-            for name, value in users.items():
-                # A field that failed or was skipped keeps its default, which need not be null.
-                if value is not None or not state.is_unknown(name):
-                    changed = state.read(name, functools.partial(section._with_field, name, value))
-                    section = section if changed is None else changed
-            return section
+        if isinstance(value, list):
+            return list(cls._converted({str(index): item for index, item in enumerate(value)}).values())
+        return value if isinstance(value, cls) else cls._build_subclass(vars(value))
 
     @classmethod
     def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:
@@ -147,11 +170,10 @@ class Section(nshconfig.Config):
         if is_ours(cls):
             return
         describe_own_fields(cls)
-        for name, field in cls.model_fields.items():
-            if field.is_required() and any(isinstance(marker, ReadBy) for marker in field.metadata):
-                raise NshenvError(
-                    f"{cls.__name__}.{name} needs a default, such as None, for when its reader fails"
-                )
+        require_sound_fields(cls, Section)
+        for field in cls.model_fields.values():
+            for enum in (item for item in classes_in(field.annotation) if issubclass(item, Enum)):
+                safe_globals.allow(enum)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Choosing fields by kind or by path, as `--only`, `--ignore` and `--include` do."""
 
 import difflib
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ FieldTest = Callable[[FieldPath, Kind], bool]
 _KINDS = tuple(kind.value for kind in Kind)
 # The keys of these are normalised names or numbers, so a dot in one is a typo.
 _UNDOTTED_KEYS = ("python_packages", "hardware", "problems")
+
+_log = logging.getLogger("nshenv")
 
 
 def _is_named(terms: tuple[str, ...], path: FieldPath, kind: Kind) -> bool:
@@ -75,6 +78,13 @@ def require_lockable(table: FieldTable, terms: Iterable[str]) -> None:
             raise NshenvError(
                 f"{term} holds no significant field, and only those are locked or fingerprinted"
             )
+
+
+def warn_of_empty_kinds(table: FieldTable, terms: Iterable[str], effect: str) -> None:
+    """Warn of a kind that was asked for and that no field has, as when `cls` was forgotten."""
+    for term in terms:
+        if not named_by(table, term):
+            _log.warning("The record has no field of the kind %s, %s", term, effect)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from . import custom
+from .dumped import spelling
 from .fields import Field, FieldTable, fields_of
 from .markers import Kind
 from .paths import FieldPath, starts_like
@@ -43,7 +44,7 @@ def _items(collections: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
 def _our_leaves(
     sections: Sequence[Any], fields: Mapping[str, Field], above: FieldPath, since: int, differing: bool
 ) -> Iterator[Leaf]:
-    tables: list[dict[str, Any]] = [{} if section is None else section.__dict__ for section in sections]
+    tables: list[dict[str, Any]] = [getattr(section, "__dict__", {}) for section in sections]
     for name, field in fields.items():
         column = [table.get(name) for table in tables]
         for key, values in _items(column) if field.is_keyed else [("", column)]:
@@ -74,5 +75,5 @@ def leaves(records: Sequence[Record], table: FieldTable, *, differing: bool = Fa
         if not is_overridden and not (differing and _alike(leaf.values)):
             yield leaf
     for leaf in _custom_leaves(records, table):
-        if not (differing and _alike(leaf.values)):
+        if not (differing and _alike([spelling(value) for value in leaf.values])):
             yield leaf

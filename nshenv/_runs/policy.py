@@ -14,7 +14,7 @@ from .._compare.sources import Source
 from .._model.custom import table_of
 from .._model.fields import FieldTable
 from .._model.markers import NEVER_LOCKED, OPT_IN, Kind
-from .._model.selection import Selection, Terms, require_lockable
+from .._model.selection import Selection, Terms, require_lockable, warn_of_empty_kinds
 from .._reproduce.record_patch import code_rule_of
 from .._sections.root import EnvironmentConfig
 from .._storage.load import require_record_class
@@ -57,6 +57,7 @@ class Policy:
         table = FieldTable(model)
         chosen = Selection.parse(table, (), ignore, include)
         require_lockable(table, chosen.include)
+        warn_of_empty_kinds(table, chosen.include, "so none can stop the run")
         gate = None if lock is None else Expectation.open(lock, model=model)
         return cls(on_drift, chosen.ignore, gate, chosen.include)
 
@@ -90,7 +91,9 @@ class Policy:
             unread = blind_spots(now, table, selection, selection.counts)
             lost = listing(path for path in unread if path not in gaps)
             if lost:
-                _log.warning("Drift cannot be measured for %s, which this attempt could not read", lost)
+                _log.warning(
+                    "Drift cannot be measured for %s, which this attempt could not read or lacks", lost
+                )
             labels = ["an earlier attempt" if number else "the attempt before", "this one"]
             self._react_to_drift(before, now, labels, selection)
             # Under "warn", that the nodes differ is warning enough.

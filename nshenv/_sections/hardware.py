@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import NonNegativeFloat
+
 from .._model.markers import Kind, ReadBy, Since
 from .._model.section import Section
 from .._model.types import Count
@@ -30,7 +32,7 @@ class EnvironmentHardwareConfig(Section):
     cpu_count_available: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.available_processors)] = None
     """Number of logical processors that this process may run on (its affinity)."""
 
-    cpu_quota: Annotated[float | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
+    cpu_quota: Annotated[NonNegativeFloat | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
     """The tightest cgroup limit on processor time, in processors; null if unlimited."""
 
     cpu_frequency_current: Annotated[

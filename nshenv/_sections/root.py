@@ -14,6 +14,7 @@ from .._model import capture, custom, schema
 from .._model.abridged import Abridged
 from .._model.annotations import is_ours, narrowed_to
 from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at
+from .._model.dumped import sort_sets
 from .._model.fields import custom_templates_of, templates_of
 from .._model.fingerprint import fingerprint_of
 from .._model.markers import ComparedAs, Kind, ReadBy, ReadFrom, Since
@@ -267,7 +268,10 @@ class EnvironmentConfig(Section):
         record = self.model_copy(
             update={"problems": problems, "not_recorded": not_recorded, "custom_fields": declared or None}
         )
-        problems += [EnvironmentProblemConfig(**vars(doubt)) for doubt in doubts_about(record)]
+        found = {doubt.field: doubt.message for doubt in doubts_about(record)} | custom.unsavable_fields(
+            record
+        )
+        problems += [EnvironmentProblemConfig(field=path, message=message) for path, message in found.items()]
         return record
 
     def fingerprint(self, only: Terms = (), ignore: Terms = (), *, version: int = 1) -> str:
@@ -292,6 +296,8 @@ class EnvironmentConfig(Section):
         values: dict[str, Any] = type(self).__pydantic_serializer__.to_python(
             self, mode="json", include=set(names), by_alias=False, fallback=repr, warnings=False
         )
+        for name, value in values.items():
+            sort_sets(getattr(self, name, None), value)
         return values
 
     @model_validator(mode="before")

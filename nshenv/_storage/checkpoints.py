@@ -21,6 +21,11 @@ def is_sharded_checkpoint(path: Path) -> bool:
     return (path / torch_archive.SHARDED_META).is_file()
 
 
+def may_hold_record(text: str) -> bool:
+    """Return whether text looks like the JSON of a record, or of a config with one in it."""
+    return text.startswith("{") and bool(_RECORD_KEY.search(text))
+
+
 def json_text_in(archive: Path) -> str | None:
     """Return the JSON text that holds a checkpoint's record, if it has one.
 
@@ -34,7 +39,7 @@ def json_text_in(archive: Path) -> str | None:
                 return value.removeprefix(CHECKPOINT_TAG)
             if _DUMPED_RECORD.match(value):
                 record = value if previous == "environment" else record or value
-            elif config is None and value.startswith("{") and _RECORD_KEY.search(value):
+            elif config is None and may_hold_record(value):
                 config = value
         previous = value
     return record or config

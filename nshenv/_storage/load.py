@@ -114,7 +114,7 @@ class Loader:
 
     def from_document(self, document: Any, name: str, cls: type[_Record]) -> _Record:
         """Return the record in a file's data. `name` is what warnings call the file."""
-        prefix, fields = find_record(document)
+        prefix, fields = find_record(document, name)
         is_newer = (documents.format_version(fields) or 0) > SCHEMA_VERSION
         packages = fields.get("python_packages")
         has_our_packages = cls.model_fields["python_packages"].annotation == _PACKAGES

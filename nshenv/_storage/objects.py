@@ -90,6 +90,8 @@ class _Flattener:
     def _object(self, value: Object, depth: int) -> Any:
         if value.items:
             return self.plain(value.items, depth)
+        if isinstance(value.state, dict) and value.name.startswith("omegaconf."):
+            return self.plain(value.state.get("_content", value.state.get("_val")), depth)
         if isinstance(value.state, dict):
             # A pydantic model keeps its fields under this key.
             return self.plain(value.state.get("__dict__", value.state), depth)

@@ -6,6 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from .._model.annotations import is_ours
+from .._model.custom import declared_templates, unsavable_fields
+from .._model.dumped import sort_sets
 from .._model.fields import Field, fields_of
 from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
 from .._system.errors import NshenvError
@@ -38,6 +41,22 @@ def _drop_later_fields(fields: dict[str, Any], model: Mapping[str, Field], recor
                 _drop_later_fields(section, field.inner, record_format)
 
 
+def _settle_custom_fields(record: EnvironmentConfig, fields: dict[str, Any]) -> None:
+    """Make the JSON of a user's fields say no more and no less than the record knows of them."""
+    sort_sets(record, fields)
+    named = {problem.field for problem in record.problems or ()}
+    for path, message in unsavable_fields(record).items():
+        if path not in named:
+            fields["problems"] = [*(fields["problems"] or ()), {"field": path, "message": message}]
+    declared = {template[0] for template in declared_templates(record)}
+    for name, field in fields_of(type(record)).items():
+        is_users = name not in EnvironmentConfig.model_fields
+        is_unset = getattr(record, name) is None and type(record).model_fields[name].default is None
+        # Without its declaration, a reader that lacks the class would take it for a mistake.
+        if is_users and is_unset and name not in declared:
+            fields.pop(field.alias[0], None)
+
+
 def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
     fields: dict[str, Any]
     try:
@@ -46,6 +65,8 @@ def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
         # pydantic cannot write a key that holds a byte which is not UTF-8.
         mended = type(record).model_validate(encodable(record.model_dump(by_alias=True)))
         fields = mended.model_dump(mode="json", by_alias=True)
+    if not is_ours(type(record)):
+        _settle_custom_fields(record, fields)
     if record.schema_version and record.schema_version < SCHEMA_VERSION:
         _drop_later_fields(fields, fields_of(EnvironmentConfig), record.schema_version)
     return record.with_kept_values(fields) if isinstance(record, AnyRecord) else fields

@@ -1,17 +1,24 @@
 """Finding the record in a document, which may be a trainer's whole config."""
 
+import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from .._sections.root import EnvironmentConfig
+from .._system.errors import NshenvError
+from .._system.text import listing, printable
 from . import formats
-from .documents import Checkpoint, NoRecordError
+from .checkpoints import may_hold_record
+from .documents import Checkpoint, NoRecordError, parse
 
 LOCK_KIND = "nshenv_lock"
 
 _DISTINCTIVE_FIELDS = frozenset(
     {"captured_at", "python_version", "python_executable", "python_packages", "linux", "hardware", "git"}
 )
+
+_log = logging.getLogger("nshenv")
 
 
 def is_lock(document: Any) -> bool:
@@ -28,6 +35,14 @@ def _looks_like_record(value: dict[str, Any], is_top: bool) -> bool:
     return len(distinctive) >= 2 or (is_top and len(fields) > 1 and "schema_version" in fields)
 
 
+def _opened(value: Any) -> Any:
+    """Return a value as it is or, if it is a record's JSON text, parsed."""
+    if isinstance(value, str) and may_hold_record(value):
+        with contextlib.suppress(NshenvError):
+            return parse(value.encode())
+    return value
+
+
 def _candidates(document: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each record with its path and a closing dot, the shallowest first."""
     level = [("", document)]
@@ -37,31 +52,40 @@ def _candidates(document: Any) -> Iterator[tuple[str, dict[str, Any]]]:
             if isinstance(value, dict) and _looks_like_record(value, is_top=not path):
                 yield path, value
             elif isinstance(value, dict):
-                below += [(f"{path}{key}.", item) for key, item in value.items() if isinstance(item, dict)]
+                items = ((key, _opened(item)) for key, item in value.items())
+                below += [(f"{path}{key}.", item) for key, item in items if isinstance(item, dict)]
         level = below
 
 
-def find_record(document: Any) -> tuple[str, dict[str, Any]]:
+def _rank(fields: dict[str, Any]) -> tuple[bool, bool]:
+    # A trainer's config may hold nshtrainer's record, or an empty one, beside ours.
+    return bool(fields.get("schema_version")), bool(fields.get("python_version"))
+
+
+def find_record(document: Any, name: str) -> tuple[str, dict[str, Any]]:
     """Return the path of a document's record and its fields, or raise `NoRecordError`."""
     if is_lock(document):
         raise NoRecordError("it is a lock, not a record; `nshenv check` takes it")
     converted = formats.convert(document)
     if converted:
         return "", converted
-    # A trainer's config may hold nshtrainer's record, or an empty one, beside ours.
-    found = max(
-        _candidates(document),
-        key=lambda item: (bool(item[1].get("schema_version")), bool(item[1].get("python_version"))),
-        default=None,
-    )
-    if not isinstance(document, Checkpoint):
-        if found is None:
-            raise NoRecordError("it is well formed, but holds no environment record")
-        return found
-    # An `empty()` record among the hyperparameters says nothing of the run.
-    if found is None or not any(value is not None for value in found[1].values()):
-        raise NoRecordError(
-            "the checkpoint holds no record; EnvironmentDumpCallback adds one during a fit, "
-            "and a plain loop can store record.model_dump_json()"
+    candidates = dict(_candidates(document))
+    if isinstance(document, Checkpoint):
+        # An `empty()` record among the hyperparameters says nothing of the run.
+        candidates = {path: fields for path, fields in candidates.items() if any(fields.values())}
+        if not candidates:
+            raise NoRecordError(
+                "the checkpoint holds no record; EnvironmentDumpCallback adds one during a fit, "
+                "and a plain loop can store record.model_dump_json()"
+            )
+    if not candidates:
+        raise NoRecordError("it is well formed, but holds no environment record")
+    path, fields = max(candidates.items(), key=lambda item: _rank(item[1]))
+    rivals = [
+        at[:-1] for at, other in candidates.items() if _rank(other) == _rank(fields) and other != fields
+    ]
+    if rivals:
+        _log.warning(
+            "%s holds several records: %s is read, and not %s", name, printable(path[:-1]), listing(rivals)
         )
-    return found
+    return path, fields

@@ -152,7 +152,9 @@ def test_one_of_an_older_kind_is_locked_by_default_but_not_by_a_lock_that_never_
 
 def test_asking_for_a_kind_that_the_record_lacks_is_never_silent(caplog):
     nshenv.write_lock("env.lock", include="inputs")
-    assert "no field of the kind inputs" in caplog.text
+    nshenv.record_run("run", include="inputs")
+    nshenv.diff("run", only="inputs")
+    assert caplog.text.count("no field of the kind inputs") == 3
     with pytest.raises(nshenv.NshenvError, match="no field of the kind inputs"):
         nshenv.check(EnvironmentConfig.from_current_environment(), include="inputs")
 
@@ -246,3 +248,106 @@ def test_wrong_use_is_refused_at_once():
     for call in (nshenv.record_run, nshenv.write_lock, nshenv.check, nshenv.diff, nshenv.load):
         with pytest.raises(nshenv.NshenvError, match="not an instance of Lab"):
             call("file", cls=Lab())
+
+
+def holding(annotation, **others):
+    """A subclass whose field `value` has the kind `params`."""
+    fields = {"value": (Annotated[annotation | None, Kind.PARAMS], None), **others}
+    return pydantic.create_model("Holding", __base__=EnvironmentConfig, **fields)
+
+
+class Item(nshenv.Section):
+    name: str | None = None
+
+
+class LargerItem(Item):
+    rate: float | None = None
+
+
+@pytest.mark.parametrize(
+    ("annotation", "before", "after"),
+    [
+        (dict[str, Any], {"batches": 1}, {"batches": 1.0}),
+        (list[Any], [1], [True]),
+        (dict[str, Any], {"a": 1}, {"a": 1, "b": None}),
+        (dict[str, Item], {"imagenet": Item()}, {"cifar": Item()}),
+        (list[Item], [Item(name="a")], [Item(name="a"), Item()]),
+        (nshenv.GitRepositoryConfig, {"commit_hash": "a" * 40}, {"commit_hash": "b" * 40}),
+    ],
+)
+def test_values_that_are_nearly_alike_differ_everywhere(annotation, before, after):
+    cls = holding(annotation)
+    first, second = (cls(schema_version=2, python_version="3.11", value=value) for value in (before, after))
+    nshenv.save(first, "first.json")
+    nshenv.write_lock("env.lock", first, include="params")
+    nshenv.check("env.lock", first)
+    assert {change.kind for change in nshenv.diff("first.json", second).significant} == {Kind.PARAMS}
+    assert first.fingerprint(version=2) != second.fingerprint(version=2)
+    with pytest.raises(nshenv.MismatchError):
+        nshenv.check("env.lock", second)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "reason"),
+    [
+        (Item, LargerItem(rate=0.1), "a subclass with more"),
+        (dict[str, Any], {"clip": [float("inf")]}, "it holds inf"),
+        (pydantic.SecretStr, "hunter2", "a secret"),
+    ],
+)
+def test_a_value_that_json_does_not_hold_whole_is_unknown_and_not_the_same(annotation, value, reason):
+    read = holding(annotation, value=(Annotated[annotation | None, Kind.PARAMS, ReadBy(lambda: value)], None))
+    assert reason in problems(read.from_current_environment(skip="python_packages"))["value"]
+    by_hand = holding(annotation)(schema_version=2, python_version="3.11", value=value)
+    nshenv.save(by_hand, "a.json")
+    assert nshenv.diff("a.json", by_hand).not_compared == ["value (a)", "value (record 2)"]
+    with pytest.raises(nshenv.NshenvError, match=reason):
+        nshenv.write_lock("env.lock", by_hand, include="params")
+
+
+def test_a_set_at_any_depth_is_saved_in_order():
+    record = holding(dict[str, Any])(schema_version=2, value={"a": [{"tags": set("hgfedcba")}]})
+    nshenv.save(record, "a.json")
+    assert json.loads(Path("a.json").read_text())["value"] == {"a": [{"tags": list("abcdefgh")}]}
+    assert nshenv.diff("a.json", record).changes == []
+
+
+def test_a_field_is_read_in_any_section_that_a_subclass_retypes(repo):
+    tag = Annotated[str | None, Kind.INPUTS, ReadBy(current_revision)], None
+    git = pydantic.create_model("Git", __base__=nshenv.GitRepositoryConfig, tag=tag)
+    package = pydantic.create_model("Package", __base__=nshenv.EnvironmentPackageConfig, tag=tag)
+    save_two(holding(str, git=(git | None, None), python_packages=(dict[str, package] | None, None)))
+    differences = changed(nshenv.diff("v1.json", "v2.json"))
+    assert differences["git.tag"] == differences["python_packages.pytest.tag"] == ["v1", "v2"]
+
+
+def test_a_class_that_drops_a_fields_kind_does_not_hide_its_drift():
+    class Careless(EnvironmentConfig):
+        dataset: Annotated[str | None, ReadBy(lambda: "v2")] = None
+
+    nshenv.record_run("run", cls=Lab)
+    with pytest.raises(nshenv.MismatchError, match="dataset: v1 -> v2"):
+        nshenv.record_run("run", cls=Careless, on_drift="error", include="inputs")
+
+
+def test_a_record_made_by_hand_with_an_unset_section_is_valid():
+    nshenv.save(Rich(seed=1), "a.json")
+    assert (cli("validate", "--strict", "a.json").stderr, nshenv.load("a.json", cls=Rich)) == (
+        "",
+        Rich(seed=1),
+    )
+
+
+def test_mistaken_markers_are_refused_when_the_class_is_defined(caplog):
+    class Plain(pydantic.BaseModel):
+        size: Annotated[int | None, Kind.PARAMS] = None
+
+    for fields, message in (
+        ({"x": Annotated[str | None, ReadBy]}, "incomplete marker"),
+        ({"x": Plain | None}, "derives from nshenv.Section"),
+        ({"model": Annotated[str | None, Kind.PARAMS]}, "choose another name"),
+    ):
+        with pytest.raises(nshenv.NshenvError, match=message):
+            holding(str, **{name: (annotation, None) for name, annotation in fields.items()})
+    holding(str, x=(Annotated[str | None, "inputs"], None))
+    assert "write Kind.INPUTS" in caplog.text

@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 import torch
 import yaml
+from omegaconf import OmegaConf
 
 import nshenv
 from nshenv import EnvironmentConfig
@@ -32,6 +33,7 @@ FILES = {
     "tagged.yaml": f"model: !new:torch.nn.Linear {{width: 1}}\nname: !ref <a>\n{PLAIN_YAML}".encode(),
     "dump.yaml": yaml.dump(Root().model_dump()).encode(),
     "object.yaml": yaml.dump({"root": Root(), "dtype": collections.OrderedDict, "again": RECORD}).encode(),
+    "text.yaml": yaml.dump({"environment": RECORD.model_dump_json()}).encode(),
     "plain.toml": TOML.encode(),
     "windows.toml": TOML.replace("\n", "\r\n").encode("utf-8-sig"),
 }
@@ -64,8 +66,9 @@ def test_text_that_only_older_yaml_would_convert_stays_text():
         Root().model_dump(),
         Root(),
         RECORD.model_dump(mode="json"),
+        OmegaConf.create(Root().model_dump(mode="json")),
     ],
-    ids=["JSON", "indented", "dict", "object", "plain dict"],
+    ids=["JSON", "indented", "dict", "object", "plain dict", "OmegaConf"],
 )
 def test_a_checkpoint_gives_the_record(content, protocol):
     loop = []
@@ -131,3 +134,10 @@ def test_a_damaged_or_swelling_pickle_is_refused():
             archive.writestr("a/data.pkl", data)
         with pytest.raises(nshenv.NshenvError, match=cause):
             nshenv.load("a.ckpt")
+
+
+def test_a_second_record_that_is_passed_over_is_named(caplog):
+    fields = RECORD.model_dump(mode="json")
+    write(".", {"a.json": json.dumps({"a": fields, "same": fields, "b": fields | {"seed": 99}})})
+    assert nshenv.load("a.json") == RECORD
+    assert caplog.messages == ["a.json holds several records: a is read, and not b"]

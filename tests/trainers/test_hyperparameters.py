@@ -69,9 +69,11 @@ def test_save_hyperparameters_survives_fit_and_load(tmp_path, has_omegaconf, imp
 
 def test_a_subclass_loads_with_weights_only_and_nothing_else_is_let_in():
     code = """
-        import fractions, pickle, typing, nshenv
+        import enum, fractions, pickle, typing, nshenv
+        Split = enum.Enum("Split", "train test")
         class Lab(nshenv.EnvironmentConfig):
             dataset: typing.Annotated[str | None, nshenv.Kind.INPUTS, nshenv.ReadBy(lambda: "v1")] = None
+            split: Split = Split.train
         import torch
         record = Lab.model_validate_json(Lab.from_current_environment().model_dump_json())
         torch.save(record, "lab.pt")

@@ -257,3 +257,9 @@ def test_a_subclass_is_recorded_and_its_drift_stops_a_resume_only_if_included(ca
 def test_the_callback_tells_its_filename_and_async_dump():
     callback = EnvironmentDumpCallback("run.json", False)
     assert (callback.filename, callback.async_dump) == ("run.json", False)
+
+
+def test_a_guarded_resume_from_a_checkpoint_without_a_record_says_so(caplog):
+    fit()
+    fit(EnvironmentDumpCallback(on_drift="error"), ckpt_path=checkpoint(), max_steps=3)
+    assert "Drift cannot be measured" in caplog.text
