@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
     from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
     from ._sections.root import EnvironmentConfig as EnvironmentConfig
-    from ._sections.root import EnvironmentCustomFieldConfig as EnvironmentCustomFieldConfig
     from ._sections.root import EnvironmentProblemConfig as EnvironmentProblemConfig
+    from ._sections.root import EnvironmentSubclassFieldConfig as EnvironmentSubclassFieldConfig
     from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
     from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
@@ -56,7 +56,7 @@ _MODULES = {
     "EnvironmentCondaPackageConfig": "_sections.conda",
     "EnvironmentConfig": "_sections.root",
     "EnvironmentContainerConfig": "_sections.linux",
-    "EnvironmentCustomFieldConfig": "_sections.root",
+    "EnvironmentSubclassFieldConfig": "_sections.root",
     "EnvironmentGPUConfig": "_sections.gpu",
     "EnvironmentHardwareConfig": "_sections.hardware",
     "EnvironmentLSFInformationConfig": "_sections.batch",

@@ -82,6 +82,30 @@ def test_its_lock_that_ignores_a_key_with_dots_passes(tmp_path, old_cli):
     cli("check", "old.lock", "--python", venv.python)
 
 
+def test_its_lock_and_records_of_a_subclass_judge_as_they_did(old):
+    start = """
+        import nshenv
+        class Lab(nshenv.EnvironmentConfig):
+            data: nshenv.GitRepositoryConfig | None = None
+            note: str | None = None
+        record = Lab.from_current_environment()
+    """
+    old(f"""{start}
+        nshenv.write_lock("old.lock", record, include="code")
+        nshenv.save(record, "old.json")
+    """)
+    judge = f"""{start}
+        record.data, record.note = nshenv.GitRepositoryConfig(commit_hash="a" * 40), "x"
+        print([change.path for change in nshenv.diff(nshenv.load("old.json", cls=Lab), record).changes])
+        try:
+            nshenv.check("old.lock", record)
+        except nshenv.NshenvError as error:
+            print([change.path for change in error.diff.changes])
+    """
+    assert python(judge) == "['data.commit_hash', 'note']\n['data.commit_hash']"
+    assert old(judge).startswith("['data.commit_hash', 'note']\n['data.commit_hash'")
+
+
 def test_the_fingerprint_is_unchanged(repo, old):
     write(repo, {"train.py": "edited"})
     code = """
@@ -150,7 +174,7 @@ def test_its_pickles_open_whole(repo, old):
     record, changes, callback = pickle.loads(Path("../all.pickle").read_bytes())
     assert record == nshenv.load("../record.json") == nshenv.load("../record.pt")
     assert record == torch.load("../record.pt", weights_only=True)["record"]
-    assert (record.hardware.cpu_instruction_sets, record.custom_fields) == (None, None)
+    assert (record.hardware.cpu_instruction_sets, record.subclass_fields) == (None, None)
     assert record.model_dump_json() == nshenv.load("../record.json").model_dump_json()
     assert "[numerics] seed: 1 -> 2" in str(changes)
     assert isinstance(callback, EnvironmentDumpCallback)

@@ -18,7 +18,7 @@ from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run, 
 CLASSES = (
     "Config LinuxEnvironmentConfig HardwareConfig GPUConfig CUDAConfig PackageConfig SLURMInformationConfig"
 )
-CLASSES += " CondaPackageConfig ContainerConfig ProblemConfig CustomFieldConfig"
+CLASSES += " CondaPackageConfig ContainerConfig ProblemConfig SubclassFieldConfig"
 CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig SnapshotConfig LauncherConfig"
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())

@@ -1,16 +1,17 @@
 """Comparing two or more records."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from .._model.custom import table_of
+from .._model.custom import class_that_captures, table_of
 from .._model.dumped import spelling
 from .._model.fields import FieldTable
 from .._model.knowledge import VERSION_SUFFIXES, failed_paths, lacked_paths, unknown_test
 from .._model.markers import Kind
-from .._model.paths import FieldPath, dotted
+from .._model.paths import FieldPath, dotted, has_wildcard
 from .._model.selection import FieldTest, Selection, Terms, warn_of_empty_kinds
 from .._model.values import leaves
 from .._sections.root import EnvironmentConfig
@@ -45,10 +46,23 @@ def blind_spots(
 
 def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentConfig], effect: str) -> None:
     """Warn of a package that was asked for by name and that no record has, since it may be a typo."""
-    for term in selection.only:
-        match = re.match(r"python_packages\.([\w-]+)(\.|$)", term)
-        if match and not any(match[1] in (record.python_packages or ()) for record in records):
-            _log.warning("No package is named %s, %s", match[1], effect)
+    if not selection.only:
+        return
+    names = {
+        "python_packages.": {name for record in records for name in record.python_packages or ()},
+        "conda.packages.": {
+            name for record in records for name in getattr(record.conda, "packages", None) or ()
+        },
+    }
+    for term, (prefix, known) in itertools.product(selection.only, names.items()):
+        rest = term.removeprefix(prefix)
+        name = (
+            rest.partition(".")[0]
+            if prefix == "python_packages."
+            else re.sub(r"\.(version|build)$", "", rest)
+        )
+        if rest != term and not has_wildcard(name) and name not in known and rest not in known:
+            _log.warning("No package is named %s, %s", name, effect)
 
 
 def _changes(
@@ -162,7 +176,7 @@ def diff(
         require_record_class(cls)
     named = sources.gather_sources(records, lambda _: None, cls)
     lone = records[0] if len(records) == 1 else None
-    here = cls or (type(lone) if isinstance(lone, EnvironmentConfig) else EnvironmentConfig)
+    here = cls or (class_that_captures(lone) if isinstance(lone, EnvironmentConfig) else EnvironmentConfig)
     return diff_named(
         named, here.from_current_environment, only=only, ignore=ignore, include=include, volatile=volatile
     )

@@ -1,5 +1,6 @@
 """Refusing to go on in an environment that is not the one expected."""
 
+from .._model.custom import class_that_captures
 from .._model.selection import Terms
 from .._sections.root import EnvironmentConfig
 from .._storage import formats
@@ -49,9 +50,9 @@ def check(
     Args:
         cls: The subclass that captures this environment; by default, that of a record which was given.
     """
+    given = next((item for item in (record, path) if isinstance(item, EnvironmentConfig)), None)
     if cls is None:
-        given = (type(item) for item in (record, path) if isinstance(item, EnvironmentConfig))
-        cls = next(given, EnvironmentConfig)
+        cls = EnvironmentConfig if given is None else class_that_captures(given)
     require_record_class(cls)
     expectation = Expectation.open(path, only, ignore, include, cls)
     enforce(expectation, cls.from_current_environment() if record is None else formats.upgraded(record))

@@ -38,7 +38,7 @@ class Lock:
     """Selected paths that were not looked at, and so are not enforced."""
     record_format: int = 1
     """Of the record that it was made from. A field that came later is not enforced."""
-    custom_fields: tuple[tuple[str, str], ...] = ()
+    subclass_fields: tuple[tuple[str, str], ...] = ()
     """The path and kind of each field that the record's class added. Another class's are not enforced."""
     version: int = 1
 
@@ -52,7 +52,7 @@ class Lock:
             values={dotted(leaf.path): leaf.values[0] for leaf in leaves},
             not_recorded=unknown_paths(record, table),
             record_format=record.schema_version or 1,
-            custom_fields=tuple(
+            subclass_fields=tuple(
                 sorted((dotted(path), leaf.kind.value) for path, leaf in table.custom.items())
             ),
             version=LOCK_VERSION,
@@ -70,16 +70,18 @@ class Lock:
     def table(self, model: type[EnvironmentConfig], records: Iterable[EnvironmentConfig] = ()) -> FieldTable:
         """Return the fields of a model and of some records, with the kinds that they had in this lock."""
         custom = table_of(model, records).custom
-        for text, kind in self.custom_fields:
+        for text, kind in self.subclass_fields:
             template = tuple(text.split("."))
             custom[template] = replace(custom.get(template, Field(Kind.CONTEXT)), kind=kind_named(kind))
         return FieldTable(EnvironmentConfig, custom)
 
     def unheard_of(self, table: FieldTable) -> tuple[str, ...]:
         """Return the fields of a table that the lock's record did not have."""
-        own = {text for text, _ in self.custom_fields}
+        own = {text for text, _ in self.subclass_fields}
         newer = [path for path, leaf in table.ours.items() if leaf.since > self.record_format]
-        added = [path for path in table.custom if path not in table.ours and dotted(path) not in own]
+        # Version 1 declared nothing, and enforced the sections of ours that a subclass held.
+        unsure = [path for path, leaf in table.custom.items() if self.version > 1 or leaf.since > 1]
+        added = [path for path in unsure if path not in table.ours and dotted(path) not in own]
         return tuple(map(dotted, [*newer, *added]))
 
     def to_bytes(self) -> bytes:
@@ -92,7 +94,7 @@ class Lock:
             "ignore": self.selection.ignore,
             "include": self.selection.include,
             "not_recorded": self.not_recorded,
-            "custom_fields": dict(self.custom_fields),
+            "subclass_fields": dict(self.subclass_fields),
             "values": dict(sorted(self.values.items())),
         }
         return (json.dumps({**body, "sha256": canonical_sha256(body)}, indent=1) + "\n").encode()
@@ -106,7 +108,7 @@ class Lock:
                 f"the lock has format {version}, which is newer than this nshenv; upgrade nshenv"
             )
         sealed = {key: value for key, value in document.items() if key not in ("sha256", "$schema")}
-        body = {"record_format": 1, "include": [], "custom_fields": {}, **sealed}
+        body = {"record_format": 1, "include": [], "subclass_fields": {}, **sealed}
         if not _is_well_formed(body) or canonical_sha256(sealed) != document.get("sha256"):
             raise NshenvError(
                 "the lock does not match its digest, so it was edited or damaged; "
@@ -117,7 +119,7 @@ class Lock:
             body["values"],
             tuple(body["not_recorded"]),
             body["record_format"],
-            tuple(body["custom_fields"].items()),
+            tuple(body["subclass_fields"].items()),
             version,
         )
 
@@ -130,7 +132,7 @@ def _is_well_formed(body: dict[str, Any]) -> bool:
     lists = [body.get(name) for name in ("only", "ignore", "include", "not_recorded")]
     return (
         all(isinstance(items, list) and all(isinstance(item, str) for item in items) for items in lists)
-        and all(isinstance(body.get(name), dict) for name in ("values", "custom_fields"))
+        and all(isinstance(body.get(name), dict) for name in ("values", "subclass_fields"))
         and isinstance(body["record_format"], int)
     )
 

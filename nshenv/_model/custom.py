@@ -1,6 +1,6 @@
 """A user's own fields.
 
-A record declares them in `custom_fields`, and they are compared as JSON. So they compare alike whether or
+A record declares them in `subclass_fields`, and they are compared as JSON. So they compare alike whether or
 not the user's class is at hand.
 """
 
@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from . import dumped
-from .annotations import is_ours
+from .annotations import is_ours, our_base
 from .fields import Field, FieldTable, custom_templates_of
 from .markers import NEVER_LOCKED, Kind
-from .paths import ANY_KEY, FieldPath, dotted
+from .paths import ANY_KEY, FieldPath
 from .record import Record
 
 EMPTY_ITEM = "(null)"
@@ -26,7 +26,7 @@ def kind_named(name: object) -> Kind:
 
 
 def declaration_of(template: FieldPath, leaf: Field) -> dict[str, Any]:
-    """Return a field's entry in `custom_fields`."""
+    """Return a field's entry in `subclass_fields`."""
     alias = None if leaf.alias == template else list(leaf.alias)
     return {"kind": leaf.kind.value, "alias": alias, "is_set": leaf.is_set}
 
@@ -34,7 +34,7 @@ def declaration_of(template: FieldPath, leaf: Field) -> dict[str, Any]:
 def declared_templates(record: Record) -> dict[FieldPath, Field]:
     """Return the fields that a record declares."""
     templates = {}
-    for text, entry in (record.custom_fields or {}).items():
+    for text, entry in (record.subclass_fields or {}).items():
         template = tuple(text.split("."))
         alias = tuple(entry.alias or template)
         templates[template] = Field(kind_named(entry.kind), is_set=bool(entry.is_set), alias=alias)
@@ -95,32 +95,55 @@ def json_values(record: Record, templates: Mapping[FieldPath, Field]) -> dict[Fi
     return values
 
 
-def holds(record: Record, template: FieldPath) -> bool:
-    """Return whether a record has a user's field at all, so that a null there means absent."""
-    if record.schema_version is None and template in custom_templates_of(type(record)):
-        return True  # It was made by hand, of a class that has the field.
-    leaf = declared_templates(record).get(template)
-    if leaf is None:
-        return False
-    # A config that types the record as the base class drops the values, and keeps the declaration.
-    return not record._json_values({template[0]}).keys().isdisjoint((template[0], *leaf.alias[:1]))
+def _predates_declarations(record: Record, leaf: Field) -> bool:
+    """Return whether a field of the record's own class counts although the record does not declare it.
+
+    It does in a record that was made by hand, and in one of the first release if that compared such a field.
+    """
+    was_compared = leaf.since == 1 or leaf.kind in NEVER_LOCKED
+    return record.schema_version is None or (record.schema_version == 1 and was_compared)
 
 
-def undeclared_values(record: Any) -> dict[str, dict[str, Any]]:
-    """Return the entries that `custom_fields` lacks, for a user's fields that were given a value."""
-    model: type[BaseModel] = type(record)
-    declared, fields = record.custom_fields or {}, model.model_fields
-
-    def is_given(name: str) -> bool:
-        value = getattr(record, name)
-        # By `repr`, since `!=` gives no single answer for an array.
-        return value is not None and repr(value) != repr(fields[name].default)
-
+def with_values(record: Record, templates: Mapping[FieldPath, Field]) -> set[FieldPath]:
+    """Return those of the templates at which a record has a value."""
+    document = record._json_values({template[0] for template in templates}) if templates else {}
     return {
-        dotted(template): declaration_of(template, leaf)
-        for template, leaf in custom_templates_of(model).items()
-        if dotted(template) not in declared and is_given(template[0])
+        template
+        for template, leaf in templates.items()
+        if any(
+            value is not None and value is not EMPTY_ITEM
+            for _, value in _found_at(document, template, leaf.alias)
+        )
     }
+
+
+def held_templates(record: Record) -> dict[FieldPath, Field]:
+    """Return the user's fields that a record has at all, so that a null there means absent."""
+    declared, of_class = declared_templates(record), custom_templates_of(type(record))
+    if not declared and not of_class:
+        return {}
+    # A config that types the record as the base class drops the values, and keeps the declaration.
+    keys = record._json_values({template[0] for template in declared}).keys()
+    held = {path: leaf for path, leaf in declared.items() if not keys.isdisjoint((path[0], *leaf.alias[:1]))}
+    filled = {template[0] for template in with_values(record, of_class)} - {
+        template[0] for template in declared
+    }
+    for template, leaf in of_class.items():
+        if template[0] in filled or _predates_declarations(record, leaf):
+            held.setdefault(template, leaf)
+    return held
+
+
+def class_that_captures(record: Record) -> Any:
+    """Return the class with which to capture this environment, to compare it with a record.
+
+    A subclass that marks no field may be older than `cls=`, and unable to capture without arguments.
+    """
+    model: Any = type(record)
+    is_marked = any(
+        leaf.since > 1 and leaf.kind not in NEVER_LOCKED for leaf in custom_templates_of(model).values()
+    )
+    return model if is_marked else our_base(model)
 
 
 def unsavable_fields(record: Any) -> dict[str, str]:

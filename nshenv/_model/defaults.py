@@ -31,13 +31,13 @@ def _hashable(value: Any) -> Hashable:
     return frozenset(value) if isinstance(value, set) else value
 
 
-def hash_unless_default(section: BaseModel) -> int:
+def hash_unless_default(section: BaseModel, values: dict[str, Any]) -> int:
     """Hash a section for its `__hash__`, unless pydantic is asking whether it must copy it as a default."""
     caller_of_hash = sys._getframe(2).f_globals.get("__name__")
     if caller_of_hash == _PYDANTIC_VALIDATOR_BUILDER or id(section) in _unpickled_defaults:
         _defaults[id(section)] = section
         raise TypeError("a record that is a field's default is copied for each config, and is not hashable")
-    return hash((type(section), _hashable(section.__dict__)))
+    return hash((type(section), _hashable(values)))
 
 
 def mark_state(section: BaseModel, state: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from .paths import ANY_KEY, FieldPath
 from .section import Section
 
 _FIRST_FORMAT_WITH_CUSTOM_FIELDS = 2
+# The keys of these are normalised names or numbers, and never hold a dot.
+_WITH_PLAIN_KEYS = (("python_packages",), ("hardware", "gpus"), ("problems",))
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,12 @@ def _dots_in_keys(path: FieldPath) -> int:
     return sum(step.count(".") for step in path)
 
 
+def _has_impossible_key(path: FieldPath) -> bool:
+    return any(
+        path[: len(above)] == above and "." in "".join(path[len(above) :][:1]) for above in _WITH_PLAIN_KEYS
+    )
+
+
 class FieldTable:
     """The fields that a set of records has between them."""
 
@@ -145,7 +153,7 @@ class FieldTable:
         pieces, found = pattern.split("."), dict[FieldPath, Kind]()
         for template, leaf in self.templates.items():
             path = _filled(pieces, template)
-            if path is not None:
+            if path is not None and not _has_impossible_key(path):
                 found.setdefault(path, leaf.kind)
         # `packages.six.version` names a field of `six`, not a package called `six.version`.
         fewest = min(map(_dots_in_keys, found), default=0)

@@ -19,7 +19,11 @@ def canonical_sha256(value: object) -> str:
 
 def _require_covered(table: FieldTable, term: str, version: int) -> None:
     """Refuse a term that names only newer fields, whose digest would be the same for every environment."""
-    covered = [template for template, leaf in table.templates.items() if leaf.since <= version]
+    covered = [
+        template
+        for template, leaf in table.templates.items()
+        if leaf.since <= version and leaf.kind not in NEVER_LOCKED
+    ]
     named = named_by(table, term)
     if not any(starts_like(path, template) for path in named for template in covered):
         hint = f"pass version={table.newest_format}" if named else "the record has no such field"

@@ -34,15 +34,12 @@ def lacked_paths(record: Record, table: FieldTable) -> list[str]:
     """
     record_format = record.schema_version or 1
     lacked = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
-    for template, leaf in table.custom.items():
-        if template not in table.ours and not custom.holds(record, template):
-            lacked[template] = leaf
-
-    def has_value(template: FieldPath) -> bool:
-        found = custom.json_values(record, {template: lacked[template]}).values()
-        return any(value is not custom.EMPTY_ITEM for _, value in found)
-
-    return [dotted(template) for template in lacked if not has_value(template)]
+    held = custom.held_templates(record) if table.custom else {}
+    lacked |= {
+        path: leaf for path, leaf in table.custom.items() if path not in table.ours and path not in held
+    }
+    filled = custom.with_values(record, lacked)
+    return [dotted(template) for template in lacked if template not in filled]
 
 
 def unknown_paths(record: Record, table: FieldTable) -> tuple[str, ...]:

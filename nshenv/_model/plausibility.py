@@ -74,9 +74,9 @@ def _of_gpus(record: Any) -> Iterator[Doubt]:
 
 
 def _of_declarations(record: Any) -> Iterator[Doubt]:
-    for path, entry in (record.custom_fields or {}).items():
+    for path, entry in (record.subclass_fields or {}).items():
         if entry.kind not in list(Kind):
-            yield Doubt(f"custom_fields.{path}.kind", "it is no kind that this nshenv knows")
+            yield Doubt(f"subclass_fields.{path}.kind", "it is no kind that this nshenv knows")
 
 
 def doubts_about(record: Any) -> list[Doubt]:

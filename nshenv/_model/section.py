@@ -1,5 +1,6 @@
 """The base class of every model in the record."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, timezone
@@ -91,13 +92,23 @@ class Section(nshconfig.Config):
             model = holding_of(cls.model_fields[name].annotation).model
             if value is not None and model and issubclass(model, Section) and not is_ours(model):
                 values[name] = state.read(name, functools.partial(model._converted, value))
-        section, users = cls._build(values), fields_read_by_user(cls)
+        users, read = fields_read_by_user(cls), {}
+        section = cls._build(values)
         for name, reader in cls._readers(None).items():
             value = state.read(name, reader) if name in users else None
             # A field that failed or was skipped keeps its default, which need not be null.
             if value is not None or (name in users and not state.is_unknown(name)):
-                changed = state.read(name, functools.partial(section._with_field, name, value))
-                section = section if changed is None else changed
+                read[name] = value
+        if not read:
+            return section
+        accepted = {name: value for name, value in values.items() if name in section.model_fields_set}
+        with contextlib.suppress(Exception):
+            return cls._savable({**accepted, **read})
+        # The user's validators and serializers may raise anything, so each field is tried in the boundary.
+        for name, value in read.items():
+            larger = state.read(name, functools.partial(cls._savable, {**accepted, name: value}))
+            if larger is not None:
+                section, accepted[name] = larger, value
         return section
 
     @classmethod
@@ -140,26 +151,15 @@ class Section(nshconfig.Config):
             capture.current().fail(name, NshenvError(f"an unusable value was read: {reason}"))
         return cls(**by_alias(cls, {name: value for name, value in values.items() if name not in reasons}))
 
-    def _with_field(self, name: str, value: Any) -> Self:
-        """Return a copy with one of a user's fields set, or raise if the value is invalid or cannot be saved.
-
-        The user's validators and serializers may raise anything, so each such field is tried alone.
-        """
+    @classmethod
+    def _savable(cls, values: Mapping[str, Any]) -> Self:
+        """Return an instance of the values, or raise if one is invalid or cannot be written as JSON."""
         try:
-            changed = self._revalidated({name: encodable(value)})
+            section = cls(**by_alias(cls, encodable(values)))
         except ValidationError as error:
             raise NshenvError(f"an unusable value was read: {error.errors()[0]['msg']}") from None
-        changed.model_dump_json(include={name})
-        return changed
-
-    def _revalidated(self, changes: Mapping[str, Any]) -> Self:
-        """Return a new instance of this one's values and `changes`, after validating them all."""
-        given = {
-            name: value
-            for name, value in vars(self).items()
-            if name in self.model_fields_set or value is not None
-        }
-        return self.model_validate(by_alias(type(self), {**given, **changes}))
+        section.model_dump_json()
+        return section
 
     # What pydantic and nshconfig call
 
@@ -187,7 +187,14 @@ class Section(nshconfig.Config):
     @model_validator(mode="after")
     def _validate_draft(self) -> Self:
         """Validate a draft that is put in a config. It alone may hold values that were never checked."""
-        return self._revalidated({}) if self._is_draft_config else self
+        if not self._is_draft_config:
+            return self
+        given = {
+            name: value
+            for name, value in vars(self).items()
+            if name in self.model_fields_set or value is not None
+        }
+        return self.model_validate({**by_alias(type(self), given), **(self.model_extra or {})})
 
     if not TYPE_CHECKING:
 
@@ -210,7 +217,11 @@ class Section(nshconfig.Config):
     # Hashing, defaults and pickling
 
     def __hash__(self) -> int:
-        return defaults.hash_unless_default(self)
+        return defaults.hash_unless_default(self, self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        """Return the values that equal instances share."""
+        return vars(self)
 
     def __set_name__(self, owner: type, name: str) -> None:
         defaults.prepare_for_dataclass(self, owner, name)

@@ -19,8 +19,6 @@ Terms = str | Iterable[str]
 FieldTest = Callable[[FieldPath, Kind], bool]
 
 _KINDS = tuple(kind.value for kind in Kind)
-# The keys of these are normalised names or numbers, so a dot in one is a typo.
-_UNDOTTED_KEYS = ("python_packages", "hardware", "problems")
 
 _log = logging.getLogger("nshenv")
 
@@ -29,18 +27,13 @@ def _is_named(terms: tuple[str, ...], path: FieldPath, kind: Kind) -> bool:
     return kind.value in terms or matcher(terms)(path)
 
 
-def _has_misplaced_dot(path: FieldPath) -> bool:
-    return path[0] in _UNDOTTED_KEYS and any("." in step for step in path[1:3])
-
-
 def named_by(table: FieldTable, term: str) -> dict[FieldPath, Kind]:
     """Return the templates that a kind or a pattern names."""
-    found = {path: kind for path, kind in table.beneath(term).items() if not _has_misplaced_dot(path)}
     # A `*` may also span several steps.
     spanned = {
         path: leaf.kind for path, leaf in table.templates.items() if _is_named((term,), path, leaf.kind)
     }
-    return spanned | found
+    return spanned | table.beneath(term)
 
 
 def _hint_for(table: FieldTable, term: str) -> str:

@@ -66,7 +66,7 @@ class EnvironmentProblemConfig(Section):
     """What went wrong."""
 
 
-class EnvironmentCustomFieldConfig(Section):
+class EnvironmentSubclassFieldConfig(Section):
     """What a program that lacks the record's class must know to compare one of that class's own fields."""
 
     kind: Annotated[str | None, Kind.VOLATILE] = None
@@ -204,7 +204,9 @@ class EnvironmentConfig(Section):
     not_recorded: Annotated[list[str] | None, Kind.VOLATILE] = None
     """Dotted paths that were not looked at. `*` stands for any key."""
 
-    custom_fields: Annotated[dict[str, EnvironmentCustomFieldConfig] | None, Kind.VOLATILE, Since(2)] = None
+    subclass_fields: Annotated[dict[str, EnvironmentSubclassFieldConfig] | None, Kind.VOLATILE, Since(2)] = (
+        None
+    )
     """The fields that a subclass adds, by dotted path; null if there are none."""
 
     @classmethod
@@ -260,13 +262,13 @@ class EnvironmentConfig(Section):
     def _with_bookkeeping(self, state: Capture) -> Self:
         """Return this record with what the capture could not read, and with its class's own fields declared."""
         declared = {
-            dotted(template): EnvironmentCustomFieldConfig(**custom.declaration_of(template, leaf))
+            dotted(template): EnvironmentSubclassFieldConfig(**custom.declaration_of(template, leaf))
             for template, leaf in custom_templates_of(type(self)).items()
         }
         problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
         not_recorded = sorted(set(state.not_recorded))
         record = self.model_copy(
-            update={"problems": problems, "not_recorded": not_recorded, "custom_fields": declared or None}
+            update={"problems": problems, "not_recorded": not_recorded, "subclass_fields": declared or None}
         )
         found = {doubt.field: doubt.message for doubt in doubts_about(record)} | custom.unsavable_fields(
             record
@@ -293,9 +295,12 @@ class EnvironmentConfig(Section):
 
     def _json_values(self, names: Collection[str]) -> dict[str, Any]:
         """Return some of the top fields as JSON values, for comparing. What JSON cannot hold is its `repr`."""
-        values: dict[str, Any] = type(self).__pydantic_serializer__.to_python(
-            self, mode="json", include=set(names), by_alias=False, fallback=repr, warnings=False
+        # A user's own serializer may expect every field.
+        wanted = set(names) if is_ours(type(self)) else None
+        dumped = type(self).__pydantic_serializer__.to_python(
+            self, mode="json", include=wanted, by_alias=False, fallback=repr, warnings=False
         )
+        values = {name: value for name, value in dumped.items() if name in names}
         for name, value in values.items():
             sort_sets(getattr(self, name, None), value)
         return values
@@ -308,15 +313,20 @@ class EnvironmentConfig(Section):
             return {key: value for key, value in given.items() if key != "$schema"}
         return given
 
-    @model_validator(mode="after")
-    def _declare_custom_values(self) -> Self:
-        """Declare a subclass's fields that were set by hand, so that a saved copy compares rightly too."""
-        if not is_ours(type(self)):
-            missing = custom.undeclared_values(self)
-            if missing:
-                entries = {path: EnvironmentCustomFieldConfig(**entry) for path, entry in missing.items()}
-                self.__dict__["custom_fields"] = {**(self.custom_fields or {}), **entries}
-        return self
+    def _identity(self) -> dict[str, Any]:
+        # The declaration follows from the class, and `save` adds it to a record that was made by hand.
+        return {**vars(self), "subclass_fields": None}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, EnvironmentConfig):
+            return NotImplemented
+        mine, theirs = (
+            (type(item), item._identity(), item.model_extra, item.__pydantic_private__)
+            for item in (self, other)
+        )
+        return mine == theirs
+
+    __hash__ = Section.__hash__
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:

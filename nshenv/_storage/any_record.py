@@ -12,7 +12,7 @@ Place = tuple[str | int, ...]
 
 
 class AnyRecord(EnvironmentConfig):
-    """Keeps the fields that a file declares in `custom_fields` as JSON, so that they compare and show."""
+    """Keeps the fields that a file declares in `subclass_fields` as JSON, so that they compare and show."""
 
     _kept: dict[Place, Any] = PrivateAttr(default_factory=dict)
 

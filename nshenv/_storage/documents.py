@@ -130,7 +130,7 @@ def _bytes_within_limit(stream: BinaryIO, start: bytes = b"") -> bytes:
 def read(path: PathLike) -> Any:
     """Return the data in a file or a checkpoint. Errors do not name the file: see `naming`.
 
-    The suffix tells YAML and TOML; any other file is JSON, unless it is a checkpoint's archive.
+    A file that is neither JSON nor a checkpoint's archive may be YAML or TOML, if its suffix says so.
     """
     path = Path(path)
     try:
@@ -145,7 +145,13 @@ def read(path: PathLike) -> Any:
             if start == _LEGACY_CHECKPOINT_START:
                 raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
             data = _bytes_within_limit(file, start)
-        return _PARSERS.get(path.suffix.lower(), parse)(data)
+        parser = _PARSERS.get(path.suffix.lower())
+        if parser is None:
+            return parse(data)
+        # `save` and `write_lock` write JSON under any name.
+        with contextlib.suppress(MalformedError):
+            return parse(data)
+        return parser(data)
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from error
 

@@ -141,7 +141,11 @@ class Loader:
         record = formats.upgraded(record)
         # So that saving this record again does not turn what it lost into "absent".
         lost = {
-            *(declared.get(place) or _as_template(place) for place in unknown),
+            *(
+                declared.get(place) or _as_template(place)
+                for place in unknown
+                if place[0] not in cls.model_computed_fields
+            ),
             *_missing_values(record, fields),
         }
         if lost:

@@ -7,9 +7,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from .._model.annotations import is_ours
-from .._model.custom import declared_templates, unsavable_fields
+from .._model.custom import declaration_of, held_templates, unsavable_fields
 from .._model.dumped import sort_sets
-from .._model.fields import Field, fields_of
+from .._model.fields import Field, custom_templates_of, fields_of
+from .._model.paths import dotted
 from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
@@ -48,13 +49,16 @@ def _settle_custom_fields(record: EnvironmentConfig, fields: dict[str, Any]) -> 
     for path, message in unsavable_fields(record).items():
         if path not in named:
             fields["problems"] = [*(fields["problems"] or ()), {"field": path, "message": message}]
-    declared = {template[0] for template in declared_templates(record)}
-    for name, field in fields_of(type(record)).items():
-        is_users = name not in EnvironmentConfig.model_fields
-        is_unset = getattr(record, name) is None and type(record).model_fields[name].default is None
-        # Without its declaration, a reader that lacks the class would take it for a mistake.
-        if is_users and is_unset and name not in declared:
-            fields.pop(field.alias[0], None)
+    held = held_templates(record)
+    entries = {dotted(template): declaration_of(template, leaf) for template, leaf in held.items()}
+    fields["subclass_fields"] = {**entries, **(fields.get("subclass_fields") or {})} or None
+    for template, leaf in custom_templates_of(type(record)).items():
+        # What the record never held is left out: a reader without the class would take it for a mistake.
+        is_held = template[0] in EnvironmentConfig.model_fields or any(
+            path[0] == template[0] for path in held
+        )
+        if not is_held and getattr(record, template[0]) is None:
+            fields.pop(leaf.alias[0], None)
 
 
 def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:

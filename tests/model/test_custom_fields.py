@@ -351,3 +351,36 @@ def test_mistaken_markers_are_refused_when_the_class_is_defined(caplog):
             holding(str, **{name: (annotation, None) for name, annotation in fields.items()})
     holding(str, x=(Annotated[str | None, "inputs"], None))
     assert "write Kind.INPUTS" in caplog.text
+
+
+def test_a_validator_sees_each_value_once_and_may_look_at_several():
+    class Checked(EnvironmentConfig):
+        a: Annotated[str | None, ReadBy(lambda: "x"), pydantic.AfterValidator(lambda v: v and f"lab/{v}")] = (
+            None
+        )
+        b: Annotated[str | None, ReadBy(lambda: "y")] = None
+
+        @pydantic.model_validator(mode="after")
+        def both_or_neither(self):
+            assert (self.a is None) == (self.b is None)
+            return self
+
+    record = Checked.from_current_environment(strict=True)
+    assert (record.a, record.b) == ("lab/x", "y")
+
+
+def test_a_subclass_that_cannot_capture_alone_is_compared_with_a_plain_capture():
+    class Required(EnvironmentConfig):
+        team: str
+
+    record = Required(**EnvironmentConfig.from_current_environment().model_dump(), team="a")
+    nshenv.check(record)
+    assert not nshenv.diff(record)
+
+
+def test_a_declaration_is_no_part_of_a_records_dump_equality_or_hash():
+    record = Lab(dataset="a")
+    nshenv.save(record, "a.json")
+    assert record.model_dump(exclude_none=True) == {"dataset": "a"}
+    assert len({record, nshenv.load("a.json", cls=Lab)}) == 1
+    assert record != Lab(dataset="b") and Lab() != EnvironmentConfig()

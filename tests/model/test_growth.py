@@ -107,6 +107,8 @@ def test_the_fingerprints_version_chooses_the_fields():
     first, second = with_instructions("avx2"), with_instructions("sse")
     assert first.fingerprint() == second.fingerprint() == nshenv.load(OLD).fingerprint(version=2)
     assert first.fingerprint(version=2) != second.fingerprint(version=2)
+    with pytest.raises(nshenv.NshenvError, match="pass version=2"):
+        first.fingerprint(only="hardware.cpu*")
     with pytest.raises(nshenv.NshenvError, match="from 1 to 2"):
         first.fingerprint(version=3)
 
@@ -157,3 +159,18 @@ def test_a_key_with_dots_is_one_step(options, expected):
     assert [(change.path, change.kind) for change in error.value.diff.changes] == [
         (p, Kind.PACKAGES) for p in paths
     ]
+
+
+def test_the_start_of_a_dotted_key_names_no_package_and_says_so(caplog):
+    assert not nshenv.diff(with_conda("1"), with_conda("2"), only="conda.packages.ruamel")
+    assert caplog.messages == ["No package is named ruamel, so there is nothing to compare for it"]
+
+
+def test_a_packages_field_is_not_taken_for_a_package_with_dots():
+    theirs = nshenv.load(DATA / "foreign/nshtrainer-environment.json")
+    ours = EnvironmentConfig(schema_version=2, python_packages=theirs.python_packages)
+    nshenv.check(ours, theirs, only="python_packages.*.version")
+    theirs.python_packages["typing-extensions"].version = "0"
+    with pytest.raises(nshenv.MismatchError) as error:
+        nshenv.check(OLD, theirs, only="python_packages.*.version")
+    assert "<suffix>" not in str(error.value)

@@ -129,3 +129,12 @@ def test_a_finished_record_is_embedded_as_it_is():
 def test_a_section_survives_every_pickle_protocol(protocol):
     record = capture()
     assert pickle.loads(pickle.dumps([record, record.linux], protocol)) == [record, record.linux]
+
+
+def test_a_draft_keeps_the_extra_values_that_its_class_allows():
+    class Open(EnvironmentConfig, extra="allow"):
+        pass
+
+    draft = Open.draft()
+    draft.note = "a"
+    assert Root(environment=draft).environment.note == "a"

@@ -141,3 +141,10 @@ def test_a_second_record_that_is_passed_over_is_named(caplog):
     write(".", {"a.json": json.dumps({"a": fields, "same": fields, "b": fields | {"seed": 99}})})
     assert nshenv.load("a.json") == RECORD
     assert caplog.messages == ["a.json holds several records: a is read, and not b"]
+
+
+@pytest.mark.parametrize("name", ["a.toml", "a.yaml"])
+def test_what_save_wrote_loads_under_any_name(name):
+    record = RECORD.model_copy(update={"argv": ["\U0001f600"]})
+    nshenv.save(record, name)
+    assert nshenv.load(name) == record

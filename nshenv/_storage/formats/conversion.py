@@ -33,7 +33,7 @@ def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Ite
     for template in map(dotted, templates_of(EnvironmentConfig)):
         prefixes = (".".join(template.split(".")[:end]) for end in range(1, 6))
         missing.add(next((prefix for prefix in prefixes if prefix not in holds_something), ""))
-    missing -= {"", "schema_version", "problems", "not_recorded", "custom_fields"}
+    missing -= {"", "schema_version", "problems", "not_recorded", "subclass_fields"}
     return {**fields, "schema_version": SCHEMA_VERSION, "problems": [], "not_recorded": sorted(missing)}
 
 
