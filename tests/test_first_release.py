@@ -96,7 +96,8 @@ def test_its_lock_and_records_of_a_subclass_judge_as_they_did(old):
     """)
     judge = f"""{start}
         record.data, record.note = nshenv.GitRepositoryConfig(commit_hash="a" * 40), "x"
-        print([change.path for change in nshenv.diff(nshenv.load("old.json", cls=Lab), record).changes])
+        result = nshenv.diff(nshenv.load("old.json", cls=Lab), record, only="data,note")
+        print([change.path for change in result.changes])
         try:
             nshenv.check("old.lock", record)
         except nshenv.NshenvError as error:

@@ -117,6 +117,11 @@ def with_values(record: Record, templates: Mapping[FieldPath, Field]) -> set[Fie
     }
 
 
+def is_at_default(record: Any, name: str) -> bool:
+    """Return whether a top field holds its default. By `repr`, since `==` has no single answer for an array."""
+    return repr(getattr(record, name)) == repr(type(record).model_fields[name].default)
+
+
 def held_templates(record: Record) -> dict[FieldPath, Field]:
     """Return the user's fields that a record has at all, so that a null there means absent."""
     declared, of_class = declared_templates(record), custom_templates_of(type(record))
@@ -125,11 +130,12 @@ def held_templates(record: Record) -> dict[FieldPath, Field]:
     # A config that types the record as the base class drops the values, and keeps the declaration.
     keys = record._json_values({template[0] for template in declared}).keys()
     held = {path: leaf for path, leaf in declared.items() if not keys.isdisjoint((path[0], *leaf.alias[:1]))}
-    filled = {template[0] for template in with_values(record, of_class)} - {
-        template[0] for template in declared
-    }
+    declared_tops, filled = {template[0] for template in declared}, with_values(record, of_class)
     for template, leaf in of_class.items():
-        if template[0] in filled or _predates_declarations(record, leaf):
+        is_set_by_hand = (
+            template in filled if template[0] in declared_tops else not is_at_default(record, template[0])
+        )
+        if is_set_by_hand or _predates_declarations(record, leaf):
             held.setdefault(template, leaf)
     return held
 

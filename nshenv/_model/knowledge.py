@@ -33,13 +33,10 @@ def lacked_paths(record: Record, table: FieldTable) -> list[str]:
     This is the whole migration from older formats. A value that someone put there all the same counts.
     """
     record_format = record.schema_version or 1
-    lacked = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
-    held = custom.held_templates(record) if table.custom else {}
-    lacked |= {
-        path: leaf for path, leaf in table.custom.items() if path not in table.ours and path not in held
-    }
-    filled = custom.with_values(record, lacked)
-    return [dotted(template) for template in lacked if template not in filled]
+    newer = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
+    held = custom.with_values(record, newer).union(custom.held_templates(record) if table.custom else ())
+    added = [template for template in table.custom if template not in table.ours]
+    return [dotted(template) for template in (*newer, *added) if template not in held]
 
 
 def unknown_paths(record: Record, table: FieldTable) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ def _settle_custom_fields(record: EnvironmentConfig, fields: dict[str, Any]) -> 
         is_held = template[0] in EnvironmentConfig.model_fields or any(
             path[0] == template[0] for path in held
         )
-        if not is_held and getattr(record, template[0]) is None:
+        if not is_held:
             fields.pop(leaf.alias[0], None)
 
 
