@@ -118,5 +118,6 @@ class Selection:
         """Return the paths at or under a pattern that pass `test`, with the keys that are selected by name."""
         candidates, is_within = table.beneath(pattern), matcher((pattern,))
         for term in (*self.only, *self.include):
-            candidates |= {path: kind for path, kind in table.beneath(term).items() if is_within(path)}
+            if is_within(tuple(term.split("."))):
+                candidates |= table.beneath(term)
         return {path: kind for path, kind in candidates.items() if test(path, kind)}
