@@ -45,13 +45,15 @@ def _drop_later_fields(fields: dict[str, Any], model: Mapping[str, Field], recor
 def _settle_custom_fields(record: EnvironmentConfig, fields: dict[str, Any]) -> None:
     """Make the JSON of a user's fields say no more and no less than the record knows of them."""
     sort_sets(record, fields)
+    # A subclass may give every field an alias, these two included.
+    problems, declared = (fields_of(type(record))[name].alias[0] for name in ("problems", "subclass_fields"))
     named = {problem.field for problem in record.problems or ()}
     for path, message in unsavable_fields(record).items():
         if path not in named:
-            fields["problems"] = [*(fields["problems"] or ()), {"field": path, "message": message}]
+            fields[problems] = [*(fields[problems] or ()), {"field": path, "message": message}]
     held = held_templates(record)
     entries = {dotted(template): declaration_of(template, leaf) for template, leaf in held.items()}
-    fields["subclass_fields"] = {**entries, **(fields.get("subclass_fields") or {})} or None
+    fields[declared] = {**entries, **(fields[declared] or {})} or None
     for template, leaf in custom_templates_of(type(record)).items():
         # What the record never held is left out: a reader without the class would take it for a mistake.
         is_held = template[0] in EnvironmentConfig.model_fields or any(
