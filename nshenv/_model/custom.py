@@ -119,7 +119,10 @@ def with_values(record: Record, templates: Mapping[FieldPath, Field]) -> set[Fie
 
 def is_at_default(record: Any, name: str) -> bool:
     """Return whether a top field holds its default. By `repr`, since `==` has no single answer for an array."""
-    return repr(getattr(record, name)) == repr(type(record).model_fields[name].default)
+    default = (
+        type(record).model_fields[name].get_default(call_default_factory=True, validated_data=vars(record))
+    )
+    return repr(getattr(record, name)) == repr(default)
 
 
 def held_templates(record: Record) -> dict[FieldPath, Field]:

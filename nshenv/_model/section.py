@@ -1,6 +1,5 @@
 """The base class of every model in the record."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, timezone
@@ -20,6 +19,7 @@ from .annotations import by_alias, classes_in, fields_read_by_user, holding_of, 
 from .declarations import require_sound_fields
 from .descriptions import describe_own_fields, field_docstrings
 from .markers import ReadBy, ReadFrom
+from .subclass_reading import build_subclass
 
 # The types of the values in a pickled record, or in the result of `model_dump()`.
 for _type in (datetime, timedelta, timezone, TzInfo):
@@ -72,8 +72,10 @@ class Section(nshconfig.Config):
                 readers[name] = markers[ReadBy].reader
             elif ReadFrom in markers:
                 readers[name] = functools.partial(markers[ReadFrom].reader, subject)
-            elif section := _self_reading_section(cls, name):
-                readers[name] = section.from_current_environment
+            else:
+                section = _self_reading_section(cls, name)
+                if section:
+                    readers[name] = section.from_current_environment
         return readers
 
     @classmethod
@@ -82,46 +84,7 @@ class Section(nshconfig.Config):
         with capture.join() as state:
             readers, users = cls._readers(subject), fields_read_by_user(cls)
             values = {name: state.read(name, reader) for name, reader in readers.items() if name not in users}
-            return cls._build(values) if is_ours(cls) else cls._build_subclass(values)
-
-    @classmethod
-    def _build_subclass(cls, values: Mapping[str, Any]) -> Self:
-        """Return an instance of a user's class, from the values of nshenv's readers and from its own."""
-        state, values = capture.current(), dict(values)
-        for name, value in values.items():
-            model = holding_of(cls.model_fields[name].annotation).model
-            if value is not None and model and issubclass(model, Section) and not is_ours(model):
-                values[name] = state.read(name, functools.partial(model._converted, value))
-        users, read = fields_read_by_user(cls), {}
-        section = cls._build(values)
-        for name, reader in cls._readers(None).items():
-            value = state.read(name, reader) if name in users else None
-            # A field that failed or was skipped keeps its default, which need not be null.
-            if value is not None or (name in users and not state.is_unknown(name)):
-                read[name] = value
-        if not read:
-            return section
-        accepted = {name: value for name, value in values.items() if name in section.model_fields_set}
-        with contextlib.suppress(Exception):
-            return cls._savable({**accepted, **read})
-        # The user's validators and serializers may raise anything, so each field is tried in the boundary.
-        for name, value in read.items():
-            larger = state.read(name, functools.partial(cls._savable, {**accepted, name: value}))
-            if larger is not None:
-                section, accepted[name] = larger, value
-        return section
-
-    @classmethod
-    def _converted(cls, value: Any) -> Any:
-        """Return one of our sections, or a collection of them, as this subclass of it."""
-        state = capture.current()
-        if isinstance(value, dict):
-            return {
-                key: state.read(key, functools.partial(cls._converted, item)) for key, item in value.items()
-            }
-        if isinstance(value, list):
-            return list(cls._converted({str(index): item for index, item in enumerate(value)}).values())
-        return value if isinstance(value, cls) else cls._build_subclass(vars(value))
+            return cls._build(values) if is_ours(cls) else build_subclass(cls, values)
 
     @classmethod
     def _collect_each(cls, readers: Mapping[str, Callable[[], Self]]) -> dict[str, Self]:
@@ -150,16 +113,6 @@ class Section(nshconfig.Config):
         for name, reason in reasons.items():
             capture.current().fail(name, NshenvError(f"an unusable value was read: {reason}"))
         return cls(**by_alias(cls, {name: value for name, value in values.items() if name not in reasons}))
-
-    @classmethod
-    def _savable(cls, values: Mapping[str, Any]) -> Self:
-        """Return an instance of the values, or raise if one is invalid or cannot be written as JSON."""
-        try:
-            section = cls(**by_alias(cls, encodable(values)))
-        except ValidationError as error:
-            raise NshenvError(f"an unusable value was read: {error.errors()[0]['msg']}") from None
-        section.model_dump_json()
-        return section
 
     # What pydantic and nshconfig call
 

@@ -384,3 +384,13 @@ def test_a_declaration_is_no_part_of_a_records_dump_equality_or_hash():
     assert record.model_dump(exclude_none=True) == {"dataset": "a"}
     assert len({record, nshenv.load("a.json", cls=Lab)}) == 1
     assert record != Lab(dataset="b") and Lab() != EnvironmentConfig()
+
+
+def test_a_default_that_an_older_record_gains_on_loading_is_no_value():
+    class WithDefaults(EnvironmentConfig):
+        name: Annotated[str, Kind.INPUTS, ReadBy(current_revision)] = "unknown"
+        sizes: Annotated[list[int], Kind.INPUTS, ReadBy(lambda: [1])] = pydantic.Field(default_factory=list)
+
+    nshenv.save(EnvironmentConfig.from_current_environment(), "plain.json")
+    result = nshenv.diff("plain.json", cls=WithDefaults)
+    assert (result.changes, result.not_compared) == ([], ["name (plain)", "sizes (plain)"])

@@ -1,0 +1,75 @@
+"""Filling a user's subclass of a section, whose readers, validators and serializers may raise anything."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from .._system.errors import NshenvError
+from .._system.text import encodable
+from . import capture
+from .annotations import by_alias, fields_read_by_user, holding_of, is_ours
+
+
+def _savable(model: Any, values: Mapping[str, Any]) -> Any:
+    """Return an instance of the values, or raise if one is invalid or cannot be written as JSON."""
+    try:
+        section = model(**by_alias(model, encodable(values)))
+    except ValidationError as error:
+        raise NshenvError(f"an unusable value was read: {error.errors()[0]['msg']}") from None
+    section.model_dump_json()
+    return section
+
+
+def _converted(model: Any, value: Any) -> Any:
+    """Return one of our sections, or a collection of them, as the user's subclass of it."""
+    state = capture.current()
+    if isinstance(value, dict):
+        return {
+            key: state.read(key, functools.partial(_converted, model, item)) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(_converted(model, {str(index): item for index, item in enumerate(value)}).values())
+    return value if isinstance(value, model) else build_subclass(model, vars(value))
+
+
+def _retyped(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that are present, with each section as the class that the model declares for it."""
+    retyped = {}
+    for name, value in values.items():
+        declared = holding_of(model.model_fields[name].annotation).model
+        is_subclass = declared and not is_ours(declared) and any(map(is_ours, declared.__mro__))
+        if value is not None and is_subclass:
+            value = capture.current().read(name, functools.partial(_converted, declared, value))
+        if value is not None:
+            retyped[name] = value
+    return retyped
+
+
+def _read_users_fields(model: Any) -> dict[str, Any]:
+    """Run the user's readers. A field that failed or was skipped is left out, and so keeps its default."""
+    state, values = capture.current(), {}
+    for name, reader in model._readers(None).items():
+        if name in fields_read_by_user(model):
+            value = state.read(name, reader)
+            if value is not None or not state.is_unknown(name):
+                values[name] = value
+    return values
+
+
+def build_subclass(model: Any, our_values: Mapping[str, Any]) -> Any:
+    """Return an instance of a user's class, from the values of nshenv's readers and from its own."""
+    values, users = _retyped(model, our_values), _read_users_fields(model)
+    if users:
+        with contextlib.suppress(Exception):
+            return _savable(model, {**values, **users})
+    # To find the value at fault, each of the user's is tried in turn, within the failure boundary.
+    section = model._build(values)
+    accepted = {name: value for name, value in values.items() if name in section.model_fields_set}
+    for name, value in users.items():
+        larger = capture.current().read(name, functools.partial(_savable, model, {**accepted, name: value}))
+        if larger is not None:
+            section, accepted[name] = larger, value
+    return section
