@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import slurm_cluster
-from support import commit, git, run, skip_for_want_of
+from support import PROJECT, commit, git, run, skip_for_want_of
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
@@ -13,6 +14,12 @@ settings.register_profile("fuzz", max_examples=5_000, **_QUIET)
 settings.load_profile("seeded")
 
 _FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile nshenv anew."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(PROJECT / "nshenv", quiet=1)
 
 
 @pytest.fixture(autouse=True)

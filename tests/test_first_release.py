@@ -4,6 +4,7 @@
 PYTHONPATH, so the two releases see one environment.
 """
 
+import compileall
 import inspect
 import json
 import os
@@ -26,6 +27,7 @@ def first_release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     with zipfile.ZipFile(DATA / "releases/first.zip") as archive:
         archive.extractall(folder)
+    compileall.compile_dir(folder, quiet=1)
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(PROJECT / "tests")])}
 
 
@@ -160,6 +162,7 @@ def test_a_fit_that_it_began_resumes_under_error_and_its_checkpoint_opens(old):
     assert [nshenv.load(name).schema_version for name in ("a.ckpt", "b.ckpt")] == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_its_pickles_open_whole(repo, old):
     old("""
         import pickle, torch, nshenv, nshenv.lightning
