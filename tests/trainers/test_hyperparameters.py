@@ -1,6 +1,5 @@
 """A filled record among a model's hyperparameters. Checkpoints load in a new process, as they do for users."""
 
-import json
 import os
 import sys
 import sysconfig
@@ -8,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning.pytorch.cli import LightningCLI
 
 import nshenv
 from support import PROJECT, capture, python, run, write
+from tiny import Tiny
 
 MODEL = """
     import lightning, torch
@@ -32,6 +33,7 @@ FIT = """
     from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
     from model import Model
     record = nshenv.EnvironmentConfig.from_current_environment()
+    record.python_packages = {name: record.python_packages[name] for name in ("torch", "lightning")}
     nshenv.save(record, "record.json")
     trainer = lightning.Trainer(max_steps=1, logger=[CSVLogger("csv"), TensorBoardLogger("tb")])
     trainer.fit(Model(record))
@@ -127,20 +129,28 @@ def test_nshtrainer_takes_a_record_in_its_config_and_in_a_models_hparams():
     assert nshenv.load("a.ckpt") == nshenv.load("record.json")
 
 
-def test_lightning_cli_reads_back_the_config_that_it_wrote():
+class WithRecord(Tiny):
+    def __init__(self, environment: nshenv.EnvironmentConfig | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_cli_reads_back_the_config_that_it_wrote(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["main.py"])
     os.environ["MY_SETTING"] = "1"
     record = capture(skip="linux.version")
+    record.python_packages = {"torch": record.python_packages["torch"]}
     callback = {
         "class_path": "nshenv.lightning.EnvironmentDumpCallback",
         "init_args": {"variables": ["MY_SETTING"]},
     }
     config = {
-        "model": {"environment": json.loads(record.model_dump_json())},
+        "model": {"environment": record.model_dump(mode="json")},
         "trainer": {"max_steps": 1, "callbacks": [callback]},
     }
-    main = "from lightning.pytorch.cli import LightningCLI\nfrom model import Model\nLightningCLI(Model)"
-    write(".", {"model.py": f"\n    import nshenv{MODEL}", "main.py": main, "first.yaml": yaml.dump(config)})
-    run(sys.executable, "main.py", "fit", "--config", "first.yaml")
-    run(sys.executable, "main.py", "fit", "--config", "lightning_logs/version_0/config.yaml")
+    write(".", {"first.yaml": yaml.dump(config)})
+    for file in ("first.yaml", "lightning_logs/version_0/config.yaml"):
+        LightningCLI(WithRecord, args=["fit", "--config", file])
     assert nshenv.load("lightning_logs/version_1/config.yaml") == record
     assert nshenv.load("environment_v1.json").environment_variables["MY_SETTING"] == "1"
