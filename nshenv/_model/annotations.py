@@ -34,10 +34,13 @@ def without_none(annotation: Any) -> Any:
     return without_none(options[0]) if len(options) == 1 else None
 
 
-def _as_model(annotation: Any) -> type[BaseModel] | None:
+def _is_class(annotation: Any) -> bool:
     # Python 3.10 takes `list[int]` for a class too.
-    is_class = isinstance(annotation, type) and typing.get_origin(annotation) is None
-    return annotation if is_class and issubclass(annotation, BaseModel) else None
+    return isinstance(annotation, type) and typing.get_origin(annotation) is None
+
+
+def _as_model(annotation: Any) -> type[BaseModel] | None:
+    return annotation if _is_class(annotation) and issubclass(annotation, BaseModel) else None
 
 
 def holding_of(annotation: Any) -> Holding:
@@ -97,7 +100,7 @@ def fields_read_by_user(model: type[BaseModel]) -> frozenset[str]:
 
 def classes_in(annotation: Any) -> Iterator[type]:
     """Yield every class that a type mentions, at any depth."""
-    if isinstance(annotation, type) and typing.get_origin(annotation) is None:
+    if _is_class(annotation):
         yield annotation
     for argument in typing.get_args(annotation):
         yield from classes_in(argument)

@@ -160,9 +160,9 @@ class Loader:
 
 def _declared_among(record: EnvironmentConfig, places: Iterable[Place]) -> dict[Place, str]:
     """Return those of the places that hold a field which the record declares, each with that field's path."""
-    found = {}
+    declared, found = declared_templates(record), {}
     for place in places:
-        for template, leaf in declared_templates(record).items():
+        for template, leaf in declared.items():
             if len(place) <= len(template) and any(
                 starts_like(_steps(place), t) for t in (template, leaf.alias)
             ):
