@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._system.errors import NshenvError
 from .._system.files import read_text
-from .._system.redaction import redact
+from .._system.redaction import redact_address
 from .interpreter import interpreter
 
 
@@ -25,12 +25,12 @@ class Package:
         # The channel comes early; the rest of the file lists every file of the package.
         match = re.search(r'"channel": *"([^"\\]*)"', read_text(self.file, 4096) or "")
         if match:
-            return redact(match[1])
+            return redact_address(match[1])
         try:
             channel = json.loads(self.file.read_bytes()).get("channel")
         except (ValueError, AttributeError):
             raise NshenvError(f"{self.file} is damaged") from None
-        return redact(channel) if isinstance(channel, str) else None
+        return redact_address(channel) if isinstance(channel, str) else None
 
 
 def prefix() -> Path | None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from .._system.errors import NshenvError
-from .._system.redaction import redact
+from .._system.redaction import redact_address
 
 _HEADER = re.compile(
     r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):"
@@ -30,7 +30,7 @@ def decode(data: bytes) -> str:
 
 
 def _requirement(text: str) -> str:
-    return redact(text) if "@" in text or "://" in text else text
+    return redact_address(text) if "@" in text or "://" in text else text
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def parse_direct_url(data: bytes) -> Origin:
         system = "" if vcs.get("vcs", "git") == "git" else f"{vcs['vcs']}+"
         editable = bool((fields.get("dir_info") or {}).get("editable"))
         return Origin(
-            redact(system + fields["url"]), vcs.get("commit_id"), fields.get("subdirectory"), editable
+            redact_address(system + fields["url"]), vcs.get("commit_id"), fields.get("subdirectory"), editable
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise NshenvError("its direct_url.json is damaged") from None

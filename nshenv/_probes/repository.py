@@ -12,7 +12,7 @@ from .._git.output import Commit, Status
 from .._model.capture import current, shared
 from .._system.errors import NshenvError
 from .._system.process import Child, Finished
-from .._system.redaction import redact
+from .._system.redaction import redact, redact_address
 from .checkout import Checkout, source_files
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
@@ -144,7 +144,7 @@ class Repository:
         if url.lower().startswith("http"):
             # A space would end the URL for `redact`, and a password may hold one.
             url = url.replace(" ", "%20")
-        return redact(url)
+        return redact_address(url)
 
     def is_pushed(self) -> bool | None:
         """Return whether a remote branch held HEAD at the last fetch or push; None with no commit yet."""

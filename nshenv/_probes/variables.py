@@ -4,7 +4,8 @@ import os
 from collections.abc import Collection, Mapping
 
 from .._model.markers import KeyKinds, Kind
-from .._system.redaction import MASK, is_secret_name, redact
+from .._system.own_secrets import own_secrets
+from .._system.redaction import redact_value
 
 _RECORDED_PREFIXES = (
     "CUDA_", "CUDNN_", "CUBLAS_", "CUBLASLT_", "NVIDIA_", "NCCL_", "GLOO_", "ROCM_", "ROCR_", "HIP_", "HSA_",
@@ -28,10 +29,9 @@ VARIABLE_KINDS = KeyKinds(dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERIC
 
 
 def masked(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables sorted by name, with secret ones masked and credentials cut from the rest."""
-    return {
-        name: MASK if is_secret_name(name) else redact(value) for name, value in sorted(variables.items())
-    }
+    """Return the variables sorted by name, with their credentials masked."""
+    secrets = own_secrets()
+    return {name: redact_value(name, value, secrets) for name, value in sorted(variables.items())}
 
 
 def read_variables(more: Collection[str]) -> dict[str, str]:

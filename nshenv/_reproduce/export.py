@@ -13,7 +13,7 @@ from .._probes.distributions import local_path
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig, version_number
 from .._system.errors import NshenvError
-from .._system.redaction import MASK
+from .._system.own_secrets import MASK
 from .._system.text import printable
 from .untrusted import require_safe_value
 

@@ -1,43 +1,14 @@
-"""Removal of credentials from URLs, variables, command lines and messages.
+"""Masking credentials in URLs, variables, command lines and messages.
 
 Every pattern here is linear in its input: a record's text can be megabytes long.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-MASK = "***"
-
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_ENDINGS = (
-    "password", "passwd", "passphrase", "secret", "credential", "cookie", "jwt", "apikey", "accesskey",
-    "secretkey", "privatekey", "authkey", "authorization", "signature",
-)  # fmt: skip
-_SECRET_LAST_WORDS = frozenset(
-    {"pass", "pw", "pwd", "auth", "sig", "pat", "bearer", "dsn", "webhook", "creds"}
-)
-_SECRET_LAST_PAIRS = frozenset(
-    {
-        "key id",
-        "api keys",
-        "access keys",
-        "access tokens",
-        "api tokens",
-        "auth tokens",
-        "hf tokens",
-        "hub tokens",
-    }
-)
-# In model training, most things called a token or a key are neither.
-_HARMLESS_BEFORE = frozenset(
-    """
-    bos eos pad unk mask sep cls start end stop special per next max min num class image
-    sort label text cache monitor metric input output target source data dataset column group index
-    primary split prompt response loss state dict forward backward first second single multi two one
-    placeholder initializer instance trigger
-    """.split()  # noqa: SIM905
-)
-_HARMLESS_LAST_WORDS = frozenset({"file", "path", "dir", "name", "length", "size", "type", "env"})
+from .own_secrets import MASK, mask_within, own_secrets
+from .secret_forms import KNOWN_TOKEN, WEBHOOK
+from .secret_names import holds_secret, is_secret_name, is_surely_secret_name
 
 # A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`. Where it is
 # unclear which `@` ends it, the last before a `host/` does: a wrong URL is better than a leak.
@@ -50,87 +21,128 @@ _USERINFO = re.compile(
     )""",
     re.VERBOSE,
 )
-_NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://")
-_ESCAPED_USERINFO = re.compile(r"(?i)(%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
-_BARE_USERINFO = re.compile(r"(?<![^\s=,;'\"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)(?=[\w\[])")
+# An ssh login, an Azure container or a model's name is part of the address. Elsewhere a lone name is a token.
+_NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://", "pkg://")
+_ESCAPED_USERINFO = re.compile(r"(?i)(?<=%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
+# A host must follow, so that `ndcg:recall@10` and `image:tag@sha256:...` are none.
+_BARE_USERINFO = re.compile(
+    r"""(?<![^\s=,;'"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)
+    (?= \[ | localhost | tcp\( | [\w-]{1,64}:[0-9/] | [\w.-]{1,256}\.[a-z]{2} | (?:[0-9]{1,3}\.){3} )""",
+    re.VERBOSE,
+)
 _CONDA_TOKEN = re.compile(r"(://[^\s/]{1,256}/t/)[^\s/]+")
-_WEBHOOK = re.compile(
-    r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/)[\w/@-]+"
-)
-_KNOWN_TOKEN = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
-    r"|sk-(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|pypi-AgE[\w-]{20,}"
-    r"|wandb_v1_[\w-]{20,}|eyJ[\w-]{8,2048}\.[\w-]{8,}\.[\w-]*)"
-)
 _AUTH_SCHEME = re.compile(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
-_NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']? ?[=:]))""")
-_VALUE = re.compile(r"""(\\?["']? ?[=:] ?| +)(?!--|//)("[^"]*"|'[^']*'|(?:(?!,\w{1,64}=)[^\s&])+)""")
-# Also a bare name that takes the next argument, as with yacs. A module or a layer may be called `in_key`,
-# so a dotted or lower-case one must leave no doubt.
-_FLAG = re.compile(
-    r"--?[\w.-]+|[A-Z0-9]+_[A-Z0-9_]+"
-    r"|(?i:[\w.]{1,128}[._](password|secret)|([\w.]{1,128}[._])?(api_?key|wandb[._]key|(hf|hub|auth|access|api)_token))"
+_LOGIN_OPTIONS = ("-u", "--user", "--proxy-user")
+_LOGIN = re.compile(r"""((?<!\S)(?:-u ?|--(?:proxy-)?user[= ])["']?[A-Za-z][\w.@-]{0,256}:)(?!//)[^\s"']+""")
+_PASSWORD_AFTER_COMMAND = re.compile(
+    r"((?<![\w-])(?:wandb +login(?: +--\w+){0,4} +|sshpass +-p *|(?:docker|podman) +login\b[^\n;&|]{0,256}? -p +))"
+    r"(?![-$ ])[^\s;&|]+"
 )
-_ASSIGNMENT = re.compile(r"[-+~]{0,2}([\w./-]+)=")
+
+_NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']?\s{0,16}[=:]))""")
+_SEPARATOR = re.compile(r"""\\?["']?\s{0,16}(?:=|:(?!//))\s{0,64}| +(?!--)""")
+_QUOTED = r"""\\"(?:(?!\\").)*\\"|"(?:[^"\\]|\\.)*"|'[^']*'"""
+_GROUP = re.compile(rf"""{_QUOTED}|\[(?:{_QUOTED}|[^\]"'])*\]|\$?\{{(?:{_QUOTED}|[^}}"'])*\}}""", re.DOTALL)
+# A value with no quotes runs to white space, or to what can only be the next setting.
+_BARE_VALUE = re.compile(r"""(?:(?![,;] ?["']?\w{1,64}["']?[=:]|[,}\]]+(?:\s|$))\S)+""")
+_QUERY_VALUE = re.compile(r"(?:(?!&[\w.-]{1,64}=)\S)+")
+_REST = re.compile(r".+", re.DOTALL)
+
+_OPTION = re.compile(r"--?[\w.-]+")
+# A bare name may take the next argument too, as with yacs.
+_BARE_NAME = re.compile(r"[A-Za-z][\w.]{0,128}")
+_ASSIGNMENT = re.compile(r"(?:--?[\w-]+=)??[-+~]{0,2}([\w./-]+)=")
 
 
-def is_secret_name(name: str) -> bool:
-    """Whether a variable, flag or key of this name holds a credential."""
-    words = [word.lower() for word in _WORD.findall(name)]
-    if not words or words[-1] in _HARMLESS_LAST_WORDS or name == "PWD":
-        return False
-    if any(word.removesuffix("s").endswith(_SECRET_ENDINGS) for word in words):
-        return True
-    if words[-1] in ("value", "str", "string") and len(words) > 1:
-        words.pop()
-    if " ".join(words[-2:]) in _SECRET_LAST_PAIRS:
-        return True
-    if words[-1] in _SECRET_LAST_WORDS or words[-1] == "key" or words[-1].endswith("token"):
-        return len(words) == 1 or words[-2] not in _HARMLESS_BEFORE
-    return False
+def _without_userinfo(text: str, replacement: str) -> str:
+    def replace(match: re.Match[str]) -> str:
+        is_login = match.string.endswith(_NAMING_SCHEMES, 0, match.start()) and ":" not in match[0]
+        return match[0] if is_login else replacement
+
+    if "@" in text:
+        text = _BARE_USERINFO.sub(replacement, _USERINFO.sub(replace, text))
+    return _ESCAPED_USERINFO.sub(replacement.replace("@", "%40"), text) if "%" in text else text
 
 
-def _drop_userinfo(match: re.Match[str]) -> str:
-    # An ssh login or an Azure container is part of the address. Elsewhere a lone name is usually a token.
-    is_login = match.string.endswith(_NAMING_SCHEMES, 0, match.start()) and ":" not in match[0]
-    return match[0] if is_login else ""
+def _value_after(text: str, name: re.Match[str]) -> re.Match[str] | None:
+    """Return the value that follows a name in text: quoted, in brackets, or bare."""
+    separator = _SEPARATOR.match(text, name.end())
+    if separator is None:
+        return None
+    start = separator.end()
+    if text.endswith(("?", "&"), 0, name.start()):
+        return _QUERY_VALUE.match(text, start)
+    # After a bracket or a quote that never closes, as in a message that was cut, all the rest is the value.
+    is_opened = text.startswith(("[", "{", '"', "'"), start)
+    return _GROUP.match(text, start) or (_REST if is_opened else _BARE_VALUE).match(text, start)
 
 
 def _mask_named_values(text: str) -> str:
     pieces, done = [], 0
     for name in _NAMED.finditer(text):
-        if name.start() >= done and is_secret_name(name[0]) and (value := _VALUE.match(text, name.end())):
-            pieces += [text[done : value.start(2)], MASK]
+        value = _value_after(text, name) if name.start() >= done and is_secret_name(name[0]) else None
+        if value and holds_secret(name[0], value[0].strip("\\\"'")):
+            pieces += [text[done : value.start()], MASK]
             done = value.end()
     return "".join([*pieces, text[done:]])
 
 
-def redact(text: str) -> str:
-    """`text` without credentials. A URL loses its user and password, and so stays usable."""
-    if "@" in text:
-        text = _BARE_USERINFO.sub("", _USERINFO.sub(_drop_userinfo, text))
-    if "%" in text:
-        text = _ESCAPED_USERINFO.sub(r"\1", text)
-    text = _CONDA_TOKEN.sub(rf"\1{MASK}", text)
-    text = _WEBHOOK.sub(rf"\1{MASK}", text)
-    text = _KNOWN_TOKEN.sub(MASK, text)
-    text = _AUTH_SCHEME.sub(rf"\1{MASK}", text)
+def redact(text: str, secrets: Sequence[str] | None = None) -> str:
+    """Return `text` with a mask in place of each credential. `secrets` is `own_secrets()`, if at hand."""
+    text = mask_within(text, own_secrets() if secrets is None else secrets)
+    text = KNOWN_TOKEN.sub(MASK, _without_userinfo(text, f"{MASK}@"))
+    for pattern in (_CONDA_TOKEN, WEBHOOK, _AUTH_SCHEME, _LOGIN, _PASSWORD_AFTER_COMMAND):
+        text = pattern.sub(rf"\1{MASK}", text)
     return _mask_named_values(text)
 
 
+def redact_address(url: str) -> str:
+    """Return the URL of a remote, a package or a channel without its user and password.
+
+    No mask stands in their place: it is an address to fetch from, which then works with a credential helper.
+    """
+    return redact(_without_userinfo(url, ""))
+
+
+def redact_value(name: str, value: str, secrets: Sequence[str] | None = None) -> str:
+    """Return the value of a variable or a parameter: a mask if it is a credential, else redacted."""
+    return MASK if holds_secret(name, value) else redact(value, secrets)
+
+
+def _takes_secret(argument: str) -> bool:
+    """Return whether an argument is a name whose value, the next argument, may be a credential."""
+    if _OPTION.fullmatch(argument):
+        return is_secret_name(argument)
+    if not _BARE_NAME.fullmatch(argument) or not ("." in argument or "_" in argument):
+        return False
+    # A module or a layer may be called `attn.in_key`, so only a name in capitals may leave doubt.
+    return is_secret_name(argument) if argument.isupper() else is_surely_secret_name(argument)
+
+
+def _redact_argument(argument: str, before: Sequence[str], secrets: Sequence[str]) -> str:
+    """Return an argument that is no secret option's value, given the two before it."""
+    assignment = _ASSIGNMENT.match(argument)
+    inner = _ASSIGNMENT.match(argument, assignment.end()) if assignment else None
+    for setting in (assignment, inner):
+        if setting and holds_secret(setting[1], argument[setting.end() :].strip("\"'")):
+            return redact(argument[: setting.end()], secrets) + MASK
+    if before and before[-1] in _LOGIN_OPTIONS and re.match(r"[A-Za-z][\w.@-]*:(?!//)", argument):
+        return f"{argument.partition(':')[0]}:{MASK}"
+    if " ".join(before).endswith(("wandb login", "sshpass -p")) and not argument.startswith("-"):
+        return MASK
+    return redact(argument, secrets)
+
+
 def redact_arguments(arguments: Iterable[str]) -> list[str]:
-    """A command line with the names of secret options kept and their values masked."""
-    result, flag, count = [], "", 0
+    """Return a command line with the names of secret options kept and their values masked."""
+    result: list[str] = []
+    secrets, name = own_secrets(), None
     for argument in arguments:
-        assignment = _ASSIGNMENT.match(argument)
-        takes_several = flag.endswith("s") and not argument.startswith("-")
-        if is_secret_name(flag) and not argument.startswith("--") and (count == 0 or takes_several):
+        if name and not argument.startswith("--") and holds_secret(name, argument):
             result.append(MASK)
-        elif assignment and is_secret_name(assignment[1]):
-            result.append(assignment[0] + MASK)
-        elif count == 0 and flag in ("-u", "--user") and re.match(r"[\w.@-]+:", argument):
-            result.append(f"{argument.partition(':')[0]}:{MASK}")
+            # An option such as `--api_keys` takes all the values up to the next option.
+            name = name if name.endswith("s") and not argument.startswith("-") else None
         else:
-            result.append(redact(argument))
-        flag, count = (argument, 0) if _FLAG.fullmatch(argument) and result[-1] != MASK else (flag, count + 1)
+            result.append(_redact_argument(argument, result[-2:], secrets))
+            name = argument if _takes_secret(argument) else None
     return result

@@ -162,7 +162,7 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
         cli("restore", record, "../new", "--dry-run"),
     ]
     files = [path.read_text() for path in Path("../out").rglob("*") if path.is_file()]
-    assert "cannot reach https://example.invalid/x" in runs[0].stderr
+    assert "cannot reach https://***@example.invalid/x" in runs[0].stderr
     for text in [*files, *(finished.stdout + finished.stderr for finished in runs)]:
         assert secret not in text
     saved = nshenv.load(record)

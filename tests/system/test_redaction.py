@@ -1,6 +1,6 @@
 import pytest
 
-from nshenv._system.redaction import redact, redact_arguments
+from nshenv._system.redaction import redact, redact_address, redact_arguments
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,9 @@ from nshenv._system.redaction import redact, redact_arguments
         ("uses hf_" + "a" * 30, "uses ***"),
     ],
 )
-def test_credentials_are_removed(text, expected):
-    assert redact(text) == expected
+def test_an_address_loses_its_credentials_and_other_text_shows_a_mask(text, expected):
+    assert redact_address(text) == expected
+    assert "***" in redact(text) and redact(text).replace("***@", "").replace("***%40", "") == expected
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from packaging.utils import canonicalize_name
 
 from ..._model.knowledge import VERSION_SUFFIXES
 from ..._sections.root import EnvironmentConfig
-from ..._system.redaction import redact
+from ..._system.redaction import redact_address
 from .conversion import with_gaps_named
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)
@@ -37,7 +37,7 @@ def upgraded(record: _Record) -> _Record:
     if hardware:
         hardware |= {name: None for name, value in hardware.items() if "frequency" in name and not value}
     if git and git["remote_url"]:
-        git["remote_url"] = redact(git["remote_url"])
+        git["remote_url"] = redact_address(git["remote_url"])
     return type(record).model_validate(
         with_gaps_named(fields, absent=("seed", "seed_workers"), unusable=unusable)
     )

@@ -6,7 +6,7 @@ from packaging.utils import canonicalize_name
 
 from ..._model.knowledge import UNLISTED_PACKAGES
 from ..._probes.variables import masked
-from ..._system.redaction import redact
+from ..._system.redaction import redact, redact_address
 from .conversion import Fields, parse_platform, with_gaps_named
 
 NAME = "stable-pretraining record"
@@ -28,7 +28,10 @@ def _frozen_packages(text: str) -> dict[str, Fields]:
             packages[canonicalize_name(pinned[1])] = {"version": pinned[2]}
         elif from_url:
             name, repository, commit, other_url = from_url.groups()
-            packages[canonicalize_name(name)] = {"url": redact(repository or other_url), "commit": commit}
+            packages[canonicalize_name(name)] = {
+                "url": redact_address(repository or other_url),
+                "commit": commit,
+            }
         elif editable:
             packages.setdefault(canonicalize_name(editable[1]), {})
     return packages
@@ -73,7 +76,7 @@ def convert(document: Fields) -> Fields:
             "commit_hash": git.get("commit_hash"),
             "branch": None if git.get("branch") == "HEAD" else git.get("branch"),
             "is_dirty": git.get("has_uncommitted_changes"),
-            "remote_url": redact(git.get("remote_url") or "") or None,
+            "remote_url": redact_address(git.get("remote_url") or "") or None,
         },
         "slurm": {field: redact(slurm[name]) for field, name in slurm_fields.items() if slurm.get(name)}
         or None,

@@ -1,0 +1,131 @@
+"""Whether an option, a variable or a key holds a credential, judging by its name and its value.
+
+In model training most things called a token or a key are neither, and a rerun needs the command as it was
+typed. So a name is sure (`api_key`), doubtful (`stage_key`) or harmless (`eos_token`), and for a doubtful
+one the value decides.
+"""
+
+import enum
+import functools
+import itertools
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SURE_ENDINGS = tuple(
+    _words(
+        """password passwd passphrase secret credential cookie jwt apikey accesskey secretkey privatekey
+        authkey authorization apitoken authtoken accesstoken hftoken connectionstring"""
+    )
+)
+_SERVICES = _words(
+    """hf huggingface hub wandb comet neptune mlflow clearml openai anthropic claude gemini google azure aws gcp
+    github gh gitlab slack discord telegram kaggle cohere mistral groq together replicate roboflow ngc nvidia
+    databricks swanlab modelscope openrouter deepseek dashscope serpapi pinecone pypi npm sentry vault"""
+)
+_SURE_BEFORE = {
+    "signature": _words("amz goog"),
+    "key": _SERVICES
+    | _words(
+        "api access private auth license encryption master account subscription app client consumer signing"
+    ),
+    "token": _SERVICES
+    | _words("api access private auth refresh bearer oauth bot sas security personal deploy"),
+}
+_DOUBTFUL_LAST_WORDS = _words("pass pw pwd auth sig signature pat bearer dsn webhook creds key token")
+_HARMLESS_BEFORE = _words(
+    """
+    bos eos pad unk mask sep cls start end stop special per next max min num class image sort label text cache
+    monitor metric input output target source column group index primary split prompt response loss state dict
+    forward backward first second single multi two one placeholder initializer instance trigger eot eod padding
+    lang blank modifier dist distill register patch video audio think chat feature caption
+    """
+)
+_HARMLESS_BEFORE_KEY = _words("data dataset checkpoint ckpt model json question answer")
+# The option is about a credential, or is a switch, and holds none.
+_HARMLESS_LAST_WORDS = _words(
+    """file path dir name length len size type env var bits dim count limit budget prefix sock method mode
+    header expiry ttl weight rate ratio prob"""
+)
+_HARMLESS_FIRST_WORDS = _words("no disable skip ignore num max min without")
+_FILLER_LAST_WORDS = _words("value str string prod production dev staging test write read new old")
+
+_NO_VALUE = re.compile(
+    r"""(?x) (?i: true | false | yes | no | none | null | ~ | \?\?\? | \*{3} | )
+    | \$ [A-Z_][A-Z0-9_]* | \$\{ [^\s{}]* \} | \$\( [^()]* \) | \{\{ [^{}]* \}\}
+    | [\w./~-]* \. (json|ya?ml|toml|txt|pem|key|ini|cfg|env|csv)"""
+)
+# A number, a special token such as `<eos>`, or the name of a column or layer.
+_PLAIN_VALUE = re.compile(r"-?[0-9]{1,5}(\.[0-9]+)?(e-?[0-9]+)?|<[^<>]{1,32}>|\[[A-Z_]{1,16}\]")
+_IDENTIFIER = re.compile(r"[a-z]{1,12}([_./ ]([a-z]{1,12}|[0-9]{1,2}))*")
+
+
+class _Verdict(enum.Enum):
+    HARMLESS = enum.auto()
+    DOUBTFUL = enum.auto()
+    """A credential unless its value is a number or a special token."""
+    DOUBTFUL_KEY = enum.auto()
+    """The same, but it may also be the key of a mapping."""
+    SURE = enum.auto()
+
+
+def _has_sure_pair(words: list[str]) -> bool:
+    for (first, second), after in zip(itertools.pairwise(words), [*words[2:], ""], strict=False):
+        # The `api_key_id` of a service is a credential; a `hub_token_id` is a place in a vocabulary.
+        is_pair = first in _SURE_BEFORE.get(second.removesuffix("s"), ())
+        if (is_pair and (second, after) != ("token", "id")) or (first, second) == ("connection", "string"):
+            return True
+    return words[-2:] == ["key", "id"]
+
+
+@functools.lru_cache(maxsize=4096)
+def _verdict_on(name: str) -> _Verdict:
+    *groups, leaf = name.rstrip(".").split(".")
+    own = [word.lower() for word in _WORD.findall(leaf)]
+    words = [word.lower() for word in _WORD.findall(".".join(groups))] + own
+    if (
+        not own
+        or name in ("PWD", "OLDPWD")
+        or own[-1] in _HARMLESS_LAST_WORDS
+        or own[0] in _HARMLESS_FIRST_WORDS
+    ):
+        return _Verdict.HARMLESS
+    if any(word.removesuffix("s").endswith(_SURE_ENDINGS) for word in words) or _has_sure_pair(words):
+        return _Verdict.SURE
+    while len(words) > 1 and words[-1] in _FILLER_LAST_WORDS:
+        words.pop()
+    last, before = words[-1], words[-2] if len(words) > 1 else ""
+    if last not in _DOUBTFUL_LAST_WORDS and not last.endswith("token"):
+        return _Verdict.HARMLESS
+    # In `image.token`, the group says nothing of what the token is. In `image.key`, it does.
+    is_qualified = len(own) > 1 or last != "token"
+    if (is_qualified and before in _HARMLESS_BEFORE) or (last == "key" and before in _HARMLESS_BEFORE_KEY):
+        return _Verdict.HARMLESS
+    may_name_something = (last == "key" and before and not name.isupper()) or last == "signature"
+    return _Verdict.DOUBTFUL_KEY if may_name_something else _Verdict.DOUBTFUL
+
+
+def is_secret_name(name: str) -> bool:
+    """Return whether something of this name may hold a credential."""
+    return _verdict_on(name) is not _Verdict.HARMLESS
+
+
+def is_surely_secret_name(name: str) -> bool:
+    """Return whether a name leaves no doubt, as `api_key` does and `token` does not."""
+    return _verdict_on(name) is _Verdict.SURE
+
+
+def holds_secret(name: str, value: str) -> bool:
+    """Return whether this value, under this name, is a credential. A switch, a reference or a file is none."""
+    verdict = _verdict_on(name)
+    if verdict is _Verdict.HARMLESS or _NO_VALUE.fullmatch(value):
+        return False
+    if verdict is _Verdict.SURE:
+        return True
+    if verdict is _Verdict.DOUBTFUL_KEY and _IDENTIFIER.fullmatch(value):
+        return False
+    return not _PLAIN_VALUE.fullmatch(value)
