@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._reproduce.restore import Restored as Restored
     from ._reproduce.restore import restore as restore
     from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
-    from ._runs.attempt import record_run as record_run
+    from ._runs.record_run import record_run as record_run
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
     from ._sections.class_information import (
@@ -78,7 +78,7 @@ _MODULES = {
     "check": "_compare.gate",
     "diff": "_compare.diff",
     "load": "_storage.load",
-    "record_run": "_runs.attempt",
+    "record_run": "_runs.record_run",
     "restore": "_reproduce.restore",
     "save": "_storage.save",
     "write_lock": "_compare.lock",

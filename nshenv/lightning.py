@@ -1,11 +1,12 @@
 """A Lightning callback that records each fit and guards it against drift."""
 
 import dataclasses
+import functools
 import importlib.util
 import logging
+import math
 import sys
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -14,10 +15,12 @@ from typing_extensions import Unpack
 from ._compare.diff import diff
 from ._compare.sources import Source
 from ._git.patch import Limits
+from ._model.capture import DEFAULT_TIMEOUT
 from ._model.options import CaptureOptions, require_known_options
 from ._model.selection import Terms
-from ._reproduce.record_patch import patch_or_warning
-from ._runs.history import History, warn
+from ._probes.torch import noting_callers_threads
+from ._runs.attempt import Attempt
+from ._runs.history import History
 from ._runs.policy import OnDrift, Policy
 from ._sections.root import EnvironmentConfig, version_number
 from ._storage.any_record import AnyRecord
@@ -25,7 +28,8 @@ from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.folders import DEFAULT_FILENAME
 from ._storage.load import from_text
 from ._storage.save import to_json
-from ._system.errors import MissingExtraError, NshenvError, describe
+from ._system.errors import MissingExtraError, NshenvError, warn
+from ._system.time_limit import deadline_in, in_background, or_warning
 from .cluster._gather import gather_with, process_group
 
 __all__ = ["EnvironmentDumpCallback"]
@@ -41,7 +45,6 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("lightning") from error
 
 _log = logging.getLogger("nshenv")
-_WAIT_FOR_WRITE = 30.0
 
 
 class EnvironmentDumpCallback(pl.Callback):
@@ -130,25 +133,35 @@ class EnvironmentDumpCallback(pl.Callback):
         self._wait()
 
     def _wait(self) -> None:
+        """Wait for the background write, which itself gives up at the attempt's deadline."""
         writer, self._writer = self._writer, None
         if writer:
-            writer.join(_WAIT_FOR_WRITE)
-            if writer.is_alive():
-                _log.warning("The environment record was not written within %.0f seconds", _WAIT_FOR_WRITE)
+            writer.join()
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Every rank takes part in the same collectives, whatever happens to one of them."""
+        """Record and judge a fit. Every rank takes part in the same collectives, whatever happens to one."""
         if not self._is_due:
             return
         self._is_due = False
+        attempt = Attempt(self._policy, self._limits if trainer.is_global_zero else None, math.inf)
 
         def capture() -> EnvironmentConfig:
-            return self._cls.from_current_environment(**{**_run_of(trainer, pl_module), **self._options})
+            # The time starts here, since the wait for the other ranks is not nshenv's.
+            attempt.deadline = deadline_in(self._options.get("timeout", DEFAULT_TIMEOUT))
+            return attempt.capture(self._cls, {**_run_of(trainer, pl_module), **self._options})
 
         nodes = gather_with(capture, self._cls) if trainer.num_nodes > 1 and process_group() else []
         verdict: tuple[str | None, NshenvError | None] = (None, None)
         if trainer.is_global_zero:
-            verdict = self._record(trainer, nodes, capture)
+            with noting_callers_threads():
+                nodes = (
+                    nodes
+                    or or_warning("The environment was not recorded", math.inf, lambda: [capture()])
+                    or []
+                )
+            verdict = (
+                self._record(trainer, attempt, nodes) if nodes else (None, self._policy.unchecked_lock())
+            )
         self._tagged_record, refusal = trainer.strategy.broadcast(verdict)
         if refusal:
             # A process that exits while gloo's thread still holds the broadcast's tensors aborts.
@@ -157,25 +170,30 @@ class EnvironmentDumpCallback(pl.Callback):
         _stamp_weights_only_checkpoints(trainer, self._tagged_record)
 
     def _record(
-        self, trainer: pl.Trainer, nodes: list[EnvironmentConfig], capture: Callable[[], EnvironmentConfig]
+        self, trainer: pl.Trainer, attempt: Attempt, nodes: list[EnvironmentConfig]
     ) -> tuple[str | None, NshenvError | None]:
-        tagged: str | None = None
-        refusal: NshenvError | None = None
-        try:
-            nodes = nodes or [capture()]
-            tagged = CHECKPOINT_TAG + to_json(nodes[0])
-            refusal = self._policy.judge(nodes, self._earlier())
-            if len(nodes) > 1:
-                between = diff(*nodes, ignore=(*self._policy.ignore, "context", "seed"))
-                if between:
-                    _log.warning("The nodes of this run differ. %s", between)
-            self._write(trainer.default_root_dir, nodes[0], refusal)
-            _tell_loggers(trainer, nodes[0])
-        except Exception as error:
-            warn("The environment was not fully recorded", error)
-            if tagged is None and self._policy.gate:
-                refusal = NshenvError(f"{self._policy.gate.name} could not be checked: {describe(error)}")
+        """Judge and write the attempt on rank 0. Return the text for its checkpoints, and what must stop it."""
+        record, failure = nodes[0], "The environment was not fully recorded"
+        tagged = or_warning(failure, math.inf, lambda: CHECKPOINT_TAG + to_json(record))
+        refusal = attempt.judge(nodes, self._earlier)
+        or_warning(failure, math.inf, lambda: self._warn_if_nodes_differ(nodes))
+        history = History(trainer.default_root_dir, self.filename)
+        write = functools.partial(attempt.write, history, record, attempt.patch(record), refusal)
+        if refusal or not self.async_dump:
+            write()
+        else:
+            self._writer = in_background(write)
+        or_warning(
+            "The loggers were not told of the environment",
+            attempt.deadline,
+            lambda: _tell_loggers(trainer, record),
+        )
         return tagged, refusal
+
+    def _warn_if_nodes_differ(self, nodes: list[EnvironmentConfig]) -> None:
+        between = diff(*nodes, ignore=(*self._policy.ignore, "context", "seed")) if len(nodes) > 1 else None
+        if between:
+            _log.warning("The nodes of this run differ. %s", between)
 
     def _earlier(self) -> list[EnvironmentConfig]:
         if not isinstance(self._resumed_record, str):
@@ -189,15 +207,6 @@ class EnvironmentDumpCallback(pl.Callback):
         except NshenvError as error:
             warn("Drift cannot be measured", error)
             return []
-
-    def _write(self, folder: str, record: EnvironmentConfig, refusal: Exception | None) -> None:
-        # The patch runs git, which a thread must not do while data loaders fork.
-        patch = patch_or_warning(record, self._limits) if self._limits else None
-        history = History(folder, self.filename)
-        self._writer = threading.Thread(target=history.add, args=(record, patch, refusal), daemon=True)
-        self._writer.start()
-        if refusal or not self.async_dump:
-            self._wait()
 
 
 def _attribute(holder: object, name: str) -> Any:

@@ -16,18 +16,19 @@ from ._compare.expectation import Expectation
 from ._compare.sources import Source
 from ._git import frozen
 from ._git.patch import Limits
+from ._model.capture import DEFAULT_TIMEOUT
 from ._model.selection import Selection, Terms
 from ._probes import interpreter
 from ._reproduce import import_hook, snapshot
-from ._runs.attempt import record_attempt
+from ._runs.attempt import Attempt
 from ._runs.history import History
 from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
 from ._sections.root import EnvironmentConfig
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
-from ._system.process import deadline_in
 from ._system.text import as_list, listing
+from ._system.time_limit import deadline_in
 from .cluster import clean_env
 
 __all__ = ["map_array", "submit"]
@@ -74,8 +75,12 @@ class _Guarded:
             if own_folder not in sys.path and job.name() != "debug":
                 import_hook.activate(own_folder)
             history = History(self.folder / job.job_id)
-            record = _capture(self.snapshot, history.folder)
-            record_attempt(record, history, self.policy, Limits(), writes=job.global_rank == 0)
+            writes = job.global_rank == 0
+            attempt = Attempt(self.policy, Limits() if writes else None, deadline_in(DEFAULT_TIMEOUT))
+            record = attempt.capture(
+                EnvironmentConfig, {"git_root": self.snapshot, "base_dir": history.folder}
+            )
+            attempt.conclude(record, history, writes=writes)
             function, args, kwargs = pickle.loads(self.call)
             self._running = DelayedSubmission(function, *args, **kwargs)
             return self._running.result()
@@ -92,10 +97,6 @@ class _Guarded:
             return DelayedSubmission(self)
         call = self._running._checkpoint_function()
         return None if call is None else DelayedSubmission(self.around(call))
-
-
-def _capture(code: Path, base_dir: Path) -> EnvironmentConfig:
-    return EnvironmentConfig.from_current_environment(git_root=code, base_dir=base_dir)
 
 
 def _added_at_run_time(record: EnvironmentConfig) -> list[str]:
@@ -140,7 +141,7 @@ def _submitting(
         (folder / ".gitignore").write_text("*\n")
     with snapshot.enter(code, chdir=False), clean_env():
         if policy.gate is None:
-            record = _capture(code, logs)
+            record = EnvironmentConfig.from_current_environment(git_root=code, base_dir=logs)
             selection = Selection(SAME_ON_EVERY_RANK, (*policy.ignore, *_added_at_run_time(record)))
             policy = replace(policy, gate=Expectation.of_record("what was submitted", record, selection))
         yield _Guarded(folder, code, policy)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 
 
@@ -24,6 +25,12 @@ def main() -> None:
     logger.addHandler(_StandardError())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # Python has None for a stream that is closed, as a daemon's may be.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        # So that children are ended and half-built folders removed, as after Ctrl-C.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -34,7 +34,7 @@ Python = Annotated[
     str | None, Option(metavar="PATH", help="Describe this interpreter or virtualenv; it needs no nshenv.")
 ]
 Timeout = Annotated[
-    float, Option(metavar="SECONDS", callback=_positive, help="Time limit for git and the GPU probe.")
+    float, Option(metavar="SECONDS", callback=_positive, help="Time limit for reading the environment.")
 ]
 Only = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Just these. {_TERM}")]
 Ignore = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Not these. {_TERM}")]
@@ -67,7 +67,7 @@ def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConf
     from .._probes import interpreter
     from .._probes.request import can_skip
     from .._sections.root import EnvironmentConfig
-    from .._system.process import deadline_in
+    from .._system.time_limit import deadline_in
 
     for path in options.get("skip", ()):
         if not can_skip(EnvironmentConfig, path):

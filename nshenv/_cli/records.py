@@ -8,6 +8,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from .._model.capture import DEFAULT_TIMEOUT
 from .._system.errors import NshenvError, describe
+from .._system.time_limit import deadline_in
 from .options import (
     Force,
     Format,
@@ -68,20 +69,23 @@ def capture(
 ) -> None:
     """Write this environment's record as JSON."""
     from .._probes import launcher, slurm
+    from .._probes.kept_code import keeping_code
     from .._storage.save import to_json
 
     if output and "{node}" in output and launcher.local_rank():
         return
-    record = here(python, timeout, variables=variable or (), skip=skip or ())
+    is_saved = output not in (None, "-")
+    with keeping_code(limits(max_file_size, max_patch_size) if patch and is_saved else None) as kept:
+        record = here(python, timeout, variables=variable or (), skip=skip or ())
     for problem in record.problems or ():
         say(f"{problem.field}: {problem.message}")
-    if output in (None, "-"):
+    if not is_saved:
         print(to_json(record), end="")
         return
     from .._reproduce.record_patch import save_with_patch
 
     path = Path(str(output).replace("{node}", slurm.node_name()))
-    save_with_patch(record, path, limits(max_file_size, max_patch_size) if patch else None, force)
+    save_with_patch(record, path, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
 
 
 def validate(

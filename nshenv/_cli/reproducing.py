@@ -2,7 +2,6 @@
 
 import enum
 import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -64,6 +63,7 @@ def snapshot(
 ) -> None:
     """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
     from .._reproduce.snapshot import enter, take
+    from .._system.foreground import collecting_signals, run_in_foreground
 
     dest, sizes = Path(os.path.realpath(dest)), limits(max_file_size, max_patch_size)
     with progress() as step:
@@ -71,9 +71,9 @@ def snapshot(
     if not command:
         print(dest)
         return
-    with enter(dest, chdir=chdir):
+    with enter(dest, chdir=chdir), collecting_signals() as received:
         try:
-            status = subprocess.call(command)
+            status = run_in_foreground(command, received)
         except OSError as error:
             raise NshenvError(f"the snapshot is taken, but in {os.getcwd()}, {describe(error)}") from error
     raise Exit(status if status >= 0 else 128 - status)

@@ -1,19 +1,21 @@
 """Turning the arguments of a diff (records, files, folders) into named records."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._sections.root import EnvironmentConfig
 from .._storage import formats
 from .._storage.any_record import AnyRecord
-from .._storage.documents import NoRecordError
+from .._storage.documents import PATIENCE, NoRecordError, UnreadableError
 from .._storage.folders import is_folder_of_records, json_files_in, no_record_in, was_refused
 from .._storage.load import Loader
 from .._system.errors import NshenvError
 from .._system.files import PathLike
+from .._system.time_limit import TimeLimitError, deadline_in, each
 
 Source = EnvironmentConfig | PathLike
 
@@ -35,18 +37,26 @@ class Named:
 
 def _in_folder(
     folder: Path, loader: Loader, cls: type[EnvironmentConfig], on_progress: Callable[[str], None]
-) -> Iterator[Named]:
+) -> list[Named]:
     files = json_files_in(folder)
-    found = False
-    for number, file in enumerate(files, 1):
+
+    def read(number: int, file: Path) -> Named | None:
         on_progress(f"Reading record {number} of {len(files)}")
         try:
-            yield Named(loader.load(file, cls), file)
-            found = True
+            return Named(loader.load(file, cls), file)
         except NoRecordError as error:
             _log.info("skipped %s", error)
-    if not found:
+            return None
+
+    steps = [functools.partial(read, number, file) for number, file in enumerate(files, 1)]
+    named = []
+    for file, result in zip(files, each(deadline_in(2 * PATIENCE), steps, most_stalls=1), strict=True):
+        if isinstance(result, TimeLimitError):
+            raise UnreadableError(f"{file}: {result}")
+        named += [result] if result else []
+    if not named:
         raise no_record_in(folder)
+    return named
 
 
 def gather_sources(

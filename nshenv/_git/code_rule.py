@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
-from .._system.redaction import is_secret_name
+from .._system.own_output import is_own_output
+from .._system.secret_names import is_secret_name
+from .._system.time_limit import keep_alive
 from .frozen import MANIFEST
 
 FROZEN_REQUIREMENTS = "requirements_frozen"
@@ -33,7 +35,7 @@ _SUBMITIT_SCRIPT = re.compile(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh
 _OUTPUT_FOLDERS = frozenset(
     """
     lightning_logs nshtrainer_logs wandb mlruns outputs multirun
-    __pycache__ .ipynb_checkpoints node_modules site-packages
+    .hydra __pycache__ .ipynb_checkpoints node_modules site-packages
     """.split()  # noqa: SIM905
 )
 _BUILD_FOLDER = re.compile(
@@ -44,6 +46,7 @@ _BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
 _MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
 # A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
 _FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
+_HYDRA_MARKERS = (".hydra", "multirun.yaml")
 _SECRET_FILE = re.compile(
     r"""(?ix) (^|/) (
         \.(ssh|aws|kube|gnupg|docker|secrets?)/.* | secrets/.*\.(ya?ml|json|toml|ini|cfg|conf|sh)
@@ -55,8 +58,9 @@ _SECRET_FILE = re.compile(
 )
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
 _NSHENV_FILE_START = re.compile(
-    rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"changes":\[|"\$defs")'
-    rb'|\{("\$schema":"[^"]*",)?"\$id":"urn:nshenv:'
+    rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"\$id":"urn:nshenv:)'
+    rb'|\{"\$schema":"[^"]*","\$defs":\{"EnvironmentCUDAConfig"'  # The first release's schema.
+    rb'|\{"changes":\[(\],"significant"|\{"path":"[^"]*","kind":"\w+","values")'
     rb'|\{"argv":(null|\[.*?\]),"base_dir":'  # A record with its keys sorted.
     rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
 )
@@ -93,6 +97,7 @@ class CodeRule:
         """Return whether a path lies, at any depth, in a folder of generated files."""
         folder = posixpath.dirname(path)
         if folder not in self._is_output_cache:
+            keep_alive()
             is_output = self.in_output_folder(folder) or self._is_output_folder(folder)
             self._is_output_cache[folder] = is_output
         return self._is_output_cache[folder]
@@ -110,9 +115,8 @@ class CodeRule:
             return True
         if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
             return True
-        is_run = (
-            location in self._run_folders or _is_loggers_folder(location) or _holds_a_runs_record(location)
-        )
+        is_run = location in self._run_folders or any(map(holds, _HYDRA_MARKERS))
+        is_run = is_run or _is_loggers_folder(location) or _holds_a_runs_record(location)
         return is_run and location not in self._source_folders
 
     def _is_generated(self, path: str) -> bool:
@@ -131,14 +135,15 @@ class CodeRule:
             return not self.in_output_folder(posixpath.dirname(path))
         return not self._is_generated(path)
 
+    @staticmethod
+    def has_code_name(path: str) -> bool:
+        """Return whether a file is named as sources and configs are."""
+        name = posixpath.basename(path)
+        return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+
     def is_code(self, path: str) -> bool:
-        """Return whether an untracked file that git does not ignore is code."""
-        return _has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
-
-
-def _has_code_name(path: str) -> bool:
-    name = posixpath.basename(path)
-    return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+        """Return whether an untracked file that git does not ignore is code, unless it is part of a data set."""
+        return self.has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
 
 
 def _is_loggers_folder(folder: str) -> bool:
@@ -172,14 +177,14 @@ def _holds_a_runs_record(folder: str) -> bool:
 
 
 def _is_written_by_nshenv(path: PathLike) -> bool:
-    """Return whether a file begins as one of nshenv's does, or is empty and so may become one."""
+    """Return whether a file begins as one of nshenv's does, or is about to be written by this command."""
     try:
         start = read_start(path, _BYTES_TO_RECOGNISE_FILE)
     except OSError:
         return False
     if start is None:
         return False
-    # While `nshenv capture > env.json` runs, the file is still empty.
     if not start:
-        return True
+        # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
+        return os.fspath(path).endswith(".lock") or is_own_output(path)
     return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from .._system.errors import NshenvError
-from .._system.files import MIB
+from .._system.files import chunks_of, open_regular, read_bytes
+from .._system.time_limit import keep_alive
 
 OWN_FOLDER = ".nshenv"
 MANIFEST = f"{OWN_FOLDER}/snapshot.json"
@@ -46,7 +47,7 @@ class Manifest:
 def read_manifest(snapshot: Path) -> Manifest:
     """Return a snapshot's manifest. Raise `NshenvError` if it is damaged or from a newer nshenv."""
     try:
-        fields = json.loads((snapshot / MANIFEST).read_bytes())
+        fields = json.loads(read_bytes(snapshot / MANIFEST))
         version = fields.pop("schema_version")
         if version > _SCHEMA_VERSION:
             raise NshenvError(f"the snapshot {snapshot} has format {version}; upgrade nshenv to read it")
@@ -70,8 +71,8 @@ def active_snapshot() -> Path | None:
 
 def _crc32_of(path: str) -> int:
     checksum = 0
-    with open(path, "rb") as file:
-        while chunk := file.read(MIB):
+    with open_regular(path) as file:
+        for chunk in chunks_of(file):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
 
@@ -83,6 +84,7 @@ def altered_files(snapshot: Path, files: Iterable[tuple[str, tuple[int, int, int
     """
     altered = {}
     for path, (size, modified, checksum) in files:
+        keep_alive()
         location = os.path.join(snapshot, path)
         try:
             info = os.stat(location)

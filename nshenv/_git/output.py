@@ -51,6 +51,7 @@ STATUS = (
     "status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames",
     "--untracked-files=all", "--ignore-submodules=none",
 )  # fmt: skip
+TRACKED_STATUS = (*STATUS, "--untracked-files=no")
 
 
 # The path is the last field of an entry, and may itself hold spaces.
@@ -172,3 +173,23 @@ def quoted_lines(paths: list[str]) -> bytes:
     """Return the input for a command that reads one path per line, quoted so that any name survives."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
     return os.fsencode("".join(f'"{path.translate(escapes)}"\n' for path in paths))
+
+
+OBJECT_SIZES = ("cat-file", "--batch-check=%(objectsize)")
+
+
+def parse_object_sizes(data: bytes) -> list[int | None]:
+    """Return the size of each object given to `OBJECT_SIZES`; None for one that a partial clone lacks."""
+    return [int(line) if line.isdigit() else None for line in data.splitlines()]
+
+
+DIFF_START = b"diff --git "
+
+
+def parse_diff_start(line: bytes) -> str:
+    """Return the path in the line that begins a file's diff, where it stands twice, perhaps quoted."""
+    both = line.removeprefix(DIFF_START).removesuffix(b"\n")
+    first = both[: len(both) // 2]
+    if first.startswith(b'"'):
+        first = first[1:-1].decode("unicode_escape").encode("latin-1")
+    return os.fsdecode(first.removeprefix(b"a/"))

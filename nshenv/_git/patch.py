@@ -4,19 +4,21 @@ import hashlib
 import json
 import os
 import re
+import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._system.errors import NshenvError
-from .._system.files import MIB, read_start
+from .._system.files import MIB, Content, read_bytes, read_start
 from .._system.text import listing
 from .code_rule import looks_secret
 
 _HEADER = b"# nshenv patch "
 _SCHEMA_VERSION = 1
 _BYTES_TO_FIND_DIGEST = 256
+_EDITED_BEYOND_PATCH = 16 * MIB
 
 # How many names a note lists.
 _MAX_TOO_LARGE_NAMES = 50
@@ -33,6 +35,11 @@ class Limits:
     untracked_file: int = 1 * MIB
     patch: int = 10 * MIB
 
+    @property
+    def edited_bytes(self) -> int:
+        """How much of the edited files is diffed at all. A small edit to a large file makes a small patch."""
+        return self.patch + _EDITED_BEYOND_PATCH
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -41,8 +48,16 @@ class Patch:
     changes_sha256: str
     """The record's digest of its changes, which ties the patch to the record."""
     left_out: dict[str, str]
-    """The state of each changed file that was too large, by path."""
+    """The state of each changed file that the diff lacks, by path."""
     body: bytes
+    secrets: tuple[str, ...] = ()
+    """Those of `left_out` that hold a credential. The others were too large."""
+    widest_mode: int = 0o777
+    """The permissions that the patch's file may have, so that it shows no file to more people."""
+
+    def as_file(self, path: Path) -> Content:
+        """Return the patch as a file to write."""
+        return Content(path, self.to_bytes(), self.widest_mode)
 
     def to_bytes(self) -> bytes:
         """Return the content of the patch's file: a header line, then the diff.
@@ -54,19 +69,22 @@ class Patch:
             "changes_sha256": self.changes_sha256,
             "sha256": hashlib.sha256(self.body).hexdigest(),
             "left_out": self.left_out,
+            **({"secrets": self.secrets} if self.secrets else {}),
         }
         return _HEADER + json.dumps(header).encode() + b"\n" + self.body
 
     @classmethod
     def read(cls, path: Path) -> "Patch":
         """Return the patch in a file. Raise `NshenvError` if it was altered or is from a newer nshenv."""
-        line, _, body = path.read_bytes().partition(b"\n")
+        line, _, body = read_bytes(path).partition(b"\n")
         try:
             header = json.loads(line.removeprefix(_HEADER))
             if header["schema_version"] > _SCHEMA_VERSION:
                 raise NshenvError(f"{path} is from a newer nshenv; upgrade nshenv")
             if header["sha256"] == hashlib.sha256(body).hexdigest():
-                return cls(header["changes_sha256"], dict(header["left_out"]), body)
+                secrets = tuple(map(str, header.get("secrets", ())))
+                mode = stat.S_IMODE(path.stat().st_mode)
+                return cls(header["changes_sha256"], dict(header["left_out"]), body, secrets, mode)
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
         raise NshenvError(
@@ -84,14 +102,35 @@ def digest_in(path: Path) -> str | None:
     return match[1].decode() if match else None
 
 
-def too_large_note(patch: Patch) -> str | None:
-    """Return a message that names the files too large for the patch; None if all fitted."""
-    names = listing(patch.left_out, _MAX_TOO_LARGE_NAMES)
-    return f"Too large for the patch (see --max-file-size and --max-patch-size): {names}" if names else None
+def left_out_notes(patch: Patch) -> Iterator[str]:
+    """Yield messages that name the code which a patch lacks."""
+    too_large = [path for path in patch.left_out if path not in patch.secrets]
+    if too_large:
+        names = listing(_collapse_crowded_folders(too_large, _MAX_TOO_LARGE_NAMES), _MAX_TOO_LARGE_NAMES)
+        yield f"Too large for the patch (see --max-file-size and --max-patch-size): {names}"
+    if patch.secrets:
+        yield credentials_note(patch.secrets)
 
 
-def _collapse_crowded_folders(paths: list[str]) -> list[str]:
-    """Return the paths, with one name such as `data/ (12 files)` for all those in a crowded top folder."""
+def credentials_note(paths: Iterable[str]) -> str:
+    """Return a message that names the untracked files which are left out for what they hold."""
+    names = listing(paths, _MAX_SECRET_NAMES)
+    return f"Untracked files left out, as they hold credentials (read those from variables instead): {names}"
+
+
+def bulk_data_note(data_sets: Mapping[str, int]) -> str:
+    """Return a message that names the untracked JSON files which count as data."""
+    names = listing((f"{name} ({count:,} files)" for name, count in data_sets.items()), _MAX_NOT_CODE_NAMES)
+    return f"Untracked JSON files left out, as so many are data and not code (have git ignore them): {names}"
+
+
+def _collapse_crowded_folders(paths: list[str], most: int = 0) -> list[str]:
+    """Return the paths, with one name such as `data/ (12 files)` for all those in a crowded top folder.
+
+    Up to `most` paths stay as they are.
+    """
+    if len(paths) <= most:
+        return paths
     top_folders = [path.partition("/")[0] for path in paths]
     counts = Counter(top_folders)
     names = (

@@ -24,8 +24,18 @@ def may_have_any(folder: Path) -> bool:
     if git_folder.is_file():
         pointer = read_text(git_folder) or ""
         git_folder = folder / pointer.removeprefix("gitdir: ")
-    index = git_folder / "index"
-    return index.is_file() and any(_GITLINK_IN_INDEX in chunk for chunk in read_chunks(index))
+    # A split index keeps most of its entries in a second file.
+    indexes = [git_folder / "index", *git_folder.glob("sharedindex.*")]
+    return any(_has_gitlink(index) for index in indexes if index.is_file())
+
+
+def _has_gitlink(index: Path) -> bool:
+    tail = b""
+    for chunk in read_chunks(index):
+        if _GITLINK_IN_INDEX in tail + chunk:
+            return True
+        tail = chunk[-len(_GITLINK_IN_INDEX) :]
+    return False
 
 
 def read(root: Path, tree: Worktree, deadline: float, prefix: str = "") -> dict[str, str]:

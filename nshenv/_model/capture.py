@@ -1,23 +1,31 @@
 """The state of one capture, and the one place where a reader's failure is caught."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterator
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .._system import time_limit
 from .._system.errors import NshenvError, describe
-from .._system.process import Child, deadline_in, remaining
+from .._system.process import Child
 from .._system.text import encodable, printable
+from .._system.time_limit import TimeLimitError, deadline_in, keep_alive
 from .paths import FieldPath, dotted
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 30.0
+_OVERTIME = 3.0
+"""Seconds past the deadline in which fields are still read, since most take no time at all."""
 
 _log = logging.getLogger("nshenv")
 _current: ContextVar["Capture | None"] = ContextVar("nshenv_capture", default=None)
+_path: ContextVar[FieldPath] = ContextVar("nshenv_field", default=())
+"""The field being read. A reader that has stalled keeps its own."""
 
 
 @dataclass
@@ -34,19 +42,19 @@ class Capture:
     problems: list[dict[str, str]] = field(default_factory=list)
     not_recorded: list[str] = field(default_factory=list)
     children: list[Child] = field(default_factory=list)
-    _path: FieldPath = ()
     _results: dict[Hashable, tuple[Any, Exception | None]] = field(default_factory=dict)
 
     def path_of(self, name: str) -> FieldPath:
         """Return the path of a field of the section being read; for "", of that section itself."""
-        return (*self._path, name) if name else self._path
+        return (*_path.get(), name) if name else _path.get()
 
     def share_of_time(self, share: float) -> float:
         """Return an earlier deadline, which leaves time for the readers that come later."""
-        return deadline_in(remaining(self.deadline) * share)
+        return time_limit.share_of(self.deadline, share)
 
     def note(self, name: str, message: str) -> None:
         """Add a problem that is no failure, such as a list that was cut."""
+        keep_alive()
         self.problems.append({"field": encodable(dotted(self.path_of(name))), "message": message[:1000]})
 
     def is_unknown(self, name: str) -> bool:
@@ -69,22 +77,44 @@ class Capture:
 
     def read(self, name: str, reader: Callable[[], T]) -> T | None:
         """Return the reader's value; or None, with the reason in `problems` or `not_recorded`."""
-        outer, self._path = self._path, self.path_of(name)
+        if time_limit.is_supervised():
+            return self._guarded(name, reader)
+        return self.read_each({name: reader})[name]
+
+    def read_each(self, readers: Mapping[str, Callable[[], T]]) -> dict[str, T | None]:
+        """As `read` for several fields, of which one that stalls is given up and costs no other."""
+        steps = [functools.partial(self._guarded, name, reader) for name, reader in readers.items()]
+        values: dict[str, T | None] = {}
+        for name, result in zip(readers, time_limit.each(self.deadline, steps), strict=True):
+            if isinstance(result, TimeLimitError):
+                self.fail(name, result)
+            values[name] = None if isinstance(result, TimeLimitError) else result
+        return values
+
+    def _guarded(self, name: str, reader: Callable[[], T]) -> T | None:
+        """The failure boundary. It runs in a step's thread, where no signal handler raises."""
+        path = self.path_of(name)
+        outer = _path.set(path)
         try:
-            if self.skip and dotted(self._path) in self.skip:
-                self.not_recorded.append(dotted(self._path))
+            if self.skip and dotted(path) in self.skip:
+                self.not_recorded.append(dotted(path))
                 return None
+            keep_alive()
+            if time.monotonic() > self.deadline + _OVERTIME:
+                raise TimeLimitError("it was not read within the time limit")
             return reader()
         except Exception as error:
             self.fail("", error)
             return None
         finally:
-            self._path = outer
+            _path.reset(outer)
 
     def shared(self, source: Callable[..., T], *arguments: Hashable) -> T:
         """Return what `source` returned, or raise what it raised, when this capture first called it."""
         key = (source, arguments)
         if key not in self._results:
+            # This stays if the source stalls, so that the next field does not wait for it again.
+            self._results[key] = (None, TimeLimitError("there was no answer within the time limit"))
             try:
                 self._results[key] = (source(*arguments), None)
             except Exception as error:
@@ -103,11 +133,12 @@ class _StrictError(NshenvError):
 @contextlib.contextmanager
 def begin(capture: Capture) -> Iterator[Capture]:
     """Make a capture the current one for a block, and end its child processes afterwards."""
-    token = _current.set(capture)
+    token, outer_path = _current.set(capture), _path.set(())
     try:
         yield capture
     finally:
         _current.reset(token)
+        _path.reset(outer_path)
         for child in capture.children:
             child.stop()
 

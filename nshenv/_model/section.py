@@ -13,6 +13,7 @@ from pydantic_core import TzInfo
 from typing_extensions import Self
 
 from .._system.errors import NshenvError
+from .._system.own_secrets import mask_within, own_secrets
 from .._system.text import encodable
 from . import capture, defaults, safe_globals, schema
 from .annotations import by_alias, classes_in, fields_read_by_user, holding_of, is_ours, markers_of, our_base
@@ -83,7 +84,7 @@ class Section(nshconfig.Config):
         """Run each field's reader, and return an instance. `subject` is what `ReadFrom` readers get."""
         with capture.join() as state:
             readers, users = cls._readers(subject), fields_read_by_user(cls)
-            values = {name: state.read(name, reader) for name, reader in readers.items() if name not in users}
+            values = state.read_each({name: reader for name, reader in readers.items() if name not in users})
             return cls._build(values) if is_ours(cls) else build_subclass(cls, values)
 
     @classmethod
@@ -106,6 +107,7 @@ class Section(nshconfig.Config):
             for name, value in values.items()
             if value is not None
         }
+        values = mask_within(values, capture.shared(own_secrets))
         try:
             return cls(**by_alias(cls, values))
         except ValidationError as error:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
+from .._system import time_limit
 from .._system.errors import NshenvError
+from .._system.own_secrets import mask_within, own_secrets
 from .._system.text import encodable
 from . import capture
 from .annotations import by_alias, fields_read_by_user, holding_of, is_ours
@@ -16,7 +19,7 @@ from .annotations import by_alias, fields_read_by_user, holding_of, is_ours
 def _savable(model: Any, values: Mapping[str, Any]) -> Any:
     """Return an instance of the values, or raise if one is invalid or cannot be written as JSON."""
     try:
-        section = model(**by_alias(model, encodable(values)))
+        section = model(**by_alias(model, mask_within(encodable(values), capture.shared(own_secrets))))
     except ValidationError as error:
         raise NshenvError(f"an unusable value was read: {error.errors()[0]['msg']}") from None
     section.model_dump_json()
@@ -50,17 +53,17 @@ def _retyped(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_users_fields(model: Any) -> dict[str, Any]:
     """Run the user's readers. A field that failed or was skipped is left out, and so keeps its default."""
-    state, values = capture.current(), {}
-    for name, reader in model._readers(None).items():
-        if name in fields_read_by_user(model):
-            value = state.read(name, reader)
-            if value is not None or not state.is_unknown(name):
-                values[name] = value
-    return values
+    state, names = capture.current(), fields_read_by_user(model)
+    values = state.read_each({name: reader for name, reader in model._readers(None).items() if name in names})
+    return {name: value for name, value in values.items() if value is not None or not state.is_unknown(name)}
 
 
 def build_subclass(model: Any, our_values: Mapping[str, Any]) -> Any:
     """Return an instance of a user's class, from the values of nshenv's readers and from its own."""
+    return time_limit.within(math.inf, lambda: _build(model, our_values))
+
+
+def _build(model: Any, our_values: Mapping[str, Any]) -> Any:
     values, users = _retyped(model, our_values), _read_users_fields(model)
     if users:
         with contextlib.suppress(Exception):

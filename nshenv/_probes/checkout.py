@@ -1,5 +1,6 @@
 """Which checkout, or which snapshot of one, holds the code that runs."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -99,7 +100,8 @@ def checkout_at(path: Path) -> Checkout | None:
 def _places_to_search() -> Iterator[Path]:
     """Yield the folders in which `main_checkout` looks, in order."""
     yield from (file.parent for file in shared(source_files, current().model_source) if file.exists())
-    yield Path.cwd()
+    with contextlib.suppress(FileNotFoundError):  # The working directory was deleted.
+        yield Path.cwd()
     active = shared(frozen.active_snapshot)
     if active:
         yield active

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._system.errors import NshenvError
-from .._system.files import read_text
+from .._system.files import read_bytes, read_text
 from .._system.redaction import redact_address
 from .interpreter import interpreter
 
@@ -27,7 +27,7 @@ class Package:
         if match:
             return redact_address(match[1])
         try:
-            channel = json.loads(self.file.read_bytes()).get("channel")
+            channel = json.loads(read_bytes(self.file)).get("channel")
         except (ValueError, AttributeError):
             raise NshenvError(f"{self.file} is damaged") from None
         return redact_address(channel) if isinstance(channel, str) else None

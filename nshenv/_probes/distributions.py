@@ -5,11 +5,13 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from .._model.capture import current
+from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
 from . import metadata
@@ -22,6 +24,9 @@ _CONDA_BUILD_PATH = re.compile(r"/(conda-bld|feedstock_root|croot|rattler-build_
 _FIRST_READ_SIZE = 4096
 _MAX_METADATA_SIZE = 4 * MIB
 _MAX_INSTALLER_LENGTH = 100
+# The share of the capture's remaining time that reading the packages may take.
+_TIME_SHARE = 0.8
+_MOST_STALLS = 2
 
 Reader = Callable[[str], bytes | None]
 """Gives the start of a file in a package's metadata folder; for "", of the entry itself."""
@@ -141,12 +146,15 @@ def _folder_reader(folder: str) -> Reader:
     return read
 
 
-def _zip_reader(archive: zipfile.ZipFile, folder: str) -> Reader:
-    """Return a reader for a metadata folder in a zip, which works while the archive is open."""
+def _zip_reader(archive: str, folder: str) -> Reader:
+    """Return a reader for a metadata folder in a zip."""
 
     def read(name: str) -> bytes | None:
         try:
-            with archive.open(f"{folder}/{name}" if name else folder) as file:
+            with (
+                zipfile.ZipFile(archive) as opened,
+                opened.open(f"{folder}/{name}" if name else folder) as file,
+            ):
                 return file.read(_MAX_METADATA_SIZE)
         except KeyError:
             return None
@@ -180,7 +188,7 @@ def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, Reade
     if not names and os.path.isfile(entry) and zipfile.is_zipfile(entry):
         with zipfile.ZipFile(entry) as archive:
             tops = {name.partition("/")[0] for name in archive.namelist()}
-            yield from ((top, _zip_reader(archive, top)) for top in sorted(filter(_is_metadata_name, tops)))
+        yield from ((top, _zip_reader(entry, top)) for top in sorted(filter(_is_metadata_name, tops)))
     # Within a folder, a dist-info comes before an egg-info that an older installer left.
     metadata_names = filter(_is_metadata_name, names)
     for name in sorted(metadata_names, key=lambda name: (not name.endswith(".dist-info"), name)):
@@ -215,15 +223,14 @@ def _guess_package_name(folder_name: str) -> str:
     return canonicalize_name(stem.partition("-")[0] or folder_name)
 
 
-def installed() -> Installed:
-    """Return every package on the path of the interpreter being described."""
+def _copies_on_path() -> Iterator[tuple[Path, str, Reader, bool]]:
+    """Yield the arguments of `_read_distribution` for each metadata folder, in the order of the path."""
     listings = {entry: _names_in(entry) for entry in interpreter().installed_path}
     develop_folders = set(_develop_folders(listings))
-    result = Installed()
     seen: set[str] = set()
     for entry, names in listings.items():
-        real_path = os.path.realpath(entry)
-        if real_path in seen:
+        real_path = os.path.realpath(entry) if names or os.path.isfile(entry) else None
+        if real_path is None or real_path in seen:
             continue
         seen.add(real_path)
         is_develop = real_path in develop_folders
@@ -231,12 +238,33 @@ def installed() -> Installed:
         for name, read in _metadata_folders(entry, names):
             # Building a project leaves an egg-info in its source tree, which is not an installation.
             may_be_leftover = name.endswith(".egg-info") and not is_develop and not is_site_folder(entry)
-            if may_be_leftover and _project_folder(location):
-                continue
-            try:
-                found = _read_distribution(location, name, read, is_develop)
-            except (NshenvError, OSError, zipfile.BadZipFile) as error:
-                result.broken[_guess_package_name(name)] = f"{location / name}: {describe(error)}"
-            else:
-                result.copies.setdefault(canonicalize_name(found.headers.name), []).append(found)
+            if not (may_be_leftover and _project_folder(location)):
+                yield location, name, read, is_develop
+
+
+def _distribution_or_error(
+    location: Path, name: str, read: Reader, is_develop: bool
+) -> Distribution | Exception:
+    try:
+        return _read_distribution(location, name, read, is_develop)
+    except (NshenvError, OSError, zipfile.BadZipFile) as error:
+        return error
+
+
+def installed() -> Installed:
+    """Return every package on the path of the interpreter being described."""
+    copies, result = list(_copies_on_path()), Installed()
+    deadline = max(current().share_of_time(_TIME_SHARE), time_limit.deadline_in(time_limit.LEAST_TIME))
+
+    def read_in_time(copy: tuple[Path, str, Reader, bool]) -> Distribution | Exception:
+        if not time_limit.remaining(deadline):
+            return NshenvError("it was not read within the time limit")
+        return _distribution_or_error(*copy)
+
+    outcomes = time_limit.each(deadline, [partial(read_in_time, copy) for copy in copies], _MOST_STALLS)
+    for (location, name, _, _), found in zip(copies, outcomes, strict=True):
+        if isinstance(found, Exception):
+            result.broken[_guess_package_name(name)] = f"{location / name}: {describe(found)}"
+        else:
+            result.copies.setdefault(canonicalize_name(found.headers.name), []).append(found)
     return result

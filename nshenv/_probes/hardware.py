@@ -82,12 +82,12 @@ def available_memory() -> int:
 
 
 def _find_disk_path() -> Path:
-    wanted = current().run_dirs.get("base_dir") or Path.cwd()
-    return next(folder for folder in (wanted, *wanted.parents) if os.path.isdir(folder))
+    wanted = Path(os.path.realpath(current().run_dirs.get("base_dir") or Path.cwd()))
+    return next(folder for folder in (wanted, *wanted.parents) if os.path.ismount(folder))
 
 
 def disk_path() -> Path:
-    """Return the run's directory or else the working directory; if it does not exist yet, a folder above."""
+    """Return the mount point above the run's directory, which may not exist yet, or the working directory."""
     return shared(_find_disk_path)
 
 

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from .._git import commands, output, submodules, worktree
+from .._git.change_reader import read_changes
+from .._git.changes import Changes, digest_of, require_all_read
 from .._git.code_rule import CodeRule
 from .._git.output import Commit, Status
 from .._model.capture import current, shared
+from .._system import time_limit
 from .._system.errors import NshenvError
-from .._system.process import Child, Finished
+from .._system.process import Child, Finished, TooMuchOutputError
 from .._system.redaction import redact, redact_address
+from .._system.time_limit import TimeLimitError
 from .checkout import Checkout, source_files
+from .kept_code import kept_code
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
 _TOP_FOLDER = ("rev-parse", "--show-toplevel")
@@ -22,8 +27,8 @@ _SEEN_FILES = ("ls-files", "--cached", "--others", "--exclude-standard", "--")
 
 _MAX_MESSAGE = 2000
 _MAX_LISTED_FILES = 1000
-# The share of the capture's remaining time that starting git may take.
-_START_TIME_SHARE = 0.5
+# The share of the capture's remaining time that `git status` may take, if the rest is needed for a patch.
+_STATUS_TIME_SHARE = 0.7
 
 # Git's exit codes.
 _FOUND_NOTHING = 1
@@ -42,14 +47,15 @@ class Repository:
         self._started: dict[Command, Child] = {command: self._start(command) for command in usual}
 
     def _start(self, command: Command) -> Child:
-        child = commands.start(self._folder, *command, deadline=current().share_of_time(_START_TIME_SHARE))
+        child = commands.start(self._folder, *command)
         current().children.append(child)
         return child
 
     def _wait(self, command: Command) -> Finished:
         """Return a command's result, starting it first unless it is one of the usual three."""
         child = self._started.get(command) or self._start(command)
-        return child.finish(current().deadline)
+        leaves_time = command == output.STATUS and kept_code() is not None
+        return child.finish(current().share_of_time(_STATUS_TIME_SHARE if leaves_time else 1))
 
     def _output(self, command: Command, *, may_find_nothing: bool = False) -> bytes:
         """Return a command's output, or raise if it failed. A search that finds nothing may be excused."""
@@ -185,16 +191,41 @@ class Repository:
         state = current()
         return CodeRule(self.top_folder(), state.run_dirs.values(), shared(source_files, state.model_source))
 
-    def changes(self) -> dict[str, worktree.Change]:
-        """Return the code that differs from the commit, by path."""
-        tree = shared(self.tree)
-        if not (tree.changed or tree.untracked):
-            return {}
-        return worktree.read_changes(tree, shared(self.rule), current().deadline)
+    def _tracked_tree(self) -> worktree.Worktree:
+        """Return the tracked files' changes alone, which git finds without a walk through the untracked ones."""
+        status = output.parse_status(self._output(output.TRACKED_STATUS))
+        return worktree.read_worktree(self.top_folder(), current().deadline, status)
+
+    def changes(self) -> Changes:
+        """Return the code that differs from the commit, as far as it can be read."""
+        kept, unlisted = kept_code(), {}
+        try:
+            tree = shared(self.tree)
+        except (TimeLimitError, TooMuchOutputError) as error:
+            if kept is None:
+                raise
+            tree, unlisted = self._tracked_tree(), {"the untracked files": str(error)}
+        rule = shared(self.rule)
+        if tree.changed or tree.untracked:
+            changes = read_changes(tree, rule, current().deadline, kept.limits if kept else None)
+        else:
+            changes = Changes(tree, rule)
+        changes.unread |= unlisted
+        if kept:
+            kept.by_root[self.top_folder()] = changes
+        return changes
 
     def changes_sha256(self) -> str | None:
         """Return the digest of the code that differs from the commit; None if none does."""
-        return worktree.digest_of(worktree.states_of(shared(self.changes)))
+        changes = shared(self.changes)
+        require_all_read(changes)
+        return digest_of(changes.states())
+
+    def partial_changes_sha256(self) -> str | None:
+        """Return the digest of the changes that could be read, if a patch is to hold them and others could not."""
+        kept = kept_code()
+        changes = kept.by_root.get(self.top_folder()) if kept else None
+        return digest_of(changes.states()) if changes and changes.unread else None
 
     def submodules(self) -> dict[str, str] | None:
         """Return the commit of each submodule that is checked out, by path; None if there are none."""
@@ -219,7 +250,11 @@ def start_reading(find: Callable[..., Checkout | None], *arguments: Any) -> None
 
     A failure is reported when the section is read.
     """
-    with contextlib.suppress(Exception):
-        checkout = find(*arguments)
-        if checkout and checkout.within is None:
-            shared(Repository, checkout.folder)
+
+    def start() -> None:
+        with contextlib.suppress(Exception):
+            checkout = find(*arguments)
+            if checkout and checkout.within is None:
+                shared(Repository, checkout.folder)
+
+    time_limit.each(current().deadline, [start])

@@ -70,12 +70,14 @@ class Request:
                 state.fail(
                     path, NshenvError("it was to be skipped, but no field that is read alone has this path")
                 )
-        for name, given in self.directories.items():
-            folder = state.read(name, functools.partial(_find_directory, name, given, self.root_config))
-            if isinstance(folder, Path):
-                state.run_dirs[name] = folder
+        readers: dict[str, Callable[[], Path | None]] = {
+            name: functools.partial(_find_directory, name, given, self.root_config)
+            for name, given in self.directories.items()
+        }
         if self.model is not None:
-            source = state.read("model", lambda: classes.source_file(classes.class_of(self.model)))
-            state.model_source = source if isinstance(source, Path) else None
+            readers["model"] = lambda: classes.source_file(classes.class_of(self.model))
+        found = {name: path for name, path in state.read_each(readers).items() if isinstance(path, Path)}
+        state.model_source = found.pop("model", None)
+        state.run_dirs.update(found)
         if "git" not in state.skip:
             start_reading(locate, self.git_root)

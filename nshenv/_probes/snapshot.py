@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._git import frozen, worktree
+from .._git import frozen
+from .._git.changes import digest_of
 from .._git.frozen import OWN_FOLDER
 from .._model.capture import current, shared
 from .._system.environ import text
@@ -79,5 +80,5 @@ def frozen_git_fields(snapshot: Path, within: str) -> dict[str, Any]:
         **fields,
         "is_dirty": True,
         "changed_files": sorted(changed_files),
-        "changes_sha256": worktree.digest_of({**altered, "": fields["changes_sha256"] or ""}),
+        "changes_sha256": digest_of({**altered, "": fields["changes_sha256"] or ""}),
     }

@@ -1,17 +1,22 @@
 """torch's build, read from its files, and its switches, read only if it is already imported."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from .._model.capture import current, not_looked_at, shared
+from .._system import time_limit
 from .._system.files import read_text
 from .distributions import installed
 from .interpreter import interpreter
 
 _ASSIGNED_STRING = re.compile(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
+_callers_threads: ContextVar[int | None] = ContextVar("nshenv_torch_threads", default=None)
 
 
 def imported_torch() -> Any:
@@ -30,6 +35,23 @@ def switch(read: Callable[[Any], Any]) -> Callable[[], Any]:
         return read(torch)
 
     return reader
+
+
+@contextlib.contextmanager
+def noting_callers_threads() -> Iterator[None]:
+    """Note torch's number of threads for the readers in a block. OpenMP keeps one for each thread that asks."""
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    can_ask = isinstance(count, types.BuiltinFunctionType) and not time_limit.is_supervised()
+    token = _callers_threads.set(count() if count and can_ask else _callers_threads.get())
+    try:
+        yield
+    finally:
+        _callers_threads.reset(token)
+
+
+def thread_count(torch: Any) -> Any:
+    """Return the number that the caller's thread gave, or else this thread's."""
+    return _callers_threads.get() or torch.get_num_threads()
 
 
 def allows_tf32(backend: Any, operator: str | None = None) -> Any:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._git import commands, output, worktree
+from .._git.change_reader import read_changes
+from .._git.changes import digest_of, require_all_read
 from .._git.code_rule import CodeRule
 from .._git.patch import Patch
 from .._sections.git import GitRepositoryConfig
 from .._system.errors import NshenvError
 from .._system.files import read_start
-from .._system.process import deadline_in
-from .._system.redaction import redact
+from .._system.redaction import redact, redact_address
+from .._system.time_limit import deadline_in
 from .untrusted import require_safe_value
 
 _TIME_FOR_A_COMMAND = 3600
@@ -43,14 +45,14 @@ class Code:
         }
         if override:
             source = os.path.abspath(override) if os.path.exists(override) else override
-            return cls(commit, [source], redact(source), submodules)
+            return cls(commit, [source], redact_address(source), submodules)
         remote = section.remote_url and require_safe_value(section.remote_url, "remote", f"{path}.remote_url")
         root = section.root and require_safe_value(section.root, "remote", f"{path}.root")
         sources = [root] if root and os.path.lexists(os.path.join(root, ".git")) else []
         return cls(commit, sources + ([remote] if remote else []), remote, submodules)
 
 
-def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: bytes | None = None) -> bytes:
+def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> bytes:
     deadline = deadline_in(_TIME_FOR_A_COMMAND)
     return commands.run(folder, *arguments, deadline=deadline, env=_ENV, settings=settings, stdin=stdin)
 
@@ -60,11 +62,9 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
     # Some servers give out only the commits that a branch or a tag names.
     for wanted in ([f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]):
         options = ("--quiet", "--update-shallow", "--no-recurse-submodules", *wanted[:-1], "--")
-        child = commands.start(
-            folder, "fetch", *options, source, wanted[-1], deadline=deadline, env=_ENV, may_prompt=True
-        )
+        child = commands.start(folder, "fetch", *options, source, wanted[-1], env=_ENV, may_prompt=True)
         result = child.finish(deadline)
-        if not commands.start(folder, "cat-file", "-e", commit, deadline=deadline).finish(deadline).code:
+        if not commands.start(folder, "cat-file", "-e", commit).finish(deadline).code:
             return
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
 
@@ -166,10 +166,11 @@ def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     for repository in (".", *code.submodules):
         _git(folder / repository, "add", "--intent-to-add", "--force", "--", ".")
     deadline = deadline_in(_TIME_FOR_A_COMMAND)
-    changes = worktree.read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
-    if worktree.digest_of(worktree.states_of(changes) | patch.left_out) != patch.changes_sha256:
+    changes = read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
+    require_all_read(changes)
+    if digest_of(changes.states() | patch.left_out) != patch.changes_sha256:
         raise NshenvError(
             "the patch does not give the code that the record describes, so it was altered; "
             "give the original with --patch, or restore the commit alone with --no-patch"
         )
-    return list(changes)
+    return list(changes.found)

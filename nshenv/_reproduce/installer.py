@@ -12,7 +12,7 @@ from .._probes import interpreter
 from .._sections.root import version_number
 from .._system import process
 from .._system.errors import NshenvError
-from .._system.process import deadline_in
+from .._system.time_limit import deadline_in
 from .export import Requirement
 
 _TIME_FOR_AN_INSTALL = 4 * 3600

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._git import frozen
-from .._git.patch import Patch, digest_in, patch_path_for, too_large_note
+from .._git.patch import Patch, digest_in, left_out_notes, patch_path_for
 from .._model.knowledge import is_unknown
 from .._probes.snapshot import live_code_warnings
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig, version_number
 from .._storage.any_record import AnyRecord
 from .._storage.load import load
+from .._system import unfinished
 from .._system.errors import NshenvError
 from .._system.files import PathLike, require_empty_folder
 from .._system.redaction import redact
@@ -22,6 +23,7 @@ from . import export, installer
 from .export import Requirement
 from .fetch import Code
 from .installer import Python
+from .record_patch import patch_digest
 from .untrusted import require_safe_value
 
 
@@ -44,6 +46,8 @@ class Plan:
     """What is known beforehand not to come back."""
 
     def _steps(self) -> Iterator[str]:
+        if unfinished.is_abandoned(self.dest):
+            yield f"Remove what an unfinished restore left in {self.dest}"
         for folder, code in {self.dest / "code": self.code, **self.dependencies}.items():
             sources = " or ".join(map(redact, code.sources)) or "nowhere (no checkout and no remote is known)"
             yield (
@@ -154,18 +158,19 @@ def make_plan(
 ) -> Plan:
     record, folder = load(path, cls=AnyRecord), Path(os.path.abspath(dest))
     section = record.git
-    if section is None or not (section.commit_hash or section.changes_sha256):
+    if section is None or not (section.commit_hash or patch_digest(section)):
         raise NshenvError(
             f"{path} names no commit, so there is no code to restore; `nshenv export` gives its packages"
         )
     plan = Plan(record, folder, Code.of(section, "git", os.fspath(repo) if repo else None), None, code_only)
     if record.python_packages:
         export.requirements_of(record)  # An unsafe record is refused as a whole.
-    require_empty_folder(folder)
-    if section.changes_sha256 and patch is not False:
-        digest = require_safe_value(section.changes_sha256, "commit", "git.changes_sha256")
+    if not unfinished.is_abandoned(folder):
+        require_empty_folder(folder)
+    if patch_digest(section) and patch is not False:
+        digest = require_safe_value(patch_digest(section), "commit", "git.changes_sha256")
         plan.patch = _find_patch(Path(path), record, digest, None if patch is True else patch)
-        plan.notes += filter(None, [too_large_note(plan.patch)])
+        plan.notes += left_out_notes(plan.patch)
     plan.notes += (f"In the run, {warning}" for warning in live_code_warnings(record))
     if has_unknown_changes(record):
         plan.notes.append(

@@ -1,91 +1,103 @@
 """The patch that goes with a record which was just captured."""
 
+import itertools
 import logging
 import os
 from pathlib import Path
 
-from .._git import frozen, worktree
-from .._git.code_rule import CodeRule
-from .._git.patch import Limits, Patch, digest_in, patch_path_for, too_large_note, untracked_notes
+from .._git import frozen
+from .._git.changes import Changes
+from .._git.patch import Patch, bulk_data_note, digest_in, left_out_notes, patch_path_for, untracked_notes
 from .._git.patch_builder import build
-from .._probes.checkout import source_files
-from .._probes.request import RUN_DIRECTORIES
+from .._probes.kept_code import KeptCode
+from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
-from .._storage.save import save
-from .._system.errors import NshenvError, describe
-from .._system.files import AlreadyExistsError, write_atomically
-from .._system.process import deadline_in
-from .._system.text import printable
+from .._storage.save import to_json
+from .._system.errors import NshenvError
+from .._system.files import AlreadyExistsError, Content, write_together
+from .._system.own_secrets import mask_within, own_secrets
+from .._system.text import encodable, printable
+from .._system.time_limit import or_warning, remaining, share_of
 
 _log = logging.getLogger("nshenv")
+# The share of the time that may go into naming files which are not code.
+_NOTES_SHARE = 0.05
 
 
-def code_rule_of(record: EnvironmentConfig, root: Path) -> CodeRule:
-    """The rule as it stood when this process captured the record."""
-    outputs = filter(None, (getattr(record, name) for name in RUN_DIRECTORIES))
-    model_source = None if record.model is None else record.model.source_file_path
-    return CodeRule(root, outputs, source_files(model_source))
+def patch_digest(section: GitRepositoryConfig | None) -> str | None:
+    """Return the digest that the patch of a record's checkout must have; None if there is no patch to have."""
+    return None if section is None else section.changes_sha256 or section.partial_changes_sha256
 
 
-def _from_checkout(record: EnvironmentConfig, root: Path, limits: Limits) -> Patch | None:
-    rule, deadline = code_rule_of(record, root), deadline_in(60)
-    tree = worktree.read_worktree(root, deadline)
-    changes = worktree.read_changes(tree, rule, deadline)
-    for note in untracked_notes(p for p in tree.untracked if p not in changes and rule.may_be_missed(p)):
-        _log.info("%s", note)
-    return build(root, tree, changes, limits, deadline) if changes else None
+def _name_what_is_not_code(changes: Changes, deadline: float) -> None:
+    if changes.bulk_data:
+        _log.warning("%s", bulk_data_note(changes.bulk_data))
+    if _log.isEnabledFor(logging.INFO):
+        in_time = itertools.takewhile(lambda _: remaining(deadline), sorted(changes.other_untracked))
+        for note in untracked_notes(filter(changes.rule.may_be_missed, in_time)):
+            _log.info("%s", note)
 
 
-def patch_for(record: EnvironmentConfig, limits: Limits) -> Patch | None:
-    """The patch of a record that was just captured; None if its code is all committed."""
-    section = record.git
-    if section is None or section.root is None or not section.is_dirty:
-        return None
-    if "git.changes_sha256" in (record.not_recorded or ()):
-        return None  # Nothing would tie the patch to the record.
+def _snapshot_of(record: EnvironmentConfig, root: Path) -> Path | None:
+    """Return the snapshot that stands in for the record's checkout, if one does."""
     snapshot = None if record.snapshot is None else record.snapshot.snapshot_dir
-    if (
-        snapshot
-        and frozen.is_snapshot(snapshot)
-        and section.root.is_relative_to(frozen.read_manifest(snapshot).source)
-    ):
+    if snapshot is None or not frozen.is_snapshot(snapshot):
+        return None
+    return snapshot if root.is_relative_to(frozen.read_manifest(snapshot).source) else None
+
+
+def _patch_for(record: EnvironmentConfig, kept: KeptCode, deadline: float) -> Patch | None:
+    section = record.git
+    if section is None or section.root is None or "git.changes_sha256" in (record.not_recorded or ()):
+        return None
+    failures = [item.message for item in record.problems or () if item.field == "git.changes_sha256"]
+    if failures and not patch_digest(section):
+        raise NshenvError(failures[0])
+    if failures:
+        _log.warning("%s", printable(f"The patch lacks some of the uncommitted changes: {failures[0]}"))
+    snapshot = _snapshot_of(record, section.root)
+    if snapshot:
         patch = Patch.read(snapshot / frozen.PATCH) if (snapshot / frozen.PATCH).exists() else None
         cause = "the snapshot was edited; to keep the run restorable, edit the checkout and take another"
     else:
-        patch = _from_checkout(record, section.root, limits)
-        cause = "the code changed after the record was captured"
-    if (patch and patch.changes_sha256) != section.changes_sha256:
+        as_recorded = {mask_within(encodable(root), own_secrets()): root for root in kept.by_root}
+        changes = kept.by_root.get(as_recorded.get(section.root, section.root))
+        if changes:
+            _name_what_is_not_code(changes, share_of(deadline, _NOTES_SHARE))
+        patch = build(changes, kept.limits, deadline) if changes and changes.found else None
+        cause = "the record's git section is not the one that was read"
+    if (patch.changes_sha256 if patch else None) != patch_digest(section):
         raise NshenvError(cause)
-    if patch and (note := too_large_note(patch)):
+    for note in left_out_notes(patch) if patch else ():
         _log.warning("%s", note)
     return patch
 
 
-def patch_or_warning(record: EnvironmentConfig, limits: Limits) -> bytes | None:
-    """A record without its patch is better than no record."""
-    try:
-        patch = patch_for(record, limits)
-    except Exception as error:
-        _log.warning("The uncommitted changes were not saved as a patch: %s", printable(describe(error)))
+def patch_or_warning(record: EnvironmentConfig, kept: KeptCode | None, deadline: float) -> Patch | None:
+    """Return the patch of a record that was captured under `keeping_code`; None if its code is all committed.
+
+    A failure is a warning, since a record without its patch is better than no record.
+    """
+    if kept is None:
         return None
-    return patch.to_bytes() if patch else None
+    failure = "The uncommitted changes were not saved as a patch"
+    return or_warning(failure, deadline, lambda: _patch_for(record, kept, deadline))
 
 
-def save_with_patch(record: EnvironmentConfig, path: Path, limits: Limits | None, overwrite: bool) -> None:
-    """Write a record and, unless `limits` is None, its patch beside it."""
+def save_with_patch(
+    record: EnvironmentConfig, path: Path, kept: KeptCode | None, overwrite: bool, deadline: float
+) -> None:
+    """Write a record and, unless `kept` is None, its patch beside it: both, or neither."""
     if path.suffix == ".patch":
         raise NshenvError(f"{path} is the name of a record's patch; end the record's own name with .json")
     if not overwrite and path.is_file():
         raise AlreadyExistsError(path)
-    patch = patch_or_warning(record, limits) if limits else None
-    if patch and not overwrite and os.path.lexists(patch_path_for(path)):
-        raise AlreadyExistsError(patch_path_for(path))
-    save(record, path, overwrite=overwrite)
+    patch, patch_path = patch_or_warning(record, kept, deadline), patch_path_for(path)
+    if patch and not overwrite and os.path.lexists(patch_path):
+        raise AlreadyExistsError(patch_path)
+    files = [Content(path, to_json(record).encode()), *([patch.as_file(patch_path)] if patch else [])]
+    write_together(files, overwrite=overwrite)
     if patch:
-        write_atomically(patch_path_for(path), patch, overwrite=overwrite)
-        _log.info("Wrote the uncommitted changes to %s", patch_path_for(path))
-    elif overwrite and digest_in(patch_path_for(path)) not in (
-        None,
-        getattr(record.git, "changes_sha256", None),
-    ):
-        patch_path_for(path).unlink()  # It belonged to the record that was replaced.
+        _log.info("Wrote the uncommitted changes to %s", patch_path)
+    elif overwrite and digest_in(patch_path) not in (None, patch_digest(record.git)):
+        patch_path.unlink()  # It belonged to the record that was replaced.

@@ -1,5 +1,6 @@
 """Rebuilding a run's code and packages from its record."""
 
+import contextlib
 import logging
 import os
 import re
@@ -18,7 +19,7 @@ from .._model.markers import Kind
 from .._model.selection import Selection
 from .._probes.snapshot import live_code_warnings
 from .._sections.root import EnvironmentConfig
-from .._system import environ
+from .._system import environ, unfinished
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, require_empty_folder
 from .._system.text import encodable, printable
@@ -28,6 +29,7 @@ from .plan import Plan, has_unknown_changes, make_plan
 
 _log = logging.getLogger("nshenv")
 _MUST_MATCH = (Kind.CODE, Kind.PYTHON, Kind.PACKAGES)
+_OWN_PARTS = ("code", "venv", "editable", "environment.yml")
 Progress = Callable[[str], None]
 
 
@@ -47,15 +49,26 @@ class Restored:
     """The recorded command line, for the restored folders."""
 
 
-def _restore_code(plan: Plan, on_progress: Progress) -> list[str]:
-    """Returns the patched paths. On failure the destination is as it was, so that it can be tried again."""
-    require_empty_folder(plan.dest)
-    created = plan.dest / "code" if plan.dest.exists() else plan.dest
+def _remove_own_parts(dest: Path) -> None:
+    """Remove what a restore builds in its destination, and nothing else."""
+    for part in (dest / name for name in _OWN_PARTS):
+        if part.is_dir() and not part.is_symlink():
+            shutil.rmtree(part)
+        else:
+            part.unlink(missing_ok=True)
+
+
+def _restore_code(plan: Plan, on_progress: Progress, is_new: bool) -> list[str]:
+    """Return the patched paths. On failure the destination is as it was, so that it can be tried again."""
     try:
         fetch.rebuild(plan.dest / "code", plan.code, on_progress)
         return fetch.apply(plan.dest / "code", plan.code, plan.patch) if plan.patch else []
     except BaseException:
-        shutil.rmtree(created, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            _remove_own_parts(plan.dest)
+            (plan.dest / unfinished.MARKER).unlink()
+            if is_new:
+                plan.dest.rmdir()
         raise
 
 
@@ -110,9 +123,9 @@ def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
     return [path for path in untracked if path not in accounted_for and not rule.in_output_folder(path)]
 
 
-def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
+def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Restored:
     record, code, notes, python = plan.record, plan.dest / "code", list(plan.notes), None
-    patched = _restore_code(plan, on_progress)
+    patched = _restore_code(plan, on_progress, is_new)
     notes += untracked_notes(_not_restored(plan, patched))
     if plan.conda_file:
         (plan.dest / "environment.yml").write_text(plan.conda_file)
@@ -151,9 +164,14 @@ def _carry_out(plan: Plan, on_progress: Progress) -> Restored:
 
 
 def carry_out(plan: Plan, on_progress: Progress) -> Restored:
+    """Do what a plan says. A destination that a killed restore left is started afresh."""
+    is_new = not plan.dest.exists()
+    if not unfinished.is_abandoned(plan.dest):
+        require_empty_folder(plan.dest)
     try:
-        with environ.replaced(HIDDEN_VARIABLES):
-            return _carry_out(plan, on_progress)
+        with unfinished.filling(plan.dest), environ.replaced(HIDDEN_VARIABLES):
+            _remove_own_parts(plan.dest)
+            return _carry_out(plan, on_progress, is_new)
     except OSError as error:
         raise NshenvError(f"cannot restore into {plan.dest}: {describe(error)}") from error
 

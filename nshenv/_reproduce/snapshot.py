@@ -5,28 +5,39 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from typing_extensions import Self
 
 from .._git import frozen, patch_builder, worktree
-from .._git.patch import Limits, too_large_note, untracked_notes
+from .._git.change_reader import read_changes
+from .._git.changes import Changes, require_all_read
+from .._git.patch import Limits, bulk_data_note, credentials_note, left_out_notes, untracked_notes
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._probes.checkout import locate
 from .._probes.distributions import installed, is_project
+from .._probes.kept_code import keeping_code
 from .._probes.repository import Repository
 from .._sections.git import GitRepositoryConfig
-from .._system import environ
+from .._system import environ, unfinished
 from .._system.errors import NshenvError, describe
-from .._system.files import PathLike, require_empty_folder, temporary_sibling
-from .._system.process import deadline_in
+from .._system.files import (
+    TEMPORARY_SUFFIX,
+    PathLike,
+    require_empty_folder,
+    temporary_sibling,
+    write_together,
+)
 from .._system.text import as_list, listing
+from .._system.time_limit import deadline_in
 from . import import_hook, snapshot_files
 
 _log = logging.getLogger("nshenv")
 _TIME_FOR_GIT = 600
+_AGE_OF_LEFTOVER = 24 * 3600
 
 
 class CodeSnapshot:
@@ -131,21 +142,20 @@ def _fill(
     on_progress: Callable[[str], None],
 ) -> None:
     deadline, repository = capture.current().deadline, _repository(root)
-    rule, tree, changes = shared(repository.rule), shared(repository.tree), shared(repository.changes)
-    source, submodules = rule.root, list((with_submodules and shared(repository.submodules)) or ())
+    changes = shared(repository.changes)
+    rule, source = changes.rule, changes.rule.root
+    submodules = list((with_submodules and shared(repository.submodules)) or ())
     sections = {
         name: GitRepositoryConfig.from_current_environment(path).model_dump(mode="json")
         for name, path in {".": root, **{name: source / name for name in submodules}}.items()
     }
-    patch = patch_builder.build(source, tree, changes, limits, deadline) if changes else None
-    paths, included = snapshot_files.choose(rule, changes, submodules, include, exclude, deadline)
-    files = snapshot_files.copy(source, paths, copy, on_progress)
-    after = worktree.read_worktree(source, deadline)
-    is_at_same_commit = after.statuses[""].commit == sections["."]["commit_hash"]
-    if not is_at_same_commit or worktree.read_changes(after, rule, deadline) != changes:
-        raise _EditedMeanwhileError(
-            "the code kept changing while it was copied; try again when it is at rest"
-        )
+    patch = patch_builder.build(changes, limits, deadline) if changes.found else None
+    paths, included = snapshot_files.choose(rule, changes.found, submodules, include, exclude, deadline)
+    untracked = {*included, *(path for path, change in changes.found.items() if not change.is_tracked)}
+    secrets = snapshot_files.with_credentials(changes, untracked.intersection(paths))
+    paths, included = (sorted(set(names).difference(secrets)) for names in (paths, included))
+    files = snapshot_files.copy(changes, paths, copy, on_progress)
+    _require_same_code(changes, deadline)
     (copy / frozen.OWN_FOLDER).mkdir(parents=True)
     roots = _import_roots(source, copy)
     manifest = frozen.Manifest(
@@ -154,16 +164,45 @@ def _fill(
     shutil.copyfile(import_hook.__file__, copy / frozen.OWN_FOLDER / "sitecustomize.py")
     (copy / frozen.OWN_FOLDER / "imports.json").write_text(json.dumps([str(source), roots]))
     if patch:
-        (copy / frozen.PATCH).write_bytes(patch.to_bytes())
+        write_together([patch.as_file(copy / frozen.PATCH)])
     (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
-    for note in untracked_notes(filter(rule.may_be_missed, sorted({*tree.untracked} - {*paths}))):
+    for note in untracked_notes(filter(rule.may_be_missed, sorted({*changes.other_untracked} - {*paths}))):
         _log.info("%s", note)
-    if missing := listing(snapshot_files.missing_modules(source, paths, roots, exclude), 10):
+    if changes.bulk_data:
+        _log.warning("%s", bulk_data_note(changes.bulk_data))
+    missing = listing(snapshot_files.missing_modules(source, paths, roots, exclude), 10)
+    if missing:
         _log.warning(
             "The frozen code cannot import %s; add what it needs with `include` or `git add`", missing
         )
-    if patch and (warning := too_large_note(patch)):
-        _log.warning("%s", warning)
+    notes = [*(left_out_notes(patch) if patch else ()), *([credentials_note(secrets)] if secrets else ())]
+    for note in dict.fromkeys(notes):
+        _log.warning("%s", note)
+
+
+def _require_same_code(before: Changes, deadline: float) -> None:
+    """Raise if a file that was copied from the disk, and not from `before` itself, has changed since that."""
+    tree = worktree.read_worktree(before.rule.root, deadline)
+    after = read_changes(tree, before.rule, deadline).found
+    from_disk = {*before.found, *(path for path, change in after.items() if change.is_tracked)} - {
+        *before.contents
+    }
+    is_at_same_commit = tree.statuses[""].commit == before.tree.statuses[""].commit
+    if not is_at_same_commit or any(before.found.get(path) != after.get(path) for path in from_disk):
+        raise _EditedMeanwhileError(
+            "the code kept changing while it was copied; try again when it is at rest"
+        )
+
+
+def _remove_abandoned_copies(dest: Path) -> None:
+    """Remove what snapshots that were killed have left beside `dest`."""
+    own_start = temporary_sibling(dest).name.rsplit(".", 2)[0] + "."
+    for copy in dest.parent.glob(f".*{TEMPORARY_SUFFIX}"):
+        # Where locks do not reach across hosts, another snapshot's copy may be in use although it looks abandoned.
+        with contextlib.suppress(OSError):
+            is_due = copy.name.startswith(own_start) or time.time() - copy.stat().st_mtime > _AGE_OF_LEFTOVER
+            if is_due and unfinished.is_abandoned(copy):
+                shutil.rmtree(copy)
 
 
 class _EditedMeanwhileError(NshenvError):
@@ -183,12 +222,17 @@ def take(
 ) -> None:
     """Build a snapshot beside `dest`, then rename it. `outputs` is a folder that holds no code."""
     require_empty_folder(dest)
+    _remove_abandoned_copies(dest)
     run_dirs = {"base_dir": Path(outputs)} if outputs else {}
     for tries_left in (2, 1, 0):
         copy = temporary_sibling(dest)
         try:
-            with capture.begin(Capture(deadline_in(_TIME_FOR_GIT), strict=True, run_dirs=run_dirs)):
-                _fill(copy, root, with_submodules, list(include), list(exclude), limits, on_progress)
+            state = Capture(deadline_in(_TIME_FOR_GIT), strict=True, run_dirs=run_dirs)
+            with keeping_code(limits), capture.begin(state):
+                # Read first, so that git does not list the copy if that lies in the checkout.
+                require_all_read(shared(_repository(root).changes))
+                with unfinished.filling(copy):
+                    _fill(copy, root, with_submodules, list(include), list(exclude), limits, on_progress)
             os.replace(copy, dest)
             return
         except _EditedMeanwhileError:

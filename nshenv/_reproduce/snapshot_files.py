@@ -1,5 +1,6 @@
 """Which files a snapshot holds, and copying them."""
 
+import contextlib
 import logging
 import os
 import posixpath
@@ -11,13 +12,17 @@ from fnmatch import translate
 from pathlib import Path
 
 from .._git import commands, frozen, output
+from .._git.changes import Change, Changes
 from .._git.code_rule import CodeRule, looks_secret
 from .._git.output import ABSENT, GITLINK
-from .._git.worktree import Change
+from .._git.worktree import read_chunks
 from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS
+from .._system.own_secrets import own_secrets
+from .._system.secret_forms import holds_credential
 
 _log = logging.getLogger("nshenv")
+_LONGEST_CREDENTIAL = 8192
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
@@ -73,6 +78,25 @@ def choose(
     return sorted(paths), sorted(included & paths)
 
 
+def with_credentials(changes: Changes, untracked: Iterable[str]) -> list[str]:
+    """Return those of the untracked files that hold a credential. Libraries and arrays are not searched."""
+    secrets = own_secrets()
+
+    def has_one(path: str) -> bool:
+        location, tail = changes.rule.root / path, b""
+        if path in changes.contents:
+            return holds_credential(path, changes.contents[path], secrets)
+        for chunk in read_chunks(location) if location.is_file() else ():
+            if not tail and b"\0\0\0" in chunk:
+                return False
+            if holds_credential(path, tail + chunk, secrets):
+                return True
+            tail = chunk[-_LONGEST_CREDENTIAL:]
+        return False
+
+    return sorted(filter(has_one, untracked))
+
+
 def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:
     """Modules that the checkout can import and the snapshot cannot, such as an ignored `_version.py`."""
     packages = (path.rpartition("/")[0] for path in paths if path.endswith("/__init__.py"))
@@ -109,17 +133,40 @@ def _copy_content(source: str, target: str, info: os.stat_result) -> tuple[int, 
     return size, info.st_mtime_ns, checksum
 
 
+def _write_as_read(target: str, change: Change, content: bytes) -> tuple[int, int, int]:
+    """Write a changed file with the bytes that its digest is of, whatever has become of it since."""
+    with open(os.open(target, _WRITE_FLAGS, 0o600), "wb") as file:
+        file.write(content)
+    os.chmod(target, change.permissions)
+    os.utime(target, ns=(change.modified_ns, change.modified_ns))
+    return len(content), change.modified_ns, zlib.crc32(content)
+
+
+def _make_folders(root: Path, paths: list[str], into: Path) -> None:
+    """Make the folders of `paths` in the copy, each open to no more people than the original."""
+    leaves = {path.rpartition("/")[0] for path in paths}
+    for folder in sorted(
+        {Path(), *(above for leaf in leaves for above in (Path(leaf), *Path(leaf).parents))}
+    ):
+        (into / folder).mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            closed = ~os.stat(root / folder).st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+            os.chmod(into / folder, stat.S_IMODE(os.stat(into / folder).st_mode) & ~closed)
+
+
 def copy(
-    root: Path, paths: list[str], into: Path, on_progress: Callable[[str], None]
+    changes: Changes, paths: list[str], into: Path, on_progress: Callable[[str], None]
 ) -> dict[str, tuple[int, int, int]]:
     """Copy files and links with their modes and times; returns the manifest's `files`."""
-    for folder in sorted({path.rpartition("/")[0] for path in paths}):
-        os.makedirs(into / folder, exist_ok=True)
-    files = {}
+    root, files = changes.rule.root, {}
+    _make_folders(root, paths, into)
     for number, path in enumerate(paths):
         if number % 500 == 0:
             on_progress(f"Copying file {number + 1} of {len(paths)}")
         source, target = f"{root}/{path}", f"{into}/{path}"
+        if path in changes.contents and changes.found[path].mode in output.FILE_MODES:
+            files[path] = _write_as_read(target, changes.found[path], changes.contents[path])
+            continue
         try:
             info = os.lstat(source)
         except (FileNotFoundError, NotADirectoryError):

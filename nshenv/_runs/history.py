@@ -1,12 +1,15 @@
 """The files of a run's attempts."""
 
+import contextlib
+import functools
 import logging
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
-from .._git.patch import patch_path_for
+from .._git.patch import Patch, patch_path_for
 from .._probes.snapshot import live_code_warnings
 from .._reproduce import export
 from .._sections.root import EnvironmentConfig
@@ -14,16 +17,21 @@ from .._storage.any_record import AnyRecord
 from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
 from .._storage.load import load
 from .._storage.save import save
-from .._system.errors import NshenvError, describe
-from .._system.files import AlreadyExistsError, PathLike, write_atomically
+from .._system import time_limit
+from .._system.errors import NshenvError, warn
+from .._system.files import AlreadyExistsError, PathLike, write_atomically, write_together
 from .._system.text import printable
 
 _log = logging.getLogger("nshenv")
+_SHARE_OF_ONE_READ = 0.5
 
 
-def warn(what: str, error: Exception) -> None:
-    """Log what went wrong, and why, on one line and without credentials."""
-    _log.warning("%s", printable(f"{what}: {describe(error)}"))
+def _load_unless_refused(file: Path) -> EnvironmentConfig | None:
+    if was_refused(file):
+        return None
+    if not file.is_file():
+        raise NshenvError("it is not a regular file")
+    return load(file, cls=AnyRecord)
 
 
 class History:
@@ -33,7 +41,10 @@ class History:
         if os.path.basename(filename) != filename or not filename.endswith(".json"):
             raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
         self._is_remote = "://" in os.fspath(folder)
-        self.folder, self._stem = Path(os.path.abspath(folder)), filename.removesuffix(".json")
+        self.folder, self._stem = Path(folder), filename.removesuffix(".json")
+        # Without a working directory a relative folder stays so, and writing to it fails with a warning.
+        with contextlib.suppress(FileNotFoundError):
+            self.folder = Path(os.path.abspath(folder))
 
     def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
         return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
@@ -43,17 +54,24 @@ class History:
         numbers = (attempt_number(name, f"{self._stem}.json") for name in names)
         return sorted(number for number in numbers if number is not None)
 
-    def accepted(self) -> Iterator[EnvironmentConfig]:
-        """Yield the attempts that were allowed to run and can be read, newest first."""
-        try:
-            for file in map(self._file, reversed(self._numbers())):
-                try:
-                    if not was_refused(file):
-                        yield load(file, cls=AnyRecord)
-                except NshenvError as error:
-                    warn("An earlier record is passed over", error)
-        except OSError as error:
-            warn("Earlier records cannot be read", error)
+    def accepted(self, deadline: float) -> Iterator[EnvironmentConfig]:
+        """Yield the attempts that were allowed to run and can be read in time, newest first."""
+        numbers = time_limit.or_warning(
+            "Earlier records cannot be read", time_limit.share_of(deadline, _SHARE_OF_ONE_READ), self._numbers
+        )
+        for file in map(self._file, reversed(numbers or ())):
+            record = time_limit.or_warning(
+                f"An earlier record, {file.name}, is passed over",
+                time_limit.share_of(deadline, _SHARE_OF_ONE_READ),
+                functools.partial(_load_unless_refused, file),
+            )
+            if record is not None:
+                yield record
+            elif time.monotonic() > deadline + time_limit.LEAST_TIME:
+                _log.warning(
+                    "The records before %s are passed over, as the time limit was reached", file.name
+                )
+                return
 
     def _reserve_next(self, requirements: bytes) -> Path:
         """Reserve the next attempt number and return its record's path.
@@ -73,8 +91,8 @@ class History:
                 except AlreadyExistsError:
                     continue
 
-    def add(self, record: EnvironmentConfig, patch: bytes | None, refusal: Exception | None) -> None:
-        """Write an attempt's files. A failure is a warning."""
+    def add(self, record: EnvironmentConfig, patch: Patch | None, refusal: Exception | None) -> None:
+        """Write an attempt's files. Only a failure to write the record itself is raised."""
         for warning in live_code_warnings(record):
             _log.warning("%s", printable(f"In this run, {warning}"))
         if self._is_remote:
@@ -85,13 +103,12 @@ class History:
         except Exception as error:
             warn("The requirements could not be listed", error)
             requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
+        file = self._reserve_next(requirements.encode())
+        # The record comes last, so that whoever sees it sees its patch and its verdict too.
+        if refusal:
+            write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
         try:
-            file = self._reserve_next(requirements.encode())
-            # The record comes last, so that whoever sees it sees its patch and its verdict too.
-            if refusal:
-                write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
-            if patch:
-                write_atomically(patch_path_for(file), patch)
-            save(record, file)
-        except Exception as error:
-            warn("The run goes on without its environment record", error)
+            write_together([patch.as_file(patch_path_for(file))] if patch else [])
+        except NshenvError as error:
+            warn("The uncommitted changes were not saved as a patch", error)
+        save(record, file)

@@ -2,29 +2,34 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from .._compare.changes import Diff
 from .._compare.diff import blind_spots, compare
 from .._compare.expectation import Expectation
 from .._compare.gate import MismatchError, enforce
 from .._compare.sources import Source
+from .._git.code_rule import CodeRule
 from .._model.custom import table_of
 from .._model.fields import FieldTable
 from .._model.markers import NEVER_LOCKED, OPT_IN, Kind
 from .._model.selection import Selection, Terms, require_lockable, warn_of_empty_kinds
-from .._reproduce.record_patch import code_rule_of
+from .._probes.checkout import source_files
+from .._probes.request import RUN_DIRECTORIES
 from .._sections.root import EnvironmentConfig
+from .._storage import documents
 from .._storage.load import require_record_class
+from .._system import time_limit
 from .._system.errors import NshenvError
 from .._system.text import listing
 
 OnDrift = Literal["warn", "error", "ignore"]
 INSTALLED = ("packages", "python")
 SAME_ON_EVERY_RANK = ("code", *INSTALLED)
-_EVERY_KIND = tuple(kind.value for kind in Kind if kind not in NEVER_LOCKED)
+EVERY_KIND = tuple(kind.value for kind in Kind if kind not in NEVER_LOCKED)
 _MOST_ATTEMPTS_BACK = 10
 
 _log = logging.getLogger("nshenv")
@@ -49,6 +54,7 @@ class Policy:
         ignore: Terms,
         include: Terms = (),
         model: type[EnvironmentConfig] = EnvironmentConfig,
+        deadline: float = math.inf,
     ) -> "Policy":
         """Return the policy that a user's options describe, or raise if one is wrong."""
         if on_drift not in get_args(OnDrift):
@@ -58,14 +64,15 @@ class Policy:
         chosen = Selection.parse(table, (), ignore, include)
         require_lockable(table, chosen.include)
         warn_of_empty_kinds(table, chosen.include, "so none can stop the run")
-        gate = None if lock is None else Expectation.open(lock, model=model)
+        with documents.reading_by(deadline):
+            gate = None if lock is None else Expectation.open(lock, model=model)
         return cls(on_drift, chosen.ignore, gate, chosen.include)
 
     def judge(
         self,
         nodes: Sequence[EnvironmentConfig],
         earlier: Iterable[EnvironmentConfig],
-        kinds: Sequence[str] = _EVERY_KIND,
+        kinds: Sequence[str] = EVERY_KIND,
     ) -> MismatchError | None:
         """Return the error that must stop this attempt, if any.
 
@@ -80,6 +87,14 @@ class Policy:
         except MismatchError as error:
             return error
         return None
+
+    def unchecked_lock(self) -> NshenvError | None:
+        """Return the error for an attempt that could not be judged: a lock that was not checked stops it."""
+        return (
+            NshenvError(f"{self.gate.name} could not be checked; see the warning above")
+            if self.gate
+            else None
+        )
 
     def _refuse_drift(
         self, nodes: Sequence[EnvironmentConfig], earlier: Iterable[EnvironmentConfig], kinds: Sequence[str]
@@ -139,11 +154,21 @@ class Policy:
         _log.warning("%s", message)
 
 
+def _untracked_code(record: Any) -> list[str]:
+    """Return the untracked files of a record that was just captured which count as code."""
+    outputs = filter(None, (getattr(record, name) for name in RUN_DIRECTORIES))
+    model_source = None if record.model is None else record.model.source_file_path
+    rule = CodeRule(record.git.root, outputs, source_files(model_source))
+    return list(filter(rule.is_code, record.git.untracked_files or ()))
+
+
 def _uncommitted(before: EnvironmentConfig, now: EnvironmentConfig) -> list[str]:
     """Return the files behind a change of the digest, as far as the records tell, newly listed ones first."""
     if now.git is None or now.git.root is None:
         return []
-    new_code = filter(code_rule_of(now, now.git.root).is_code, now.git.untracked_files or ())
+    new_code = time_limit.or_warning(
+        "The uncommitted files cannot be named", time_limit.deadline_in(0), lambda: _untracked_code(now)
+    )
     git = before.git
     old = set() if git is None else {*(git.changed_files or ()), *(git.untracked_files or ())}
-    return sorted([*(now.git.changed_files or ()), *new_code], key=old.__contains__)
+    return sorted([*(now.git.changed_files or ()), *(new_code or ())], key=old.__contains__)

@@ -9,7 +9,7 @@ from typing_extensions import Self
 from .._git import commands
 from .._model import capture
 from .._model.capture import shared
-from .._model.markers import Kind, ReadBy, ReadFrom
+from .._model.markers import Kind, ReadBy, ReadFrom, Since
 from .._model.section import Section
 from .._probes.checkout import Checkout, editable_checkout, locate, manifest_of
 from .._probes.repository import Repository
@@ -58,6 +58,11 @@ class GitRepositoryConfig(Section):
 
     changes_sha256: Annotated[str | None, Kind.CODE, ReadFrom(Repository.changes_sha256)] = None
     """SHA-256 over the code that differs from the commit; null if none does."""
+
+    partial_changes_sha256: Annotated[
+        str | None, Kind.CONTEXT, Since(2), ReadFrom(Repository.partial_changes_sha256)
+    ] = None
+    """If not all of that code could be read, the same digest over what was. It ties the patch to the record."""
 
     submodules: Annotated[dict[str, str] | None, Kind.CONTEXT, ReadFrom(Repository.submodules)] = None
     """The commit of each submodule that is checked out, by path."""

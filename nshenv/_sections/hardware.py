@@ -56,7 +56,7 @@ class EnvironmentHardwareConfig(Section):
     """The tightest cgroup limit on memory, in bytes; null if unlimited."""
 
     disk_path: Annotated[Path | None, Kind.CONTEXT, ReadBy(hardware.disk_path)] = None
-    """A folder on the file system that the disk figures describe: the run's, or the working directory."""
+    """Mount point of the file system that the disk figures describe: the run's, or the working directory's."""
 
     disk_total: Annotated[Count | None, Kind.CONTEXT, ReadBy(lambda: hardware.disk_usage().total)] = None
     """Size of that file system, in bytes."""

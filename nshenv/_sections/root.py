@@ -1,5 +1,6 @@
 """The record's root."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, timezone
@@ -26,11 +27,12 @@ from .._model.types import FormatNumber, Moment
 from .._probes import invocation
 from .._probes.interpreter import interpreter
 from .._probes.request import RUN_DIRECTORIES, Request, run_directory
+from .._probes.torch import noting_callers_threads
 from .._probes.variables import VARIABLE_KINDS, read_variables
 from .._system.errors import NshenvError
 from .._system.files import PathLike
-from .._system.process import deadline_in
 from .._system.text import as_list
+from .._system.time_limit import deadline_in, within
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
 from .class_information import EnvironmentClassInformationConfig
 from .conda import EnvironmentCondaConfig
@@ -241,16 +243,21 @@ class EnvironmentConfig(Section):
             variables: Names of more environment variables to record.
             skip: Dotted paths to leave unread, such as `hardware` or `git.changes_sha256`.
             python: Another interpreter to describe.
-            timeout: Seconds after which child processes are given up.
+            timeout: Seconds for the whole capture. What has not answered by then is a problem.
             strict: Raise `NshenvError` at the first field that cannot be read.
         """
         other_python = os.fspath(python) if python else None
         directories = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
         request = Request(root_config, model, datamodule, directories, seed, git_root, as_list(variables))
-        with capture.begin(Capture(deadline_in(timeout), strict, set(as_list(skip)), other_python)) as state:
-            request.prepare(cls)
-            record = cls._collect(request)
-        return record._with_bookkeeping(state)
+        state = Capture(deadline_in(timeout), strict, set(as_list(skip)), other_python)
+        with capture.begin(state), noting_callers_threads():
+            # Each reader has its own time limit. This thread keeps the job's signals out of the validators too.
+            return within(math.inf, lambda: cls._capture(request))
+
+    @classmethod
+    def _capture(cls, request: Request) -> Self:
+        request.prepare(cls)
+        return cls._collect(request)._with_bookkeeping(capture.current())
 
     @classmethod
     def _readers(cls, subject: object) -> dict[str, Callable[[], Any]]:

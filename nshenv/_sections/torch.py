@@ -9,7 +9,7 @@ from .._model.capture import shared
 from .._model.markers import Kind, ReadBy
 from .._model.section import Section
 from .._model.types import Count
-from .._probes.torch import allows_tf32, build_fact, build_facts, switch
+from .._probes.torch import allows_tf32, build_fact, build_facts, noting_callers_threads, switch, thread_count
 
 
 class EnvironmentTorchConfig(Section):
@@ -56,15 +56,13 @@ class EnvironmentTorchConfig(Section):
     ] = None
     """The default floating-point type, such as `torch.float32`."""
 
-    num_threads: Annotated[
-        Count | None, Kind.CONTEXT, ReadBy(switch(lambda torch: torch.get_num_threads()))
-    ] = None
+    num_threads: Annotated[Count | None, Kind.CONTEXT, ReadBy(switch(thread_count))] = None
     """Number of threads for work within an operator."""
 
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None if torch is not installed."""
-        with capture.join() as state:
+        with capture.join() as state, noting_callers_threads():
             if state.read("", lambda: shared(build_facts)) is None:
                 return None
             return cls._collect()

@@ -12,6 +12,12 @@ CHECKPOINT_KEY = "nshenv_record"
 CHECKPOINT_TAG = "nshenv-record:"
 """Starts the one string that holds the record in a checkpoint."""
 
+DISTINCTIVE_FIELDS = frozenset(
+    {"captured_at", "python_version", "python_executable", "python_packages", "linux", "hardware", "git"}
+)
+"""The fields by which a record is known among other data."""
+
+_START_OF_TEXT = CHECKPOINT_TAG.encode() + rb'|\{\s{0,32}"'
 _DUMPED_RECORD = re.compile(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
 _RECORD_KEY = re.compile(r'"(captured_at|python_version)"\s*:')
 
@@ -32,19 +38,21 @@ def json_text_in(archive: Path) -> str | None:
     The callback's comes first; then a dumped record under the key `environment`; then the first dumped record;
     then the first dumped config that holds one.
     """
-    previous = record = config = None
-    for value in torch_archive.literals(archive):
-        if isinstance(value, str):
-            if previous == CHECKPOINT_KEY and value.startswith(CHECKPOINT_TAG):
-                return value.removeprefix(CHECKPOINT_TAG)
-            if _DUMPED_RECORD.match(value):
-                record = value if previous == "environment" else record or value
-            elif config is None and may_hold_record(value):
-                config = value
-        previous = value
+    record = config = None
+    for key, value in torch_archive.strings_starting(
+        archive, _START_OF_TEXT, (CHECKPOINT_KEY, "environment")
+    ):
+        if key == CHECKPOINT_KEY and value.startswith(CHECKPOINT_TAG):
+            return value.removeprefix(CHECKPOINT_TAG)
+        if _DUMPED_RECORD.match(value):
+            record = value if key == "environment" else record or value
+        elif config is None and may_hold_record(value):
+            config = value
     return record or config
 
 
 def plain_data_in(archive: Path) -> Any:
     """Return all but a checkpoint's tensors as JSON's types, for a record that is there as a dict or object."""
+    if not torch_archive.strings_among(archive, DISTINCTIVE_FIELDS):
+        return {}
     return as_plain_data(pickles.values_in(torch_archive.opcodes(archive)))

@@ -1,23 +1,37 @@
 """Reading JSON, YAML, TOML or a checkpoint into plain data, within limits."""
 
 import contextlib
+import itertools
 import json
+import math
+import os
 import re
+import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from .._system import torch_archive
+from .._system import time_limit, torch_archive
 from .._system.errors import NshenvError
-from .._system.files import MIB, PathLike
+from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of
 from .._system.text import encodable, printable
+from .._system.time_limit import TimeLimitError
 from . import checkpoints
 from .objects import MAX_DEPTH, as_plain_data
 
 MAX_SIZE = 64 * MIB
 _MAX_CONFIG_SIZE = 4 * MIB
 """For YAML and TOML, whose parsers take seconds per MiB."""
+
+PATIENCE = 30.0
+"""Seconds after which a file that gives no answer is refused."""
+_PIPE_MILLISECONDS = 2000
+_OPEN_STREAMS = ("/dev/fd/", "/dev/stdin", "/proc/self/fd/")
+
+_T = TypeVar("_T")
+_deadline: ContextVar[float] = ContextVar("nshenv_reading_deadline", default=math.inf)
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -121,10 +135,70 @@ def _read_checkpoint(archive: Path) -> Any:
 
 def _bytes_within_limit(stream: BinaryIO, start: bytes = b"") -> bytes:
     """Return a stream's bytes, or just enough of them to show that it is too large."""
-    chunks = [start]
-    while len(chunks) * MIB <= MAX_SIZE + MIB and (chunk := stream.read(MIB)):
-        chunks.append(chunk)
-    return b"".join(chunks)
+    return b"".join([start, *itertools.islice(chunks_of(stream), MAX_SIZE // MIB + 1)])
+
+
+def _open(path: Path) -> BinaryIO:
+    """Open a file. A named pipe is refused unless something is about to come through it."""
+    if not path.is_fifo():
+        return open(path, "rb")
+    descriptor = os.open(path, READ_FLAGS)
+    file = open(descriptor, "rb")  # noqa: SIM115
+    waiting = select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    if not waiting.poll(_PIPE_MILLISECONDS):
+        file.close()
+        raise UnreadableError("it is a named pipe, and nothing is being written to it")
+    os.set_blocking(descriptor, True)
+    return file
+
+
+def _parsed(path: Path, data: bytes) -> Any:
+    parser = _PARSERS.get(path.suffix.lower())
+    if parser is None:
+        return parse(data)
+    # `save` and `write_lock` write JSON under any name.
+    with contextlib.suppress(MalformedError):
+        return parse(data)
+    return parser(data)
+
+
+def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
+    try:
+        if checkpoints.is_sharded_checkpoint(path):
+            return _read_checkpoint(path / torch_archive.SHARDED_META)
+        if path.is_dir():
+            raise UnreadableError("it is a folder; name a file in it, such as environment.json")
+        with opener(path) as file:
+            start = file.read(len(_ZIP_START))
+            if start == _ZIP_START:
+                return _read_checkpoint(path)
+            if start == _LEGACY_CHECKPOINT_START:
+                raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
+            data = _bytes_within_limit(file, start)
+        return _parsed(path, data)
+    except OSError as error:
+        raise UnreadableError(error.strerror or str(error)) from error
+
+
+@contextlib.contextmanager
+def reading_by(deadline: float) -> Iterator[None]:
+    """Give up, by this deadline, any file that stalls while it is read within a block."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def in_time(look: Callable[[], _T]) -> _T:
+    """Return what a look at a file gives, or raise `UnreadableError` if the file stalls."""
+    if time_limit.is_supervised():
+        return look()
+    try:
+        return time_limit.within(min(_deadline.get(), time_limit.deadline_in(PATIENCE)), look)
+    except TimeLimitError:
+        raise UnreadableError("it gave no answer within the time limit") from None
 
 
 def read(path: PathLike) -> Any:
@@ -132,28 +206,11 @@ def read(path: PathLike) -> Any:
 
     A file that is neither JSON nor a checkpoint's archive may be YAML or TOML, if its suffix says so.
     """
-    path = Path(path)
-    try:
-        if checkpoints.is_sharded_checkpoint(path):
-            return _read_checkpoint(path / torch_archive.SHARDED_META)
-        if path.is_dir():
-            raise UnreadableError("it is a folder; name a file in it, such as environment.json")
-        with open(path, "rb") as file:
-            start = file.read(len(_ZIP_START))
-            if start == _ZIP_START:
-                return _read_checkpoint(path)
-            if start == _LEGACY_CHECKPOINT_START:
-                raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
-            data = _bytes_within_limit(file, start)
-        parser = _PARSERS.get(path.suffix.lower())
-        if parser is None:
-            return parse(data)
-        # `save` and `write_lock` write JSON under any name.
-        with contextlib.suppress(MalformedError):
-            return parse(data)
-        return parser(data)
-    except OSError as error:
-        raise UnreadableError(error.strerror or str(error)) from error
+    file = Path(path)
+    if str(file).startswith(_OPEN_STREAMS):
+        # What a shell gives for `<(command)`, which may take as long as it likes.
+        return _read(file, lambda stream: open(stream, "rb"))
+    return in_time(lambda: _read(file))
 
 
 def read_standard_input() -> Any:

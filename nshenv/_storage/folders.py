@@ -6,7 +6,7 @@ from pathlib import Path
 from .._system.errors import NshenvError
 from .._system.text import natural_key
 from .checkpoints import is_sharded_checkpoint
-from .documents import UnreadableError
+from .documents import UnreadableError, in_time, naming
 
 DEFAULT_FILENAME = "environment.json"
 REFUSED_SUFFIX = ".refused"
@@ -15,12 +15,15 @@ REFUSED_SUFFIX = ".refused"
 
 def is_folder_of_records(path: Path) -> bool:
     """Return whether a path is a folder, other than one that is a single checkpoint."""
-    return path.is_dir() and not is_sharded_checkpoint(path)
+    with naming(path):
+        return in_time(lambda: path.is_dir() and not is_sharded_checkpoint(path))
 
 
 def json_files_in(folder: Path) -> list[Path]:
     """Return the files of a folder that may be records, with `_v9` before `_v10`."""
-    return sorted(folder.glob("*.json"), key=lambda file: natural_key(file.stem))
+    with naming(folder):
+        files = in_time(lambda: [file for file in folder.glob("*.json") if not file.is_fifo()])
+    return sorted(files, key=lambda file: natural_key(file.stem))
 
 
 def attempt_number(name: str, filename: str = DEFAULT_FILENAME) -> int | None:

@@ -9,14 +9,10 @@ from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.text import listing, printable
 from . import formats
-from .checkpoints import may_hold_record
+from .checkpoints import DISTINCTIVE_FIELDS, may_hold_record
 from .documents import Checkpoint, NoRecordError, parse
 
 LOCK_KIND = "nshenv_lock"
-
-_DISTINCTIVE_FIELDS = frozenset(
-    {"captured_at", "python_version", "python_executable", "python_packages", "linux", "hardware", "git"}
-)
 
 _log = logging.getLogger("nshenv")
 
@@ -27,7 +23,7 @@ def is_lock(document: Any) -> bool:
 
 
 def _looks_like_record(value: dict[str, Any], is_top: bool) -> bool:
-    distinctive, fields = value.keys() & _DISTINCTIVE_FIELDS, value.keys() - {"$schema"}
+    distinctive, fields = value.keys() & DISTINCTIVE_FIELDS, value.keys() - {"$schema"}
     if len(distinctive) >= 3 or (distinctive and "schema_version" in fields):
         return True
     if not fields <= EnvironmentConfig.model_fields.keys():

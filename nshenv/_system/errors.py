@@ -1,9 +1,10 @@
 """The base of every error, and the one way an exception becomes a message."""
 
+import logging
 from typing import Any
 
 from .redaction import redact
-from .text import encodable
+from .text import encodable, printable
 
 
 class NshenvError(Exception):
@@ -32,3 +33,8 @@ def describe(error: BaseException) -> str:
     else:
         text = f"{type(error).__name__}: {error}"
     return redact(encodable(text))
+
+
+def warn(what: str, error: Exception) -> None:
+    """Log what went wrong, and why, on one line and without credentials."""
+    logging.getLogger("nshenv").warning("%s", printable(f"{what}: {describe(error)}"))

@@ -4,9 +4,12 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, BinaryIO, NamedTuple
 
 from .errors import NshenvError
+from .time_limit import keep_alive
 
 PathLike = str | os.PathLike[str]
 MIB = 1 << 20
@@ -23,8 +26,30 @@ class AlreadyExistsError(NshenvError):
         super().__init__(f"{path} already exists; to replace it, pass --force (overwrite=True in Python)")
 
 
+def open_regular(path: PathLike) -> BinaryIO:
+    """Open a regular file to read it. Anything else, such as a named pipe, is refused without waiting."""
+    file = open(path, "rb", opener=lambda name, _: os.open(name, READ_FLAGS))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(errno.EINVAL, "it is a pipe or a device, not a file", os.fspath(path))
+    return file
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """Return the content of a regular file."""
+    with open_regular(path) as file:
+        return file.read()
+
+
+def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield the rest of a stream in pieces, showing with each that the step is getting on."""
+    while chunk := stream.read(MIB):
+        keep_alive()
+        yield chunk
+
+
 def read_start(path: PathLike, size: int = 65536) -> bytes | None:
-    """Up to `size` bytes of a file, or None if there is no such file."""
+    """Return up to `size` bytes of a file, or None if there is no such file."""
     try:
         descriptor = os.open(path, READ_FLAGS)
     except (FileNotFoundError, NotADirectoryError):
@@ -71,28 +96,60 @@ def _publish_new(temporary: Path, path: Path) -> None:
         os.replace(temporary, path)
 
 
-def write_atomically(path: PathLike, data: bytes, *, overwrite: bool = False) -> None:
-    """Write a whole file, creating its folder. Of two racing writers, one gets `AlreadyExistsError`."""
-    path = Path(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
-    target = Path(os.path.realpath(path)) if overwrite else path
-    temporary = temporary_sibling(target)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if overwrite:
+class Content(NamedTuple):
+    """A file that is to be written."""
+
+    path: Path
+    data: bytes
+    widest_mode: int = 0o777
+    """The permissions that it may have at most. The umask, or the file that it replaces, may narrow them."""
+
+
+def _write_temporary(temporary: Path, content: Content, replaced: Path | None) -> None:
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    mode = 0o666 & content.widest_mode
+    with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        if replaced:
             with contextlib.suppress(OSError):
-                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
-            os.replace(temporary, target)
-        else:
-            _publish_new(temporary, target)
+                os.chmod(temporary, stat.S_IMODE(os.stat(replaced).st_mode) & content.widest_mode)
+        file.write(content.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _naming_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise NshenvError(f"cannot write {path}: {cause}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+
+
+def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> None:
+    """Write files that belong together, creating their folders. None appears until all are on the disk."""
+    written = []
+    with contextlib.ExitStack() as cleanup:
+        for content in contents:
+            path = content.path
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
+            with _naming_failure(path):
+                target = Path(os.path.realpath(path)) if overwrite else path
+                temporary = temporary_sibling(target)
+                cleanup.callback(_remove_if_there, temporary)
+                _write_temporary(temporary, content, target if overwrite else None)
+            written.append((temporary, target))
+        for temporary, target in written:
+            with _naming_failure(target):
+                (os.replace if overwrite else _publish_new)(temporary, target)
+
+
+def _remove_if_there(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def write_atomically(path: PathLike, data: bytes, *, overwrite: bool = False) -> None:
+    """Write a whole file, creating its folder. Of two racing writers, one gets `AlreadyExistsError`."""
+    write_together([Content(Path(path), data)], overwrite=overwrite)

@@ -1,30 +1,29 @@
-"""Child processes that end by a deadline and use bounded memory."""
+"""Child processes that end by a deadline, use bounded memory, and do not mind a fork in another thread."""
 
 import contextlib
+import io
 import os
+import selectors
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Protocol
 
 from .errors import NshenvError
-from .files import MIB
+from .files import MIB, PathLike
 from .redaction import redact
+from .time_limit import POLL, deadline_in, keep_alive, require_time_left
 
 MAX_OUTPUT = 64 * MIB
 _GRACE = 0.2
-
-
-def deadline_in(seconds: float) -> float:
-    return time.monotonic() + seconds
-
-
-def remaining(deadline: float) -> float:
-    return min(max(deadline - time.monotonic(), 0.0), threading.TIMEOUT_MAX)
+"""Seconds that a child is waited for although the deadline has passed, and again after it was killed."""
+_FIRST_PAUSE = 0.0002
+_PIPE_SIZE = 65536
 
 
 class TooMuchOutputError(NshenvError):
@@ -41,84 +40,197 @@ class Finished:
     err: bytes
 
     def complaint(self, lines: int = 4) -> str:
-        """The end of standard error, on one line and without credentials."""
+        """Return the end of standard error, on one line and without credentials."""
         tail = [line.strip() for line in self.err[-8192:].decode(errors="replace").splitlines()]
         return redact(" ".join([line for line in tail if line][-lines:])) or f"exit status {self.code}"
 
     def output(self) -> bytes:
-        """Standard output, if the child succeeded."""
+        """Return standard output, or raise if the child failed."""
         if self.code:
             raise NshenvError(f"{self.label} failed: {self.complaint()}")
         return self.out
 
 
-class Child:
-    """A running process with piped output, which leads its own process group unless it shares a terminal."""
+class Child(Protocol):
+    """A running process whose output is collected."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", label: str) -> None:
-        self._process = process
-        self._label = label
-        self._overflowed = False
-        self._is_read = False
-
-    def _drain(self, pipe: IO[bytes], into: bytearray, limit: int) -> None:
-        with pipe:
-            while chunk := os.read(pipe.fileno(), 65536):
-                into += chunk
-                if len(into) > limit:
-                    self._overflowed = True
-                    self._kill()
-                    return
-
-    @staticmethod
-    def _feed(pipe: IO[bytes], data: bytes) -> None:
-        with contextlib.suppress(OSError), pipe:
-            pipe.write(data)
-
-    def _kill(self) -> None:
-        # Once the child is reaped, its id may belong to a stranger.
-        if self._process.returncode is None:
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                self._process.kill()
+    def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
+        """Wait for the child. One that has already ended is read even if the deadline has passed."""
 
     def stop(self) -> None:
-        """End the child. One stuck in a driver cannot be killed, so it is not waited for."""
-        if self._process.returncode is None:
-            self._kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE / 4)
-        if not self._is_read:
-            for pipe in filter(None, (self._process.stdout, self._process.stderr)):
+        """End the child and those that it started. One stuck in a driver is not waited for."""
+
+
+def _file_holding(data: bytes) -> IO[bytes]:
+    """Return a child's input as a file. A pipe would never end while a forked process held its other side."""
+    if not data:
+        return open(os.devnull, "rb")
+    file = open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file
+
+
+class _Spawned:
+    """A child from `posix_spawn`, which counts as ended when it exits.
+
+    `subprocess` waits for pipes to close, as it starts a child and as it reads from one. A data loader that
+    forks at that moment holds them open for as long as its workers live.
+    """
+
+    def __init__(
+        self, command: Sequence[str], label: str, env: Mapping[str, str], stdin: IO[bytes], leads_group: bool
+    ) -> None:
+        import fcntl
+
+        self._label, self._leads_group = label, leads_group
+        self._code: int | None = None
+        self._is_being_read = False
+        self._reaping = threading.Lock()
+        self._pipes: list[io.FileIO] = []
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            streams = [stdin.fileno()]
+            for _ in ("output", "errors"):
+                reading, writing = os.pipe()
+                theirs.callback(os.close, writing)
+                self._pipes.append(ours.enter_context(io.FileIO(reading)))
+                os.set_blocking(reading, False)
+                streams.append(writing)
+            actions = []
+            for number, stream in enumerate(streams):
+                # If the job has closed a standard stream, a pipe may have its number and be overwritten.
+                copy = fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, len(streams))
+                theirs.callback(os.close, copy)
+                actions.append((os.POSIX_SPAWN_DUP2, copy, number))
+            self._id = os.posix_spawnp(
+                command[0],
+                list(command),
+                env,
+                file_actions=actions,
+                setpgroup=0 if leads_group else os.getpgrp(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two.
+            )
+            ours.pop_all()
+
+    def _has_ended(self) -> bool:
+        with self._reaping:
+            if self._code is None:
+                try:
+                    found, status = os.waitpid(self._id, os.WNOHANG)
+                except ChildProcessError:
+                    found, status = self._id, 0  # The job reaps all children itself.
+                self._code = os.waitstatus_to_exitcode(status) if found else None
+            return self._code is not None
+
+    def _read_to_end(self, deadline: float, limit: int) -> list[bytearray]:
+        outputs, pause = [bytearray(), bytearray()], _FIRST_PAUSE
+        with selectors.PollSelector() as selector:
+            for pipe, output in zip(self._pipes, outputs, strict=True):
+                selector.register(pipe, selectors.EVENT_READ, output)
+            while True:
+                has_ended = self._has_ended()
+                if has_ended:
+                    keep_alive()
+                else:
+                    require_time_left(deadline, self._label)
+                ready = selector.select(0 if has_ended else POLL) if selector.get_map() else []
+                if has_ended and not ready:
+                    return outputs
+                for key, _ in ready:
+                    chunk = os.read(key.fd, _PIPE_SIZE)
+                    key.data.extend(chunk)
+                    if not chunk:
+                        selector.unregister(key.fileobj)
+                if len(outputs[0]) > limit or len(outputs[1]) > MAX_OUTPUT:
+                    raise TooMuchOutputError(f"{self._label} printed more than {limit // MIB} MiB")
+                if not ready and not selector.get_map():
+                    time.sleep(pause)
+                    pause = min(2 * pause, POLL)
+
+    def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
+        self._is_being_read = True
+        try:
+            out, err = self._read_to_end(max(deadline, deadline_in(_GRACE)), limit)
+            return Finished(self._label, self._code or 0, bytes(out), bytes(err))
+        finally:
+            self._is_being_read = False
+            self.stop()
+
+    def stop(self) -> None:
+        # Once the child is reaped, its id may belong to a stranger.
+        with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._code is None:
+                (os.killpg if self._leads_group else os.kill)(self._id, signal.SIGKILL)
+        given_up = deadline_in(_GRACE)
+        while not self._has_ended() and time.monotonic() < given_up:
+            time.sleep(5 * _FIRST_PAUSE)
+        if not self._is_being_read:
+            for pipe in self._pipes:
                 pipe.close()
 
-    def finish(self, deadline: float, stdin: bytes = b"", limit: int = MAX_OUTPUT) -> Finished:
-        """Wait for the child. One that has already ended is read even if the deadline has passed."""
-        process, out, err = self._process, bytearray(), bytearray()
-        # Threads, since Windows cannot select on pipes. They end when the child does.
-        threads = [
-            threading.Thread(target=self._drain, args=arguments, daemon=True)
-            for arguments in ((process.stdout, out, limit), (process.stderr, err, MAX_OUTPUT))
-        ]
-        if process.stdin:
-            threads.append(threading.Thread(target=self._feed, args=(process.stdin, stdin), daemon=True))
-        self._is_read = True
+
+class _Opened:
+    """A child from `subprocess`: on Windows, and for one in another folder, which `posix_spawn` cannot give."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        label: str,
+        env: Mapping[str, str],
+        stdin: IO[bytes],
+        cwd: PathLike | None,
+    ) -> None:
+        self._label = label
+        self._process = subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
         deadline = max(deadline, deadline_in(_GRACE))
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join(remaining(deadline))
-            if self._overflowed:
-                raise TooMuchOutputError(f"{self._label} printed more than {limit // MIB} MiB")
-            if not any(thread.is_alive() for thread in threads):
+            while True:
+                require_time_left(deadline, self._label)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    return Finished(self._label, process.wait(remaining(deadline)), bytes(out), bytes(err))
-            raise NshenvError(f"{self._label} did not finish within the time limit")
+                    out, err = self._process.communicate(timeout=POLL)
+                    return Finished(self._label, self._process.returncode, out, err)
         finally:
             self.stop()
+
+    def stop(self) -> None:
+        if self._process.returncode is not None:
+            return
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            if sys.platform != "win32":
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.communicate(timeout=_GRACE)
+
+
+def start(
+    command: Sequence[str],
+    *,
+    label: str | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: PathLike | None = None,
+    stdin: bytes = b"",
+    may_prompt: bool = False,
+) -> Child:
+    """Start a command, and return it without waiting. With `may_prompt`, it can ask at the terminal."""
+    label, env = label or command[0], dict(os.environ) if env is None else env
+    keep_alive()
+    try:
+        with _file_holding(stdin) as file:
+            if cwd is None and hasattr(os, "posix_spawnp"):
+                return _Spawned(command, label, env, file, leads_group=not may_prompt)
+            return _Opened(command, label, env, file, cwd)
+    except OSError as error:
+        raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
 
 
 def run(
@@ -127,19 +239,7 @@ def run(
     *,
     label: str | None = None,
     env: Mapping[str, str] | None = None,
-    cwd: str | os.PathLike[str] | None = None,
+    cwd: PathLike | None = None,
 ) -> Finished:
     """Run a command to its end, with no input."""
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=env,
-            cwd=cwd,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
-    return Child(process, label or command[0]).finish(deadline)
+    return start(command, label=label, env=env, cwd=cwd).finish(deadline)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._system import torch_archive
 from .._system.errors import NshenvError
+from .._system.files import read_bytes
 
 _SHARD = re.compile(r"__([0-9]+)_[0-9]+\.distcp")
 _RANK_MARKER = re.compile(r"__([0-9]+)\.metadata")
@@ -40,7 +41,7 @@ def stored_step(path: Path) -> int | None:
 
 def _marker_fault(marker: Path, shards: list[str]) -> str | None:
     """A marker is written last, and names the shards that it describes."""
-    content = marker.read_bytes()
+    content = read_bytes(marker)
     if not content.endswith(b"."):  # How every pickle ends.
         return f"{marker.name} is truncated"
     named = {name.decode() for name in re.findall(rb"__[0-9]+_[0-9]+\.distcp", content)}
@@ -84,7 +85,7 @@ def _pipeline_fault(folder: Path, stages: int) -> str | None:
 
 def _hugging_face_fault(folder: Path, step: int) -> str | None:
     try:
-        found = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
+        found = json.loads(read_bytes(folder / "trainer_state.json"))["global_step"]
     except FileNotFoundError:
         return "it has no trainer_state.json, so the save did not finish"
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -92,13 +93,15 @@ def _hugging_face_fault(folder: Path, step: int) -> str | None:
     return None if found == step else "its trainer_state.json is of another step"
 
 
+def _is_archive(path: Path) -> bool:
+    return path.is_file() and zipfile.is_zipfile(path)
+
+
 def _archive_fault(path: Path) -> str | None:
-    if not zipfile.is_zipfile(path):
+    if not _is_archive(path):
         return "it is truncated, or not a torch archive"
     try:
-        keys = _LIGHTNING_KEYS.intersection(
-            item for item in torch_archive.literals(path) if type(item) is str
-        )
+        keys = torch_archive.strings_among(path, _LIGHTNING_KEYS)
     except NshenvError:
         return None  # A whole archive of some other kind.
     is_weights_only = keys == _LIGHTNING_KEYS - {"optimizer_states"}
@@ -115,6 +118,6 @@ def fault_of(path: Path, stages: int) -> str | None:
     if own_stages := stage_count(path):
         return _pipeline_fault(path, max(stages, own_stages))
     meta = path / torch_archive.SHARDED_META
-    if (name.endswith(".ckpt") or meta.exists()) and not zipfile.is_zipfile(meta):
+    if (name.endswith(".ckpt") or meta.exists()) and not _is_archive(meta):
         return f"its {meta.name} is missing or truncated"
     return _distributed_fault(path)

@@ -1,5 +1,6 @@
 """One record from each node of a process group."""
 
+import math
 import sys
 import zlib
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from typing_extensions import TypeVar, Unpack
 
 from .._model.options import CaptureOptions, require_known_options
 from .._probes import slurm
+from .._probes.torch import noting_callers_threads
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
 from .._storage.load import from_text, require_record_class
 from .._storage.save import to_json
 from .._system.environ import text
 from .._system.errors import NshenvError, describe
+from .._system.time_limit import within
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
@@ -55,7 +58,10 @@ def gather_with(capture: Callable[[], _Record], cls: type[_Record]) -> list[_Rec
 
     node = (slurm.node_name(), text("GROUP_RANK", "NODE_RANK"))
     is_first_on_node = from_every_rank(node).index(node) == distributed.get_rank()
-    packed = from_every_rank(_packed(capture) if is_first_on_node else None)
+    with noting_callers_threads():
+        # In a thread, so that what a signal handler raises is not taken for a failure of the capture.
+        mine = within(math.inf, lambda: _packed(capture)) if is_first_on_node else None
+    packed = from_every_rank(mine)
     return [
         from_text(zlib.decompress(item).decode(), f"rank {rank}", cls)
         for rank, item in enumerate(packed)

@@ -6,12 +6,16 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
+from .._storage.documents import PATIENCE
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_text
 from .._system.text import listing, natural_key, printable
+from .._system.time_limit import TimeLimitError, deadline_in, keep_alive, within
 from ._checkpoints import fault_of, stage_count, stored_step
 
+_T = TypeVar("_T")
 _log = logging.getLogger("nshenv")
 _KNOWN_NAME = re.compile(r"((global_)?step|iter)[_-]?[0-9]+(\.pth?)?|checkpoint-[0-9]+|[^.].*\.ckpt")
 # Not `loss_step=0.5`, which is a metric.
@@ -24,6 +28,14 @@ _OTHER_NAME = re.compile(
       ) \.(pth?|pth\.tar|pkl|safetensors)"""
 )
 _NEAR_MISSES = (".metadata", "checkpoints/*.ckpt", "checkpoints/step*", "lightning_logs/*/checkpoints/*.ckpt")
+
+
+def _in_time(path: Path, look: Callable[[], _T]) -> _T:
+    """Return what a look at a path gives. One that stalls is an error, since it may hold the newest step."""
+    try:
+        return within(deadline_in(PATIENCE), look)
+    except TimeLimitError as error:
+        raise NshenvError(printable(f"cannot look for checkpoints in {path}: {error}")) from None
 
 
 def _latest(folder: Path) -> Path | None:
@@ -45,6 +57,7 @@ def _is_of_other_layout(path: Path) -> bool:
 
 
 def _step(path: Path, by_any_number: bool) -> int | None:
+    keep_alive()
     if match := _STEP_IN_NAME.search(path.name):
         return int(match[1])
     # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
@@ -91,7 +104,7 @@ def resolve_resume_path(
     """
     folder = Path(dir)
     try:
-        names = os.listdir(folder)
+        names = _in_time(folder, lambda: os.listdir(folder))
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -110,12 +123,12 @@ def resolve_resume_path(
     @functools.cache
     def is_usable(path: Path) -> bool:
         try:
-            if not path.exists():
+            if not _in_time(path, path.exists):
                 fault: str | None = "a link or `latest` names it, but it does not exist"
             elif is_complete:
                 fault = None if is_complete(path) else "is_complete rejects it"
             else:
-                fault = fault_of(path, most_stages() if stage_count(path) else 0)
+                fault = _in_time(path, lambda: fault_of(path, most_stages() if stage_count(path) else 0))
         except OSError as error:
             fault = describe(error)
         if fault:
@@ -123,9 +136,10 @@ def resolve_resume_path(
         return not fault
 
     def candidates() -> Iterator[Path]:
-        if latest := _latest(folder):
+        latest = _in_time(folder, lambda: _latest(folder))
+        if latest:
             yield latest
-        ordered = _newest_first(paths, is_complete is not None)
+        ordered = _in_time(folder, lambda: _newest_first(paths, is_complete is not None))
         # One too damaged to tell its step may be the newest, so it is named as well.
         for path in (path for path, step in ordered if step is None):
             is_usable(path)

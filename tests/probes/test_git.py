@@ -194,7 +194,7 @@ NOT_CODE = [
 
 
 def test_outputs_secrets_and_nshenvs_own_files_are_not_code(repo):
-    write(repo, dict.fromkeys(NOT_CODE, "{}") | {"env/pyvenv.cfg": "", "env/lib/x.py": "", "piped.json": ""})
+    write(repo, dict.fromkeys(NOT_CODE, "{}") | {"env/pyvenv.cfg": "", "env/lib/x.py": ""})
     nshenv.save(capture(), "before.json")
     nshenv.write_lock("env.lock")
     write(repo, {"powershell.json": (repo / "before.json").read_text().encode("utf-16")})
@@ -256,9 +256,9 @@ def test_a_hung_status_costs_only_what_it_would_have_told(repo, tmp_path):
     assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}")
 
 
-def test_a_git_that_always_hangs_does_not_hang_the_import_of_gitpython(repo, tmp_path):
+def test_a_git_that_always_hangs_is_a_problem(repo, tmp_path):
     fake_git(tmp_path / "bin", "sleep 600")
-    assert "time limit" in problems(capture_in_child("", "timeout=1", timeout=100))["git"]
+    assert "time limit" in problems(capture_in_child("", "timeout=1", timeout=100))["git.commit_hash"]
 
 
 def test_a_large_edit_and_many_untracked_files_take_bounded_memory(repo):

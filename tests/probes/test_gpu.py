@@ -4,7 +4,7 @@ import _ctypes
 import os
 import re
 import shutil
-import subprocess
+import signal
 from pathlib import Path
 
 import pynvml
@@ -172,15 +172,12 @@ def test_a_single_gpu_can_be_read_by_its_index(driver):
 
 
 def test_a_child_that_cannot_be_killed_is_not_waited_for(monkeypatch):
-    stuck = subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    monkeypatch.setattr(process.Child, "_kill", lambda self: None)
-    try:
-        with pytest.raises(nshenv.NshenvError, match="time limit"):
-            process.Child(stuck, "probe").finish(process.deadline_in(0.1))
-        assert stuck.poll() is None
-    finally:
-        stuck.kill()
-        stuck.wait()
+    stuck = []
+    monkeypatch.setattr(os, "killpg", lambda child, _: stuck.append(child))
+    with pytest.raises(nshenv.NshenvError, match="time limit"):
+        process.run(["sleep", "600"], process.deadline_in(0.1))
+    os.kill(stuck[0], signal.SIGKILL)
+    assert os.waitpid(stuck[0], 0)[1] == signal.SIGKILL
 
 
 def test_the_real_nvml_binding_has_what_the_probe_calls(monkeypatch):

@@ -31,7 +31,7 @@ def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatc
     write(venv.site, {"torch/version.py": "__version__ = '2.4.0'"})
     dist_info(venv.site, "own", "1.0", direct_url={"url": repo.as_uri(), "dir_info": {"editable": True}})
     os.environ.update(SLURM_JOB_ID="1", LSB_JOBID="2", RANK="0", WORLD_SIZE="1", APPTAINER_CONTAINER="a.sif")
-    read, seen, target = boundary.Capture.read, [], None
+    read, seen, target = boundary.Capture._guarded, [], None
 
     def breaking_read(self, name, reader):
         seen.append(self.path_of(name))
@@ -40,15 +40,13 @@ def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatc
     def record():
         return venv.capture(model=json.JSONDecoder, base_dir=tmp_path, strict=False)
 
-    monkeypatch.setattr(boundary.Capture, "read", breaking_read)
+    monkeypatch.setattr(boundary.Capture, "_guarded", breaking_read)
     whole, readers = values(record()), sorted(set(seen))
     assert len(readers) > 140
     for target in readers:
         broken = record()
         assert list(problems(broken)) == [".".join(target)]
         expected = {path: value for path, value in whole.items() if path[: len(target)] != target}
-        if target == ("base_dir",):
-            expected["hardware", "disk_path"] = str(repo)
         assert values(broken) == expected, target
 
 

@@ -129,7 +129,10 @@ def test_a_damaged_or_swelling_pickle_is_refused():
     shared = {}
     for _ in range(60):
         shared = {"a": shared, "b": shared}
-    for data, cause in ((b"\x80\x02R.", "damaged"), (pickle.dumps(shared, 2), "expand to more than")):
+    for data, cause in (
+        (b"\x80\x02X\3\0\0\0gitR.", "damaged"),
+        (pickle.dumps({"git": shared}, 2), "expand to more than"),
+    ):
         with zipfile.ZipFile("a.ckpt", "w") as archive:
             archive.writestr("a/data.pkl", data)
         with pytest.raises(nshenv.NshenvError, match=cause):

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -132,10 +133,9 @@ def test_the_write_does_not_delay_training_and_finishes_though_training_fails(mo
 def test_a_write_that_hangs_is_given_up(monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setattr(History, "add", lambda *_: released.wait(600))
-    monkeypatch.setattr(nshenv.lightning, "_WAIT_FOR_WRITE", 0.1)
-    fit(EnvironmentDumpCallback())
+    fit(EnvironmentDumpCallback(timeout=1))
     released.set()
-    assert "not written within" in caplog.text
+    assert "without its environment record: there was no answer within" in caplog.text
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
@@ -263,3 +263,21 @@ def test_a_guarded_resume_from_a_checkpoint_without_a_record_says_so(caplog):
     fit()
     fit(EnvironmentDumpCallback(on_drift="error"), ckpt_path=checkpoint(), max_steps=3)
     assert "Drift cannot be measured" in caplog.text
+
+
+def test_a_signal_handlers_exception_during_the_callbacks_work_stops_the_fit():
+    class Interrupted(Tiny):
+        @property
+        def config(self):
+            os.kill(os.getpid(), signal.SIGUSR2)
+            threading.Event().wait(0.2)
+
+    def handler(number, frame):
+        raise TimeoutError("preempted")
+
+    before = signal.signal(signal.SIGUSR2, handler)
+    try:
+        with pytest.raises(TimeoutError, match="preempted"):
+            make_trainer(EnvironmentDumpCallback()).fit(Interrupted())
+    finally:
+        signal.signal(signal.SIGUSR2, before)

@@ -21,7 +21,11 @@ def test_each_attempt_has_its_own_files_and_drift_is_a_warning(repo, caplog):
     first = nshenv.record_run("runs/1", seed=1)
     write(
         repo,
-        {"runs/1/metrics.json": "{}", "runs/2/requirements_frozen.txt": "", "runs/2/config.yaml": "a: 1"},
+        {
+            "runs/1/metrics.json": "{}",
+            "runs/2/requirements_frozen.txt": "# Written by nshenv",
+            "runs/2/config.yaml": "a: 1",
+        },
     )
     nshenv.record_run("runs/1", seed=1)
     assert caplog.messages == []

@@ -1,0 +1,65 @@
+"""Recording a run from a plain training loop."""
+
+import os
+
+from typing_extensions import TypeVar, Unpack
+
+from .._compare.sources import Source
+from .._git.patch import Limits
+from .._model.capture import DEFAULT_TIMEOUT
+from .._model.options import CaptureOptions, require_known_options
+from .._model.selection import Terms
+from .._sections.root import EnvironmentConfig
+from .._storage.folders import DEFAULT_FILENAME
+from .._system.files import PathLike
+from .._system.time_limit import deadline_in
+from .attempt import Attempt
+from .history import History
+from .policy import OnDrift, Policy
+from .ranks import own_rank
+
+_Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
+
+
+def record_run(
+    run_dir: PathLike,
+    *,
+    lock: Source | None = None,
+    on_drift: OnDrift = "warn",
+    ignore: Terms = (),
+    filename: str = DEFAULT_FILENAME,
+    patch: bool = True,
+    max_file_size: int = Limits.untracked_file,
+    max_patch_size: int = Limits.patch,
+    rank: int | None = None,
+    include: Terms = (),
+    cls: type[_Record] = EnvironmentConfig,  # type: ignore[assignment]
+    **options: Unpack[CaptureOptions],
+) -> _Record | None:
+    """Record this attempt of a run, and check it against the attempt before and against `lock`.
+
+    Call it on every rank or on rank 0 alone; it is no collective. Rank 0 writes and gets the record,
+    and the others get None. It raises only for a broken lock, or for drift under `on_drift="error"`.
+
+    Args:
+        ignore: Kinds and path patterns that do not count as drift.
+        max_file_size: The largest untracked file in the patch, in bytes.
+        max_patch_size: The largest patch, in bytes.
+        rank: This process's rank, if neither a process group nor a launcher tells it.
+        include: Kinds and paths, such as `"inputs"`, whose drift is an error too and not only a warning.
+        cls: The subclass that captures the record.
+        options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
+            Its `timeout` covers this whole call.
+    """
+    deadline = deadline_in(options.get("timeout", DEFAULT_TIMEOUT))
+    policy = Policy.of(lock, on_drift, ignore, include, cls, deadline)
+    require_known_options(cls, options)
+    run_dir = os.path.expanduser(run_dir)
+    history = History(run_dir, filename)
+    writes = (own_rank() if rank is None else int(rank)) == 0
+    if not writes and policy.gate is None and on_drift != "error":
+        return None
+    attempt = Attempt(policy, Limits(max_file_size, max_patch_size) if patch and writes else None, deadline)
+    record = attempt.capture(cls, {"base_dir": run_dir, **options})
+    attempt.conclude(record, history, writes=writes)
+    return record if writes else None

@@ -1,0 +1,103 @@
+"""Running a user's command as if nshenv were not there: same streams, terminal and signals."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from .time_limit import POLL
+
+_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGURG")
+_TIME_FOR_A_BROADCAST = 0.1
+
+
+class _Witness:
+    """An idle process beside the command, which dies of any signal that was sent to the whole job.
+
+    The terminal, SLURM and torchrun signal every process at once. The command has then had the signal already,
+    and a second Ctrl-C or SIGTERM would cut short its saving of a checkpoint.
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes] | None":
+        try:
+            return subprocess.Popen(
+                ["/bin/sh", "-c", "ulimit -c 0; read line"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        except OSError:
+            return None
+
+    def saw(self, number: int) -> bool:
+        """Return whether this signal reached the witness too. One that has died is replaced."""
+        if self._process is None:
+            return False
+        try:
+            status = self._process.wait(_TIME_FOR_A_BROADCAST)
+        except subprocess.TimeoutExpired:
+            return False
+        self.dismiss()
+        self._process = self._start()
+        return status == -number
+
+    def dismiss(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+
+@contextlib.contextmanager
+def collecting_signals() -> Iterator[list[int]]:
+    """Give a list to which the signals that would end this process are added instead."""
+    received: list[int] = []
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    # What `nohup` had us ignore, the command must ignore too.
+    before = {number: signal.getsignal(number) for number in numbers}
+    before = {number: handler for number, handler in before.items() if handler != signal.SIG_IGN}
+    for number in before:
+        signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _shares_our_group(process: "subprocess.Popen[bytes]") -> bool:
+    return sys.platform == "win32" or os.getpgid(process.pid) == os.getpgrp()
+
+
+def run_in_foreground(
+    command: Sequence[str],
+    received: list[int],
+    env: Mapping[str, str] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> int:
+    """Run a command, pass on what `collecting_signals` receives, and return its status: -N for signal N.
+
+    `meanwhile` is called again and again while it runs, and must be quick.
+    """
+    witness = _Witness()
+    try:
+        # Open descriptors are inherited too: MPI's launchers hand one to each rank.
+        process = subprocess.Popen(command, env=env, close_fds=False)
+        pause = POLL / 50
+        while process.poll() is None:
+            while received:
+                number = received.pop(0)
+                if not (witness.saw(number) and _shares_our_group(process)):
+                    process.send_signal(number)
+            meanwhile()
+            time.sleep(pause)
+            pause = min(1.2 * pause, POLL / 2)
+        return process.returncode
+    finally:
+        witness.dismiss()
