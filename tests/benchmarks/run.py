@@ -1,9 +1,10 @@
-"""Times nshenv beside its peers: `python tests/benchmarks/run.py [capture] [diff] [snapshot] [scale]`.
+"""Times nshenv beside its peers: `python tests/benchmarks/run.py [capture] [diff] [snapshot] [job] [scale]`.
 
 Run it with the interpreter of a virtualenv that has torch, Lightning and nshtrainer. Peers take turns,
 so that a slow moment of the machine hits all alike, and each figure is a median.
 """
 
+import itertools
 import json
 import logging
 import os
@@ -165,6 +166,55 @@ def snapshot(scratch):
     row("nshenv snapshot, whole process", whole, "cp -a", theirs)
 
 
+RECORD_RUN = """
+import logging, re, sys, time, nshenv
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+logging.disable(logging.WARNING)
+nshenv.record_run, nshenv.EnvironmentConfig.from_current_environment(skip="git")
+before, start = peak(), time.perf_counter()
+record = nshenv.record_run(sys.argv[1])
+assert record.git.changes_sha256 and "+edited" in open(sys.argv[1] + "/environment.patch").read()
+print(f"{time.perf_counter() - start:.1f} s; {peak() - before:.0f} MiB more memory")
+"""
+
+
+def job(scratch):
+    def in_child(name, folder):
+        (folder / "package0/module0.py").write_text("edited")
+        result = subprocess.check_output(
+            [sys.executable, "-c", RECORD_RUN, f"{folder}-run"], cwd=folder, text=True
+        )
+        print(f"record_run, {name}: {result}", end="", flush=True)
+
+    os.chdir(repository(scratch / "edited", 200))
+    for number in range(20):
+        Path(f"package0/module{number}.py").write_text(f"value = {number}\n" * 199 + "edited\n")
+    folders = (scratch / f"run{number}" for number in itertools.count())
+    first, later, capture = medians(
+        30,
+        lambda: nshenv.record_run(next(folders), git_root="."),
+        lambda: nshenv.record_run(scratch / "run", git_root="."),
+        lambda: nshenv.EnvironmentConfig.from_current_environment(git_root="."),
+    )
+    row("record_run with 20 edited files", first, "a capture", capture)
+    row("The same, for a later attempt", later, "a capture", capture)
+
+    weights = scratch / "weights" / "weights.bin"
+    weights.parent.mkdir()
+    weights.write_bytes(os.urandom(200_000_000))
+    repository(weights.parent, 200)
+    weights.write_bytes(os.urandom(200_000_000))
+    in_child("a rewritten tracked file of 200 MB", weights.parent)
+
+    crowded = repository(scratch / "crowded", 200)
+    for number in range(200_000):
+        file = crowded / f"data/shard{number // 1000}/sample{number}.json"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"text": "x" * 680}))
+    in_child("200,000 untracked JSON files", crowded)
+
+
 def scale(scratch):
     def with_packages(count):
         folder = str(packages(scratch / f"packages{count}", count))
@@ -224,7 +274,7 @@ if __name__ == "__main__":
     # nshtrainer has something to say about every capture.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (capture, diff, snapshot, scale)}
+    parts = {part.__name__: part for part in (capture, diff, snapshot, job, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
