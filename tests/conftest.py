@@ -1,4 +1,6 @@
 import compileall
+import contextlib
+import ctypes
 import os
 import shutil
 
@@ -13,6 +15,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET
 settings.register_profile("fuzz", max_examples=5_000, **_QUIET)
 settings.load_profile("seeded")
 
+_DETACH = 2
 _FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")
 
 
@@ -75,3 +78,33 @@ def node_tools(tmp_path_factory):
     packages = ["ajv@8", "ajv-formats@3", "json-schema-to-typescript@16", "pyright@1", "typescript@5"]
     run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--no-update-notifier", *packages)
     return folder / "node_modules" / ".bin"
+
+
+@contextlib.contextmanager
+def _mounted(folder, kind, options):
+    libc = ctypes.CDLL(None, use_errno=True)
+    folder.mkdir()
+    if libc.mount(b"nshenv-test", bytes(folder), kind.encode(), 0, options.encode()):
+        pytest.skip(f"this machine does not let us mount {kind}: {os.strerror(ctypes.get_errno())}")
+    try:
+        yield folder
+    finally:
+        libc.umount2(bytes(folder), _DETACH)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 1 MiB."""
+    with _mounted(tmp_path / "small", "tmpfs", "size=1m") as folder:
+        yield folder
+
+
+@pytest.fixture
+def dead_mount(tmp_path_factory):
+    """A folder in which every access blocks, as on a mount whose server is gone: FUSE with nobody answering."""
+    if not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("this machine does not let us use FUSE")
+    with open("/dev/fuse", "r+b", buffering=0) as device:
+        options = f"fd={device.fileno()},rootmode=40000,user_id={os.getuid()},group_id={os.getgid()}"
+        with _mounted(tmp_path_factory.mktemp("dead") / "mount", "fuse", options) as folder:
+            yield folder

@@ -18,7 +18,7 @@ import torch
 
 import nshenv
 from nshenv.lightning import EnvironmentDumpCallback
-from support import DATA, PROJECT, Venv, capture, cli, dist_info, python, run, tree, write
+from support import DATA, PROJECT, Venv, capture, cli, commit, dist_info, git, python, run, tree, write
 from tiny import Tiny, make_trainer
 
 
@@ -246,3 +246,24 @@ def test_every_name_argument_and_flag_that_it_offered_is_there(old):
         assert {part: now[name].get(part) for part in parts} == parts, name
         added = [value for part, value in now[name].items() if part not in parts]
         assert not [value for value in added if value[-1] in (True, repr(inspect.Parameter.empty))], name
+
+
+def test_the_digest_of_a_tree_that_counts_as_before_is_unchanged_and_its_patch_restores(repo, old_cli):
+    commit(repo, {"gone.py": "a", "moved.py": "b", "kept.py": "c", "weights.bin": b"\0", "undone.py": "d"})
+    write(repo, {"undone.py": "staged"})
+    git(repo, "add", "undone.py")
+    git(repo, "mv", "moved.py", "here.py")
+    git(repo, "rm", "--cached", "kept.py")
+    os.remove("gone.py")
+    os.symlink("train.py", "link.py")
+    write(
+        repo,
+        {"undone.py": "d", "weights.bin": b"\1" * (5 << 20), "big.json": b"1" * (2 << 20), ".env": "A=1"},
+    )
+    write(
+        repo,
+        {f"results/{number}.json": str(number) for number in range(300)} | {"env.sh": "hf_" + "aB3" * 11},
+    )
+    old_cli("capture", "-o", "../old.json", "--max-file-size", "3")
+    assert nshenv.load("../old.json").git.changes_sha256 == capture().git.changes_sha256
+    assert nshenv.restore("../old.json", "../again", code_only=True).matches
