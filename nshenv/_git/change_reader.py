@@ -208,6 +208,7 @@ def _drop_unchanged_once_filtered(changes: Changes, prefix: str, deadline: float
         path
         for path, entry in entries.items()
         if prefix + path in changes.found
+        and changes.found[prefix + path].mode == entry.mode
         and entry.mode == entry.head_mode
         and entry.mode in output.FILE_MODES
     ]
@@ -223,7 +224,7 @@ def _drop_unchanged_once_filtered(changes: Changes, prefix: str, deadline: float
         # If a filter fails, the answers stop there, and the other files count as changed.
         ids = os.fsdecode(child.finish(deadline).out).split()
     except NshenvError as error:
-        changes.unread[f"{prefix}.gitattributes"] = str(error)
+        changes.unread |= dict.fromkeys((prefix + path for path in paths), str(error))
         return
     for path, blob in zip(paths, ids, strict=False):
         if blob == entries[path].head_id:

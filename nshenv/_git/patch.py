@@ -115,7 +115,7 @@ def left_out_notes(patch: Patch) -> Iterator[str]:
 def credentials_note(paths: Iterable[str]) -> str:
     """Return a message that names the untracked files which are left out for what they hold."""
     names = listing(paths, _MAX_SECRET_NAMES)
-    return f"Untracked files left out, as they hold credentials (read those from variables instead): {names}"
+    return f"Untracked files left out, as they hold credentials (`git add` lets one in): {names}"
 
 
 def bulk_data_note(data_sets: Mapping[str, int]) -> str:

@@ -170,7 +170,7 @@ def _fill(
         _log.info("%s", note)
     if changes.bulk_data:
         _log.warning("%s", bulk_data_note(changes.bulk_data))
-    missing = listing(snapshot_files.missing_modules(source, paths, roots, exclude), 10)
+    missing = listing(snapshot_files.missing_modules(source, [*paths, *secrets], roots, exclude), 10)
     if missing:
         _log.warning(
             "The frozen code cannot import %s; add what it needs with `include` or `git add`", missing

@@ -39,37 +39,67 @@ KNOWN_TOKEN = re.compile(
     )
 )
 WEBHOOK = re.compile(
-    r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/)[\w/@-]+"
+    r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/"
+    r"|telegram\.org/bot(?=[0-9]{1,16}:))[\w/@:-]+"
 )
 
-_URL_PASSWORD = re.compile(r"://[^\s/:@'\"]{0,256}:([^\s/@'\"]{6,256})@[\w\[]")
-_TELLING_WORD = re.compile(r"key|token|pass|secret")
+_PASSWORD = re.compile(
+    r"""(?:://|\s-u ["']?|\s--user[= ]["']?)[^\s/:@'"]{0,256}:([^\s/@'"]{6,256})(?:@[\w\[]|["']?\s)"""
+)
+_TELLING_WORD = re.compile(r"key|token|pass|secret|authorization|login")
 _LONGEST_NAME = 128
 _NAME_START = re.compile(r"[\w.-]*$")
-_SETTING = re.compile(r"""([\w.-]{1,128})["']?\]? *[=:] *(["']?)([^\s"',;()]{8,512})\2(?![^\s,;)}\]])""")
-_PLACEHOLDER = re.compile(r"(?i)[<>{}$%*]|xxxx|\.\.\.|your|example|dummy|fake|changeme|placeholder|^[/~.]")
-_NAME_IN_CODE = re.compile(r"[a-z_.]+[0-9]{0,2}|[A-Z_]+[0-9]{0,2}")
+_NAME = re.compile(r"[\w.-]{1,128}")
+# What stands between a name and its literal: punctuation, a type, or the word for a default.
+_FILLER = re.compile(
+    r"""(?:[\s"'=:,()\[\]|>-]|\$\{(?:oc\.env:)?\w+[:,]
+    |(?:str|SecretStr|Optional|None|type|default|value|key|token|Bearer|Basic|Field)(?=[\s=:,\[\](|])){1,80}""",
+    re.VERBOSE,
+)
+_LITERAL = re.compile(r"""[^\s"',;()}\]]{8,512}(?![^\s"',;)}\]])""")
+_ASSIGNS = re.compile(r"""["']?\]? *[=:] *["']?""")
+_PLACEHOLDER = re.compile(
+    r"(?i)[<>{}%*]|xxxx|\.\.\.|your|example|dummy|fake|change|placeholder|abc123|^[/~.$]"
+)
+_NAME_IN_CODE = re.compile(r"([a-z]+[_.])+[a-z0-9]+|([A-Z]+_)+[A-Z0-9]+")
+_CHANGE_OF_CLASS = re.compile(r"[A-Za-z](?=[0-9])|[0-9](?=[A-Za-z])")
+_LONG_PASSPHRASE = 16
 
 
-def _looks_real(value: str) -> bool:
-    """Return whether a value in a file is more than a word, a variable's name or a placeholder."""
-    has_digit = any(char.isdigit() for char in value)
-    return (has_digit or len(value) >= 24) and not _PLACEHOLDER.search(value)
+def _looks_chosen(value: str) -> bool:
+    """Return whether a value is more than a number, a word, a variable's name or a placeholder."""
+    is_mixed = any(char.isdigit() for char in value) and any(char.isalpha() for char in value)
+    is_long = len(value) >= _LONG_PASSPHRASE and value.isalpha() and value.islower()
+    return (is_mixed or is_long) and not _PLACEHOLDER.search(value) and not _NAME_IN_CODE.fullmatch(value)
+
+
+def _looks_random(value: str) -> bool:
+    return (
+        len(value) >= _LONG_PASSPHRASE and len(_CHANGE_OF_CLASS.findall(value)) >= 4 and _looks_chosen(value)
+    )
+
+
+def _is_secret_setting(text: str, name: re.Match[str], needs_quotes: bool) -> bool:
+    """Return whether a name in a file, such as `api_key`, is followed by a literal that is its value."""
+    between = _FILLER.match(text, name.end())
+    literal = _LITERAL.match(text, between.end()) if between else None
+    if between is None or literal is None or (needs_quotes and not re.search(r"""["']|^=$""", between[0])):
+        return False
+    if is_surely_secret_name(name[0]) and holds_secret(name[0], literal[0]):
+        is_assigned = _ASSIGNS.fullmatch(between[0]) and (between[0].endswith(("'", '"')) or not needs_quotes)
+        return _looks_chosen(literal[0]) if is_assigned else _looks_random(literal[0])
+    # Under other names, such as `sample_token`, random text is more often the id of something.
+    return name[0].lstrip("-").rpartition(".")[2].lower() in ("token", "login") and _looks_random(literal[0])
 
 
 def _has_secret_setting(text: str, needs_quotes: bool) -> bool:
-    """Return whether text gives a literal to a name such as `api_key`."""
     lowered = (
         text.encode("ascii", "replace").lower().decode()
     )  # Of the same length, as `text.lower()` is not.
     for word in _TELLING_WORD.finditer(lowered):
         before = _NAME_START.search(text, max(word.start() - _LONGEST_NAME, 0), word.start())
-        setting = _SETTING.match(text, before.start() if before else word.start())
-        if setting is None:
-            continue
-        name, quote, value = setting.groups()
-        is_name = (needs_quotes and not quote) or ("_" in value and _NAME_IN_CODE.fullmatch(value))
-        if not is_name and is_surely_secret_name(name) and holds_secret(name, value) and _looks_real(value):
+        name = _NAME.match(text, before.start() if before else word.start())
+        if name and _is_secret_setting(text, name, needs_quotes):
             return True
     return False
 
@@ -80,8 +110,10 @@ def holds_credential(path: str, content: bytes, secrets: Sequence[str]) -> bool:
     text = content.replace(b"\0", b"").decode(errors="replace")
     if any(secret in text for secret in secrets) or WEBHOOK.search(text):
         return True
-    if any(not _PLACEHOLDER.search(token[0][:12]) for token in KNOWN_TOKEN.finditer(text)):
-        return True
-    if any(_looks_real(password) for password in _URL_PASSWORD.findall(text)):
+    for token in KNOWN_TOKEN.finditer(text):
+        is_function = text.startswith("(", token.end())
+        if not is_function and not _PLACEHOLDER.search(token[0][:12]):
+            return True
+    if any(_looks_chosen(password) for password in _PASSWORD.findall(text)):
         return True
     return _has_secret_setting(text, needs_quotes=path.endswith((".py", ".pyi", ".js", ".ts")))

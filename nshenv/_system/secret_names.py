@@ -42,23 +42,26 @@ _HARMLESS_BEFORE = _words(
     bos eos pad unk mask sep cls start end stop special per next max min num class image sort label text cache
     monitor metric input output target source column group index primary split prompt response loss state dict
     forward backward first second single multi two one placeholder initializer instance trigger eot eod padding
-    lang blank modifier dist distill register patch video audio think chat feature caption
+    lang blank pool sil silence noise turn prefix hash
+    modifier dist distill register patch video audio think chat feature caption
     """
 )
 _HARMLESS_BEFORE_KEY = _words("data dataset checkpoint ckpt model json question answer")
 # The option is about a credential, or is a switch, and holds none.
 _HARMLESS_LAST_WORDS = _words(
     """file path dir name length len size type env var bits dim count limit budget prefix sock method mode
-    header expiry ttl weight rate ratio prob"""
+    header expiry ttl weight rate ratio prob index layer lr scale metric rotation frames"""
 )
 _HARMLESS_FIRST_WORDS = _words("no disable skip ignore num max min without")
 _FILLER_LAST_WORDS = _words("value str string prod production dev staging test write read new old")
 
 _NO_VALUE = re.compile(
     r"""(?x) (?i: true | false | yes | no | none | null | ~ | \?\?\? | \*{3} | )
-    | \$ [A-Z_][A-Z0-9_]* | \$\{ [^\s{}]* \} | \$\( [^()]* \) | \{\{ [^{}]* \}\}
+    | \$ [A-Z_][A-Z0-9_]* | \$\{ [\w.]+ (: \w+)? (:- | ,null | ,'')? \}
+    | -? [0-9]{1,3} (\.[0-9]+)? | \$\( [^()]* \) | \{\{ [^{}]* \}\}
     | [\w./~-]* \. (json|ya?ml|toml|txt|pem|key|ini|cfg|env|csv)"""
 )
+_ONE_SETTING = re.compile(r"[^,/]*(?=[,/]\w+=)")
 # A number, a special token such as `<eos>`, or the name of a column or layer.
 _PLAIN_VALUE = re.compile(r"-?[0-9]{1,5}(\.[0-9]+)?(e-?[0-9]+)?|<[^<>]{1,32}>|\[[A-Z_]{1,16}\]")
 _IDENTIFIER = re.compile(r"[a-z]{1,12}([_./ ]([a-z]{1,12}|[0-9]{1,2}))*")
@@ -128,4 +131,6 @@ def holds_secret(name: str, value: str) -> bool:
         return True
     if verdict is _Verdict.DOUBTFUL_KEY and _IDENTIFIER.fullmatch(value):
         return False
-    return not _PLAIN_VALUE.fullmatch(value)
+    # A sweep names its folders `pass=2/lr=1`.
+    first = _ONE_SETTING.match(value)
+    return not _PLAIN_VALUE.fullmatch(first[0] if first else value)

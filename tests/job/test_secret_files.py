@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import stat
 import string
 from pathlib import Path
@@ -45,10 +46,7 @@ def test_untracked_files_with_credentials_are_left_out_and_named_but_still_count
     snapshot = nshenv.CodeSnapshot("../frozen")
     result = nshenv.restore("../run/environment.json", "../again", code_only=True)
     for messages in (of_patch, caplog.text, "\n".join(result.notes)):
-        assert (
-            f"as they hold credentials (read those from variables instead): {min(WITH_CREDENTIALS)}"
-            in messages
-        )
+        assert f"as they hold credentials (`git add` lets one in): {min(WITH_CREDENTIALS)}" in messages
         assert all(name in messages for name in WITH_CREDENTIALS) and "Too large" not in messages
     written = everything_written().replace(b"\0", b"").decode()
     assert SECRET not in written and SECRET[::-1] not in written
@@ -101,6 +99,12 @@ def test_hydras_run_folders_are_output(repo):
         ("a.py", 'eos_token = "<|endoftext|>"; cond_stage_key = "caption_2017"'),
         ("a.py", 'API_KEY_NAME = "OPENAI_API_KEY_2"; url = f"https://{user}:{password}@host/x"'),
         ("a.py", "hf_" + "x" * 34),
+        ("a.py", 'OpenAI(api_key="token-abc123")\ndef hf_convertCheckpointToSafetensorsFormat(): pass'),
+        (
+            "a.py",
+            f'load(token=args.token, revision="{"3f" * 20}"); add_argument("--api_key", help="see2 docs")',
+        ),
+        ("a.yaml", f"secret_key: 15485863\nsample_token: {'3f' * 16}\napi_key:\nmodel: gpt-4o-2024-08-06"),
         ("a.sh", "export HF_TOKEN=$(cat ~/.token)\nexport WANDB_API_KEY=${WANDB_API_KEY:-}"),
         ("a.sh", "export WANDB_API_KEY=your_key_here_123"),
         ("a.yaml", "api_key: ${oc.env:WANDB_API_KEY}\npassword: null\nsecret: ???"),
@@ -110,6 +114,34 @@ def test_hydras_run_folders_are_output(repo):
 )
 def test_files_that_only_speak_of_credentials_are_code(name, text):
     assert not holds_credential(name, text.encode(), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", 'api_key: str | None = "S"'),
+        ("a.py", 'add_argument("--api_key", type=str, default="S")'),
+        ("a.py", 'os.environ.setdefault("WANDB_API_KEY", "S")'),
+        ("a.py", 'wandb.login(key="S")'),
+        ("a.py", 'API_KEYS = [\n    "S",\n]'),
+        ("a.py", '{"Authorization": "Bearer S"}'),
+        ("a.py", 'get("https://example.invalid/y?token=S")'),
+        ("a.py", 'password = "Tr0ub4dor&3$x"'),
+        ("a.sh", "python train.py --api_key S"),
+        ("a.sh", "export WANDB_API_KEY=${WANDB_API_KEY:-S}"),
+        ("a.sh", "wandb login S"),
+        ("a.sh", "curl -u me:S https://example.invalid"),
+        ("a.toml", 'token = "S"'),
+        ("a.ini", "password = S"),
+        ("Dockerfile", "ENV WANDB_API_KEY S"),
+        ("a.yaml", "password: correcthorsebattery"),
+        ("a.yaml", "api_key: >-\n  S"),
+        ("a.yaml", "api_key: ${oc.env:KEY,S}"),
+        ("a.yaml", "- name: WANDB_API_KEY\n  value: S"),
+    ],
+)
+def test_the_ways_in_which_files_hold_a_credential(name, text):
+    assert holds_credential(name, re.sub(r"\bS\b", "Zq7vK2mXp9Lw4Rt8", text).encode(), [])
 
 
 @pytest.mark.parametrize(("closed", "mode"), [("private/a.py", 0o600), ("private", 0o700), (None, None)])

@@ -297,3 +297,10 @@ def test_a_large_checkpoint_is_read_without_following_each_opcode(monkeypatch, c
     assert resolve_resume_path(".") == Path("last.ckpt")
     assert nshenv.load("last.ckpt") == record
     assert len(followed) < 50_000
+
+
+def test_a_pipe_in_place_of_a_tracked_file_counts_as_its_deletion(repo):
+    os.remove("train.py")
+    deleted = capture().git.changes_sha256
+    os.mkfifo("train.py")
+    assert capture().git.changes_sha256 == deleted
