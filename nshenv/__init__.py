@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ._runs.record_run import record_run as record_run
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
+    from ._sections.bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
+    from ._sections.bookkeeping import EnvironmentSubclassFieldConfig as EnvironmentSubclassFieldConfig
     from ._sections.class_information import (
         EnvironmentClassInformationConfig as EnvironmentClassInformationConfig,
     )
@@ -31,13 +33,12 @@ if TYPE_CHECKING:
     from ._sections.gpu import EnvironmentCUDAConfig as EnvironmentCUDAConfig
     from ._sections.gpu import EnvironmentGPUConfig as EnvironmentGPUConfig
     from ._sections.hardware import EnvironmentHardwareConfig as EnvironmentHardwareConfig
+    from ._sections.inputs import EnvironmentInputConfig as EnvironmentInputConfig
     from ._sections.launcher import EnvironmentLauncherConfig as EnvironmentLauncherConfig
     from ._sections.linux import EnvironmentContainerConfig as EnvironmentContainerConfig
     from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
     from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
     from ._sections.root import EnvironmentConfig as EnvironmentConfig
-    from ._sections.root import EnvironmentProblemConfig as EnvironmentProblemConfig
-    from ._sections.root import EnvironmentSubclassFieldConfig as EnvironmentSubclassFieldConfig
     from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
     from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
@@ -56,15 +57,16 @@ _MODULES = {
     "EnvironmentCondaPackageConfig": "_sections.conda",
     "EnvironmentConfig": "_sections.root",
     "EnvironmentContainerConfig": "_sections.linux",
-    "EnvironmentSubclassFieldConfig": "_sections.root",
+    "EnvironmentSubclassFieldConfig": "_sections.bookkeeping",
     "EnvironmentGPUConfig": "_sections.gpu",
     "EnvironmentHardwareConfig": "_sections.hardware",
+    "EnvironmentInputConfig": "_sections.inputs",
     "EnvironmentLSFInformationConfig": "_sections.batch",
     "EnvironmentLauncherConfig": "_sections.launcher",
     "EnvironmentLinuxEnvironmentConfig": "_sections.linux",
     "EnvironmentPBSInformationConfig": "_sections.batch",
     "EnvironmentPackageConfig": "_sections.packages",
-    "EnvironmentProblemConfig": "_sections.root",
+    "EnvironmentProblemConfig": "_sections.bookkeeping",
     "EnvironmentSLURMInformationConfig": "_sections.slurm",
     "EnvironmentSnapshotConfig": "_sections.snapshot",
     "EnvironmentTorchConfig": "_sections.torch",

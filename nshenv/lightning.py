@@ -175,6 +175,7 @@ class EnvironmentDumpCallback(pl.Callback):
         """Judge and write the attempt on rank 0. Return the text for its checkpoints, and what must stop it."""
         record, failure = nodes[0], "The environment was not fully recorded"
         tagged = or_warning(failure, math.inf, lambda: CHECKPOINT_TAG + to_json(record))
+        self._policy.warn_of_empty_inclusions(record)
         refusal = attempt.judge(nodes, self._earlier)
         or_warning(failure, math.inf, lambda: self._warn_if_nodes_differ(nodes))
         history = History(trainer.default_root_dir, self.filename)

@@ -27,6 +27,8 @@ def _type(schema):
         return f"[{name}](#{name.lower()})"
     if "anyOf" in schema:
         return " or ".join(_type(option) for option in schema["anyOf"] if option.get("type") != "null")
+    if schema["type"] == "object" and schema["additionalProperties"] in (True, {}):
+        return "dict of JSON values"
     if schema["type"] == "array":
         return f"list of {_type(schema.get('items') or schema['prefixItems'][0])}"
     if schema["type"] == "object":

@@ -1,5 +1,7 @@
 """What the tests share: real repositories, virtualenvs, packages and child processes."""
 
+import base64
+import hashlib
 import json
 import os
 import shutil
@@ -113,13 +115,18 @@ def dist_info(site, name, version, headers="", direct_url=None, installer="pip")
     return write(Path(site, folder), {name: text.encode() for name, text in files.items()})
 
 
+def _record_line(item):
+    path, data = item[0], item[1].encode()
+    return f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
+
+
 def wheel(folder, name, version, files=None):
     info = f"{name}-{version}.dist-info"
     files = (files or {f"{name}.py": f"VERSION = {version!r}\n"}) | {
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
-    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    files[f"{info}/RECORD"] = "".join(map(_record_line, files.items())) + f"{info}/RECORD,,\n"
     path = Path(folder, f"{name}-{version}-py3-none-any.whl")
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:

@@ -18,7 +18,7 @@ from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run, 
 CLASSES = (
     "Config LinuxEnvironmentConfig HardwareConfig GPUConfig CUDAConfig PackageConfig SLURMInformationConfig"
 )
-CLASSES += " CondaPackageConfig ContainerConfig ProblemConfig SubclassFieldConfig"
+CLASSES += " InputConfig CondaPackageConfig ContainerConfig ProblemConfig SubclassFieldConfig"
 CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig SnapshotConfig LauncherConfig"
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())
@@ -30,6 +30,7 @@ PUBLIC = {
     "nshenv.submitit": "submit map_array",
 }
 LAYERS = [
+    "_observer",
     "_system",
     "_git",
     "_model",

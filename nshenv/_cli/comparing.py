@@ -11,6 +11,7 @@ from .options import (
     Format,
     Ignore,
     Include,
+    Inputs,
     Only,
     OutputFormat,
     Python,
@@ -45,7 +46,7 @@ def diff(
         )
     result = diff_named(
         named,
-        lambda: here(python, timeout, skip=["argv"]),
+        lambda **options: here(python, timeout, skip=["argv"], **options),
         only=only or (),
         ignore=ignore or (),
         include=include or (),
@@ -60,17 +61,19 @@ def lock(
     only: Only = None,
     ignore: Ignore = None,
     include: Include = None,
+    input: Inputs = None,
     force: Force = False,
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Lock this environment's Python, packages, platform and GPUs."""
-    from .._compare.lock import write_lock
+    from .._compare.lock import asks_for_builds, write_lock
 
     if str(file) == "-":
         raise BadParameter("a lock is written to a file, not to standard output")
-    record = here(python, timeout)
-    write_lock(file, record, only=only or (), ignore=ignore or (), include=include or (), overwrite=force)
+    include = [*(include or ()), *(["inputs"] if input else [])]
+    record = here(python, timeout, inputs=input or None, builds=asks_for_builds([*(only or ()), *include]))
+    write_lock(file, record, only=only or (), ignore=ignore or (), include=include, overwrite=force)
 
 
 def check(
@@ -78,15 +81,22 @@ def check(
     only: Only = None,
     ignore: Ignore = None,
     include: Include = None,
+    files: Annotated[
+        bool, Option("--files", help="Also check each installed file against its package's RECORD.")
+    ] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Check this environment against a lock or a record."""
     from .._compare.expectation import Expectation
+    from .._compare.installed_files import with_edited_files
     from .diff_view import print_diff
 
     expectation = Expectation.open(file, only or (), ignore or (), include or ())
-    violations = expectation.violations(here(python, timeout))
+    violations = expectation.violations(here(python, timeout, **expectation.capture_options()))
+    if files:
+        with progress() as step:
+            violations = with_edited_files(violations, expectation.exemptions(), python, step)
     print_diff(violations, format.value)
     raise Exit(int(bool(violations)))

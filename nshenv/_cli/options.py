@@ -42,6 +42,10 @@ Include = Annotated[
     list[str] | None,
     Option(metavar="WHAT", help="These too, such as code or numerics, beside the default kinds."),
 ]
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", metavar="PATH", help="A file or folder that the run reads; repeat it."),
+]
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 MaxFileSize = Annotated[
     float, Option(metavar="MIB", callback=_positive, help="Largest untracked file in the patch, in MiB.")

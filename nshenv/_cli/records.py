@@ -12,6 +12,7 @@ from .._system.time_limit import deadline_in
 from .options import (
     Force,
     Format,
+    Inputs,
     MaxFileSize,
     MaxPatchSize,
     OutputFormat,
@@ -64,6 +65,10 @@ def capture(
     max_patch_size: MaxPatchSize = 10,
     variable: Annotated[list[str] | None, Option(metavar="NAME", help="Record this variable too.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="PATH", help="Leave this field unread.")] = None,
+    input: Inputs = None,
+    builds: Annotated[
+        bool | None, Option(help="Record each package's build.", show_default="with -o")
+    ] = None,
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
@@ -76,7 +81,14 @@ def capture(
         return
     is_saved = output not in (None, "-")
     with keeping_code(limits(max_file_size, max_patch_size) if patch and is_saved else None) as kept:
-        record = here(python, timeout, variables=variable or (), skip=skip or ())
+        record = here(
+            python,
+            timeout,
+            variables=variable or (),
+            skip=skip or (),
+            inputs=input or None,
+            builds=is_saved if builds is None else builds,
+        )
     for problem in record.problems or ():
         say(f"{problem.field}: {problem.message}")
     if not is_saved:

@@ -19,6 +19,8 @@ class Diff:
     """Significant paths that a record failed to read, left out, or has no field for."""
     noun: str = "records"
     """What the records stand for."""
+    _command_changes: tuple[str, ...] = ()
+    """How the commands differ, which the headline tells even if that does not count."""
 
     @property
     def significant(self) -> list[Change]:

@@ -9,10 +9,10 @@ from dataclasses import replace
 from .._model.custom import class_that_captures, table_of
 from .._model.dumped import spelling
 from .._model.fields import FieldTable
-from .._model.knowledge import VERSION_SUFFIXES, failed_paths, lacked_paths, unknown_test
+from .._model.knowledge import VERSION_SUFFIXES, unknown_test, warn_of_empty_kinds
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted, has_wildcard
-from .._model.selection import FieldTest, Selection, Terms, warn_of_empty_kinds
+from .._model.selection import Selection, Terms
 from .._model.values import leaves
 from .._sections.root import EnvironmentConfig
 from .._storage.load import require_record_class
@@ -20,28 +20,12 @@ from .._system.errors import NshenvError
 from . import sources
 from .change import Change, in_order, is_package_version, release_only
 from .changes import Diff
+from .commands import command_changes
+from .gaps import not_compared
+from .here import options_to_match
 from .sources import Named, Source
 
-MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
-
 _log = logging.getLogger("nshenv")
-
-
-def blind_spots(
-    record: EnvironmentConfig, table: FieldTable, selection: Selection, test: FieldTest
-) -> list[str]:
-    """Return the paths that pass `test` and that a record failed to read, left out, or has no field for.
-
-    Of our own fields that were left out, only the main ones count: most records have no model, for one.
-    """
-    notable = {*MAIN_SECTIONS, *(template[0] for template in table.custom if template not in table.ours)}
-    if record.schema_version:
-        # Other tools never hold the digest; in nshenv's own records it is missing only if it was skipped.
-        notable |= {"git.commit_hash", "git.changes_sha256"}
-    notable |= set(map(dotted, table.custom))
-    left_out = [path for path in record.not_recorded or () if path in notable]
-    unknown = dict.fromkeys([*failed_paths(record), *left_out, *lacked_paths(record, table)])
-    return [path for path in unknown if selection.beneath(table, path, test)]
 
 
 def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentConfig], effect: str) -> None:
@@ -86,29 +70,21 @@ def _changes(
             yield path, Change(dotted(path), kind, shown, unknown, is_included=selection.includes(path, kind))
 
 
-def _without_echoes(changes: dict[FieldPath, Change]) -> list[Change]:
-    """Drop the context of each package that came, went or changed its version, which says nothing new."""
+def _without_echoes(changes: dict[FieldPath, Change]) -> dict[FieldPath, Change]:
+    """Drop what says nothing new: the context and build of a package whose version changed, and the like."""
     packages = {path[:-1] for path, change in changes.items() if is_package_version(change.path)}
-    return [
-        change
-        for path, change in changes.items()
-        if change.is_significant or not any(path[:length] in packages for length in range(len(path)))
-    ]
+    inputs = {path[:-1] for path, change in changes.items() if path[0] == "inputs" and change.is_significant}
 
+    def is_echo(path: FieldPath, change: Change) -> bool:
+        if path[:-1] in inputs:
+            has_whole_digest = path[-1] == "sample_sha256" and (*path[:-1], "sha256") in changes
+            return has_whole_digest or not change.is_significant
+        is_of_changed_package = any(path[:length] in packages for length in range(len(path)))
+        return is_of_changed_package and (
+            path[-1] == "build" if change.kind is Kind.BUILDS else not change.is_significant
+        )
 
-def _not_compared(
-    records: Sequence[EnvironmentConfig], labels: list[str], table: FieldTable, selection: Selection
-) -> list[str]:
-    gaps = [blind_spots(record, table, selection, selection.counts) for record in records]
-    # Between two old records, a field that came later is not worth a word unless it was asked for.
-    newest = max(record.schema_version or 1 for record in records)
-    newer = {
-        dotted(path)
-        for path, leaf in table.ours.items()
-        if leaf.since > newest and not selection.includes(path, leaf.kind)
-    }
-    pairs = zip(gaps, labels, strict=True)
-    return [f"{path} ({label})" for paths, label in pairs for path in paths if path not in newer]
+    return {path: change for path, change in changes.items() if not is_echo(path, change)}
 
 
 def compare(
@@ -125,13 +101,18 @@ def compare(
         changes = [change for _, change in _changes(records, table, selection)]
     else:
         steady = replace(selection, ignore=(*selection.ignore, Kind.VOLATILE.value))
-        changes = _without_echoes(dict(_changes(records, table, steady)))
-    return Diff(labels, in_order(changes), _not_compared(records, labels, table, selection), noun)
+        changes = list(_without_echoes(dict(_changes(records, table, steady))).values())
+    # Even `--ignore context` does not let two commands pass for one. Naming `argv` does.
+    tells_commands = replace(selection, ignore=tuple({*selection.ignore} - {Kind.CONTEXT.value})).holds(
+        ("argv",), Kind.CONTEXT
+    )
+    commands = tuple(command_changes(records)) if tells_commands else ()
+    return Diff(labels, in_order(changes), not_compared(records, labels, table, selection), noun, commands)
 
 
 def diff_named(
     named: Sequence[Named],
-    here: Callable[[], EnvironmentConfig],
+    here: Callable[..., EnvironmentConfig],
     *,
     only: Terms,
     ignore: Terms,
@@ -143,11 +124,13 @@ def diff_named(
         raise NshenvError("diff needs at least one record")
     records, labels = [item.record for item in named], sources.labels(named)
     if len(records) == 1:
-        records, labels = [*records, here()], [*labels, "here"]
+        records, labels = [*records, here(**options_to_match(records[0]))], [*labels, "here"]
     # Only now, since the options may name a field that a file declares.
     table = table_of(EnvironmentConfig, records)
     selection = Selection.parse(table, only, ignore, include)
-    warn_of_empty_kinds(table, (*selection.only, *selection.include), "so there is nothing to compare for it")
+    warn_of_empty_kinds(
+        records, table, (*selection.only, *selection.include), "so there is nothing to compare for it"
+    )
     warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
     noun = "nodes" if sources.are_nodes(named) else "records"
     return compare(records, labels, selection, volatile=volatile, noun=noun)

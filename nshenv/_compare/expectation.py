@@ -9,6 +9,7 @@ from .._model.dumped import spelling
 from .._model.fields import FieldTable
 from .._model.knowledge import (
     VERSION_SUFFIXES,
+    empty_kinds,
     failures,
     known_leaves,
     lacked_paths,
@@ -27,7 +28,8 @@ from .._system.errors import NshenvError
 from .._system.text import printable
 from .change import Change, in_order, is_package_version, release_only
 from .changes import Diff
-from .diff import MAIN_SECTIONS, blind_spots
+from .gaps import MAIN_SECTIONS, blind_spots
+from .here import options_for
 from .lock import Lock, lock_selection
 from .sources import Source
 
@@ -40,9 +42,8 @@ class _Expected(NamedTuple):
 
 def _require_known(record: EnvironmentConfig, table: FieldTable, asked: Selection) -> None:
     """Raise if the record does not hold what was asked for by name, since a check must not pass on that."""
-    for term in asked.include:
-        if not named_by(table, term):
-            raise NshenvError(f"the record has no field of the kind {term}, so that cannot be checked")
+    for term in empty_kinds([record], table, asked.include):
+        raise NshenvError(f"the record has nothing of the kind {term}, so that cannot be checked")
     for path in blind_spots(record, table, asked, asked.enforces):
         # A whole section counts by its own kind: `hardware` is not needed for `packages`.
         kinds = asked.beneath(table, path, asked.enforces).values()
@@ -142,6 +143,18 @@ class Expectation:
         """Return the values that must be there, by dotted path."""
         located = {text: _Expected(*table.locate(text), value) for text, value in self.lock.values.items()}
         return {text: item for text, item in located.items() if self.narrowed.holds(item.path, item.kind)}
+
+    def exemptions(self) -> Selection:
+        """Return the selection of all that neither the lock nor the check ignores."""
+        return Selection(ignore=(*self.lock.selection.ignore, *self.narrowed.ignore))
+
+    def capture_options(self) -> dict[str, Any]:
+        """Return the options with which a capture reads the inputs and builds that are expected."""
+        expected = self._expected(self.lock.table(EnvironmentConfig)).values()
+        inputs = (item.path[1] for item in expected if item.path[0] == "inputs" and len(item.path) == 3)
+        return options_for(
+            inputs, any(item.path[-1] == "build" and item.kind is Kind.BUILDS for item in expected)
+        )
 
     def _enforcement_test(self, table: FieldTable) -> Callable[[FieldPath, Kind], bool]:
         """Return a test of whether a path is enforced, be it expected to be present or absent."""

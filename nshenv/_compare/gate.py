@@ -8,6 +8,7 @@ from .._storage.load import require_record_class
 from .._system.errors import NshenvError
 from .changes import Diff
 from .expectation import Expectation
+from .installed_files import with_edited_files
 from .sources import Source
 
 Gate = Expectation
@@ -26,9 +27,11 @@ class MismatchError(NshenvError):
         self.diff = Diff(["expected", "found"], []) if diff is None else diff
 
 
-def enforce(expectation: Expectation, record: EnvironmentConfig) -> None:
-    """Raise `MismatchError` unless a record is as expected."""
+def enforce(expectation: Expectation, record: EnvironmentConfig, *, files: bool = False) -> None:
+    """Raise `MismatchError` unless a record is as expected and, with `files`, no installed file was edited."""
     violations = expectation.violations(record)
+    if files:
+        violations = with_edited_files(violations, expectation.exemptions(), None, lambda _: None)
     if violations:
         raise MismatchError(f"the environment does not match {expectation.name}. {violations}", violations)
 
@@ -41,6 +44,7 @@ def check(
     ignore: Terms = (),
     include: Terms = (),
     cls: type[EnvironmentConfig] | None = None,
+    files: bool = False,
 ) -> None:
     """Check this environment, or `record`, against a lock or a record.
 
@@ -49,10 +53,13 @@ def check(
 
     Args:
         cls: The subclass that captures this environment; by default, that of a record which was given.
+        files: Also check each installed file against its package's RECORD.
     """
     given = next((item for item in (record, path) if isinstance(item, EnvironmentConfig)), None)
     if cls is None:
         cls = EnvironmentConfig if given is None else class_that_captures(given)
     require_record_class(cls)
     expectation = Expectation.open(path, only, ignore, include, cls)
-    enforce(expectation, cls.from_current_environment() if record is None else formats.upgraded(record))
+    if record is None:
+        record = cls.from_current_environment(**expectation.capture_options())
+    enforce(expectation, formats.upgraded(record), files=files)

@@ -9,18 +9,27 @@ from typing import Any
 from .._model.custom import kind_named, table_of
 from .._model.fields import Field, FieldTable
 from .._model.fingerprint import canonical_sha256
-from .._model.knowledge import failures, known_leaves, lacked_paths, unknown_paths
+from .._model.knowledge import (
+    UNLISTED_PACKAGES,
+    VERSION_SUFFIXES,
+    failures,
+    known_leaves,
+    lacked_paths,
+    unknown_paths,
+    warn_of_empty_kinds,
+)
 from .._model.markers import LOCKED_BY_DEFAULT, NEVER_LOCKED, OPT_IN, Kind
 from .._model.paths import dotted
-from .._model.selection import Selection, Terms, named_by, require_lockable, warn_of_empty_kinds
+from .._model.selection import Selection, Terms, named_by, require_lockable
 from .._sections.root import EnvironmentConfig
 from .._storage import documents, formats
 from .._storage.load import require_record_class
 from .._storage.search import LOCK_KIND
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
-from .._system.text import listing
+from .._system.text import as_list, listing
 from .diff import warn_of_absent_packages
+from .here import options_for
 
 LOCK_VERSION = 2
 
@@ -161,7 +170,7 @@ def lock_selection(table: FieldTable, only: Terms = (), ignore: Terms = (), incl
 def _warn_of_what_escapes(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> None:
     """Warn of what the writer may think the lock holds, and it does not."""
     warn_of_absent_packages(selection, [record], "so the lock holds it as absent")
-    warn_of_empty_kinds(table, selection.include, "so the lock holds none")
+    warn_of_empty_kinds([record], table, selection.include, "so the lock holds none")
     unseen = [
         name
         for name, package in (record.python_packages or {}).items()
@@ -188,7 +197,7 @@ def make_lock(record: EnvironmentConfig, table: FieldTable, selection: Selection
                 f"cannot lock {path}, which could not be read: {reason}; "
                 f"mend that, or leave it out with --ignore {path}"
             )
-    if any("<" in path for path in record.not_recorded or ()):
+    if {VERSION_SUFFIXES, UNLISTED_PACKAGES} & {*(record.not_recorded or ())}:
         raise NshenvError(
             "this record's package list is inexact, so it cannot be locked; check against it instead"
         )
@@ -196,10 +205,17 @@ def make_lock(record: EnvironmentConfig, table: FieldTable, selection: Selection
     if not lock.values:
         raise NshenvError("nothing to lock: the selection holds no significant field that has a value")
     _warn_of_what_escapes(record, table, selection)
-    lacked = listing(filter(is_enforced, lacked_paths(record, table)))
+    inexact = [path for path in lock.not_recorded if path.startswith("inputs.")]
+    lacked = listing(filter(is_enforced, [*lacked_paths(record, table), *inexact]))
     if lacked:
         _log.warning("The record has no %s, so the lock does not hold that", lacked)
     return replace(lock, not_recorded=tuple(filter(is_enforced, lock.not_recorded)))
+
+
+def asks_for_builds(terms: Iterable[str]) -> bool:
+    """Return whether a user's options name the kind `builds`, or one of its fields."""
+    parts = (part.strip() for term in terms for part in term.split(","))
+    return any(part == Kind.BUILDS.value or part.endswith((".build", ".overwritten_by")) for part in parts)
 
 
 def write_lock(
@@ -218,7 +234,10 @@ def write_lock(
     `include` adds to them (`"code"`, `"inputs"`), and `ignore` takes away. `cls` captures the environment.
     """
     require_record_class(cls)
-    record = cls.from_current_environment() if record is None else formats.upgraded(record)
+    only, include = as_list(only), as_list(include)
+    if record is None:
+        record = cls.from_current_environment(**options_for((), asks_for_builds([*only, *include])))
+    record = formats.upgraded(record)
     table = table_of(EnvironmentConfig, [record])
     lock = make_lock(record, table, lock_selection(table, only, ignore, include))
     write_atomically(path, lock.to_bytes(), overwrite=overwrite)

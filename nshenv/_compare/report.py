@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from .._model.markers import Kind
 from .._system.text import listing, printable
 from .change import Change
+from .commands import flag_changes
 
 _MAX_VALUE, _MAX_CONTEXT = 120, 48
 _MAX_GROUPS = 12
@@ -25,6 +26,8 @@ class Comparison(Protocol):
     def not_compared(self) -> list[str]: ...
     @property
     def noun(self) -> str: ...
+    @property
+    def _command_changes(self) -> tuple[str, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,8 @@ def rows(diff: Comparison) -> list[Row]:
             texts = _groups(texts, diff, _MAX_GROUPS if change.is_significant else 4)
         note = change.action if change.kind is Kind.PACKAGES and change.action != "changed" else ""
         note = f"unverifiable: {printable(change.reason)}" if change.reason else note
+        if change.path == "argv" and len(texts) == 2 and all(change.values):
+            note = listing(flag_changes(change.values), 3)
         counted = f"{printable(path)} (x{count})" if count > 1 else printable(path)
         result.append(Row(change.kind, change.is_significant, counted, texts, note))
     return result
@@ -118,7 +123,7 @@ def _differences(count: int, adjective: str) -> str:
 
 
 def headline(diff: Comparison) -> str:
-    """Return the verdict. Differences in rounding do not count, but are never passed over in silence."""
+    """Return the verdict. Differences in rounding or in the commands may not count, but are never passed over."""
     labels = diff.labels
     sides = f"between {labels[0]} and {labels[1]}" if len(labels) == 2 else f"among {len(labels)} {diff.noun}"
     significant = sum(change.is_significant for change in diff.changes)
@@ -126,6 +131,10 @@ def headline(diff: Comparison) -> str:
     verdict = f"{_differences(significant, 'significant')} {sides}"
     if rounding:
         verdict += f", {'and' if significant else 'but'} {_differences(rounding, 'rounding')}"
+    if diff._command_changes and not significant:
+        verdict += (
+            f", {'and' if rounding else 'but'} the commands differ: {listing(diff._command_changes, 3)}"
+        )
     return printable(f"{verdict}.")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .markers import ReadBy
+from .markers import Kind, ReadBy, Since
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,33 @@ def markers_of(model: type[BaseModel]) -> dict[str, dict[type, Any]]:
     for cls in reversed(model.__mro__):
         for name, field in getattr(cls, "__pydantic_fields__", {}).items():
             markers.get(name, {}).update({type(item): item for item in metadata_of(field)})
-    return markers
+    return markers | {name: {} for name in hidden_fields(model)}
+
+
+@functools.cache
+def hidden_fields(model: type[BaseModel]) -> frozenset[str]:
+    """Return those of our later fields, such as `params`, whose names a user's subclass has for its own.
+
+    Such a class may be older than ours. Its field stays the user's, and ours is not recorded.
+    """
+    if is_ours(model):
+        return frozenset()
+    hidden = set()
+    for name, ours in our_base(model).model_fields.items():
+        field = model.model_fields[name]
+        is_later = any(isinstance(item, Since) for item in metadata_of(ours))
+        is_marked = any(isinstance(item, Kind | ReadBy) for item in metadata_of(field))
+        section, our_section = holding_of(field.annotation).model, holding_of(ours.annotation).model
+        extends_ours = section and our_section and issubclass(section, our_section)
+        if is_later and not is_marked and not extends_ours:
+            hidden.add(name)
+    return frozenset(hidden)
+
+
+def our_value(record: Any, name: str) -> Any:
+    """Return one of our fields of a record; None if its class has taken that name."""
+    model: Any = type(record)
+    return None if name in hidden_fields(model) else getattr(record, name)
 
 
 def metadata_of(field: Any) -> list[Any]:
@@ -94,7 +120,7 @@ def fields_read_by_user(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(
         name
         for name, markers in markers_of(model).items()
-        if name not in ours or markers.get(ReadBy) != ours[name].get(ReadBy)
+        if name not in ours or name in hidden_fields(model) or markers.get(ReadBy) != ours[name].get(ReadBy)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .annotations import holding_of, markers_of, our_base
+from .annotations import hidden_fields, holding_of, markers_of, our_base
 from .markers import NEVER_LOCKED, ComparedAs, KeyKinds, Kind, Since
 from .paths import ANY_KEY, FieldPath
 from .section import Section
@@ -30,6 +30,7 @@ class Field:
     is_keyed: bool = False
     """Whether each item has a path of its own."""
     key_kinds: Mapping[str, Kind] = field(default_factory=dict)
+    key_formats: Mapping[str, int] = field(default_factory=dict)
     convert: Callable[[Any], Any] | None = None
     is_set: bool = False
     alias: FieldPath = ()
@@ -61,6 +62,7 @@ def _field_of(
         inner=inner,
         is_keyed=has_keys or (holding.collection is list and inner is not None),
         key_kinds=markers[KeyKinds].kinds if KeyKinds in markers else {},
+        key_formats=markers[KeyKinds].since if KeyKinds in markers else {},
         convert=markers[ComparedAs].convert if ComparedAs in markers else None,
         is_set=holding.collection is set,
         alias=(info.serialization_alias or name,),
@@ -76,6 +78,7 @@ def fields_of(
     `outer_kind` is the kind of the user's field that holds the model.
     """
     names = [name for name in markers_of(model) if not model.model_fields[name].exclude]
+    names = [name for name in names if name not in hidden_fields(model)]
     return {name: _field_of(model, name, outer_kind, (*enclosing, model)) for name in names}
 
 
@@ -83,7 +86,8 @@ def _flattened(fields: Mapping[str, Field]) -> dict[FieldPath, Field]:
     found: dict[FieldPath, Field] = {}
     for name, outer in fields.items():
         for key, kind in outer.key_kinds.items():
-            found[name, key] = replace(outer, kind=kind, alias=(*outer.alias, key))
+            since = outer.key_formats.get(key, outer.since)
+            found[name, key] = replace(outer, kind=kind, since=since, alias=(*outer.alias, key))
         keys = (ANY_KEY,) if outer.is_keyed else ()
         if outer.inner is None:
             found[(name, *keys)] = replace(outer, alias=(*outer.alias, *keys))

@@ -6,7 +6,7 @@ import json
 from .._system.errors import NshenvError
 from .fields import FieldTable
 from .knowledge import known_leaves
-from .markers import NEVER_LOCKED
+from .markers import NEVER_LOCKED, OPT_IN, Kind
 from .paths import dotted, starts_like
 from .record import Record
 from .selection import Selection, named_by, require_lockable
@@ -17,12 +17,15 @@ def canonical_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def _is_covered(since: int, kind: Kind, version: int) -> bool:
+    # A field of format 1 that now has one of the newer kinds was context then.
+    return since <= version and kind not in NEVER_LOCKED and (version > 1 or kind not in OPT_IN)
+
+
 def _require_covered(table: FieldTable, term: str, version: int) -> None:
     """Refuse a term that names only newer fields, whose digest would be the same for every environment."""
     covered = [
-        template
-        for template, leaf in table.templates.items()
-        if leaf.since <= version and leaf.kind not in NEVER_LOCKED
+        template for template, leaf in table.templates.items() if _is_covered(leaf.since, leaf.kind, version)
     ]
     named = named_by(table, term)
     if not any(starts_like(path, template) for path in named for template in covered):
@@ -42,6 +45,6 @@ def fingerprint_of(record: Record, table: FieldTable, selection: Selection, vers
     values = {
         dotted(leaf.path): leaf.values[0]
         for leaf in known_leaves(record, table)
-        if leaf.since <= version and leaf.kind not in NEVER_LOCKED and selection.holds(leaf.path, leaf.kind)
+        if _is_covered(leaf.since, leaf.kind, version) and selection.holds(leaf.path, leaf.kind)
     }
     return canonical_sha256(values)

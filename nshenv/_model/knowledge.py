@@ -1,10 +1,13 @@
 """What a record does not know: the paths at which a null says nothing."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from . import custom
+from .annotations import hidden_fields
 from .fields import FieldTable
+from .markers import Kind
 from .paths import FieldPath, dotted, matcher
 from .record import Record
 from .values import Leaf, leaves
@@ -14,6 +17,8 @@ VERSION_SUFFIXES = "python_packages.*.version.<suffix>"
 """Versions were cut to X.Y.Z."""
 UNLISTED_PACKAGES = "python_packages.<unlisted>"
 """Only some of the packages were listed."""
+
+_RECORDED_ON_REQUEST = (Kind.PARAMS.value, Kind.INPUTS.value, Kind.BUILDS.value)
 
 
 def failures(record: Record) -> dict[str, str | None]:
@@ -36,7 +41,8 @@ def lacked_paths(record: Record, table: FieldTable) -> list[str]:
     newer = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
     held = custom.with_values(record, newer).union(custom.held_templates(record) if table.custom else ())
     added = [template for template in table.custom if template not in table.ours]
-    return [dotted(template) for template in (*newer, *added) if template not in held]
+    lacked = [dotted(template) for template in (*newer, *added) if template not in held]
+    return lacked + sorted(hidden_fields(type(record)))
 
 
 def unknown_paths(record: Record, table: FieldTable) -> tuple[str, ...]:
@@ -64,3 +70,18 @@ def known_leaves(record: Record, table: FieldTable) -> Iterator[Leaf]:
 def is_unknown(record: Any, *path: str) -> bool:
     """Return whether a record says nothing about one path."""
     return unknown_test(record, custom.table_of(type(record), [record]))(path)
+
+
+def empty_kinds(records: Sequence[Record], table: FieldTable, terms: Iterable[str]) -> list[str]:
+    """Return the kinds among `terms` that are recorded only on request, and of which no record has a value."""
+    asked = [term for term in terms if term in _RECORDED_ON_REQUEST]
+    held = {leaf.kind.value for record in records for leaf in known_leaves(record, table)} if asked else ()
+    return [term for term in asked if term not in held]
+
+
+def warn_of_empty_kinds(
+    records: Sequence[Record], table: FieldTable, terms: Iterable[str], effect: str
+) -> None:
+    """Warn of a kind that was asked for and that nothing fills, as when `inputs=` or `cls=` was forgotten."""
+    for term in empty_kinds(records, table, terms):
+        logging.getLogger("nshenv").warning("The record has nothing of the kind %s, %s", term, effect)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import GetJsonSchemaHandler
@@ -66,6 +66,8 @@ class KeyKinds:
     """The keys of a dict field whose kind is not the field's own."""
 
     kinds: Mapping[str, Kind]
+    since: Mapping[str, int] = field(default_factory=dict)
+    """The format that brought a key, for those that the field's first format did not record."""
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return {**handler(schema), "x-key-kinds": {key: kind.value for key, kind in self.kinds.items()}}

@@ -28,6 +28,9 @@ class CaptureOptions(TypedDict, total=False):
     python: PathLike | None
     timeout: float
     strict: bool
+    params: object
+    inputs: PathLike | Iterable[PathLike] | None
+    builds: bool
 
 
 def require_known_options(cls: Any, names: Iterable[str]) -> None:

@@ -16,7 +16,16 @@ from .._system.errors import NshenvError
 from .._system.own_secrets import mask_within, own_secrets
 from .._system.text import encodable
 from . import capture, defaults, safe_globals, schema
-from .annotations import by_alias, classes_in, fields_read_by_user, holding_of, is_ours, markers_of, our_base
+from .annotations import (
+    by_alias,
+    classes_in,
+    fields_read_by_user,
+    hidden_fields,
+    holding_of,
+    is_ours,
+    markers_of,
+    our_base,
+)
 from .declarations import require_sound_fields
 from .descriptions import describe_own_fields, field_docstrings
 from .markers import ReadBy, ReadFrom
@@ -73,7 +82,7 @@ class Section(nshconfig.Config):
                 readers[name] = markers[ReadBy].reader
             elif ReadFrom in markers:
                 readers[name] = functools.partial(markers[ReadFrom].reader, subject)
-            else:
+            elif name not in hidden_fields(cls):
                 section = _self_reading_section(cls, name)
                 if section:
                     readers[name] = section.from_current_environment

@@ -1,7 +1,6 @@
 """Choosing fields by kind or by path, as `--only`, `--ignore` and `--include` do."""
 
 import difflib
-import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ Terms = str | Iterable[str]
 FieldTest = Callable[[FieldPath, Kind], bool]
 
 _KINDS = tuple(kind.value for kind in Kind)
-
-_log = logging.getLogger("nshenv")
 
 
 def _is_named(terms: tuple[str, ...], path: FieldPath, kind: Kind) -> bool:
@@ -60,6 +57,10 @@ def parse_terms(table: FieldTable, terms: Terms) -> tuple[str, ...]:
                 f"{term!r} is neither a kind ({', '.join(_KINDS)}) nor a field's path; {_hint_for(table, term)}"
             )
         parsed.add(term)
+        # A parameter's dots are nesting, and an input's slashes too.
+        for prefix, separator in (("params.", "."), ("inputs.", "/")):
+            if term.startswith(prefix) and not term.endswith("*"):
+                parsed.add(f"{term.rstrip(separator)}{separator}*")
     return tuple(sorted(parsed))
 
 
@@ -71,13 +72,6 @@ def require_lockable(table: FieldTable, terms: Iterable[str]) -> None:
             raise NshenvError(
                 f"{term} holds no significant field, and only those are locked or fingerprinted"
             )
-
-
-def warn_of_empty_kinds(table: FieldTable, terms: Iterable[str], effect: str) -> None:
-    """Warn of a kind that was asked for and that no field has, as when `cls` was forgotten."""
-    for term in terms:
-        if not named_by(table, term):
-            _log.warning("The record has no field of the kind %s, %s", term, effect)
 
 
 @dataclass(frozen=True)

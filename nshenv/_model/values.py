@@ -1,11 +1,13 @@
 """Walking records side by side, down to the values that are compared."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
 from . import custom
+from .annotations import hidden_fields
 from .dumped import spelling
 from .fields import Field, FieldTable, fields_of
 from .markers import Kind
@@ -24,6 +26,17 @@ class Leaf(NamedTuple):
 
 def _alike(values: Sequence[Any]) -> bool:
     return values.count(values[0]) == len(values)
+
+
+def _are_alike_as_json(values: Sequence[Any]) -> bool:
+    """Return whether values are equal and of one type. Python takes 1, 1.0 and True for equal; a trainer may not."""
+    return _alike(values) and (type(values[0]) is str or len(set(map(repr, values))) == 1)
+
+
+def _with_our_fields_alone(record: Any) -> Any:
+    model: Any = type(record)
+    hidden = hidden_fields(model)
+    return SimpleNamespace(**(vars(record) | dict.fromkeys(hidden))) if hidden else record
 
 
 def _as_compared(value: Any, field: Field) -> Any:
@@ -48,7 +61,8 @@ def _our_leaves(
     for name, field in fields.items():
         column = [table.get(name) for table in tables]
         for key, values in _items(column) if field.is_keyed else [("", column)]:
-            if field.inner is None and differing and _alike(values):
+            are_alike = _are_alike_as_json if field.kind is Kind.PARAMS else _alike
+            if field.inner is None and differing and are_alike(values):
                 continue
             path = (*above, name, key) if field.is_keyed else (*above, name)
             if field.inner is None:
@@ -70,9 +84,11 @@ def _custom_leaves(records: Sequence[Record], table: FieldTable) -> Iterator[Lea
 def leaves(records: Sequence[Record], table: FieldTable, *, differing: bool = False) -> Iterator[Leaf]:
     """Yield each path with its value in every record. With `differing`, pass over what is alike in all."""
     given_another_kind = [template for template in table.custom if template in table.ours]
-    for leaf in _our_leaves(records, fields_of(table.model), (), 1, differing):
+    for leaf in _our_leaves(
+        list(map(_with_our_fields_alone, records)), fields_of(table.model), (), 1, differing
+    ):
         is_overridden = any(starts_like(leaf.path, template) for template in given_another_kind)
-        if not is_overridden and not (differing and _alike(leaf.values)):
+        if not is_overridden and not (differing and _are_alike_as_json(leaf.values)):
             yield leaf
     for leaf in _custom_leaves(records, table):
         if not (differing and _alike([spelling(value) for value in leaf.values])):

@@ -14,7 +14,7 @@ from .._model.capture import current
 from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
-from . import metadata
+from . import metadata, record_files
 from .interpreter import interpreter, is_site_folder
 from .metadata import Headers, Origin
 
@@ -27,6 +27,7 @@ _MAX_INSTALLER_LENGTH = 100
 # The share of the capture's remaining time that reading the packages may take.
 _TIME_SHARE = 0.8
 _MOST_STALLS = 2
+_FILES_TO_TELL_THE_WINNER = 50
 
 Reader = Callable[[str], bytes | None]
 """Gives the start of a file in a package's metadata folder; for "", of the entry itself."""
@@ -43,6 +44,7 @@ class Distribution:
     direct_url: bytes | None
     is_develop: bool
     """Installed by `setup.py develop`, which leaves no direct_url.json."""
+    metadata_folder: str
 
     @property
     def version(self) -> str:
@@ -214,6 +216,7 @@ def _read_distribution(location: Path, name: str, read: Reader, is_develop: bool
         installer=installer[:_MAX_INSTALLER_LENGTH] or None,
         direct_url=read("direct_url.json"),
         is_develop=is_develop and is_egg,
+        metadata_folder=f"{location}{os.sep}{name}",
     )
 
 
@@ -251,6 +254,28 @@ def _distribution_or_error(
         return error
 
 
+def _put_winner_first(copies: list[Distribution]) -> None:
+    """Reorder the copies that were installed over each other in one folder, by whose files are on disk."""
+    rivals = [copy for copy in copies if copy.location == copies[0].location]
+    listed = [set(record_files.parsed(record_files.lines_of(copy.metadata_folder) or ())) for copy in rivals]
+
+    def share_on_disk(index: int) -> float:
+        # Files that only the loser had stay behind, so those with a rival of the same path tell most.
+        others = {file for number, files in enumerate(listed) if number != index for file in files}
+        own = [file for file in listed[index] - others if file.path.endswith(".py")]
+        contested = {file.path for file in others}
+        telling = sorted(own, key=lambda file: (file.path not in contested, file.path))[
+            :_FILES_TO_TELL_THE_WINNER
+        ]
+        # A copy with no RECORD wins only if the other's files are not there.
+        return (
+            sum(file.is_on_disk(copies[0].location) for file in telling) / len(telling) if telling else 0.99
+        )
+
+    order = sorted(range(len(rivals)), key=share_on_disk, reverse=True)
+    copies[: len(rivals)] = [rivals[index] for index in order]
+
+
 def installed() -> Installed:
     """Return every package on the path of the interpreter being described."""
     copies, result = list(_copies_on_path()), Installed()
@@ -267,4 +292,7 @@ def installed() -> Installed:
             result.broken[_guess_package_name(name)] = f"{location / name}: {describe(found)}"
         else:
             result.copies.setdefault(canonicalize_name(found.headers.name), []).append(found)
+    for package in result.copies.values():
+        if len(package) > 1 and package[0].location == package[1].location:
+            _put_winner_first(package)
     return result

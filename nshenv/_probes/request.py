@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,9 @@ class Request:
     seed: int | None
     git_root: PathLike | None
     variables: list[str]
+    params: object
+    inputs: PathLike | Iterable[PathLike] | None
+    builds: bool
 
     def prepare(self, record_class: type[Section]) -> None:
         """Tell the capture under way where the run's files and model lie, which decides what is code.

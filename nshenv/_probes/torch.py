@@ -54,15 +54,6 @@ def thread_count(torch: Any) -> Any:
     return _callers_threads.get() or torch.get_num_threads()
 
 
-def allows_tf32(backend: Any, operator: str | None = None) -> Any:
-    """Return whether one of torch's back ends, or one operator of it, may use TF32."""
-    try:
-        return backend.allow_tf32
-    except RuntimeError:
-        # torch refuses to read the old switch once the new one disagrees, and the new one decides.
-        return (getattr(backend, operator) if operator else backend).fp32_precision == "tf32"
-
-
 def _package_folders() -> list[str]:
     """Return where the torch package may lie, the likeliest first."""
     folders = [os.path.join(entry, "torch") for entry in interpreter().installed_path]

@@ -25,7 +25,19 @@ _NAMES_THAT_CHANGE_RESULTS = (
     "PYTHONHASHSEED",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
-VARIABLE_KINDS = KeyKinds(dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS))
+# Caps on the instruction set, and thread counts. The first release recorded these by their prefixes.
+_NAMES_THAT_CHANGE_ROUNDING = (
+    "MKL_ENABLE_INSTRUCTIONS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_NUM_THREADS",
+)  # fmt: skip
+_NAMES_SINCE_FORMAT_2 = (
+    "ATEN_CPU_CAPABILITY", "DNNL_DEFAULT_FPMATH_MODE", "DNNL_MAX_CPU_ISA", "NPY_DISABLE_CPU_FEATURES",
+    "NPY_ENABLE_CPU_FEATURES", "ONEDNN_DEFAULT_FPMATH_MODE", "ONEDNN_MAX_CPU_ISA",
+)  # fmt: skip
+VARIABLE_KINDS = KeyKinds(
+    dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS)
+    | dict.fromkeys((*_NAMES_THAT_CHANGE_ROUNDING, *_NAMES_SINCE_FORMAT_2), Kind.ROUNDING),
+    since=dict.fromkeys(_NAMES_SINCE_FORMAT_2, 2),
+)
 
 
 def masked(variables: Mapping[str, str]) -> dict[str, str]:
@@ -36,6 +48,6 @@ def masked(variables: Mapping[str, str]) -> dict[str, str]:
 
 def read_variables(more: Collection[str]) -> dict[str, str]:
     """Return the usual variables and those named in `more`, where they are set, without secrets."""
-    wanted = {*_RECORDED_NAMES, *_NAMES_THAT_CHANGE_RESULTS, *more}
+    wanted = {*_RECORDED_NAMES, *VARIABLE_KINDS.kinds, *more}
     names = [name for name in list(os.environ) if name in wanted or name.startswith(_RECORDED_PREFIXES)]
     return masked({name: os.environ.get(name, "") for name in names})

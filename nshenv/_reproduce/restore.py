@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._compare.changes import Diff
-from .._compare.diff import blind_spots, compare
+from .._compare.diff import compare
+from .._compare.gaps import blind_spots
 from .._git.code_rule import CodeRule
 from .._git.patch import untracked_notes
 from .._model.fields import FieldTable

@@ -36,7 +36,7 @@ class Attempt:
         """Return this process's record, and keep the changed code that it read for the patch."""
         timeout = remaining(self.deadline) * CAPTURE_SHARE
         with keeping_code(self._limits) as self._kept:
-            return cls.from_current_environment(**{**options, "timeout": timeout})
+            return cls.from_current_environment(**{"builds": True, **options, "timeout": timeout})
 
     def judge(
         self,

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from .._compare.changes import Diff
-from .._compare.diff import blind_spots, compare
+from .._compare.diff import compare
 from .._compare.expectation import Expectation
+from .._compare.gaps import blind_spots
 from .._compare.gate import MismatchError, enforce
 from .._compare.sources import Source
 from .._git.code_rule import CodeRule
 from .._model.custom import table_of
 from .._model.fields import FieldTable
+from .._model.knowledge import warn_of_empty_kinds
 from .._model.markers import NEVER_LOCKED, OPT_IN, Kind
-from .._model.selection import Selection, Terms, require_lockable, warn_of_empty_kinds
+from .._model.selection import Selection, Terms, require_lockable
 from .._probes.checkout import source_files
 from .._probes.request import RUN_DIRECTORIES
 from .._sections.root import EnvironmentConfig
@@ -63,7 +65,6 @@ class Policy:
         table = FieldTable(model)
         chosen = Selection.parse(table, (), ignore, include)
         require_lockable(table, chosen.include)
-        warn_of_empty_kinds(table, chosen.include, "so none can stop the run")
         with documents.reading_by(deadline):
             gate = None if lock is None else Expectation.open(lock, model=model)
         return cls(on_drift, chosen.ignore, gate, chosen.include)
@@ -87,6 +88,13 @@ class Policy:
         except MismatchError as error:
             return error
         return None
+
+    def warn_of_empty_inclusions(self, record: EnvironmentConfig) -> None:
+        """Warn if `include` names a kind of which this attempt has recorded nothing."""
+        if self.include:
+            warn_of_empty_kinds(
+                [record], table_of(EnvironmentConfig, [record]), self.include, "so none can stop the run"
+            )
 
     def unchecked_lock(self) -> NshenvError | None:
         """Return the error for an attempt that could not be judged: a lock that was not checked stops it."""

@@ -61,5 +61,6 @@ def record_run(
         return None
     attempt = Attempt(policy, Limits(max_file_size, max_patch_size) if patch and writes else None, deadline)
     record = attempt.capture(cls, {"base_dir": run_dir, **options})
+    policy.warn_of_empty_inclusions(record)
     attempt.conclude(record, history, writes=writes)
     return record if writes else None

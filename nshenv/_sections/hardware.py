@@ -9,6 +9,7 @@ from .._model.markers import Kind, ReadBy, Since
 from .._model.section import Section
 from .._model.types import Count
 from .._probes import cgroup, gpu, hardware
+from .._probes.blas import loaded_blas
 from .gpu import EnvironmentCUDAConfig, EnvironmentGPUConfig
 
 
@@ -22,6 +23,9 @@ class EnvironmentHardwareConfig(Section):
         list[str] | None, Kind.ROUNDING, Since(2), ReadBy(hardware.cpu_instruction_sets)
     ] = None
     """The processor's vector and matrix extensions, such as `avx2`, by which libraries choose their kernels."""
+
+    blas: Annotated[list[str] | None, Kind.ROUNDING, Since(2), ReadBy(loaded_blas)] = None
+    """File names of the BLAS libraries that were loaded; recorded only once numpy or torch is imported."""
 
     cpu_count_physical: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.physical_cores)] = None
     """Number of physical cores of the host."""

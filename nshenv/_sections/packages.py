@@ -8,13 +8,16 @@ from typing_extensions import Self
 
 from .._model import capture
 from .._model.capture import current, shared
-from .._model.markers import Kind
+from .._model.markers import Kind, Since
 from .._model.section import Section
+from .._probes import builds
 from .._probes.checkout import editable_checkout
 from .._probes.distributions import Distribution, installed
 from .._probes.repository import start_reading
 from .._system.errors import NshenvError
 from .git import GitRepositoryConfig
+
+BUILD_PATHS = ("python_packages.*.build", "python_packages.*.overwritten_by")
 
 
 class EnvironmentPackageConfig(Section):
@@ -62,6 +65,12 @@ class EnvironmentPackageConfig(Section):
     shadowed: Annotated[list[str] | None, Kind.CONTEXT] = None
     """Other copies later on the path, each as `<version> in <path>`."""
 
+    build: Annotated[str | None, Kind.BUILDS, Since(2)] = None
+    """Digest of its RECORD, which is the same under any installer; null if it has none or is editable."""
+
+    overwritten_by: Annotated[list[str] | None, Kind.BUILDS, Since(2)] = None
+    """The packages whose files lie in place of some of its own."""
+
     @classmethod
     def from_current_environment(cls) -> dict[str, Self]:  # type: ignore[override]
         """Every package, keyed by normalised name."""
@@ -69,8 +78,10 @@ class EnvironmentPackageConfig(Section):
             return state.read("", cls._read_all) or {}
 
     @classmethod
-    def _read_all(cls) -> dict[str, Self]:
+    def _read_all(cls, with_builds: bool = False) -> dict[str, Self]:
         state, found = current(), shared(installed)
+        if not with_builds:
+            state.not_recorded += BUILD_PATHS
         for name, reason in found.broken.items():
             state.fail(f"{name}.shadowed" if name in found.copies else name, NshenvError(reason))
         for copies in found.copies.values():
@@ -78,12 +89,18 @@ class EnvironmentPackageConfig(Section):
             if folder:
                 start_reading(editable_checkout, folder)
         return cls._collect_each(
-            {name: functools.partial(cls._read_one, *copies) for name, copies in sorted(found.copies.items())}
+            {
+                name: functools.partial(cls._read_one, name if with_builds else None, *copies)
+                for name, copies in sorted(found.copies.items())
+            }
         )
 
     @classmethod
-    def _read_one(cls, first: Distribution, *others: Distribution) -> Self:
-        """Describe the copy that Python would import. A reader per field would slow a capture noticeably."""
+    def _read_one(cls, build_of: str | None, first: Distribution, *others: Distribution) -> Self:
+        """Describe the copy that Python would import. A reader per field would slow a capture noticeably.
+
+        `build_of` is the package's key, if its build is wanted.
+        """
         state = current()
         values: dict[str, Any] = {
             **vars(first.headers),
@@ -98,4 +115,9 @@ class EnvironmentPackageConfig(Section):
             folder = first.editable_folder()
             if folder:
                 values["git"] = state.read("git", lambda: GitRepositoryConfig._of_editable(folder))
+        if build_of:
+            values["build"] = state.read("build", lambda: builds.build_of(build_of))
+            values["overwritten_by"] = state.read(
+                "overwritten_by", lambda: shared(builds.overwriters).get(build_of)
+            )
         return cls._build(values)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from .._model import capture, custom, schema
 from .._model.abridged import Abridged
-from .._model.annotations import is_ours, narrowed_to
+from .._model.annotations import hidden_fields, is_ours, narrowed_to
 from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at
 from .._model.dumped import sort_sets
 from .._model.fields import custom_templates_of, templates_of
@@ -26,6 +26,7 @@ from .._model.selection import Selection, Terms
 from .._model.types import FormatNumber, Moment
 from .._probes import invocation
 from .._probes.interpreter import interpreter
+from .._probes.params import read_params
 from .._probes.request import RUN_DIRECTORIES, Request, run_directory
 from .._probes.torch import noting_callers_threads
 from .._probes.variables import VARIABLE_KINDS, read_variables
@@ -34,10 +35,15 @@ from .._system.files import PathLike
 from .._system.text import as_list
 from .._system.time_limit import deadline_in, within
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
+from .bookkeeping import (
+    EnvironmentProblemConfig as EnvironmentProblemConfig,
+)  # Older pickles look for it here.
+from .bookkeeping import EnvironmentSubclassFieldConfig
 from .class_information import EnvironmentClassInformationConfig
 from .conda import EnvironmentCondaConfig
 from .git import GitRepositoryConfig
 from .hardware import EnvironmentHardwareConfig
+from .inputs import EnvironmentInputConfig
 from .launcher import EnvironmentLauncherConfig
 from .linux import EnvironmentLinuxEnvironmentConfig
 from .packages import EnvironmentPackageConfig
@@ -56,29 +62,6 @@ def _describe_class(obj: object) -> EnvironmentClassInformationConfig | None:
         not_looked_at()
         return None
     return EnvironmentClassInformationConfig.from_instance(obj)
-
-
-class EnvironmentProblemConfig(Section):
-    """A field that could not be read, or not in full."""
-
-    field: Annotated[str | None, Kind.VOLATILE] = None
-    """Dotted path of the field."""
-
-    message: Annotated[str | None, Kind.VOLATILE] = None
-    """What went wrong."""
-
-
-class EnvironmentSubclassFieldConfig(Section):
-    """What a program that lacks the record's class must know to compare one of that class's own fields."""
-
-    kind: Annotated[str | None, Kind.VOLATILE] = None
-    """The field's kind, such as `inputs`."""
-
-    alias: Annotated[list[str] | None, Kind.VOLATILE] = None
-    """The steps of its path as the file spells them, if an alias makes that differ."""
-
-    is_set: Annotated[bool | None, Kind.VOLATILE] = None
-    """Whether it is a set, whose order means nothing."""
 
 
 class EnvironmentConfig(Section):
@@ -190,15 +173,30 @@ class EnvironmentConfig(Section):
         VARIABLE_KINDS,
         ReadFrom(lambda request: read_variables(request.variables)),
     ] = None
-    """The variables on the allow-list, with credentials masked. Those that change results are `numerics`."""
+    """The variables on the allow-list, without credentials. Those that change results are `numerics` or `rounding`."""
 
     python_packages: Annotated[
-        dict[str, EnvironmentPackageConfig] | None, Kind.PACKAGES, ReadBy(EnvironmentPackageConfig._read_all)
+        dict[str, EnvironmentPackageConfig] | None,
+        Kind.PACKAGES,
+        ReadFrom(lambda request: EnvironmentPackageConfig._read_all(request.builds)),
     ] = None
     """The installed packages, keyed by normalised name."""
 
     conda: Annotated[EnvironmentCondaConfig | None, Kind.PACKAGES] = None
     """The interpreter's conda environment; null if it has none."""
+
+    params: Annotated[
+        dict[str, Any] | None, Kind.PARAMS, Since(2), ReadFrom(lambda request: read_params(request.params))
+    ] = None
+    """The hyperparameters, by dotted key, with credentials masked."""
+
+    inputs: Annotated[
+        dict[str, EnvironmentInputConfig] | None,
+        Kind.INPUTS,
+        Since(2),
+        ReadFrom(lambda request: EnvironmentInputConfig._read_all(request.inputs, request.git_root)),
+    ] = None
+    """The data, configs and pretrained models, by path. One in the checkout is relative to it."""
 
     problems: Annotated[list[EnvironmentProblemConfig] | None, Kind.VOLATILE] = None
     """The fields that could not be read, and why."""
@@ -229,6 +227,9 @@ class EnvironmentConfig(Section):
         python: PathLike | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         strict: bool = False,
+        params: object = None,
+        inputs: PathLike | Iterable[PathLike] | None = None,
+        builds: bool = False,
     ) -> Self:
         """Capture this process's environment. A field that cannot be read is null and listed in `problems`.
 
@@ -245,10 +246,24 @@ class EnvironmentConfig(Section):
             python: Another interpreter to describe.
             timeout: Seconds for the whole capture. What has not answered by then is a problem.
             strict: Raise `NshenvError` at the first field that cannot be read.
+            params: The hyperparameters: a mapping, pydantic model, dataclass, Namespace or OmegaConf object.
+            inputs: Files and folders that the run reads.
+            builds: Record which build of each package is installed.
         """
         other_python = os.fspath(python) if python else None
         directories = dict(zip(RUN_DIRECTORIES, (base_dir, log_dir, checkpoint_dir, stdio_dir), strict=True))
-        request = Request(root_config, model, datamodule, directories, seed, git_root, as_list(variables))
+        request = Request(
+            root_config,
+            model,
+            datamodule,
+            directories,
+            seed,
+            git_root,
+            as_list(variables),
+            params,
+            inputs,
+            builds,
+        )
         state = Capture(deadline_in(timeout), strict, set(as_list(skip)), other_python)
         with capture.begin(state), noting_callers_threads():
             # Each reader has its own time limit. This thread keeps the job's signals out of the validators too.
@@ -273,7 +288,7 @@ class EnvironmentConfig(Section):
             for template, leaf in custom_templates_of(type(self)).items()
         }
         problems = [EnvironmentProblemConfig(**problem) for problem in state.problems]
-        not_recorded = sorted(set(state.not_recorded))
+        not_recorded = sorted({*state.not_recorded, *hidden_fields(type(self))})
         record = self.model_copy(
             update={"problems": problems, "not_recorded": not_recorded, "subclass_fields": declared or None}
         )

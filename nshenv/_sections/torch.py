@@ -6,10 +6,11 @@ from typing_extensions import Self
 
 from .._model import capture
 from .._model.capture import shared
-from .._model.markers import Kind, ReadBy
+from .._model.markers import Kind, ReadBy, Since
 from .._model.section import Section
 from .._model.types import Count
-from .._probes.torch import allows_tf32, build_fact, build_facts, noting_callers_threads, switch, thread_count
+from .._observer.torch_switches import SWITCHES
+from .._probes.torch import build_fact, build_facts, noting_callers_threads, switch, thread_count
 
 
 class EnvironmentTorchConfig(Section):
@@ -22,42 +23,48 @@ class EnvironmentTorchConfig(Section):
     """The commit that torch was built from."""
 
     matmul_allow_tf32: Annotated[
-        bool | None, Kind.NUMERICS, ReadBy(switch(lambda torch: allows_tf32(torch.backends.cuda.matmul)))
+        bool | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["matmul_allow_tf32"]))
     ] = None
     """Whether float32 matrix products may use TF32."""
 
-    cudnn_allow_tf32: Annotated[
-        bool | None, Kind.NUMERICS, ReadBy(switch(lambda torch: allows_tf32(torch.backends.cudnn, "conv")))
-    ] = None
+    cudnn_allow_tf32: Annotated[bool | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["cudnn_allow_tf32"]))] = (
+        None
+    )
     """Whether cuDNN's convolutions may use TF32."""
 
     float32_matmul_precision: Annotated[
-        str | None, Kind.NUMERICS, ReadBy(switch(lambda torch: torch.get_float32_matmul_precision()))
+        str | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["float32_matmul_precision"]))
     ] = None
     """`highest`, `high` or `medium`."""
 
     deterministic_algorithms: Annotated[
-        bool | None, Kind.NUMERICS, ReadBy(switch(lambda torch: torch.are_deterministic_algorithms_enabled()))
+        bool | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["deterministic_algorithms"]))
     ] = None
     """Whether `torch.use_deterministic_algorithms` is on."""
 
-    cudnn_benchmark: Annotated[
-        bool | None, Kind.NUMERICS, ReadBy(switch(lambda torch: torch.backends.cudnn.benchmark))
-    ] = None
+    cudnn_benchmark: Annotated[bool | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["cudnn_benchmark"]))] = None
     """Whether cuDNN picks its algorithms by timing them."""
 
     cudnn_deterministic: Annotated[
-        bool | None, Kind.NUMERICS, ReadBy(switch(lambda torch: torch.backends.cudnn.deterministic))
+        bool | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["cudnn_deterministic"]))
     ] = None
     """Whether cuDNN is held to deterministic algorithms."""
 
-    default_dtype: Annotated[
-        str | None, Kind.NUMERICS, ReadBy(switch(lambda torch: str(torch.get_default_dtype())))
-    ] = None
+    default_dtype: Annotated[str | None, Kind.NUMERICS, ReadBy(switch(SWITCHES["default_dtype"]))] = None
     """The default floating-point type, such as `torch.float32`."""
 
-    num_threads: Annotated[Count | None, Kind.CONTEXT, ReadBy(switch(thread_count))] = None
+    num_threads: Annotated[Count | None, Kind.ROUNDING, ReadBy(switch(thread_count))] = None
     """Number of threads for work within an operator."""
+
+    mkldnn_enabled: Annotated[
+        bool | None, Kind.ROUNDING, Since(2), ReadBy(switch(SWITCHES["mkldnn_enabled"]))
+    ] = None
+    """Whether operators on the CPU may use oneDNN."""
+
+    attention_backends: Annotated[
+        list[str] | None, Kind.ROUNDING, Since(2), ReadBy(switch(SWITCHES["attention_backends"]))
+    ] = None
+    """The back ends that scaled dot-product attention may choose from."""
 
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 
+from .._model.annotations import hidden_fields
 from .._model.custom import declared_templates
 from .._model.fields import templates_of
 from .._model.paths import FieldPath, dotted, starts_like
@@ -22,6 +23,7 @@ from .search import find_record
 
 _MOST_SHARED_PACKAGES = 20_000
 _FAULTS_NAMED = 3
+_LATER_NAMES = ("params", "inputs", "run")
 _NO_SUCH_FIELD = "the record has no such field"
 _PACKAGES = EnvironmentConfig.model_fields["python_packages"].annotation
 
@@ -123,7 +125,10 @@ class Loader:
                 **fields,
                 "python_packages": {key: self._shared(key, item) for key, item in packages.items()},
             }
-        record, unknown = self._validate_known(fields, cls, prefix)
+        theirs = _subclass_values_under_our_names(fields, cls)
+        ours = {key: value for key, value in fields.items() if key not in theirs} if theirs else fields
+        record, unknown = self._validate_known(ours, cls, prefix)
+        unknown |= {(key,): fields[key] for key in theirs}
         declared = _declared_among(record, unknown)
         undeclared = [place for place in unknown if place not in declared]
         # The first release did not declare a subclass's fields, which lie at the top.
@@ -156,6 +161,18 @@ class Loader:
         """Return the record in a file. An error names the file."""
         with documents.naming(path):
             return self.from_document(documents.read(path), printable(str(path)), cls)
+
+
+def _subclass_values_under_our_names(fields: dict[str, Any], cls: type[EnvironmentConfig]) -> list[str]:
+    """Return the keys, such as `params`, under which a file has a subclass's own field and `cls` expects ours."""
+    not_recorded = fields.get("not_recorded")
+    return [
+        name
+        for name in _LATER_NAMES
+        if fields.get(name) is not None
+        and name not in hidden_fields(cls)
+        and (fields.get("schema_version") == 1 or (isinstance(not_recorded, list) and name in not_recorded))
+    ]
 
 
 def _declared_among(record: EnvironmentConfig, places: Iterable[Place]) -> dict[Place, str]:

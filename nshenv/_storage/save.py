@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .._model.annotations import is_ours
+from .._model.annotations import hidden_fields, is_ours
 from .._model.custom import declaration_of, held_templates, unsavable_fields
 from .._model.dumped import sort_sets
 from .._model.fields import Field, custom_templates_of, fields_of
@@ -74,7 +74,12 @@ def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
     if not is_ours(type(record)):
         _settle_custom_fields(record, fields)
     if record.schema_version and record.schema_version < SCHEMA_VERSION:
-        _drop_later_fields(fields, fields_of(EnvironmentConfig), record.schema_version)
+        ours = {
+            name: field
+            for name, field in fields_of(EnvironmentConfig).items()
+            if name not in hidden_fields(type(record))
+        }
+        _drop_later_fields(fields, ours, record.schema_version)
     return record.with_kept_values(fields) if isinstance(record, AnyRecord) else fields
 
 

@@ -154,8 +154,8 @@ def test_asking_for_a_kind_that_the_record_lacks_is_never_silent(caplog):
     nshenv.write_lock("env.lock", include="inputs")
     nshenv.record_run("run", include="inputs")
     nshenv.diff("run", only="inputs")
-    assert caplog.text.count("no field of the kind inputs") == 3
-    with pytest.raises(nshenv.NshenvError, match="no field of the kind inputs"):
+    assert caplog.text.count("nothing of the kind inputs") == 3
+    with pytest.raises(nshenv.NshenvError, match="nothing of the kind inputs"):
         nshenv.check(EnvironmentConfig.from_current_environment(), include="inputs")
 
 

@@ -10,10 +10,11 @@ import pytest
 import nshenv
 from nshenv import EnvironmentConfig, Kind
 from nshenv._model.fields import templates_of
-from nshenv._model.markers import NEVER_LOCKED, OPT_IN
+from nshenv._model.selection import Selection
 from support import DATA, PROJECT, capture, changed, cli, run
 
 OLD = DATA / "formats/record-1.json"
+NEW_VARIABLES = ("ATEN_", "DNNL_", "NPY_", "ONEDNN_")
 NEW_FIELD = "hardware.cpu_instruction_sets"
 
 
@@ -41,14 +42,15 @@ def test_every_field_that_format_1_lacked_is_marked_and_none_fails_a_lock_unaske
         path = (
             template[:1] if template[0] == "environment_variables" else tuple(s for s in template if s != "*")
         )
-        assert (leaf.since == 1) == (path in first), template
-        assert leaf.since == 1 or leaf.kind in (*OPT_IN, *NEVER_LOCKED), template
+        is_new_variable = path == ("environment_variables",) and template[1].startswith(NEW_VARIABLES)
+        assert (leaf.since == 1) == (path in first and not is_new_variable), template
+        assert leaf.since == 1 or not Selection().enforces(template, leaf.kind), template
 
 
 def test_a_newer_field_is_no_difference_from_an_older_record():
     result = nshenv.diff(OLD, with_instructions("avx2"))
     assert (result.changes, result.not_compared) == ([], [])
-    assert nshenv.diff(OLD, with_instructions("avx2"), include="rounding").not_compared == [
+    assert nshenv.diff(OLD, with_instructions("avx2"), include=NEW_FIELD).not_compared == [
         f"{NEW_FIELD} (record-1)"
     ]
     with pytest.raises(nshenv.NshenvError, match=f"does not hold {NEW_FIELD}"):
@@ -105,7 +107,7 @@ def test_a_requeue_onto_another_processor_warns(caplog):
 
 def test_the_fingerprints_version_chooses_the_fields():
     first, second = with_instructions("avx2"), with_instructions("sse")
-    assert first.fingerprint() == second.fingerprint() == nshenv.load(OLD).fingerprint(version=2)
+    assert first.fingerprint() == second.fingerprint() == nshenv.load(OLD).fingerprint()
     assert first.fingerprint(version=2) != second.fingerprint(version=2)
     with pytest.raises(nshenv.NshenvError, match="pass version=2"):
         first.fingerprint(only="hardware.cpu*")

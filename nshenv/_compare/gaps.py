@@ -1,0 +1,84 @@
+"""What a comparison could not cover, since a record does not know it."""
+
+from collections.abc import Sequence
+
+from .._model.annotations import our_value
+from .._model.fields import FieldTable
+from .._model.knowledge import failed_paths, lacked_paths, unknown_test
+from .._model.markers import Kind
+from .._model.paths import dotted, matcher
+from .._model.selection import FieldTest, Selection
+from .._sections.packages import BUILD_PATHS
+from .._sections.root import EnvironmentConfig
+from .here import options_to_match
+
+MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
+
+_ON_REQUEST = ("params", "inputs", BUILD_PATHS[0], "run")
+"""Most records lack these, which is worth a word only beside a record that has them."""
+
+
+def blind_spots(
+    record: EnvironmentConfig, table: FieldTable, selection: Selection, test: FieldTest
+) -> list[str]:
+    """Return the paths that pass `test` and that a record failed to read, left out, or has no field for.
+
+    Of our own fields that were left out, only the main ones count: most records have no model, for one.
+    """
+    notable = {*MAIN_SECTIONS, *(template[0] for template in table.custom if template not in table.ours)}
+    if record.schema_version:
+        # Other tools never hold the digest; in nshenv's own records it is missing only if it was skipped.
+        notable |= {"git.commit_hash", "git.changes_sha256"}
+    notable |= set(map(dotted, table.custom))
+    left_out = [path for path in record.not_recorded or () if path in notable]
+    is_on_request = matcher((*_ON_REQUEST, *BUILD_PATHS))
+    lacked = [path for path in lacked_paths(record, table) if not is_on_request(tuple(path.split(".")))]
+    unknown = dict.fromkeys([*failed_paths(record), *left_out, *lacked])
+    return [path for path in unknown if selection.beneath(table, path, test)]
+
+
+def _has(record: EnvironmentConfig, path: str) -> bool:
+    if path in BUILD_PATHS:
+        return bool(options_to_match(record).get("builds"))
+    return bool(our_value(record, path))
+
+
+def _gaps_in_use(
+    records: Sequence[EnvironmentConfig], table: FieldTable, selection: Selection
+) -> list[list[str]]:
+    """Return, for each record, what it does not know of its run: what another record has, and inexact inputs."""
+    held = [path for path in _ON_REQUEST if path in (*BUILD_PATHS, *EnvironmentConfig.model_fields)]
+    held = [path for path in held if any(_has(record, path) for record in records)]
+    gaps = []
+    for record in records:
+        is_unknown = unknown_test(record, table)
+        # An older record lacks each field below the top one, and no path names that itself.
+        is_older = (record.schema_version or 1) < table.newest_format
+        lacked = [
+            path
+            for path in held
+            if not _has(record, path) and (is_older or is_unknown(tuple(path.split("."))))
+        ]
+        in_part = [
+            path for path in record.not_recorded or () if path.startswith(("inputs.", "params.", "run."))
+        ]
+        gaps.append(
+            [path for path in (*lacked, *in_part) if selection.beneath(table, path, selection.counts)]
+        )
+    return gaps
+
+
+def not_compared(
+    records: Sequence[EnvironmentConfig], labels: list[str], table: FieldTable, selection: Selection
+) -> list[str]:
+    """Return each significant path that a record does not know, with that record's label."""
+    gaps = [blind_spots(record, table, selection, selection.counts) for record in records]
+    # Between two old records, a field that came later is not worth a word unless it was asked for.
+    newest = max(record.schema_version or 1 for record in records)
+    newer = {
+        dotted(path)
+        for path, leaf in table.ours.items()
+        if leaf.since > newest and not selection.includes(path, leaf.kind)
+    }
+    triples = zip(gaps, _gaps_in_use(records, table, selection), labels, strict=True)
+    return [f"{path} ({label})" for old, new, label in triples for path in (*old, *new) if path not in newer]

@@ -1,0 +1,43 @@
+"""The files that a process has mapped or open, which is all that shows of what native code reads."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+_FIELDS_OF_A_MAPPING = 6
+
+
+def mapped_files(process: int | str) -> dict[str, bool]:
+    """Return each mapped file, with whether the process writes to it. It is empty where there is no /proc."""
+    found: dict[str, bool] = {}
+    try:
+        with open(f"/proc/{process}/maps", "rb") as maps:
+            lines = maps.read().splitlines()
+    except OSError:
+        return found
+    for fields in (line.split(None, _FIELDS_OF_A_MAPPING - 1) for line in lines if b"/" in line):
+        path, permissions = os.fsdecode(fields[-1]), fields[1]
+        if path.startswith("/") and not path.endswith(" (deleted)"):
+            found[path] = found.get(path, False) or (b"w" in permissions and b"s" in permissions)
+    return found
+
+
+def open_files(process: int | str) -> dict[str, bool]:
+    """Return each regular file that is open, with whether it is open for writing alone."""
+    found: dict[str, bool] = {}
+    folder = f"/proc/{process}/fd"
+    try:
+        descriptors = os.listdir(folder)
+    except OSError:
+        return found
+    for link in (f"{folder}/{descriptor}" for descriptor in descriptors):
+        try:
+            path = os.readlink(link)
+            # The link's own mode tells how the file was opened.
+            is_readable = os.lstat(link).st_mode & stat.S_IRUSR
+            if path.startswith("/") and not path.endswith(" (deleted)") and os.path.isfile(link):
+                found[path] = not is_readable
+        except OSError:
+            continue  # It has been closed since.
+    return found

@@ -1,0 +1,46 @@
+"""How to read each of torch's run-time switches, given the module. The names are those of the record's fields."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_ATTENTION_BACK_ENDS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def _allows_tf32(backend: Any, operator: str | None = None) -> Any:
+    """Return whether one of torch's back ends, or one operator of it, may use TF32."""
+    try:
+        return backend.allow_tf32
+    except RuntimeError:
+        # torch refuses to read the old switch once the new one disagrees, and the new one decides.
+        return (getattr(backend, operator) if operator else backend).fp32_precision == "tf32"
+
+
+def _matmul_precision(torch: Any) -> Any:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # As above. The old switch set the new ones of both back ends.
+        chosen = {torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+        return "medium" if "bf16" in chosen else "high" if "tf32" in chosen else "highest"
+
+
+def _attention_backends(torch: Any) -> list[str]:
+    tests = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled", None) for name in _ATTENTION_BACK_ENDS}
+    return [name for name, is_enabled in tests.items() if is_enabled and is_enabled()]
+
+
+SWITCHES: dict[str, Callable[[Any], Any]] = {
+    "matmul_allow_tf32": lambda torch: _allows_tf32(torch.backends.cuda.matmul),
+    "cudnn_allow_tf32": lambda torch: _allows_tf32(torch.backends.cudnn, "conv"),
+    "float32_matmul_precision": _matmul_precision,
+    "deterministic_algorithms": lambda torch: torch.are_deterministic_algorithms_enabled(),
+    "cudnn_benchmark": lambda torch: torch.backends.cudnn.benchmark,
+    "cudnn_deterministic": lambda torch: torch.backends.cudnn.deterministic,
+    "default_dtype": lambda torch: str(torch.get_default_dtype()),
+    "mkldnn_enabled": lambda torch: torch.backends.mkldnn.enabled,
+    "attention_backends": _attention_backends,
+}

@@ -1,0 +1,150 @@
+"""What a record calls the files that a run reads, and how each is known."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._model.capture import current
+from .._system.errors import NshenvError
+from .._system.files import PathLike, read_text
+from .._system.redaction import redact
+from .._system.text import encodable, printable
+from .._system.time_limit import deadline_in
+from .checkout import locate, manifest_of
+from .digests import BUDGET_SECONDS, Budget, Digest, digest_folder, digest_path
+
+HUB_PREFIX = "hf://"
+
+_HUB_PATH = re.compile(
+    r"(.*/(models|datasets|spaces)--([\w.-]+?))(?:/snapshots/([0-9a-f]{40})(?:/.*)?|/?)", re.DOTALL
+)
+_FILES_OF_SUFFIX = re.compile(r"(.*)/\((\.\w+|other) files\)", re.DOTALL)
+# The share of the capture's remaining time that hashing may take.
+_TIME_SHARE = 0.3
+
+_log = logging.getLogger("nshenv")
+
+
+class RecordedInputs(tuple[str, ...]):
+    """The names of another record's inputs, to be read again here. A relative one starts at the project."""
+
+
+@dataclass(frozen=True)
+class Project:
+    """The folders from which paths are relative: the checkout and its snapshot, or else the working directory."""
+
+    folders: tuple[str, ...]
+
+    @classmethod
+    def find(cls, git_root: PathLike | None) -> "Project":
+        """Return the project of the capture under way."""
+        checkout = locate(git_root)
+        if checkout is None:
+            return cls((os.getcwd(),))
+        live = [] if checkout.within is None else [manifest_of(checkout.folder).source]
+        return cls((str(checkout.folder), *live))
+
+    def name_of(self, path: str) -> str:
+        """Return what a record calls an absolute path. A link within the project keeps its own name."""
+        above, name = os.path.split(path)
+        for spelling in (path, os.path.join(os.path.realpath(above), name), os.path.realpath(path)):
+            for folder in self.folders:
+                if Path(spelling).is_relative_to(folder):
+                    return str(encodable(Path(spelling).relative_to(folder).as_posix()))
+        return str(encodable(path))
+
+    def path_of(self, name: str) -> str:
+        """Return where a recorded name lies here."""
+        return os.path.normpath(os.path.join(self.folders[-1], name))
+
+
+def hub_entry(path: str) -> tuple[str, Digest] | None:
+    """Return the name and revision of a repository in the Hugging Face cache, for a path in it; else None."""
+    match = _HUB_PATH.fullmatch(path)
+    if match is None:
+        return None
+    folder, kind, repository, revision = match.groups()
+    revision = revision or read_text(f"{folder}/refs/main")
+    name = HUB_PREFIX + ("" if kind == "models" else f"{kind}/") + repository.replace("--", "/")
+    return (name, Digest("hub", revision=revision)) if revision else None
+
+
+def suffix_of(path: str) -> str:
+    """Return the suffix by which many files in one folder are grouped, or `other`."""
+    suffix = os.path.splitext(path)[1]
+    return suffix if re.fullmatch(r"\.[A-Za-z]\w*", suffix) else "other"
+
+
+def files_of_suffix(folder: str, suffix: str) -> str:
+    """Return a path that stands for a folder's own files of one suffix."""
+    return f"{folder.rstrip('/')}/({suffix} files)"
+
+
+def digest_input(
+    path: str, budget: Budget, counts: Callable[[str, os.stat_result], bool] = lambda *_: True
+) -> Digest:
+    """Return the digest of a file, a folder, or what `files_of_suffix` stands for."""
+    group = _FILES_OF_SUFFIX.fullmatch(path)
+    if group is None:
+        return digest_path(path, budget, counts)
+    return digest_folder(
+        group[1] or "/",
+        budget,
+        lambda file, info: suffix_of(file) == group[2] and counts(file, info),
+        is_deep=False,
+    )
+
+
+def as_paths(inputs: PathLike | Iterable[PathLike]) -> Sequence[str]:
+    """Return one path, or several, as absolute paths. A URL stays as it is."""
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    texts = [os.fsdecode(path) for path in given]
+    return [text if "://" in text else os.path.abspath(os.path.expanduser(text)) for text in texts]
+
+
+def require_local(path: str) -> None:
+    """Refuse a URL, which has no digest here."""
+    if "://" in path:
+        raise NshenvError("it is a URL, and nshenv reads local files only")
+
+
+def add_hub_entry(found: dict[str, Digest], name: str, digest: Digest) -> None:
+    """Add a repository under its name. A second revision of it gets a name of its own."""
+    found[name if found.get(name, digest) == digest else f"{name}@{digest.revision}"] = digest
+
+
+def _size_or_most(path: str) -> float:
+    return os.path.getsize(path) if os.path.isfile(path) else float("inf")
+
+
+def read_inputs(inputs: PathLike | Iterable[PathLike], git_root: PathLike | None) -> dict[str, Digest]:
+    """Return the digest of each input by its name. The smallest files get the budget first."""
+    state, project = current(), Project.find(git_root)
+    budget = Budget(min(deadline_in(BUDGET_SECONDS), max(state.share_of_time(_TIME_SHARE), deadline_in(1))))
+    if isinstance(inputs, RecordedInputs):
+        # Which revision a run would get here depends on its code.
+        state.not_recorded += [f"inputs.{name}" for name in inputs if "://" in name]
+        paths = {name: project.path_of(name) for name in inputs if "://" not in name}
+    else:
+        paths = {redact(path) if "://" in path else project.name_of(path): path for path in as_paths(inputs)}
+    found: dict[str, Digest] = {}
+
+    def read(name: str, path: str) -> Digest:
+        require_local(path)
+        digest = digest_input(path, budget)
+        if digest.type == "missing" and not isinstance(inputs, RecordedInputs):
+            _log.warning("%s", printable(f"The input {name} does not exist"))
+        return digest
+
+    readers = {}
+    for name, path in sorted(paths.items(), key=lambda item: (_size_or_most(item[1]), item[0])):
+        entry = hub_entry(path)
+        if entry:
+            add_hub_entry(found, *entry)
+        else:
+            readers[name] = functools.partial(read, name, path)
+    return found | {name: digest for name, digest in state.read_each(readers).items() if digest}
