@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 
 from .._model.markers import KeyKinds, Kind
+from .._observer.variables import unwatched
 from .._system.own_secrets import own_secrets
 from .._system.redaction import redact_value
 
@@ -49,5 +50,7 @@ def masked(variables: Mapping[str, str]) -> dict[str, str]:
 def read_variables(more: Collection[str]) -> dict[str, str]:
     """Return the usual variables and those named in `more`, where they are set, without secrets."""
     wanted = {*_RECORDED_NAMES, *VARIABLE_KINDS.kinds, *more}
-    names = [name for name in list(os.environ) if name in wanted or name.startswith(_RECORDED_PREFIXES)]
-    return masked({name: os.environ.get(name, "") for name in names})
+    variables = unwatched(os.environ).items()
+    return masked(
+        {name: value for name, value in variables if name in wanted or name.startswith(_RECORDED_PREFIXES)}
+    )

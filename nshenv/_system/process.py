@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Protocol
 
+from .._observer.variables import unwatched
 from .errors import NshenvError
 from .files import MIB, PathLike
 from .redaction import redact
@@ -222,7 +223,8 @@ def start(
     may_prompt: bool = False,
 ) -> Child:
     """Start a command, and return it without waiting. With `may_prompt`, it can ask at the terminal."""
-    label, env = label or command[0], dict(os.environ) if env is None else env
+    # What nshenv runs for itself is no part of a watched run.
+    label, env = label or command[0], unwatched(os.environ if env is None else env)
     keep_alive()
     try:
         with _file_holding(stdin) as file:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+from .._observer.log import OWN_THREADS
 from .errors import NshenvError, warn
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class _Worker(Generic[T]):
     def run(self, is_stalled: Callable[[float], bool]) -> list[T]:
         """Return the results of the steps up to the first that stalls, or raise what a step raised."""
         thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._work,), name="nshenv", daemon=True
+            target=contextvars.copy_context().run, args=(self._work,), name=OWN_THREADS, daemon=True
         )
         try:
             if not _started(thread):
@@ -171,12 +172,13 @@ def or_warning(failure: str, deadline: float, work: Callable[[], T]) -> T | None
         return None
 
 
-def in_background(work: Callable[[], None]) -> threading.Thread | None:
-    """Start `work` in a thread that does not keep the process alive. If there can be none, do it now."""
-    thread = threading.Thread(target=work, name="nshenv", daemon=True)
+def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading.Thread | None:
+    """Start `work` in a thread that does not keep the process alive. If there can be none, do it `or_now`."""
+    thread = threading.Thread(target=work, name=OWN_THREADS, daemon=True)
     if _started(thread):
         return thread
-    work()
+    if or_now:
+        work()
     return None
 
 

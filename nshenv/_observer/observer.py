@@ -1,0 +1,258 @@
+"""Telling a watch what this process does, from an audit hook."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+import time
+
+from . import torch_state
+from .log import (
+    EARLIER_SOURCE,
+    GLIMPSE,
+    GO_ON,
+    MADE,
+    MISSED,
+    OWN_THREADS,
+    READ,
+    REFUSED,
+    SOURCE,
+    WATCH_VARIABLE,
+    WRITTEN,
+    Log,
+    Setting,
+    settings_in,
+)
+from .open_files import mapped_files, open_files
+from .paths import PathLog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_EVENTS = frozenset(
+    ("open", "exec", "import", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", "sys.excepthook")
+)
+_WAIT_FOR_VERDICT = 120.0
+_SECONDS_TO_SETTLE = 30.0
+_FREE_SAMPLES = 200
+"""torch's state is read at each of this many new files, and after that once a second at most."""
+_MAX_ERROR = 4000
+
+
+def observers() -> list[Any]:
+    """Return this process's observers. They hang on `sys`, since this file may be loaded under two names."""
+    found: list[Any] = vars(sys).setdefault("_nshenv_observers", [])
+    return found
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    """Return whether an exception came out of a function that was given the frame which it interrupted."""
+    step = error.__traceback__
+    while step and step.tb_next:
+        given = list(step.tb_next.tb_frame.f_locals.values())
+        given += [item for value in given if type(value) is tuple for item in value]
+        if any(value is step.tb_frame for value in given):
+            return True
+        step = step.tb_next
+    return False
+
+
+def _is_folder(path: Any) -> bool:
+    return not isinstance(path, int) and os.access(os.path.join(os.fsdecode(path), "."), os.F_OK)
+
+
+def _peak_memory() -> int:
+    """Return the most memory that this process has had, in bytes; 0 where there is no /proc."""
+    if not os.access("/proc/self/status", os.R_OK):
+        return 0
+    with open("/proc/self/status", "rb") as status:
+        return sum(int(line.split()[1]) << 10 for line in status if line.startswith(b"VmHWM:"))
+
+
+def _notebook_cells() -> list[str]:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return [] if shell is None else [str(cell) for cell in shell.history_manager.input_hist_raw[1:]]
+
+
+class Observer:
+    """Logs, for one watch, what this process and those forked from it do."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.start_variables = setting, dict(os.environ)
+        self._log = Log(setting)
+        self._paths = PathLog(self._log)
+        self._torch = torch_state.TorchState()
+        self._last_state: object = None
+        self._thread, self._process, self._began = _thread.get_ident(), os.getpid(), time.monotonic()
+        self._samples, self._next_sample = 0, 0.0
+        self._has_failed = False
+        self._log.note(
+            process=self._process,
+            host=os.uname().nodename,
+            time=time.time(),
+            command=list(getattr(sys, "orig_argv", [sys.executable, *sys.argv])),
+            cwd=os.getcwd(),
+            variables=self.start_variables,
+            interpreter=(sys.executable, sys.version, sys.implementation.name, sys.prefix, list(sys.path)),
+            base_prefix=sys.base_prefix,
+            flags=["-O"] * sys.flags.optimize
+            + [f"-X{name}={value}" for name, value in sorted(sys._xoptions.items())],
+        )
+
+    def carefully(self, action: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        """Do something for the watch. Its failure is logged, if that can be done, and never reaches the program."""
+        try:
+            action(*arguments, **options)
+        except Exception as error:
+            if _is_from_signal_handler(error):
+                raise
+            # The program's own call is about to fail on such a path too.
+            is_of_path = isinstance(error, (FileNotFoundError, UnicodeError))
+            if not self._has_failed and not is_of_path:
+                self._has_failed = True
+                self.carefully(
+                    self._log.write, MISSED, f"watching a process failed ({type(error).__name__})".encode()
+                )
+
+    def note(self, **note: object) -> None:
+        """Tell the watch something that the program declared."""
+        self.carefully(self._log.note, **note)
+
+    def _sample_torch(self, *, is_last: bool = False) -> None:
+        now = time.monotonic()
+        if _thread.get_ident() != self._thread or (now < self._next_sample and not is_last):
+            return
+        self._samples += 1
+        self._next_sample = float("inf")  # Reading the state may itself open a file.
+        try:
+            state = self._torch.read(is_settled=is_last or now > self._began + _SECONDS_TO_SETTLE)
+        finally:
+            self._next_sample = now + (self._samples > _FREE_SAMPLES)
+        if state is not None and state != self._last_state:
+            self._last_state = state
+            self._log.note(torch=state, is_forked=os.getpid() != self._process)
+
+    def _opened(self, path: Any, mode: str | None, flags: int) -> None:
+        is_written = bool(flags & (os.O_WRONLY | os.O_RDWR)) or (mode or "r")[0] in "wax"
+        if is_written and _is_folder(path):
+            return  # `tempfile` opens its files so.
+        is_updated = flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)
+        kind = WRITTEN if is_written and not (is_updated and os.access(path, os.F_OK)) else READ
+        if self._paths.add(kind, path) and "-packages" not in str(path):
+            self._sample_torch()
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Log what an audit event says."""
+        first = arguments[0]
+        if event == "open":
+            if not isinstance(first, int):
+                self._opened(*arguments)
+        elif event == "exec":
+            if not getattr(first, "co_filename", "<").startswith("<"):
+                self._paths.add(SOURCE, first.co_filename)
+        elif event == "import":
+            self._torch.notice_import()
+            self._paths.add(SOURCE, arguments[1])  # Only a compiled module comes with its file.
+        elif event == "ctypes.dlopen":
+            self._paths.add(GLIMPSE, first)
+        elif event == "sqlite3.connect":
+            self._paths.add(READ if os.access(first, os.F_OK) or first == ":memory:" else WRITTEN, first)
+        elif event == "os.rename":
+            self._paths.add(MADE if _is_folder(first) else WRITTEN, arguments[1])
+        elif event == "os.mkdir":
+            if not _is_folder(first):
+                self._paths.add(MADE, first)
+        else:
+            _, kind, error, _ = arguments
+            self._log.note(error=(kind.__name__, str(error)[-_MAX_ERROR:]), time=time.time())
+
+    def add_loaded_modules(self) -> None:
+        """Log the modules that were imported before this observer began."""
+        for module in list(sys.modules.values()):
+            if isinstance(module, type(sys)):
+                # Not `getattr`, which would make a lazy module load.
+                self.carefully(
+                    self._paths.add,
+                    EARLIER_SOURCE,
+                    object.__getattribute__(module, "__dict__").get("__file__"),
+                )
+
+    def await_verdict(self) -> None:
+        """Wait until the watch has checked this interpreter against its lock, and exit if it is refused."""
+        folder, name = os.path.split(self._log.path)
+        given_up = time.monotonic() + _WAIT_FOR_VERDICT
+        while time.monotonic() < given_up:
+            # A listing, since a network file system remembers for a while that a name was not there.
+            names = os.listdir(folder)
+            if name + REFUSED in names:
+                os._exit(1)
+            if name + GO_ON in names:
+                return
+            time.sleep(0.02)
+
+    def _last_words(self) -> None:
+        for path, is_written in {**mapped_files("self"), **open_files("self")}.items():
+            if not is_written:
+                self._paths.add(GLIMPSE, path)
+        self._log.note(
+            peak_memory=_peak_memory(), cells=_notebook_cells(), has_ended=os.getpid() == self._process
+        )
+
+    def stop(self) -> None:
+        """Log the last state, and stop observing."""
+        if self in observers():
+            observers().remove(self)
+            self.carefully(self._sample_torch, is_last=True)
+            self.carefully(self._last_words)
+            self.carefully(self._log.close)
+
+
+_awaiting_torch: list[Callable[[], bool]] = []
+
+
+def _meet_torch() -> None:
+    _awaiting_torch[:] = [step for step in _awaiting_torch if not step()]
+
+
+def _tell_observers(event: str, arguments: tuple[Any, ...]) -> None:
+    threading = sys.modules.get("threading")
+    thread = getattr(threading, "_active", {}).get(_thread.get_ident())
+    if getattr(thread, "name", None) == OWN_THREADS:
+        return
+    for observer in observers()[:]:
+        observer.carefully(observer.hear, event, arguments)
+        if event == "import" and _awaiting_torch and "torch" in sys.modules:
+            observer.carefully(_meet_torch)
+
+
+def _hook(event: str, arguments: tuple[Any, ...]) -> None:
+    # Python calls this for every audit event, even `id`, so it does one test and no more.
+    if event in _EVENTS:
+        _tell_observers(event, arguments)
+
+
+def start(setting: Setting) -> Observer:
+    """Begin to observe this process for a watch. The hook cannot be removed, so one serves all observers."""
+    observer = Observer(setting)
+    observers().append(observer)
+    if not hasattr(sys, "_nshenv_hook"):
+        vars(sys)["_nshenv_hook"] = _hook
+        _awaiting_torch.append(lambda: torch_state.hide_from_compiler(_hook.__code__))
+        _awaiting_torch.append(lambda: torch_state.report_saves(lambda path: _hook("open", (path, "wb", 0))))
+        observer.carefully(_meet_torch)
+        sys.addaudithook(_hook)
+    return observer
+
+
+def start_from_environment() -> None:
+    """Observe this process, from its start to its exit, for each watch that its variables name."""
+    for setting in settings_in(os.environ.get(WATCH_VARIABLE, "")):
+        if os.path.isdir(setting.folder):
+            observer = start(setting)
+            atexit.register(observer.stop)
+            if setting.is_gated:
+                observer.carefully(observer.await_verdict)

@@ -1,0 +1,46 @@
+"""Starts the observer in each Python process of a watched command, which has this folder on PYTHONPATH."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+_PACKAGE = "_nshenv_observer"
+
+
+def _leave_the_path() -> list[str]:
+    """Take this folder off `sys.path`, and return the entries that came after it."""
+    own = os.path.join("_observer", "startup")
+    first = next((index for index, entry in enumerate(sys.path) if entry.endswith(own)), -1)
+    later = [entry for entry in sys.path[first + 1 :] if not entry.endswith(own)]
+    sys.path[:] = [entry for entry in sys.path if not entry.endswith(own)]
+    return later
+
+
+def _start_observer() -> None:
+    """Import the folder above as a package of its own, so that nshenv itself need not be installed."""
+    package = type(sys)(_PACKAGE)
+    package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
+    package.__spec__ = ModuleSpec(_PACKAGE, None, is_package=True)
+    sys.modules[_PACKAGE] = package
+    __import__(f"{_PACKAGE}.observer", fromlist=["start"]).start_from_environment()
+
+
+def _run_hidden_sitecustomize(entries: list[str]) -> None:
+    """Python imports only the first module of this name, and the user, a snapshot or the site may have one."""
+    spec = PathFinder.find_spec("sitecustomize", entries)
+    if spec and spec.loader:
+        from importlib.util import module_from_spec
+
+        sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+if __name__ == "sitecustomize":
+    _later_entries = _leave_the_path()
+    try:  # noqa: SIM105
+        _start_observer()
+    except Exception:
+        pass  # The command runs on. With no log from this process, the record says that it was not seen.
+    _run_hidden_sitecustomize(_later_entries)
