@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ._reproduce.restore import restore as restore
     from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
     from ._runs.record_run import record_run as record_run
+    from ._runs.watch_block import watch as watch
+    from ._runs.watching.declaring import declare as declare
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
     from ._sections.bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
     from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
     from ._sections.root import EnvironmentConfig as EnvironmentConfig
+    from ._sections.run import EnvironmentRunConfig as EnvironmentRunConfig
     from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
     from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
@@ -67,6 +70,7 @@ _MODULES = {
     "EnvironmentPBSInformationConfig": "_sections.batch",
     "EnvironmentPackageConfig": "_sections.packages",
     "EnvironmentProblemConfig": "_sections.bookkeeping",
+    "EnvironmentRunConfig": "_sections.run",
     "EnvironmentSLURMInformationConfig": "_sections.slurm",
     "EnvironmentSnapshotConfig": "_sections.snapshot",
     "EnvironmentTorchConfig": "_sections.torch",
@@ -78,11 +82,13 @@ _MODULES = {
     "Restored": "_reproduce.restore",
     "Section": "_model.section",
     "check": "_compare.gate",
+    "declare": "_runs.watching.declaring",
     "diff": "_compare.diff",
     "load": "_storage.load",
     "record_run": "_runs.record_run",
     "restore": "_reproduce.restore",
     "save": "_storage.save",
+    "watch": "_runs.watch_block",
     "write_lock": "_compare.lock",
 }
 

@@ -7,6 +7,7 @@ import logging
 import math
 import sys
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -18,10 +19,14 @@ from ._git.patch import Limits
 from ._model.capture import DEFAULT_TIMEOUT
 from ._model.options import CaptureOptions, require_known_options
 from ._model.selection import Terms
+from ._observer.observer import observers
 from ._probes.torch import noting_callers_threads
 from ._runs.attempt import Attempt
 from ._runs.history import History
 from ._runs.policy import OnDrift, Policy
+from ._runs.watching.declaring import declare
+from ._runs.watching.from_within import WatchFromWithin, as_started
+from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig, version_number
 from ._storage.any_record import AnyRecord
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
@@ -61,8 +66,12 @@ class EnvironmentDumpCallback(pl.Callback):
         max_patch_size: The largest patch, in bytes.
         include: Kinds and paths, such as `"inputs"`, whose drift is an error too and not only a warning.
         cls: The subclass that captures the record.
+        watch: Also record what the fit reads and loads, and how it ends, as `nshenv.watch` does.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
     """
+
+    _watches = False
+    _watching: WatchFromWithin | None = None
 
     def __init__(
         self,
@@ -77,13 +86,14 @@ class EnvironmentDumpCallback(pl.Callback):
         max_patch_size: int = Limits.patch,
         include: Terms = (),
         cls: type[EnvironmentConfig] = EnvironmentConfig,
+        watch: bool = False,
         **options: Unpack[CaptureOptions],
     ) -> None:
         History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
         self._policy = Policy.of(lock, on_drift, ignore, include, cls)
         require_known_options(cls, options)
         self.filename, self.async_dump = filename, async_dump
-        self._cls, self._options = cls, options
+        self._cls, self._options, self._watches = cls, options, watch
         self._limits = Limits(max_file_size, max_patch_size) if patch else None
         self._tagged_record: str | None = None
         self._resumed_record: object = None
@@ -91,7 +101,7 @@ class EnvironmentDumpCallback(pl.Callback):
         self._writer: threading.Thread | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None}
+        return {**vars(self), "_writer": None, "_watching": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # In the first release these two were private, and there was no `cls`.
@@ -127,16 +137,18 @@ class EnvironmentDumpCallback(pl.Callback):
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        self._wait()
+        self._end(exception)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._wait()
+        self._end(None)
 
-    def _wait(self) -> None:
-        """Wait for the background write, which itself gives up at the attempt's deadline."""
-        writer, self._writer = self._writer, None
+    def _end(self, error: BaseException | None) -> None:
+        """Wait for the background write, which gives up at the attempt's deadline, and complete a watch."""
+        writer, watching, self._writer, self._watching = self._writer, self._watching, None, None
         if writer:
             writer.join()
+        if watching:
+            watching.finish(error)
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Record and judge a fit. Every rank takes part in the same collectives, whatever happens to one."""
@@ -151,16 +163,23 @@ class EnvironmentDumpCallback(pl.Callback):
             return attempt.capture(self._cls, {**_run_of(trainer, pl_module), **self._options})
 
         nodes = gather_with(capture, self._cls) if trainer.num_nodes > 1 and process_group() else []
+        history = History(trainer.default_root_dir, self.filename)
+        watches = self._watches and history.observer is None and not history.is_remote
         verdict: tuple[str | None, NshenvError | None] = (None, None)
         if trainer.is_global_zero:
             with noting_callers_threads():
-                nodes = (
-                    nodes
-                    or or_warning("The environment was not recorded", math.inf, lambda: [capture()])
-                    or []
+                own = (
+                    []
+                    if nodes
+                    else or_warning("The environment was not recorded", math.inf, lambda: [capture()])
                 )
+            nodes = own or nodes
+            if nodes and watches:
+                nodes[0] = as_started(nodes[0], trainer.world_size)
             verdict = (
-                self._record(trainer, attempt, nodes) if nodes else (None, self._policy.unchecked_lock())
+                self._record(trainer, attempt, history, nodes)
+                if nodes
+                else (None, self._policy.unchecked_lock())
             )
         self._tagged_record, refusal = trainer.strategy.broadcast(verdict)
         if refusal:
@@ -168,19 +187,26 @@ class EnvironmentDumpCallback(pl.Callback):
             trainer.strategy.barrier()
             raise refusal
         _stamp_weights_only_checkpoints(trainer, self._tagged_record)
+        if watches:
+            ranks = Ranks(trainer.global_rank, trainer.world_size)
+            self._watching = WatchFromWithin(
+                nodes[0] if nodes and trainer.is_global_zero else None, history, ranks, ()
+            )
+        if trainer.is_global_zero:
+            declare(_hyperparameters_of(trainer, pl_module))
 
     def _record(
-        self, trainer: pl.Trainer, attempt: Attempt, nodes: list[EnvironmentConfig]
+        self, trainer: pl.Trainer, attempt: Attempt, history: History, nodes: list[EnvironmentConfig]
     ) -> tuple[str | None, NshenvError | None]:
         """Judge and write the attempt on rank 0. Return the text for its checkpoints, and what must stop it."""
         record, failure = nodes[0], "The environment was not fully recorded"
         tagged = or_warning(failure, math.inf, lambda: CHECKPOINT_TAG + to_json(record))
         self._policy.warn_of_empty_inclusions(record)
+        attempt.adapt_to(history)
         refusal = attempt.judge(nodes, self._earlier)
         or_warning(failure, math.inf, lambda: self._warn_if_nodes_differ(nodes))
-        history = History(trainer.default_root_dir, self.filename)
         write = functools.partial(attempt.write, history, record, attempt.patch(record), refusal)
-        if refusal or not self.async_dump:
+        if refusal or self._watches or history.observer or not self.async_dump:
             write()
         else:
             self._writer = in_background(write)
@@ -233,6 +259,15 @@ def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any
         "checkpoint_dir": getattr(trainer.checkpoint_callback, "dirpath", None),
     }
     return run | {name: folder for name, folder in folders.items() if "://" not in str(folder)}
+
+
+def _hyperparameters_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> object:
+    """Return the model's hyperparameters, with the datamodule's under `datamodule`; None under no watch."""
+    if not observers():
+        return None
+    of_data = getattr(getattr(trainer, "datamodule", None), "hparams", None)
+    of_model = pl_module.hparams
+    return {**of_model, "datamodule": of_data} if of_data and isinstance(of_model, Mapping) else of_model
 
 
 def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:

@@ -18,12 +18,12 @@ from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run, 
 CLASSES = (
     "Config LinuxEnvironmentConfig HardwareConfig GPUConfig CUDAConfig PackageConfig SLURMInformationConfig"
 )
-CLASSES += " InputConfig CondaPackageConfig ContainerConfig ProblemConfig SubclassFieldConfig"
+CLASSES += " RunConfig InputConfig CondaPackageConfig ContainerConfig ProblemConfig SubclassFieldConfig"
 CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig SnapshotConfig LauncherConfig"
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())
     + " GitRepositoryConfig save load diff write_lock check record_run CodeSnapshot restore NshenvError"
-    + " Section Kind ReadBy Diff Change Restored MismatchError",
+    + " watch declare Section Kind ReadBy Diff Change Restored MismatchError",
     "nshenv.cluster": "current_job is_requeued log_job_info TorchDistributedEnvironment clean_env"
     " resolve_resume_path gather",
     "nshenv.lightning": "EnvironmentDumpCallback",

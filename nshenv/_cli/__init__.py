@@ -11,7 +11,8 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from .output import say
 
-        say(record.getMessage())
+        for line in record.getMessage().split("\n"):
+            say(line)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from . import clusters, comparing, records, reproducing
+from . import clusters, comparing, records, reproducing, running
 
 app = Typer(
     add_completion=False,
@@ -36,6 +36,8 @@ def _top(
     """
 
 
+# What follows the command's first word is the command's, also without `--`.
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
 for command in (
     records.show,
     records.capture,

@@ -39,6 +39,5 @@ def print_diff(diff: Diff, format: str) -> None:
                 None,
                 [Line([report.as_line(r, diff)], line.style) for r, line in zip(rows, lines, strict=True)],
             )
-    footnote = report.footnote(diff)
-    if footnote:
+    for footnote in report.footnotes(diff):
         print(f"\n{text(footnote)}")

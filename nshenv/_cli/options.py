@@ -46,6 +46,9 @@ Inputs = Annotated[
     list[str] | None,
     Option("--input", metavar="PATH", help="A file or folder that the run reads; repeat it."),
 ]
+Variables = Annotated[
+    list[str] | None, Option("--variable", metavar="NAME", help="Record this variable too.")
+]
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 MaxFileSize = Annotated[
     float, Option(metavar="MIB", callback=_positive, help="Largest untracked file in the patch, in MiB.")

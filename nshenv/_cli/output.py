@@ -24,6 +24,14 @@ class Line:
         return [separator.join(escape(printable(text)) for text in cell) for cell in cells]
 
 
+def size_text(count: int | None) -> str | None:
+    """Return a number of bytes in the unit that suits it."""
+    if count is None:
+        return None
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
+
+
 def say(message: str) -> None:
     print(f"nshenv: {printable(message)}", file=sys.stderr)
 

@@ -17,7 +17,8 @@ from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, version_number
 from .._system.text import listing
 from ..cluster._job import describe_job
-from .output import Line
+from .output import Line, size_text
+from .run_view import run_lines
 
 _S = TypeVar("_S", bound=Section)
 _MAX_PROBLEMS = 6
@@ -26,13 +27,6 @@ _MAX_CUSTOM_FIELDS = 6
 
 def _or_empty(section: _S | None, cls: type[_S]) -> _S:
     return cls.empty() if section is None else section
-
-
-def _size(count: int | None) -> str | None:
-    if count is None:
-        return None
-    power = min(max(count.bit_length() - 1, 0) // 10, 5)
-    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
 
 
 def _parts(*parts: tuple[str, Any]) -> str:
@@ -76,7 +70,9 @@ def _torch(record: EnvironmentConfig, cuda: EnvironmentCUDAConfig) -> str:
 
 
 def _gpus(hardware: EnvironmentHardwareConfig, cuda: EnvironmentCUDAConfig) -> str:
-    models = Counter(_parts(("{}", gpu.name), ("{}", _size(gpu.total_memory))) for gpu in hardware.gpus or ())
+    models = Counter(
+        _parts(("{}", gpu.name), ("{}", size_text(gpu.total_memory))) for gpu in hardware.gpus or ()
+    )
     listed = "; ".join(f"{count} x {model}" for model, count in models.items())
     return _parts(
         ("{}", listed or ("none" if hardware.gpu_count == 0 else None)),
@@ -126,8 +122,8 @@ def summary(record: EnvironmentConfig) -> list[Line]:
             ("{}", hardware.cpu_model),
         ),
         "Memory": _parts(
-            ("{}", _share(is_limited and _size(hardware.ram_limit), _size(hardware.ram_total))),
-            ("{} free on the host", _size(hardware.ram_available)),
+            ("{}", _share(is_limited and size_text(hardware.ram_limit), size_text(hardware.ram_total))),
+            ("{} free on the host", size_text(hardware.ram_available)),
         ),
     }
     further = {
@@ -143,7 +139,7 @@ def summary(record: EnvironmentConfig) -> list[Line]:
             ("{}", linux.libc),
             ("in {}", container is not None and container.kind),
         ),
-        "Disk": _parts(("{} free", _size(hardware.disk_free)), ("at {}", hardware.disk_path)),
+        "Disk": _parts(("{} free", size_text(hardware.disk_free)), ("at {}", hardware.disk_path)),
         "Packages": _packages(record),
         "Remote": record.git is not None and record.git.remote_url,
         "Snapshot": record.snapshot is not None and record.snapshot.snapshot_dir,
@@ -153,7 +149,8 @@ def summary(record: EnvironmentConfig) -> list[Line]:
     }
     lines = [Line([name, text or "unknown"]) for name, text in leading.items()]
     lines += [Line([name, str(text)]) for name, text in further.items() if text]
-    return [*lines, *_custom_fields(record), *_problems(record)]
+    before, after = run_lines(record)
+    return [*before, *lines, *_custom_fields(record), *after, *_problems(record)]
 
 
 def _problems(record: EnvironmentConfig) -> Iterator[Line]:

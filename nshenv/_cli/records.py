@@ -18,6 +18,7 @@ from .options import (
     OutputFormat,
     Python,
     Timeout,
+    Variables,
     here,
     limits,
 )
@@ -63,7 +64,7 @@ def capture(
     patch: Annotated[bool, Option(help="With -o, write uncommitted changes beside the record.")] = True,
     max_file_size: MaxFileSize = 1,
     max_patch_size: MaxPatchSize = 10,
-    variable: Annotated[list[str] | None, Option(metavar="NAME", help="Record this variable too.")] = None,
+    variable: Variables = None,
     skip: Annotated[list[str] | None, Option(metavar="PATH", help="Leave this field unread.")] = None,
     input: Inputs = None,
     builds: Annotated[

@@ -41,6 +41,8 @@ class Change:
     """For a locked field that could not be verified, why not."""
     is_included: bool = False
     """Whether it counts because `include` or a lock names it, whatever its kind."""
+    is_unused: bool = False
+    """Whether all the runs were watched, and none used what changed. It still counts, since a watch can miss things."""
 
     @property
     def is_significant(self) -> bool:
@@ -74,5 +76,11 @@ def in_order(changes: Iterable[Change]) -> list[Change]:
     """Return the significant changes first, and within that by kind and path."""
     kinds = list(Kind)
     return sorted(
-        changes, key=lambda item: (not item.is_significant, kinds.index(item.kind), natural_key(item.path))
+        changes,
+        key=lambda item: (
+            not item.is_significant,
+            item.is_unused,
+            kinds.index(item.kind),
+            natural_key(item.path),
+        ),
     )

@@ -44,7 +44,7 @@ class Diff:
 
 
 def _as_dict(change: Change) -> dict[str, Any]:
-    fields = {
+    fields: dict[str, Any] = {
         "path": change.path,
         "kind": change.kind.value,
         "values": change.values,
@@ -52,6 +52,8 @@ def _as_dict(change: Change) -> dict[str, Any]:
     }
     if change.unknown:
         fields["unknown"] = list(change.unknown)
+    if change.is_unused:
+        fields["unused"] = True
     if change.reason:
         fields["reason"] = change.reason
     return fields

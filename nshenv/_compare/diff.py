@@ -12,7 +12,7 @@ from .._model.fields import FieldTable
 from .._model.knowledge import VERSION_SUFFIXES, unknown_test, warn_of_empty_kinds
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted, has_wildcard
-from .._model.selection import Selection, Terms
+from .._model.selection import UNUSED, Selection, Terms
 from .._model.values import leaves
 from .._sections.root import EnvironmentConfig
 from .._storage.load import require_record_class
@@ -21,9 +21,11 @@ from . import sources
 from .change import Change, in_order, is_package_version, release_only
 from .changes import Diff
 from .commands import command_changes
-from .gaps import not_compared
+from .gaps import glimpsed_by_some, not_compared
 from .here import options_to_match
+from .moved import moved_files
 from .sources import Named, Source
+from .unused import unused_among, were_watched_whole
 
 _log = logging.getLogger("nshenv")
 
@@ -79,6 +81,8 @@ def _without_echoes(changes: dict[FieldPath, Change]) -> dict[FieldPath, Change]
         if path[:-1] in inputs:
             has_whole_digest = path[-1] == "sample_sha256" and (*path[:-1], "sha256") in changes
             return has_whole_digest or not change.is_significant
+        if path[:2] == ("run", "torch_switches"):
+            return ("torch", path[2]) in changes and changes["torch", path[2]].values == change.values
         is_of_changed_package = any(path[:length] in packages for length in range(len(path)))
         return is_of_changed_package and (
             path[-1] == "build" if change.kind is Kind.BUILDS else not change.is_significant
@@ -98,10 +102,18 @@ def compare(
     """Return what differs between records that are already in memory."""
     table = table_of(EnvironmentConfig, records)
     if volatile or Kind.VOLATILE.value in selection.only:
-        changes = [change for _, change in _changes(records, table, selection)]
+        found = dict(_changes(records, table, selection))
     else:
         steady = replace(selection, ignore=(*selection.ignore, Kind.VOLATILE.value))
-        changes = list(_without_echoes(dict(_changes(records, table, steady))).values())
+        found = _without_echoes(dict(_changes(records, table, steady)))
+    alike = glimpsed_by_some(records) | moved_files(records)
+    found = {path: change for path, change in found.items() if path[:2] not in alike and path not in alike}
+    unused = unused_among(found, records, alike)
+    changes = [
+        replace(change, is_unused=True) if path in unused else change
+        for path, change in found.items()
+        if not (path in unused and UNUSED in selection.ignore)
+    ]
     # Even `--ignore context` does not let two commands pass for one. Naming `argv` does.
     tells_commands = replace(selection, ignore=tuple({*selection.ignore} - {Kind.CONTEXT.value})).holds(
         ("argv",), Kind.CONTEXT
@@ -132,6 +144,8 @@ def diff_named(
         records, table, (*selection.only, *selection.include), "so there is nothing to compare for it"
     )
     warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
+    if UNUSED in selection.ignore and not were_watched_whole(records):
+        _log.warning("Nothing counts as unused, since not every run was watched, whole and to its end")
     noun = "nodes" if sources.are_nodes(named) else "records"
     return compare(records, labels, selection, volatile=volatile, noun=noun)
 

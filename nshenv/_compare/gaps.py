@@ -6,7 +6,7 @@ from .._model.annotations import our_value
 from .._model.fields import FieldTable
 from .._model.knowledge import failed_paths, lacked_paths, unknown_test
 from .._model.markers import Kind
-from .._model.paths import dotted, matcher
+from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import FieldTest, Selection
 from .._sections.packages import BUILD_PATHS
 from .._sections.root import EnvironmentConfig
@@ -43,13 +43,37 @@ def _has(record: EnvironmentConfig, path: str) -> bool:
     return bool(our_value(record, path))
 
 
+def glimpsed_by_some(records: Sequence[EnvironmentConfig]) -> set[FieldPath]:
+    """Return the inputs that not all watches saw, and those only by chance. The other runs may have read them too."""
+    inputs = [our_value(record, "inputs") for record in records]
+    if None in inputs:
+        return set()
+    glimpsed = {name for table in inputs for name, item in table.items() if item.found_by == "glimpse"}
+    return {
+        ("inputs", name)
+        for name in glimpsed
+        if any(name not in table for table in inputs)
+        and all(table[name].found_by == "glimpse" for table in inputs if name in table)
+    }
+
+
+def _unseen_note(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
+    """Return why a record's watch is not complete, if it is not and that bears on what is selected."""
+    run = our_value(record, "run")
+    is_selected = any(selection.beneath(table, top, selection.counts) for top in ("run", "inputs"))
+    return (
+        [f"some of what the run used, as {' and '.join(run.unseen)}"]
+        if run is not None and run.unseen and is_selected
+        else []
+    )
+
+
 def _gaps_in_use(
     records: Sequence[EnvironmentConfig], table: FieldTable, selection: Selection
 ) -> list[list[str]]:
     """Return, for each record, what it does not know of its run: what another record has, and inexact inputs."""
-    held = [path for path in _ON_REQUEST if path in (*BUILD_PATHS, *EnvironmentConfig.model_fields)]
-    held = [path for path in held if any(_has(record, path) for record in records)]
-    gaps = []
+    held = [path for path in _ON_REQUEST if any(_has(record, path) for record in records)]
+    glimpsed, gaps = sorted(glimpsed_by_some(records)), []
     for record in records:
         is_unknown = unknown_test(record, table)
         # An older record lacks each field below the top one, and no path names that itself.
@@ -62,9 +86,10 @@ def _gaps_in_use(
         in_part = [
             path for path in record.not_recorded or () if path.startswith(("inputs.", "params.", "run."))
         ]
-        gaps.append(
-            [path for path in (*lacked, *in_part) if selection.beneath(table, path, selection.counts)]
-        )
+        in_part += [dotted(path) for path in glimpsed if path[1] not in (record.inputs or ())]
+        unseen = _unseen_note(record, table, selection)
+        paths = [*lacked, *(path for path in in_part if not (unseen and path.startswith("run.")))]
+        gaps.append(unseen + [path for path in paths if selection.beneath(table, path, selection.counts)])
     return gaps
 
 

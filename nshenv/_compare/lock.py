@@ -20,7 +20,7 @@ from .._model.knowledge import (
 )
 from .._model.markers import LOCKED_BY_DEFAULT, NEVER_LOCKED, OPT_IN, Kind
 from .._model.paths import dotted
-from .._model.selection import Selection, Terms, named_by, require_lockable
+from .._model.selection import UNUSED, Selection, Terms, named_by, require_lockable
 from .._sections.root import EnvironmentConfig
 from .._storage import documents, formats
 from .._storage.load import require_record_class
@@ -164,6 +164,10 @@ def lock_selection(table: FieldTable, only: Terms = (), ignore: Terms = (), incl
     given = Selection.parse(table, only, ignore, include)
     terms = tuple(sorted({*(given.only or map(str, LOCKED_BY_DEFAULT)), *given.include}))
     require_lockable(table, terms)
+    if UNUSED in given.ignore:
+        raise NshenvError(
+            "only a diff of watched runs can ignore what is unused; a check comes before the run"
+        )
     return Selection(terms, given.ignore, opt_in_terms(table, terms))
 
 

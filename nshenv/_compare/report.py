@@ -100,7 +100,7 @@ def _merged(changes: Iterable[Change]) -> Iterable[tuple[str, Change, int]]:
 def rows(diff: Comparison) -> list[Row]:
     """Return the rows of a diff's table."""
     result = []
-    for path, change, count in _merged(diff.changes):
+    for path, change, count in _merged(change for change in diff.changes if not change.is_unused):
         unknown = set(change.unknown)
         whole = [
             "(unknown)" if i in unknown else _text(v)
@@ -138,9 +138,29 @@ def headline(diff: Comparison) -> str:
     return printable(f"{verdict}.")
 
 
-def footnote(diff: Comparison) -> str | None:
-    """Return the line that names what could not be compared, if anything."""
-    return f"Unknown, so not compared: {listing(diff.not_compared)}" if diff.not_compared else None
+def _unused_line(changes: list[Change], count: int) -> str:
+    """Return the line that stands for the changes to what no run used."""
+    names = (
+        re.match(r"(?:python_packages|conda\.packages)\.([^.]+)\.(?!git\.)|(torch)\.", item.path)
+        for item in changes
+    )
+    packages = sorted({match[1] or match[2] for match in names if match})
+    parts = (
+        [f"{len(packages)} package{'s' * (len(packages) > 1)} ({listing(packages, 3)})"] if packages else []
+    )
+    parts += ["a commit"] if any(change.path.endswith("git.commit_hash") for change in changes) else []
+    parts += (
+        ["uncommitted edits"] if any(change.path.endswith("git.changes_sha256") for change in changes) else []
+    )
+    who = "neither run" if count == 2 else "no run"
+    return f"Also {' and '.join(parts)} that {who} used; `--ignore unused` lets that go."
+
+
+def footnotes(diff: Comparison) -> list[str]:
+    """Return the lines below the table: what changed and was not used, and what could not be compared."""
+    unused = [change for change in diff.changes if change.is_unused]
+    lines = [_unused_line(unused, len(diff.labels))] if unused else []
+    return lines + ([f"Unknown, so not compared: {listing(diff.not_compared)}"] if diff.not_compared else [])
 
 
 def as_line(row: Row, diff: Comparison) -> str:
@@ -152,4 +172,4 @@ def as_line(row: Row, diff: Comparison) -> str:
 def as_text(diff: Comparison) -> str:
     """Return the whole report as plain text."""
     lines = (f"  {as_line(row, diff)}" for row in rows(diff))
-    return "\n".join(filter(None, [headline(diff), *lines, footnote(diff)]))
+    return "\n".join([headline(diff), *lines, *footnotes(diff)])

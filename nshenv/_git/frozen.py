@@ -63,7 +63,12 @@ def is_snapshot(folder: Path) -> bool:
 
 def active_snapshot() -> Path | None:
     """Return the snapshot whose code this process, or its children, import; None if there is none."""
-    for entry in (*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path):
+    return snapshot_on((*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path))
+
+
+def snapshot_on(search_path: Iterable[str]) -> Path | None:
+    """Return the snapshot whose own folder is on a search path; None if there is none."""
+    for entry in search_path:
         if str(entry).endswith(OWN_FOLDER) and is_snapshot(Path(entry).parent):
             return Path(entry).parent.resolve()
     return None

@@ -17,6 +17,9 @@ Terms = str | Iterable[str]
 """Kinds and dotted path patterns."""
 FieldTest = Callable[[FieldPath, Kind], bool]
 
+UNUSED = "unused"
+"""The term for the packages and commits that no watched run of a diff used."""
+
 _KINDS = tuple(kind.value for kind in Kind)
 
 
@@ -45,14 +48,14 @@ def _hint_for(table: FieldTable, term: str) -> str:
     return f"did you mean {guesses[0]}?" if guesses else "a package's path is python_packages.<name>"
 
 
-def parse_terms(table: FieldTable, terms: Terms) -> tuple[str, ...]:
+def parse_terms(table: FieldTable, terms: Terms, more: tuple[str, ...] = ()) -> tuple[str, ...]:
     """Return kinds and path patterns, checked and in one spelling. Commas separate them too."""
     parsed = set()
     for term in (part.strip() for item in as_list(terms) for part in item.split(",")):
         package = re.fullmatch(r"python_packages\.([^.]+)(.*)", term)
         if package:
             term = f"python_packages.{canonicalize_name(package[1])}{package[2]}"
-        if term not in _KINDS and not named_by(table, term):
+        if term not in (*_KINDS, *more) and not named_by(table, term):
             raise NshenvError(
                 f"{term!r} is neither a kind ({', '.join(_KINDS)}) nor a field's path; {_hint_for(table, term)}"
             )
@@ -88,7 +91,9 @@ class Selection:
         cls, table: FieldTable, only: Terms = (), ignore: Terms = (), include: Terms = ()
     ) -> "Selection":
         """Return the selection that a user's options describe, or raise if one names nothing."""
-        return cls(parse_terms(table, only), parse_terms(table, ignore), parse_terms(table, include))
+        return cls(
+            parse_terms(table, only), parse_terms(table, ignore, (UNUSED,)), parse_terms(table, include)
+        )
 
     def includes(self, path: FieldPath, kind: Kind) -> bool:
         """Return whether `include` names a field."""
@@ -105,6 +110,8 @@ class Selection:
 
     def enforces(self, path: FieldPath, kind: Kind) -> bool:
         """Return whether a difference in a field fails a lock or stops a job."""
+        if path[0] == "run":
+            return False  # A check comes before the run, when nothing of it is known.
         is_allowed = self.includes(path, kind) if kind in OPT_IN else kind not in NEVER_LOCKED
         return is_allowed and self.holds(path, kind)
 

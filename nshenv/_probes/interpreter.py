@@ -39,6 +39,22 @@ class Interpreter:
     """The entries that hold installed packages, which do not depend on how the process was started."""
 
 
+class KnownPython(str):
+    """The path of an interpreter that has described itself already, and may be gone or on another node."""
+
+    description: Interpreter
+
+    @classmethod
+    def of(
+        cls, executable: str, version: str, implementation: str, prefix: str, path: list[str]
+    ) -> "KnownPython":
+        python = cls(executable)
+        python.description = Interpreter(
+            executable, version, implementation, prefix, path, _without_vendored(path)
+        )
+        return python
+
+
 def is_site_folder(path: str | Path) -> bool:
     """Return whether a path is named as the folders that packages are installed into."""
     return os.path.basename(path) in ("site-packages", "dist-packages")
@@ -124,6 +140,8 @@ def ask(python: str, deadline: float) -> Interpreter:
 
 def _describe_interpreter() -> Interpreter:
     other_python = current().python
+    if isinstance(other_python, KnownPython):
+        return other_python.description
     if other_python:
         return ask(other_python, current().share_of_time(_TIME_SHARE))
     path = [entry for entry in sys.path if isinstance(entry, str)]

@@ -2,10 +2,13 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from .._git.patch import Limits, Patch
+from .._model.annotations import our_value
 from .._probes.kept_code import KeptCode, keeping_code
 from .._reproduce.record_patch import patch_or_warning
 from .._sections.root import EnvironmentConfig
@@ -14,6 +17,8 @@ from .._system.time_limit import or_warning, remaining, share_of
 from .history import History
 from .policy import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Policy
 from .ranks import is_this_attempt
+from .watching.arguments import OUTPUT
+from .watching.editing import edited
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)
 
@@ -21,6 +26,25 @@ _Record = TypeVar("_Record", bound=EnvironmentConfig)
 CAPTURE_SHARE = 0.75
 _HISTORY_SHARE = 0.4
 _PATCH_SHARE = 0.7
+
+
+def as_at_its_start(earlier: EnvironmentConfig, now: EnvironmentConfig) -> EnvironmentConfig:
+    """Return an earlier attempt without what its watch learnt later, which this attempt cannot know yet."""
+    run, own_run = our_value(earlier, "run"), our_value(now, "run")
+    if run is None:
+        return earlier
+    values: dict[str, Any] = {}
+    if own_run is not None and not now.subclass_fields:
+        values["subclass_fields"] = None  # They came from a `record_run` within the command.
+    for name in ("params", "inputs"):
+        known = our_value(now, name) or ()
+        values[name] = {key: item for key, item in (our_value(earlier, name) or {}).items() if key in known}
+    if own_run is None or own_run.command == run.command:
+        return edited(earlier, values, now_known=["run"], not_recorded=["run"])
+    outputs = [f"run.arguments.{flag}" for flag, value in (run.arguments or {}).items() if value == OUTPUT]
+    return edited(
+        earlier, values, now_known=["run.sources", "run.edited_files", "run.libraries"], not_recorded=outputs
+    )
 
 
 class Attempt:
@@ -49,7 +73,9 @@ class Attempt:
         verdict = or_warning(
             "The environment could not be compared",
             math.inf,
-            lambda: [self.policy.judge(nodes, earlier(), kinds)],
+            lambda: [
+                self.policy.judge(nodes, (as_at_its_start(item, nodes[0]) for item in earlier()), kinds)
+            ],
         )
         return verdict[0] if verdict else self.policy.unchecked_lock()
 
@@ -73,12 +99,25 @@ class Attempt:
             return self.judge([record], lambda: earlier[1:], INSTALLED)
         return self.judge([record], lambda: earlier, SAME_ON_EVERY_RANK)
 
+    def verdict(self, record: EnvironmentConfig, history: History, *, writes: bool) -> NshenvError | None:
+        """Judge a record against its history. The rank that `writes` judges all of it."""
+        self.adapt_to(history)
+        if not writes:
+            return self._judge_on_other_rank(record, history)
+        return self.judge([record], lambda: history.accepted(share_of(self.deadline, _HISTORY_SHARE)))
+
+    def adapt_to(self, history: History) -> None:
+        """Leave to an enclosing watch its share: the patch, and the variables as the process was given them."""
+        if history.observer:
+            given = history.observer.start_variables
+            changed = [name for name in {*given, *os.environ} if given.get(name) != os.environ.get(name)]
+            ignore = (*self.policy.ignore, *(f"environment_variables.{name}" for name in changed))
+            self.policy, self._kept = replace(self.policy, ignore=ignore), None
+
     def conclude(self, record: EnvironmentConfig, history: History, *, writes: bool) -> None:
-        """Judge a record against its history, save it if this rank `writes`, and raise if it may not run."""
+        """Judge a record, save it if this rank `writes`, and raise if it may not run."""
+        refusal = self.verdict(record, history, writes=writes)
         if writes:
-            refusal = self.judge([record], lambda: history.accepted(share_of(self.deadline, _HISTORY_SHARE)))
             self.write(history, record, self.patch(record), refusal)
-        else:
-            refusal = self._judge_on_other_rank(record, history)
         if refusal:
             raise refusal

@@ -16,14 +16,26 @@ from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
 from .._storage.load import load
-from .._storage.save import save
+from .._storage.save import save, to_json
 from .._system import time_limit
 from .._system.errors import NshenvError, warn
-from .._system.files import AlreadyExistsError, PathLike, write_atomically, write_together
+from .._system.files import AlreadyExistsError, Content, PathLike, write_atomically, write_together
 from .._system.text import printable
+from .watching.declaring import observer_of
 
 _log = logging.getLogger("nshenv")
 _SHARE_OF_ONE_READ = 0.5
+
+
+def _requirements_of(record: EnvironmentConfig) -> bytes:
+    unlisted = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n".encode()
+    if "python_packages" in (record.not_recorded or ()):
+        return unlisted
+    try:
+        return export.as_requirements(record).text.encode()
+    except Exception as error:
+        warn("The requirements could not be listed", error)
+        return unlisted
 
 
 def _load_unless_refused(file: Path) -> EnvironmentConfig | None:
@@ -40,11 +52,15 @@ class History:
     def __init__(self, folder: PathLike, filename: str = DEFAULT_FILENAME) -> None:
         if os.path.basename(filename) != filename or not filename.endswith(".json"):
             raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
-        self._is_remote = "://" in os.fspath(folder)
+        self.is_remote = "://" in os.fspath(folder)
         self.folder, self._stem = Path(folder), filename.removesuffix(".json")
         # Without a working directory a relative folder stays so, and writing to it fails with a warning.
         with contextlib.suppress(FileNotFoundError):
             self.folder = Path(os.path.abspath(folder))
+        self.observer = observer_of(self.folder, filename)
+        """Of the watch that has this attempt's record in this folder already, if there is one."""
+        self.own_file = Path(self.observer.setting.record) if self.observer else None
+        self._listed_packages: object = None
 
     def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
         return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
@@ -59,7 +75,10 @@ class History:
         numbers = time_limit.or_warning(
             "Earlier records cannot be read", time_limit.share_of(deadline, _SHARE_OF_ONE_READ), self._numbers
         )
+        own_name = self.own_file.name if self.own_file else None
         for file in map(self._file, reversed(numbers or ())):
+            if file.name == own_name:
+                continue
             record = time_limit.or_warning(
                 f"An earlier record, {file.name}, is passed over",
                 time_limit.share_of(deadline, _SHARE_OF_ONE_READ),
@@ -92,18 +111,16 @@ class History:
                     continue
 
     def add(self, record: EnvironmentConfig, patch: Patch | None, refusal: Exception | None) -> None:
-        """Write an attempt's files. Only a failure to write the record itself is raised."""
+        """Write an attempt's files, or hand it to the watch that has. Only a failure to write the record is raised."""
         for warning in live_code_warnings(record):
             _log.warning("%s", printable(f"In this run, {warning}"))
-        if self._is_remote:
+        if self.observer:
+            self.observer.note(joined=to_json(record), refusal=refusal and str(refusal))
+            return
+        if self.is_remote:
             _log.warning("The run's directory is a URL, and nshenv writes its files to local folders only")
             return
-        try:
-            requirements = export.as_requirements(record).text
-        except Exception as error:
-            warn("The requirements could not be listed", error)
-            requirements = f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n"
-        file = self._reserve_next(requirements.encode())
+        file = self._reserve_next(_requirements_of(record))
         # The record comes last, so that whoever sees it sees its patch and its verdict too.
         if refusal:
             write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
@@ -112,3 +129,17 @@ class History:
         except NshenvError as error:
             warn("The uncommitted changes were not saved as a patch", error)
         save(record, file)
+        self.own_file, self._listed_packages = file, record.python_packages
+
+    def replace(self, file: Path, record: EnvironmentConfig, refusal: str | None) -> None:
+        """Write a watched attempt's files anew. Only the watch that added the attempt may."""
+        contents = [Content(file, to_json(record).encode())]
+        if record.python_packages is not self._listed_packages:
+            number = attempt_number(file.name, f"{self._stem}.json") or 0
+            contents.append(
+                Content(self._file(number, FROZEN_REQUIREMENTS, ".txt"), _requirements_of(record))
+            )
+        if refusal:
+            contents.append(Content(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode()))
+        write_together(contents[::-1], overwrite=True)
+        self._listed_packages = record.python_packages

@@ -89,6 +89,11 @@ class Policy:
             return error
         return None
 
+    @property
+    def can_refuse(self) -> bool:
+        """Whether anything can stop an attempt."""
+        return self.gate is not None or self.on_drift == "error"
+
     def warn_of_empty_inclusions(self, record: EnvironmentConfig) -> None:
         """Warn if `include` names a kind of which this attempt has recorded nothing."""
         if self.include:
@@ -154,7 +159,8 @@ class Policy:
         if any(change.path == "git.changes_sha256" for change in drift.changes):
             message += f"\n  Uncommitted now: {listing(_uncommitted(before, now), 8) or 'nothing'}"
         if self.on_drift == "error" and any(
-            item.is_included or item.kind not in OPT_IN for item in drift.changes
+            item.is_included or not (item.kind in OPT_IN or item.path.startswith("run."))
+            for item in drift.changes
         ):
             raise MismatchError(f'{message}\nTo accept this, run once with on_drift="warn".', drift)
         if self.on_drift == "error":

@@ -40,6 +40,17 @@ def is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
     return saved.captured_at is not None and saved.captured_at.timestamp() >= _launch_time()
 
 
+def world_size() -> int:
+    """Return the number of ranks, as a process group or a launcher tells it; else 1."""
+    distributed, found = process_group(), launcher.detect()
+    if distributed:
+        return int(distributed.get_world_size())
+    try:
+        return (found.world_size() if found else None) or 1
+    except NshenvError:
+        return 1
+
+
 def own_rank() -> int:
     """Return this process's rank, as a process group or a launcher tells it; else 0."""
     distributed = process_group()

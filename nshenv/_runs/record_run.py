@@ -1,22 +1,18 @@
 """Recording a run from a plain training loop."""
 
-import os
+from typing import cast
 
 from typing_extensions import TypeVar, Unpack
 
 from .._compare.sources import Source
 from .._git.patch import Limits
-from .._model.capture import DEFAULT_TIMEOUT
-from .._model.options import CaptureOptions, require_known_options
+from .._model.options import CaptureOptions
 from .._model.selection import Terms
 from .._sections.root import EnvironmentConfig
 from .._storage.folders import DEFAULT_FILENAME
 from .._system.files import PathLike
-from .._system.time_limit import deadline_in
-from .attempt import Attempt
-from .history import History
-from .policy import OnDrift, Policy
-from .ranks import own_rank
+from .policy import OnDrift
+from .start import Start
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
@@ -51,16 +47,9 @@ def record_run(
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
             Its `timeout` covers this whole call.
     """
-    deadline = deadline_in(options.get("timeout", DEFAULT_TIMEOUT))
-    policy = Policy.of(lock, on_drift, ignore, include, cls, deadline)
-    require_known_options(cls, options)
-    run_dir = os.path.expanduser(run_dir)
-    history = History(run_dir, filename)
-    writes = (own_rank() if rank is None else int(rank)) == 0
-    if not writes and policy.gate is None and on_drift != "error":
-        return None
-    attempt = Attempt(policy, Limits(max_file_size, max_patch_size) if patch and writes else None, deadline)
-    record = attempt.capture(cls, {"base_dir": run_dir, **options})
-    policy.warn_of_empty_inclusions(record)
-    attempt.conclude(record, history, writes=writes)
-    return record if writes else None
+    limits = Limits(max_file_size, max_patch_size) if patch else None
+    start = Start.of(run_dir, lock, on_drift, ignore, filename, limits, rank, include, cls, options)
+    record = start.capture()
+    if record is not None:
+        start.attempt.conclude(record, start.history, writes=start.writes)
+    return cast(_Record, record) if start.writes else None

@@ -47,6 +47,7 @@ from .inputs import EnvironmentInputConfig
 from .launcher import EnvironmentLauncherConfig
 from .linux import EnvironmentLinuxEnvironmentConfig
 from .packages import EnvironmentPackageConfig
+from .run import EnvironmentRunConfig
 from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
@@ -197,6 +198,9 @@ class EnvironmentConfig(Section):
         ReadFrom(lambda request: EnvironmentInputConfig._read_all(request.inputs, request.git_root)),
     ] = None
     """The data, configs and pretrained models, by path. One in the checkout is relative to it."""
+
+    run: Annotated[EnvironmentRunConfig | None, Kind.CODE, Since(2), ReadBy(not_looked_at)] = None
+    """What a watch saw of the run; null if it was not watched."""
 
     problems: Annotated[list[EnvironmentProblemConfig] | None, Kind.VOLATILE] = None
     """The fields that could not be read, and why."""

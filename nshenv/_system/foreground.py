@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
 from .time_limit import POLL
 
@@ -79,25 +80,34 @@ def run_in_foreground(
     command: Sequence[str],
     received: list[int],
     env: Mapping[str, str] | None = None,
-    meanwhile: Callable[[], None] = lambda: None,
+    on_start: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
 ) -> int:
-    """Run a command, pass on what `collecting_signals` receives, and return its status: -N for signal N.
-
-    `meanwhile` is called again and again while it runs, and must be quick.
-    """
+    """Run a command, pass on what `collecting_signals` receives, and return its status: -N for signal N."""
     witness = _Witness()
     try:
         # Open descriptors are inherited too: MPI's launchers hand one to each rank.
         process = subprocess.Popen(command, env=env, close_fds=False)
+        on_start(process)
         pause = POLL / 50
         while process.poll() is None:
             while received:
                 number = received.pop(0)
                 if not (witness.saw(number) and _shares_our_group(process)):
                     process.send_signal(number)
-            meanwhile()
             time.sleep(pause)
             pause = min(1.2 * pause, POLL / 2)
         return process.returncode
     finally:
         witness.dismiss()
+
+
+def exit_as(status: int) -> NoReturn:
+    """End this process as a command ended: with its exit status, or by its signal."""
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The command's core is the one of interest.
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)

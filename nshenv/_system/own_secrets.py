@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
@@ -17,9 +17,14 @@ _TOO_COMMON = re.compile(r".{0,5}|[A-Za-z][a-z]{0,11}|[0-9.]{0,7}|[/~](\.?[a-z0-
 
 
 def own_secrets() -> list[str]:
-    """Return the credentials in this process's variables, also as a URL spells them, the longest first."""
+    """Return the credentials in this process's variables."""
+    return secrets_in([dict(os.environ)])
+
+
+def secrets_in(environments: Iterable[Mapping[str, str]]) -> list[str]:
+    """Return the credentials in some processes' variables, also as a URL spells them, the longest first."""
     found = set()
-    for name, value in dict(os.environ).items():
+    for name, value in (item for variables in environments for item in variables.items()):
         if is_secret_name(name) and holds_secret(name, value.strip()):
             found.add(value.strip())
         elif "@" in value:

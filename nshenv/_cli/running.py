@@ -1,0 +1,70 @@
+"""The command that runs another under a watch."""
+
+import enum
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from .._model.capture import DEFAULT_TIMEOUT
+from .options import Ignore, Inputs, MaxFileSize, MaxPatchSize, Timeout, Variables, limits
+
+
+class _OnDrift(str, enum.Enum):
+    warn = "warn"
+    error = "error"
+    ignore = "ignore"
+
+
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND", help="After --, the command and its arguments.")
+    ],
+    run_dir: Annotated[
+        Path | None,
+        Option("-o", "--run-dir", metavar="DIR", help="The run's folder.", show_default="runs/<time>"),
+    ] = None,
+    input: Inputs = None,
+    output: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="A file or folder that the run makes; its digest is recorded."),
+    ] = None,
+    lock: Annotated[
+        Path | None, Option(metavar="FILE", help="Refuse to run unless this lock or record holds.")
+    ] = None,
+    on_drift: Annotated[
+        _OnDrift, Option(help="For a difference from the attempt before in DIR.")
+    ] = _OnDrift.warn,
+    ignore: Ignore = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="WHAT", help="Kinds, such as params, whose drift is an error too.")
+    ] = None,
+    variable: Variables = None,
+    patch: Annotated[bool, Option(help="Write uncommitted changes beside the record.")] = True,
+    max_file_size: MaxFileSize = 1,
+    max_patch_size: MaxPatchSize = 10,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Run a command, unedited, and record what it used. Exits as the command did."""
+    import gc
+
+    from .._compare.gate import MismatchError
+    from .._probes.inputs import as_paths
+    from .._runs.policy import Policy
+    from .._runs.watch_command import Job, run_command
+    from .._system.foreground import exit_as
+    from .._system.text import printable
+
+    logging.getLogger("nshenv").setLevel(logging.WARNING)  # The streams are the command's.
+    gc.freeze()
+    gc.enable()  # This command may last for a week.
+    policy = Policy.of(lock, on_drift.value, ignore or (), include or ())
+    options = {"inputs": input or None, "variables": variable or ()}
+    sizes = limits(max_file_size, max_patch_size) if patch else None
+    try:
+        exit_as(run_command(Job(command, run_dir, policy, sizes, timeout, as_paths(output or ()), options)))
+    except MismatchError as error:
+        print("nshenv:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+        raise Exit(1) from None

@@ -1,0 +1,185 @@
+"""One watch, from the attempt's first record to its last."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._model.annotations import our_value
+from ..._probes.digests import BUDGET_SECONDS, Budget
+from ..._probes.inputs import Project
+from ..._sections.root import EnvironmentConfig
+from ..._sections.run import EnvironmentRunConfig
+from ..._storage.any_record import AnyRecord
+from ..._storage.load import from_text
+from ..._system.errors import describe
+from ..._system.time_limit import POLL, deadline_in, in_background, or_warning, remaining
+from ..history import History
+from .collector import Collector
+from .editing import merged
+from .logs import LogFolder, Ranks
+from .places import Places
+from .processes import Process, main_among
+from .report import Ending, Report
+from .usage import Usage
+
+# What a `record_run` or a callback within the command knows better than the watch.
+_FROM_WITHIN = (
+    "config", "model", "datamodule", "seed", "seed_workers", "log_dir", "checkpoint_dir", "stdio_dir", "torch",
+    "params", "inputs", "subclass_fields", "problems", "not_recorded",
+)  # fmt: skip
+_LONGEST_PAUSE = 1.0
+_FIRST_SAVE = 60.0
+_LONGEST_BETWEEN_SAVES = 1800.0
+_LONGEST_BETWEEN_LOOKS = 10.0
+_WAIT_FOR_RANKS = 10.0
+_TIME_TO_FINISH = 20.0
+
+
+@dataclass
+class Subject:
+    """What is watched, and where its record goes."""
+
+    command: list[str]
+    record: EnvironmentConfig | None
+    """As it was at the start; None on a rank that writes none."""
+    history: History
+    file: Path | None
+    project: Project
+    outputs: Sequence[str] = ()
+
+
+class Watch:
+    """Follows a run in a thread, and completes its record. No failure of its own reaches the run."""
+
+    def __init__(self, subject: Subject, logs_in: Path, ranks: Ranks, *, is_gated: bool = False) -> None:
+        self.subject, self._ranks, self._is_gated, self._cwd = subject, ranks, is_gated, os.getcwd()
+        self.logs = LogFolder(logs_in, ranks)
+        self.setting, started_ns = self.logs.begin(is_gated, subject.file)
+        usage = Usage(Places((*subject.project.folders, self._cwd), str(subject.history.folder)), started_ns)
+        self.collector = Collector(self.logs, usage, self._on_process)
+        self.collector.add_outputs(list(subject.outputs))
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    # What a watch of a command does otherwise
+
+    def may_run(self, process: Process) -> bool:
+        """Learn of a new Python process, and return whether it may run."""
+        return True
+
+    def main_process(self) -> Process | None:
+        """Return the process that stands for the run."""
+        return main_among([*self.collector.processes.values(), *self.collector.unobserved.values()])
+
+    def described(self, record: EnvironmentConfig, main: Process | None) -> EnvironmentConfig:
+        """Return the first record, with the environment of the process that turned out to be the run."""
+        return record
+
+    def refusal_text(self) -> str | None:
+        """Return why the attempt was stopped, if it was."""
+        return next((note["refusal"] for note in self.collector.joined if note["refusal"]), None)
+
+    # Following
+
+    def _on_process(self, log: str | None, process: Process) -> None:
+        may_run = True
+        try:
+            may_run = self.may_run(process)
+        finally:
+            if log and self._is_gated:
+                self.logs.answer(log, may_run)
+
+    def _carefully(self, step: Callable[[], object]) -> object:
+        try:
+            return step()
+        except Exception as error:
+            self.collector.usage.unseen.add(f"watching failed: {describe(error)[:200]}")
+            return None
+
+    def _follow(self, top: int) -> None:
+        """Read the logs often while they grow, and look and save ever more seldom."""
+        began = next_look = time.monotonic()
+        pause, next_save = POLL, began + _FIRST_SAVE
+        while not self._stopping.wait(pause):
+            before = time.monotonic()
+            has_news = self._carefully(self.collector.read_logs)
+            now = time.monotonic()
+            # A thousand ranks' logs take a while even to list.
+            pause = POLL if has_news else max(min(1.1 * pause, _LONGEST_PAUSE), min(20 * (now - before), 10))
+            if now >= next_look and self.subject.file:
+                self._carefully(lambda: self.collector.look_at_processes(top))
+                next_look = now + min(max((now - began) / 3, 2 * POLL), _LONGEST_BETWEEN_LOOKS)
+            if now >= next_save:
+                self._carefully(self.save)
+                next_save = now + min(now - began, _LONGEST_BETWEEN_SAVES)
+
+    def start(self, top: int) -> None:
+        """Begin to follow the process `top` and its descendants."""
+        if self.subject.file or self._is_gated:
+            self._thread = in_background(lambda: self._follow(top), or_now=False)
+
+    # Writing
+
+    def _with_joined(self, record: EnvironmentConfig) -> EnvironmentConfig:
+        """Return the record with what the last `record_run` or callback within the run has added."""
+        if not self.collector.joined:
+            return record
+        inner = from_text(self.collector.joined[-1]["joined"], "the record from within the run", AnyRecord)
+        ours = [name for name in EnvironmentConfig.model_fields if name not in _FROM_WITHIN]
+        ours += [name for name in ("params", "inputs") if getattr(inner, name) is None]
+        result = merged(inner, record, ours)
+        if result.inputs is not None:
+            result.inputs = {**(our_value(record, "inputs") or {}), **result.inputs}
+        return result
+
+    def save(self, ending: Ending | None = None, budget: Budget | None = None) -> None:
+        """Replace the attempt's record by one with all that is known now."""
+        subject, main = self.subject, self.main_process()
+        if subject.record is None or subject.file is None:
+            return
+        record = self.described(subject.record, main)
+        joined = self._carefully(lambda: self._with_joined(record))
+        run = our_value(record, "run") or EnvironmentRunConfig()
+        report = Report(self.collector, Project((*self.collector.snapshots, *subject.project.folders)), main)
+        base = joined if isinstance(joined, EnvironmentConfig) else record
+        whole = report.complete(
+            base, run, subject.command, self._cwd, ending, budget or Budget(deadline_in(0))
+        )
+        subject.history.replace(subject.file, whole, self.refusal_text())
+
+    def _await_other_ranks(self, ending: Ending) -> None:
+        given_up = deadline_in(0 if ending.exit_code else _WAIT_FOR_RANKS)
+        begun, done = self.logs.other_ranks()
+        while done < begun and remaining(given_up):
+            time.sleep(POLL)
+            begun, done = self.logs.other_ranks()
+        if done < self._ranks.count - 1:
+            self.collector.usage.unseen.add(
+                f"only {done + 1} of its {self._ranks.count} ranks were watched to their end"
+            )
+
+    def _finish(self, ending: Ending) -> None:
+        if self._thread:
+            self._thread.join()
+        if self.subject.file:
+            self._carefully(lambda: self._await_other_ranks(ending))
+            self._carefully(self.collector.read_logs)
+            self.collector.settle_suspects()
+            end_of_hashing = self.collector.usage.hasher.finish()
+            self.save(ending, Budget(max(end_of_hashing, deadline_in(BUDGET_SECONDS / 5))))
+
+    def finish(self, ending: Ending) -> None:
+        """Complete the record, and remove the logs."""
+        self._stopping.set()
+        try:
+            or_warning(
+                "The run's record could not be completed",
+                deadline_in(_TIME_TO_FINISH),
+                lambda: self._finish(ending),
+            )
+        finally:
+            self.collector.usage.hasher.stop()
+            or_warning("The watch's logs could not be removed", deadline_in(0), self.logs.close)

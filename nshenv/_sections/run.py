@@ -1,0 +1,78 @@
+"""What a watch saw of a run."""
+
+from typing import Annotated, Any
+
+from .._model.markers import KeyKinds, Kind
+from .._model.section import Section
+from .._model.types import Count, Moment
+
+_ROUNDING_SWITCHES = KeyKinds(
+    dict.fromkeys(("attention_backends", "mkldnn_enabled", "num_threads"), Kind.ROUNDING)
+)
+
+
+class EnvironmentRunConfig(Section):
+    """A watched command or block: how it ended, and what it used. No lock enforces these fields."""
+
+    command: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The command as it was given, with credentials masked."""
+
+    started_at: Annotated[Moment | None, Kind.VOLATILE] = None
+    """When it started, in UTC."""
+
+    ended_at: Annotated[Moment | None, Kind.VOLATILE] = None
+    """When it ended; null if it still runs, or was killed together with its watch."""
+
+    exit_code: Annotated[int | None, Kind.CONTEXT] = None
+    """Its exit status, or -N for signal N; null if it never ended."""
+
+    error: Annotated[str | None, Kind.CONTEXT] = None
+    """The last line of the exception that ended it, with credentials masked."""
+
+    peak_memory: Annotated[Count | None, Kind.VOLATILE] = None
+    """The most resident memory of any one of its processes, in bytes."""
+
+    arguments: Annotated[dict[str, Any] | None, Kind.PARAMS] = None
+    """The program and its arguments, by flag. One that only names where output goes is `(output)`."""
+
+    interpreter_flags: Annotated[list[str] | None, Kind.PARAMS] = None
+    """Python's `-O` and `-X` options."""
+
+    world_size: Annotated[int | None, Kind.PARAMS] = None
+    """Number of ranks."""
+
+    variables: Annotated[dict[str, str] | None, Kind.PARAMS] = None
+    """The environment variables that its sources and configs ask for by name, other than credentials."""
+
+    sources: Annotated[dict[str, str] | None, Kind.CODE] = None
+    """SHA-256 of each loaded source file or compiled module that no package owns, and of a notebook's cells."""
+
+    packages: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The packages that it imported or loaded a library from."""
+
+    edited_files: Annotated[dict[str, str] | None, Kind.BUILDS] = None
+    """SHA-256 of each loaded file of a package that is not what the package's RECORD says."""
+
+    libraries: Annotated[dict[str, str] | None, Kind.BUILDS] = None
+    """Digest, by file name, of each shared library that it loaded from outside the packages and the system."""
+
+    system_libraries: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The shared libraries that it loaded from the system or from Python's own folders."""
+
+    is_torch_seeded: Annotated[bool | None, Kind.CONTEXT] = None
+    """Whether it seeded torch; null if it did not import torch."""
+
+    torch_seed: Annotated[int | None, Kind.NUMERICS] = None
+    """The last seed that it gave torch."""
+
+    torch_switches: Annotated[dict[str, Any] | None, Kind.NUMERICS, _ROUNDING_SWITCHES] = None
+    """The switches of the `torch` section as it left them. Those that move only the last bits are `rounding`."""
+
+    written_folders: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The folders that it wrote to, without caches and temporary ones."""
+
+    outputs: Annotated[dict[str, str] | None, Kind.CONTEXT] = None
+    """SHA-256 of each declared output; `missing`, or past the budget `inexact:` and the digest of its samples."""
+
+    unseen: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The reasons why the watch is known to have missed some of what the run used."""
