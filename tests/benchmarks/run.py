@@ -1,4 +1,4 @@
-"""Times nshenv beside its peers: `python tests/benchmarks/run.py [capture] [diff] [snapshot] [job] [scale]`.
+"""Times nshenv beside its peers: `python tests/benchmarks/run.py [capture] [diff] [snapshot] [job] [watch] [scale]`.
 
 Run it with the interpreter of a virtualenv that has torch, Lightning and nshtrainer. Peers take turns,
 so that a slow moment of the machine hits all alike, and each figure is a median.
@@ -215,6 +215,110 @@ def job(scratch):
     in_child("200,000 untracked JSON files", crowded)
 
 
+LOOP = """
+import time, torch
+torch.set_num_threads(1)
+net = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+optimizer, rows = torch.optim.Adam(net.parameters()), torch.utils.data.TensorDataset(torch.randn(2048, 64))
+began = time.process_time()
+for _ in range(20):
+    for (batch,) in torch.utils.data.DataLoader(rows, batch_size=32, shuffle=True):
+        optimizer.zero_grad()
+        net(batch).square().mean().backward()
+        optimizer.step()
+print(time.process_time() - began)
+"""
+READ_ALL = """
+import os, re
+for shard in os.scandir("data"):
+    for file in os.scandir(shard):
+        open(file.path).close()
+peak = lambda process: int(re.search(r"VmHWM:\\s*(\\d+)", open(f"/proc/{process}/status").read())[1]) / 1024
+print(peak("self"), peak(os.getppid()))
+"""
+
+
+def watch(scratch):
+    os.chdir(repository(scratch / "project", 200))
+    scripts = {
+        "loop.py": LOOP,
+        "imports.py": "import torch",
+        "read_all.py": READ_ALL,
+        "nothing.py": "",
+        ".gitignore": "data",
+    }
+    for name, text in scripts.items():
+        Path(name).write_text(text)
+    folders = (scratch / f"run{number}" for number in itertools.count())
+
+    def python(*arguments, is_watched):
+        prefix = [NSHENV, "run", "-o", next(folders), "--"] if is_watched else []
+        return subprocess.check_output([*prefix, sys.executable, *arguments], text=True)
+
+    ratios = sorted(
+        float(python("loop.py", is_watched=True)) / float(python("loop.py", is_watched=False))
+        for _ in range(15)
+    )
+    print(
+        f"CPU of a watched loop: {statistics.median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
+    watched, bare, capture = medians(
+        15,
+        lambda: python("imports.py", is_watched=True),
+        lambda: python("imports.py", is_watched=False),
+        command(NSHENV, "capture"),
+    )
+    row("What nshenv run adds to `import torch`", watched - bare, "nshenv capture", capture)
+    if shutil.which("reprozip"):
+        os.environ["REPROZIP_USAGE_STATS"] = "off"
+        trace = command(
+            "reprozip", "trace", "--overwrite", "-d", scratch / "trace", sys.executable, "loop.py"
+        )
+        traced, watched, bare = medians(
+            3, trace, lambda: python("loop.py", is_watched=True), lambda: python("loop.py", is_watched=False)
+        )
+        row("The loop under reprozip trace", traced, "bare", bare)
+        row("The loop under nshenv run", watched, "bare", bare)
+
+    Path("data").mkdir()
+    with open(scratch / "sparse.bin", "wb") as file:
+        file.truncate(50_000_000_000)
+    declaring = [
+        NSHENV,
+        "run",
+        "-o",
+        scratch / "sparse",
+        "--input",
+        scratch / "sparse.bin",
+        sys.executable,
+        "nothing.py",
+    ]
+    declared, named, without = medians(
+        5,
+        command(*declaring),
+        lambda: python("nothing.py", scratch / "sparse.bin", is_watched=True),
+        lambda: python("nothing.py", is_watched=True),
+    )
+    row("With a declared sparse input of 50 GB", declared, "without", without)
+    row("With an argument that names it", named, "without", without)
+
+    idle = float(python("read_all.py", is_watched=True).split()[1])
+    for shard in range(1000):
+        Path(f"data/{shard}").mkdir()
+        for number in range(1000):
+            Path(f"data/{shard}/{number}.txt").touch()
+    start = time.perf_counter()
+    bare = float(python("read_all.py", is_watched=False).split()[0])
+    middle, folders = time.perf_counter(), iter([scratch / "million"])
+    own, watcher = map(float, python("read_all.py", is_watched=True).split())
+    record = scratch / "million/environment.json"
+    print(
+        f"Reading 1,000,000 files: {time.perf_counter() - middle:.0f} against {middle - start:.0f} s; "
+        f"{own - bare:.0f} MiB more in the command and {watcher - idle:.0f} in nshenv; "
+        f"a record of {record.stat().st_size / 1000:.0f} kB with the inputs {nshenv.load(record).inputs}"
+    )
+
+
 def scale(scratch):
     def with_packages(count):
         folder = str(packages(scratch / f"packages{count}", count))
@@ -274,7 +378,7 @@ if __name__ == "__main__":
     # nshtrainer has something to say about every capture.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (capture, diff, snapshot, job, scale)}
+    parts = {part.__name__: part for part in (capture, diff, snapshot, job, watch, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
