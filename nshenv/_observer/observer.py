@@ -156,7 +156,8 @@ class Observer:
                 self._paths.add(SOURCE, first.co_filename)
         elif event == "import":
             self._torch.notice_import()
-            self._paths.add(SOURCE, arguments[1])  # Only a compiled module comes with its file.
+            if arguments[1]:  # Only a compiled module comes with its file.
+                self._paths.add(SOURCE, arguments[1])
         elif event == "ctypes.dlopen":
             self._paths.add(GLIMPSE, first)
         elif event == "sqlite3.connect":
@@ -219,6 +220,8 @@ def _meet_torch() -> None:
 
 
 def _tell_observers(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and type(arguments[0]) is str and arguments[0].endswith(".pyc"):
+        return  # Its source is named when it is run.
     threading = sys.modules.get("threading")
     thread = getattr(threading, "_active", {}).get(_thread.get_ident())
     if getattr(thread, "name", None) == OWN_THREADS:

@@ -13,6 +13,7 @@ from .._system.files import chunks_of, open_regular, read_bytes
 
 # What differs between two installs of one wheel.
 _INSTALLERS_OWN = re.compile(rb"[^/]*-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json),")
+_TOP_NAME = re.compile(rb"[^/,]*.?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,14 @@ def lines_of(metadata_folder: str) -> list[bytes] | None:
         data = read_bytes(os.path.join(metadata_folder, "RECORD"))
     except (FileNotFoundError, NotADirectoryError):
         return None
+    lines = sorted([line for line in data.splitlines() if line and not line.endswith(b".pyc,,")])
+    if b".pyc,sha" in data:
+        lines = [line for line in lines if b".pyc," not in line]
     # Scripts, under `../`, hold the interpreter's path.
-    lines = [line for line in data.splitlines() if line and b".pyc," not in line and line[:3] != b"../"]
-    return sorted([line for line in lines if b"-info/" not in line or not _INSTALLERS_OWN.match(line)])
+    for top in [top for top in top_names(lines) if top == b"../" or top.endswith(b"-info/")]:
+        span = _span_of(lines, top)
+        lines[span] = [line for line in lines[span] if top != b"../" and not _INSTALLERS_OWN.match(line)]
+    return lines
 
 
 def parsed(lines: Iterable[bytes]) -> Iterator[ListedFile]:
@@ -60,15 +66,19 @@ def parsed(lines: Iterable[bytes]) -> Iterator[ListedFile]:
             yield ListedFile(row[0], row[1], int(row[2]) if row[2].isdecimal() else 0)
 
 
+def _span_of(lines: list[bytes], start: bytes) -> slice:
+    return slice(bisect.bisect_left(lines, start), bisect.bisect_left(lines, start + b"\xff"))
+
+
 def starting_with(lines: list[bytes], start: bytes) -> list[bytes]:
     """Return those of the sorted lines that begin so."""
-    return lines[bisect.bisect_left(lines, start) : bisect.bisect_left(lines, start + b"\xff")]
+    return lines[_span_of(lines, start)]
 
 
 def top_names(lines: list[bytes]) -> Iterator[bytes]:
     """Yield how the sorted lines begin: each top folder with its slash, and each top file with its comma."""
     index = 0
     while index < len(lines):
-        top = re.match(rb"[^/,]*.?", lines[index], re.DOTALL)[0]  # type: ignore[index]
+        top = _TOP_NAME.match(lines[index])[0]  # type: ignore[index]
         yield top
         index = max(bisect.bisect_left(lines, top + b"\xff", index), index + 1)

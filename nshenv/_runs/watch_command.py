@@ -2,8 +2,10 @@
 
 import logging
 import os
+import platform
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from typing import Any
 from .._compare.gate import MismatchError
 from .._git.patch import Limits
 from .._model.annotations import our_value
-from .._observer.variables import for_watch
+from .._observer.variables import for_watch, unwatched
 from .._probes.interpreter import KnownPython, is_site_folder
 from .._sections.root import EnvironmentConfig
 from .._system import environ
@@ -120,13 +122,18 @@ class _OfCommand(Watch):
                 **options, python=process.python, skip=skip, timeout=self._job.timeout
             )
 
+    def _variables_of(self, process: Process) -> EnvironmentConfig:
+        """Return the fields that follow from a process's variables, which are often nshenv's own."""
+        is_as_ours = process.variables == unwatched(os.environ) and self._first.schema_version
+        return self._first if is_as_ours else self._capture(process, _OF_VARIABLES)
+
     def described(self, record: EnvironmentConfig, main: Process | None) -> EnvironmentConfig:
         if main is None:
             return record
         if id(main) not in self._by_process:
             self._by_process[id(main)] = self._capture(main, _OF_INTERPRETER)
         record = merged(record, self._by_process[id(main)], _OF_INTERPRETER)
-        record = _with_command_of(merged(record, self._capture(main, _OF_VARIABLES), _OF_VARIABLES), main)
+        record = _with_command_of(merged(record, self._variables_of(main), _OF_VARIABLES), main)
         size = record.launcher.world_size if record.launcher is not None else 1
         run = our_value(record, "run").model_copy(
             update={"world_size": size, "interpreter_flags": main.flags}
@@ -188,12 +195,30 @@ def _new_run_dir() -> Path:
         return folder
 
 
+def _described_if_ours(python: str) -> str:
+    """Return an interpreter's path. If it is the one that runs nshenv, it need not be started to be asked."""
+    is_ours = os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(
+        python, sys.executable
+    )
+    if (
+        not is_ours
+        or sys.flags.ignore_environment
+        or sys.flags.no_user_site
+        or getattr(sys.flags, "safe_path", False)
+    ):
+        return python
+    # The first entry is the folder of nshenv's own script.
+    return KnownPython.of(python, sys.version, platform.python_implementation(), sys.prefix, sys.path[1:])
+
+
 def _expected_process(command: list[str]) -> Process | None:
     """Return the process that will run the user's code, if the command shows which that is."""
     as_python = as_python_command(command)
     if as_python is None:
         return None
-    process = Process(0, "", 0.0, as_python, os.getcwd(), {}, os.path.abspath(as_python[0]))
+    process = Process(
+        0, "", 0.0, as_python, os.getcwd(), {}, _described_if_ours(os.path.abspath(as_python[0]))
+    )
     return process if process.role > Role.WORKER else None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -76,6 +77,20 @@ def _shares_our_group(process: "subprocess.Popen[bytes]") -> bool:
     return sys.platform == "win32" or os.getpgid(process.pid) == os.getpgrp()
 
 
+@contextlib.contextmanager
+def _waiting_for(process: "subprocess.Popen[bytes]") -> Iterator[Callable[[], object]]:
+    """Give a function that pauses briefly and, where the system can tell, no longer than the process lives."""
+    try:
+        handle = os.pidfd_open(process.pid)
+    except (AttributeError, OSError):
+        yield lambda: time.sleep(POLL / 2)
+        return
+    with open(handle, "rb", buffering=0):
+        ending = select.poll()
+        ending.register(handle, select.POLLIN)
+        yield lambda: ending.poll(1000 * POLL)
+
+
 def run_in_foreground(
     command: Sequence[str],
     received: list[int],
@@ -88,14 +103,13 @@ def run_in_foreground(
         # Open descriptors are inherited too: MPI's launchers hand one to each rank.
         process = subprocess.Popen(command, env=env, close_fds=False)
         on_start(process)
-        pause = POLL / 50
-        while process.poll() is None:
-            while received:
-                number = received.pop(0)
-                if not (witness.saw(number) and _shares_our_group(process)):
-                    process.send_signal(number)
-            time.sleep(pause)
-            pause = min(1.2 * pause, POLL / 2)
+        with _waiting_for(process) as wait_a_moment:
+            while process.poll() is None:
+                while received:
+                    number = received.pop(0)
+                    if not (witness.saw(number) and _shares_our_group(process)):
+                        process.send_signal(number)
+                wait_a_moment()
         return process.returncode
     finally:
         witness.dismiss()
@@ -110,4 +124,6 @@ def exit_as(status: int) -> NoReturn:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
+    sys.stderr.flush()
+    # All is written, and taking the interpreter down would only add to the command's time.
+    os._exit(status if status >= 0 else 128 - status)
