@@ -10,6 +10,7 @@ from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import FieldTest, Selection
 from .._sections.packages import BUILD_PATHS
 from .._sections.root import EnvironmentConfig
+from .._system.own_secrets import MASK
 from .here import options_to_match
 
 MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
@@ -57,6 +58,20 @@ def glimpsed_by_some(records: Sequence[EnvironmentConfig]) -> set[FieldPath]:
     }
 
 
+def _masked_paths(record: EnvironmentConfig) -> list[str]:
+    """Return the parameters and arguments whose values look equal only because they are masked."""
+    tables = {
+        "params": our_value(record, "params"),
+        "run.arguments": getattr(our_value(record, "run"), "arguments", None),
+    }
+    return [
+        f"{path}.{key}"
+        for path, table in tables.items()
+        for key, value in (table or {}).items()
+        if value == MASK
+    ]
+
+
 def _unseen_note(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
     """Return why a record's watch is not complete, if it is not and that bears on what is selected."""
     run = our_value(record, "run")
@@ -87,6 +102,7 @@ def _gaps_in_use(
             path for path in record.not_recorded or () if path.startswith(("inputs.", "params.", "run."))
         ]
         in_part += [dotted(path) for path in glimpsed if path[1] not in (record.inputs or ())]
+        in_part += _masked_paths(record)
         unseen = _unseen_note(record, table, selection)
         paths = [*lacked, *(path for path in in_part if not (unseen and path.startswith("run.")))]
         gaps.append(unseen + [path for path in paths if selection.beneath(table, path, selection.counts)])

@@ -29,4 +29,8 @@ def by_flag(arguments: Sequence[str]) -> dict[str, Any]:
         else:
             position += 1
             values[f"#{position}"] = [argument]
+    for name in [name for name in values if re.match(r"--no[-_]", name) and f"--{name[5:]}" in values]:
+        # Of a switch and its opposite, the last counts.
+        last = [argument for argument in arguments if argument in (name, f"--{name[5:]}")][-1:]
+        values[name] = [*values[name], *last]
     return {name: items[0] if len(items) == 1 else items for name, items in values.items()}

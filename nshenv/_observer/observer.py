@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import os
+import stat
 import sys
 import time
 
@@ -98,6 +99,7 @@ class Observer:
             cwd=os.getcwd(),
             variables=self.start_variables,
             interpreter=(sys.executable, sys.version, sys.implementation.name, sys.prefix, list(sys.path)),
+            is_piped=os.access("/dev/stdin", os.F_OK) and stat.S_ISFIFO(os.stat("/dev/stdin").st_mode),
             base_prefix=sys.base_prefix,
             flags=["-O"] * sys.flags.optimize
             + [f"-X{name}={value}" for name, value in sorted(sys._xoptions.items())],
@@ -182,6 +184,10 @@ class Observer:
                     object.__getattribute__(module, "__dict__").get("__file__"),
                 )
 
+    def add_standard_input(self) -> None:
+        """Log the file that a shell has redirected to this process, if it has."""
+        self._paths.add(READ, os.readlink("/proc/self/fd/0"))
+
     def await_verdict(self) -> None:
         """Wait until the watch has checked this interpreter against its lock, and exit if it is refused."""
         folder, name = os.path.split(self._log.path)
@@ -256,6 +262,7 @@ def start_from_environment() -> None:
     for setting in settings_in(os.environ.get(WATCH_VARIABLE, "")):
         if os.path.isdir(setting.folder):
             observer = start(setting)
+            observer.carefully(observer.add_standard_input)
             atexit.register(observer.stop)
             if setting.is_gated:
                 observer.carefully(observer.await_verdict)

@@ -20,6 +20,7 @@ from .._probes.interpreter import KnownPython, is_site_folder
 from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.errors import NshenvError, describe
+from .._system.files import read_start
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.redaction import redact_arguments
 from .._system.text import encodable
@@ -275,10 +276,18 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
     )
     watch = _OfCommand(job, subject, ranks, record, is_judged)
     if writes and not expected:
-        for path in paths_named_by(job.command, os.getcwd()):
+        makefiles = ["Makefile", "makefile"] if os.path.basename(job.command[0]) == "make" else []
+        for path in paths_named_by([*job.command, *makefiles], os.getcwd()):
             if os.path.isfile(path):
                 watch.collector.usage.add_named(path, "argument")
     return watch
+
+
+def _as_a_shell_runs(command: list[str]) -> list[str]:
+    """Return a command with `sh` before it if it is a script with no first line that names its interpreter."""
+    program = shutil.which(command[0]) or command[0]
+    start = (read_start(program, 128) if os.access(program, os.R_OK) else None) or b"\0"
+    return command if start.startswith(b"#!") or b"\0" in start else ["/bin/sh", program, *command[1:]]
 
 
 def run_command(job: Job) -> int:
@@ -307,7 +316,7 @@ def run_command(job: Job) -> int:
     variables = {**os.environ, **for_watch(watch.setting)} if watch else None
     with collecting_signals() as received:
         try:
-            status = run_in_foreground(job.command, received, variables, on_start)
+            status = run_in_foreground(_as_a_shell_runs(job.command), received, variables, on_start)
         except OSError as error:
             _log.error("%s", describe(error))
             status = _NOT_EXECUTABLE

@@ -37,6 +37,7 @@ def test_the_headline_never_calls_two_commands_the_same():
     assert headline("t.py --lr 0.1", "t.py --lr=0.3 --fast") == expected
     assert headline("t.py --lr 0.1", "t.py --lr=0.3 --fast", ignore="context") == expected
     assert headline("t.py -a 1 -b 2", "./t.py -b 2 -a=1") == "record 1 and record 2."
+    assert "--no-aug" in headline("t.py --aug --no-aug", "t.py --no-aug --aug")
     assert headline("bin/nshenv capture -o a", "bin/nshenv capture -o b") == "record 1 and record 2."
 
 

@@ -129,8 +129,8 @@ def test_it_describes_the_interpreter_behind_a_shell_script_although_that_has_no
         {"NOISE": "0.5"},
     )
     assert record.run.arguments == {
-        "program": "train.py", "--lr": "1", "prepare.py": True, "prepare.py --rows": "5",
-        "job.sh": True, "job.sh #1": "0.5",
+        "program": "train.py", "--lr": "1", "prepare.py": 1, "prepare.py --rows": "5",
+        "job.sh": 1, "job.sh #1": "0.5",
     }  # fmt: skip
     assert (list(record.inputs), record.problems, record.run.unseen) == (["job.sh"], [], [])
     assert "net==1.0" in Path("../run/requirements_frozen.txt").read_text()
@@ -200,3 +200,33 @@ def test_a_lock_or_drift_stops_the_command_before_its_first_line(repo, tmp_path,
         finished = watched(*command, options=options, status=1)[1]
         assert finished.stdout == "" and "python_packages.net.version: 1.0 -> 2.0" in finished.stderr
     assert len(list(Path("../run").glob("*.refused"))) == 2
+
+
+def test_what_a_script_mentions_is_an_input_or_said_to_be_unseen(repo):
+    job = f". ./conf.sh\nfor _ in 1 2; do echo | {sys.executable} train.py --key x; done\nPYTHONPATH=. true"
+    train = "from os import environ as E; import sys\nE.get('LR'), sys.stdin.read(), open('.env')"
+    write(repo, {"job.sh": job, "conf.sh": "export LR=1", "train.py": train, ".env": ""})
+    os.chmod("job.sh", 0o755)
+    record, _ = watched("./job.sh")
+    assert (list(record.inputs), record.run.variables, record.run.arguments["train.py"]) == (
+        ["conf.sh", "job.sh"],
+        {"LR": "1"},
+        1,
+    )
+    assert record.run.unseen == [
+        "job.sh replaces PYTHONPATH, so a Python may have run unobserved",
+        "it may have read from standard input, which has no digest",
+    ]
+    record.run.unseen = []
+    assert {"inputs..env (record 1)", "run.arguments.--key (record 1)"} <= set(
+        nshenv.diff(record, record).not_compared
+    )
+
+
+def test_the_same_config_in_each_runs_own_folder_is_no_difference(repo):
+    write(repo, {"runs/a/config.yaml": "lr: 1", "runs/b/config.yaml": "lr: 1"})
+    script = "import sys; open(sys.argv[1])"
+    first, second = (
+        watched(f"runs/{name}/config.yaml", script=script, folder=f"runs/{name}")[0] for name in "ab"
+    )
+    assert not nshenv.diff(first, second, ignore="unused")

@@ -1,7 +1,9 @@
 """A run's arguments and variables, as its record compares them."""
 
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -47,8 +49,8 @@ def absolute(text: str, cwd: str) -> str:
 class Arguments:
     """Spells a run's arguments so that two runs differ only if they were told to do something else."""
 
-    def __init__(self, project: Project, is_output: Callable[[str], bool]) -> None:
-        self._project, self._is_output = project, is_output
+    def __init__(self, project: Project, run_dir: object, is_output: Callable[[str], bool]) -> None:
+        self._project, self._run_dir, self._is_output = project, f"{run_dir}/", is_output
 
     def _value(self, flag: str, value: Any, cwd: str) -> Any:
         if isinstance(value, list):
@@ -58,6 +60,12 @@ class Arguments:
         may_be_output = _MAY_NAME_OUTPUT.search(flag) or _LOOKS_LIKE_PATH.search(value)
         if may_be_output and not _NAMES_INPUT.fullmatch(flag) and self._is_output(absolute(value, cwd)):
             return OUTPUT
+        if (
+            "/" in value
+            and self._run_dir[:-1] not in self._project.folders
+            and f"{absolute(value, cwd)}/".startswith(self._run_dir)
+        ):
+            return f"(run folder)/{absolute(value, cwd)[len(self._run_dir) :]}"
         return self._project.name_of(os.path.normpath(value)) if os.path.isabs(value) else value
 
     def _of_command(self, argv: Sequence[str], cwd: str) -> tuple[str, dict[str, Any]]:
@@ -76,7 +84,7 @@ class Arguments:
     def of_run(
         self, command: Sequence[str], cwd: str, main: Process | None, others: Iterable[Process]
     ) -> dict[str, Any]:
-        """Return the main process's arguments, then those of a script's other steps and of that script itself."""
+        """Return the main process's arguments, then each other step of a script, and how often that ran."""
         program, flags = self._of_command(main.argv if main else command, main.cwd if main else cwd)
         values = {"program": program, **flags}
         steps = [(item.argv, item.cwd) for item in others if item.role is Role.PROGRAM and item.is_first_rank]
@@ -86,14 +94,13 @@ class Arguments:
         )
         if main and script is not None and not any(map(is_python, command[:script])):
             steps.append((list(command[script:]), cwd))
-        seen = {repr((program, flags))}
-        for argv, folder in steps:
-            name, flags = self._of_command(argv, folder)
-            if repr((name, flags)) not in seen:
-                seen.add(repr((name, flags)))
-                while name in values:
-                    name += "'"
-                values |= {name: True} | {f"{name} {flag}": value for flag, value in flags.items()}
+        times = Counter(json.dumps(self._of_command(argv, folder)) for argv, folder in steps)
+        times[json.dumps((program, flags))] -= 1
+        for step, count in (+times).items():
+            name, flags = json.loads(step)
+            while name in values:
+                name += "'"
+            values |= {name: count} | {f"{name} {flag}": value for flag, value in flags.items()}
         items = list(values.items())
         rest = {"(the rest)": bounded(items[_MOST_ARGUMENTS:], 0)} if items[_MOST_ARGUMENTS:] else {}
         return dict(items[:_MOST_ARGUMENTS]) | rest

@@ -137,6 +137,8 @@ class Files:
         self.not_recorded += [
             f"inputs.{name}.sha256" for name, item in inputs.items() if item.is_exact is False
         ]
+        secrets = {self._name_of(path) for path in self._usage.secret_files} - {*inputs, *declared}
+        self.not_recorded += (f"inputs.{name}" for name in secrets)
         return dict(sorted({**inputs, **declared}.items()))
 
     def packages(self, record: EnvironmentConfig) -> list[str]:

@@ -75,13 +75,13 @@ class Places:
     """Sorts paths by place. Each Python process that is seen adds its own folders."""
 
     def __init__(self, project: Iterable[str], run_dir: str) -> None:
-        self._project = tuple(project)
+        self.project = tuple(project)
         self._home = os.path.expanduser("~")
         self._python: set[str] = set()
         self._caches: set[str] = set()
         self._temporary = {tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"}
         self._broad = {"/"}
-        for folder in (*self._project, self._home, run_dir, *self._temporary):
+        for folder in (*self.project, self._home, run_dir, *self._temporary):
             self.add_working_folder(folder)
 
     def add_working_folder(self, folder: str) -> None:
@@ -105,7 +105,7 @@ class Places:
             and re.search(r"/(tmp\w{8}|pymp-|torchelastic_)[^/]*$", item)
             for item in made
         )
-        return (folder in self._temporary or any(is_made)) and not is_within(folder, self._project)
+        return (folder in self._temporary or any(is_made)) and not is_within(folder, self.project)
 
     def place_of(self, path: str) -> Place:
         if is_within(path, (_OWN_PACKAGE,)):
@@ -117,7 +117,7 @@ class Places:
         if _PRETRAINED_WEIGHTS in path:
             return Place.USER
         project = next(
-            (folder for folder in self._project if folder != "/" and is_within(path, (folder,))), ""
+            (folder for folder in self.project if folder != "/" and is_within(path, (folder,))), ""
         )
         if is_within(path, self._python):
             return Place.SYSTEM

@@ -97,6 +97,8 @@ class Process:
     python: str
     """Its interpreter, which is a `KnownPython` if the process was observed."""
     flags: list[str] | None = None
+    is_piped: bool = False
+    """Whether its standard input is a pipe."""
     has_sources: bool = False
     package_files: int = 0
     torch: dict[str, Any] | None = None
@@ -122,6 +124,7 @@ class Process:
             variables,
             python,
             note["flags"],
+            note["is_piped"],
         )
 
     @property

@@ -43,7 +43,9 @@ def started(
     run = EnvironmentRunConfig(
         command=encodable(redact_arguments(command)),
         started_at=datetime.now(timezone.utc),
-        arguments=encodable(Arguments(project, lambda _: False).of_run(command, os.getcwd(), main, ())),
+        arguments=encodable(
+            Arguments(project, record.base_dir, lambda _: False).of_run(command, os.getcwd(), main, ())
+        ),
         interpreter_flags=main.flags if main else None,
         world_size=world_size,
         unseen=[NOT_ENDED],
@@ -119,6 +121,9 @@ class Report:
             )
         elif not any(process.role > Role.TOOL for process in self._everyone):
             reasons.append("no Python process of the run was observed")
+        main = self._main
+        if main and (main.argv[:1] in ([], ["-"]) or (main.is_piped and self._usage.may_read_standard_input)):
+            reasons.append("it may have read from standard input, which has no digest")
         others = {
             process.python
             for process in self._everyone
@@ -134,7 +139,7 @@ class Report:
         self, record: EnvironmentConfig, command: list[str], cwd: str, ending: Ending | None, budget: Budget
     ) -> dict[str, Any]:
         usage, main = self._usage, self._main
-        arguments = Arguments(self._project, self._files.is_output)
+        arguments = Arguments(self._project, record.base_dir, self._files.is_output)
         fields = {
             "arguments": arguments.of_run(command, cwd, main, self._everyone),
             "interpreter_flags": main.flags if main else None,

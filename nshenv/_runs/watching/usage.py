@@ -1,6 +1,7 @@
 """What a run has used so far, gathered from the entries of its logs."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -10,11 +11,12 @@ from ..._probes.digests import SMALL_FILE, Budget, Digest
 from ..._probes.inputs import add_hub_entry, files_of_suffix, hub_entry, suffix_of
 from ..._system.files import MIB, read_bytes
 from ..._system.time_limit import keep_alive
+from . import mentions
 from .data_sets import MANY_FILES, data_sets_among
 from .hashing import CHANGED_TOO_SOON, Hasher, Result, digest_of_sighting
 from .logs import Sighting
 from .package_files import PackageFiles
-from .places import Place, Places, ancestors, is_library, is_secret, package_file
+from .places import Place, Places, ancestors, is_library, is_secret, is_within, package_file
 from .writes import Writes
 
 _CERTAINTY = ("glimpse", "argument", "open", "declaration")
@@ -22,8 +24,6 @@ _CERTAINTY = ("glimpse", "argument", "open", "declaration")
 _MOST_FILES = 20_000
 _ROLL_UP_EVERY = 2000
 _LARGEST_HASHED_AT_ONCE = 16 * MIB
-_NAMED_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)["']|oc\.env:(\w+)""")
-_MAY_NAME_VARIABLES = (".py", ".yaml", ".yml")
 _COMPILED_MODULE = re.compile(r"\.(cpython-[^/]*|abi3)\.so$")
 
 
@@ -54,6 +54,9 @@ class Usage:
         self.hub: dict[str, Digest] = {}
         self.variable_names: set[str] = set()
         self.unseen: set[str] = set()
+        self.secret_files: set[str] = set()
+        """The project's files that were read and, being named as secrets are, get no digest."""
+        self.may_read_standard_input = False
         self._fresh: list[Used] = []
         self._reads_at_last_roll_up = 0
 
@@ -108,6 +111,12 @@ class Usage:
             self.add_hub_path(path)
         elif found_by == "declaration" or (place is Place.USER and not is_secret(path)):
             self._keep(self.reads, sighting, found_by)
+        elif (
+            place is Place.USER
+            and is_within(path, self.places.project)
+            and len(self.secret_files) < MANY_FILES
+        ):
+            self.secret_files.add(path)
         if len(self.reads) >= self._reads_at_last_roll_up + _ROLL_UP_EVERY:
             self.roll_up()
 
@@ -157,18 +166,34 @@ class Usage:
                 self.hasher.drop(folder)
         self._reads_at_last_roll_up = len(self.reads)
 
+    def _learn_from(self, path: str, content: bytes) -> None:
+        """Note the variables and the other scripts that a source, a config or a shell script mentions."""
+        self.variable_names.update(mentions.variables_in(path, content))
+        if path.endswith(".py") and mentions.reads_standard_input(content):
+            self.may_read_standard_input = True
+        if mentions.is_shell(path):
+            if mentions.replaces_python_path(content):
+                self.unseen.add(
+                    f"{os.path.basename(path)} replaces PYTHONPATH, so a Python may have run unobserved"
+                )
+            for name in mentions.files_run_by(content):
+                places = (
+                    os.path.normpath(os.path.join(folder, name))
+                    for folder in (os.getcwd(), os.path.dirname(path))
+                )
+                for file in itertools.islice(filter(os.path.isfile, places), 1):
+                    self.add_named(file, "argument")
+
     def _small_digest(self, sighting: Sighting) -> Result:
-        """Return a small file's digest. From code and configs, also learn which variables they ask for."""
-        if sighting.size > SMALL_FILE or not sighting.path.endswith(_MAY_NAME_VARIABLES):
+        """Return a small file's digest. Scripts and configs are looked into as well."""
+        if sighting.size > SMALL_FILE or not sighting.path.endswith(mentions.TEXT_SUFFIXES):
             return digest_of_sighting(sighting, Budget(math.inf))
         try:
             content = read_bytes(sighting.path)
         except OSError:
             return CHANGED_TOO_SOON
         if not package_file(sighting.path):
-            self.variable_names.update(
-                (plain or config).decode() for plain, config in _NAMED_VARIABLE.findall(content)
-            )
+            self._learn_from(sighting.path, content)
         digest = Digest("file", len(content), sha256=hashlib.sha256(content).hexdigest())
         return digest if sighting.is_unchanged() else CHANGED_TOO_SOON
 
@@ -176,9 +201,10 @@ class Usage:
         """Hash the small files that are new since the last call, and queue the large ones and the data sets."""
         if self._fresh:
             self.roll_up()
-        fresh, self._fresh = self._fresh, []
-        for used in fresh:
+        self._fresh.reverse()
+        while self._fresh:
             keep_alive()
+            used = self._fresh.pop()
             path = used.sighting.path
             if used.result is not None or not any(
                 path in table for table in (self.sources, self.reads, self.libraries)

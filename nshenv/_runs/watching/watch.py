@@ -33,6 +33,7 @@ _FROM_WITHIN = (
 _LONGEST_PAUSE = 1.0
 _FIRST_SAVE = 60.0
 _LONGEST_BETWEEN_SAVES = 1800.0
+_SHORTEST_BETWEEN_LOOKS = 0.6
 _LONGEST_BETWEEN_LOOKS = 10.0
 _WAIT_FOR_RANKS = 10.0
 _TIME_TO_FINISH = 20.0
@@ -101,8 +102,8 @@ class Watch:
 
     def _follow(self, top: int) -> None:
         """Read the logs often while they grow, and look and save ever more seldom."""
-        began = next_look = time.monotonic()
-        pause, next_save = POLL, began + _FIRST_SAVE
+        began = time.monotonic()
+        pause, next_look, next_save = POLL, began + _SHORTEST_BETWEEN_LOOKS / 2, began + _FIRST_SAVE
         while not self._stopping.wait(pause):
             before = time.monotonic()
             has_news = self._carefully(self.collector.read_logs)
@@ -111,7 +112,7 @@ class Watch:
             pause = POLL if has_news else max(min(1.1 * pause, _LONGEST_PAUSE), min(20 * (now - before), 10))
             if now >= next_look and self.subject.file:
                 self._carefully(lambda: self.collector.look_at_processes(top))
-                next_look = now + min(max((now - began) / 3, 2 * POLL), _LONGEST_BETWEEN_LOOKS)
+                next_look = now + min(max((now - began) / 3, _SHORTEST_BETWEEN_LOOKS), _LONGEST_BETWEEN_LOOKS)
             if now >= next_save:
                 self._carefully(self.save)
                 next_save = now + min(now - began, _LONGEST_BETWEEN_SAVES)
