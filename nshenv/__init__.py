@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ._model.markers import Kind as Kind
     from ._model.markers import ReadBy as ReadBy
     from ._model.section import Section as Section
+    from ._reproduce.pack import pack as pack
+    from ._reproduce.rerun import rerun as rerun
     from ._reproduce.restore import Restored as Restored
     from ._reproduce.restore import restore as restore
     from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
@@ -85,6 +87,8 @@ _MODULES = {
     "declare": "_runs.watching.declaring",
     "diff": "_compare.diff",
     "load": "_storage.load",
+    "pack": "_reproduce.pack",
+    "rerun": "_reproduce.rerun",
     "record_run": "_runs.record_run",
     "restore": "_reproduce.restore",
     "save": "_storage.save",

@@ -190,7 +190,7 @@ class EnvironmentDumpCallback(pl.Callback):
         if watches:
             ranks = Ranks(trainer.global_rank, trainer.world_size)
             self._watching = WatchFromWithin(
-                nodes[0] if nodes and trainer.is_global_zero else None, history, ranks, ()
+                nodes[0] if nodes and trainer.is_global_zero else None, history, ranks, (), self._limits
             )
         if trainer.is_global_zero:
             declare(_hyperparameters_of(trainer, pl_module))
@@ -205,7 +205,7 @@ class EnvironmentDumpCallback(pl.Callback):
         attempt.adapt_to(history)
         refusal = attempt.judge(nodes, self._earlier)
         or_warning(failure, math.inf, lambda: self._warn_if_nodes_differ(nodes))
-        write = functools.partial(attempt.write, history, record, attempt.patch(record), refusal)
+        write = functools.partial(attempt.write, history, record, attempt.code(record), refusal)
         if refusal or self._watches or history.observer or not self.async_dump:
             write()
         else:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from . import clusters, comparing, records, reproducing, running
+from . import clusters, comparing, records, reproducing, restoring, running
 
 app = Typer(
     add_completion=False,
@@ -48,7 +48,9 @@ for command in (
     comparing.check,
     reproducing.export,
     reproducing.snapshot,
-    reproducing.restore,
+    reproducing.pack,
+    restoring.restore,
+    restoring.rerun,
     clusters.resume,
 ):
     app.command()(command)

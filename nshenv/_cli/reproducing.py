@@ -2,7 +2,6 @@
 
 import enum
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,34 +9,36 @@ from typer import Argument, Exit, Option
 
 from .._system.errors import NshenvError, describe
 from .options import (
-    Format,
+    Force,
     MaxFileSize,
     MaxPatchSize,
     limits,
 )
 from .output import progress, say
 
-Record = Annotated[Path, Argument(metavar="RECORD", help="A saved record, or a checkpoint that holds one.")]
+Record = Annotated[Path, Argument(metavar="RECORD", help="A record, a pack, a checkpoint or a run's folder.")]
 Destination = Annotated[Path, Argument(metavar="DEST", help="A folder that is empty or does not exist.")]
 
 
 class _PackageFormat(str, enum.Enum):
     requirements = "requirements"
     conda = "conda"
+    pylock = "pylock"
 
 
 def export(
     record: Record,
     format: Annotated[
-        _PackageFormat, Option(help="For pip and uv, or for conda.")
+        _PackageFormat, Option(help="For pip and uv, for conda, or a pylock.toml with hashes.")
     ] = _PackageFormat.requirements,
 ) -> None:
     """Print a record's packages as a list that installs."""
     from .._reproduce.export import as_conda, as_requirements
-    from .._storage.any_record import AnyRecord
-    from .._storage.load import load
+    from .._reproduce.origin import Origin
+    from .._reproduce.pylock import as_pylock
 
-    result = (as_conda if format is _PackageFormat.conda else as_requirements)(load(record, cls=AnyRecord))
+    writers = {"requirements": as_requirements, "conda": as_conda, "pylock": as_pylock}
+    result = writers[format.value](Origin.open(record).record)
     print(result.text, end="")
     for note in result.notes:
         say(note)
@@ -79,48 +80,19 @@ def snapshot(
     raise Exit(status if status >= 0 else 128 - status)
 
 
-def _confirm(installs: bool) -> None:
-    warning = "Installing runs code that the record names. " if installs else ""
-    print(f"{warning}Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin is None or sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        print(file=sys.stderr)
-        raise NshenvError("nothing was restored; to go on without being asked, pass --yes")
-
-
-def restore(
+def pack(
     record: Record,
-    dest: Destination,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
-    code_only: Annotated[bool, Option("--code-only", help="Build no virtualenv.")] = False,
-    repo: Annotated[str | None, Option(metavar="PATH|URL", help="Fetch the commit from here.")] = None,
-    python: Annotated[str | None, Option(metavar="PATH", help="Build on this interpreter.")] = None,
-    patch: Annotated[Path | None, Option(help="The patch, if it is not beside the record.")] = None,
-    no_patch: Annotated[bool, Option("--no-patch", help="Restore the commit without its changes.")] = False,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The zip to write.")],
+    anonymous: Annotated[
+        bool, Option("--anonymous", help="Drop the user, host, author, remote, history and home paths.")
+    ] = False,
+    max_input_size: Annotated[
+        float, Option(metavar="MIB", min=0, max=4096, help="Most inputs to include, in MiB.")
+    ] = 100,
+    force: Force = False,
 ) -> None:
-    """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
-    from .._reproduce.plan import make_plan
-    from .._reproduce.restore import carry_out
-    from .._system.text import printable
-    from .diff_view import print_diff
+    """Put a run's record, code, local packages and inputs into one zip."""
+    from .._reproduce.pack import write_pack
 
-    plan = make_plan(record, dest, repo=repo, python=python, patch=patch or not no_patch, code_only=code_only)
-    lines = [f"{number}. {step}" for number, step in enumerate(plan.steps(), 1)]
-    lines += (printable(f"Note: {note}") for note in plan.notes)
-    print("Plan:", *lines, sep="\n  ", file=sys.stdout if dry_run else sys.stderr)
-    if dry_run:
-        return
-    if not yes:
-        _confirm(installs=plan.python is not None)
-    # A status line would hide git's request for a password.
-    restored = carry_out(plan, say)
-    for note in restored.notes:
-        say(note)
-    if restored.venv is None:
-        print("Only the code was restored, and only the code is compared.")
-    print_diff(restored.diff, Format.table.value)
-    if restored.command:
-        print(
-            f"\nThe recorded command, with paths in the checkout moved to the restored one:\n  {restored.command}"
-        )
-    raise Exit(int(not restored.matches))
+    with progress() as step:
+        write_pack(record, output, anonymous, int(max_input_size * 2**20), force, step)

@@ -83,6 +83,8 @@ def _without_echoes(changes: dict[FieldPath, Change]) -> dict[FieldPath, Change]
             return has_whole_digest or not change.is_significant
         if path[:2] == ("run", "torch_switches"):
             return ("torch", path[2]) in changes and changes["torch", path[2]].values == change.values
+        if path[-1] == "code_build":
+            return True
         is_of_changed_package = any(path[:length] in packages for length in range(len(path)))
         return is_of_changed_package and (
             path[-1] == "build" if change.kind is Kind.BUILDS else not change.is_significant

@@ -76,14 +76,18 @@ class Patch:
     @classmethod
     def read(cls, path: Path) -> "Patch":
         """Return the patch in a file. Raise `NshenvError` if it was altered or is from a newer nshenv."""
-        line, _, body = read_bytes(path).partition(b"\n")
+        return cls.parse(read_bytes(path), path, stat.S_IMODE(path.stat().st_mode))
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path, mode: int = 0o777) -> "Patch":
+        """As `read`, for the content of a file that errors call `path`."""
+        line, _, body = data.partition(b"\n")
         try:
             header = json.loads(line.removeprefix(_HEADER))
             if header["schema_version"] > _SCHEMA_VERSION:
                 raise NshenvError(f"{path} is from a newer nshenv; upgrade nshenv")
             if header["sha256"] == hashlib.sha256(body).hexdigest():
                 secrets = tuple(map(str, header.get("secrets", ())))
-                mode = stat.S_IMODE(path.stat().st_mode)
                 return cls(header["changes_sha256"], dict(header["left_out"]), body, secrets, mode)
         except (ValueError, KeyError, TypeError, RecursionError):
             pass

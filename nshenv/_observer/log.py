@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 
 WATCH_VARIABLE = "NSHENV_WATCH"
+GUARD_VARIABLE = "NSHENV_GUARD"
 OWN_THREADS = "nshenv"
 """The name of nshenv's threads, whose reads are not the run's."""
 

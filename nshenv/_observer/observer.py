@@ -14,6 +14,7 @@ from .log import (
     EARLIER_SOURCE,
     GLIMPSE,
     GO_ON,
+    GUARD_VARIABLE,
     MADE,
     MISSED,
     OWN_THREADS,
@@ -218,6 +219,7 @@ class Observer:
             self.carefully(self._log.close)
 
 
+_guards: list[Callable[[str, tuple[Any, ...]], None]] = []
 _awaiting_torch: list[Callable[[], bool]] = []
 
 
@@ -244,14 +246,21 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         _tell_observers(event, arguments)
 
 
+def _on_torch_save(path: Any) -> None:
+    for listener in (*_guards, _hook):
+        listener("open", (path, "wb", 0))
+
+
 def start(setting: Setting) -> Observer:
     """Begin to observe this process for a watch. The hook cannot be removed, so one serves all observers."""
     observer = Observer(setting)
     observers().append(observer)
     if not hasattr(sys, "_nshenv_hook"):
         vars(sys)["_nshenv_hook"] = _hook
-        _awaiting_torch.append(lambda: torch_state.hide_from_compiler(_hook.__code__))
-        _awaiting_torch.append(lambda: torch_state.report_saves(lambda path: _hook("open", (path, "wb", 0))))
+        _awaiting_torch.append(
+            lambda: all(torch_state.hide_from_compiler(hook.__code__) for hook in (_hook, *_guards))
+        )
+        _awaiting_torch.append(lambda: torch_state.report_saves(_on_torch_save))
         observer.carefully(_meet_torch)
         sys.addaudithook(_hook)
     return observer
@@ -259,6 +268,12 @@ def start(setting: Setting) -> Observer:
 
 def start_from_environment() -> None:
     """Observe this process, from its start to its exit, for each watch that its variables name."""
+    if os.environ.get(GUARD_VARIABLE):
+        from .guard import Guard
+
+        guard = Guard(os.environ[GUARD_VARIABLE])
+        sys.addaudithook(guard.check)
+        _guards.append(guard.check)
     for setting in settings_in(os.environ.get(WATCH_VARIABLE, "")):
         if os.path.isdir(setting.folder):
             observer = start(setting)

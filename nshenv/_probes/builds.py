@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from .record_files import ListedFile
 
 # Careless wheels put these beside their package. Which copy survives is chance, and nobody imports them.
 _STRAY_FOLDERS = (b"tests/", b"test/", b"docs/", b"doc/", b"examples/", b"benchmarks/", b"scripts/")
+_COMPILED_FILES_HASH = re.compile(rb"\.so[0-9.]*,.*")
 _CODE_SUFFIXES = (".py", ".so", ".pyd")
 _FILES_TO_TELL_THE_WINNER = 3
 
@@ -24,7 +26,19 @@ def lines_of(name: str) -> list[bytes] | None:
 def build_of(name: str) -> str | None:
     """Return the digest of a package's RECORD; None if it has none, or is editable and so only points to code."""
     lines = None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
-    return None if lines is None else hashlib.sha256(b"\n".join(lines)).hexdigest()
+    return None if lines is None else record_files.digest_of(lines)
+
+
+def code_build_of(name: str) -> str | None:
+    """Return the digest of a package's RECORD without what a compiler or a build's back end writes."""
+    lines = None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
+    if lines is None:
+        return None
+    digest = hashlib.sha256()
+    for top in record_files.top_names(lines):
+        text = b"" if top.endswith(b"-info/") else b"\n".join(record_files.starting_with(lines, top))
+        digest.update(_COMPILED_FILES_HASH.sub(b"", text))
+    return digest.hexdigest()
 
 
 def _disputed(first: list[bytes], second: list[bytes]) -> list[tuple[ListedFile, ListedFile]]:

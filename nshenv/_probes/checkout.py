@@ -26,7 +26,7 @@ class Checkout:
     """For a snapshot, the path within it that was asked about; None for a live checkout."""
 
 
-def _is_users_file(path: Path) -> bool:
+def is_users_file(path: Path) -> bool:
     """Return whether a file is the user's own code.
 
     An installed module is not, nor a launcher such as `torchrun`, nor a file of Python's own, which may
@@ -53,7 +53,7 @@ def source_files(model_source: Path | None) -> list[Path]:
     """Return the real paths of the model's file and the main script, where they are the user's own."""
     files = [model_source, main_script(), _script_in_argv()]
     real_paths = dict.fromkeys(Path(os.path.realpath(file)) for file in files if file)
-    return list(filter(_is_users_file, real_paths))
+    return list(filter(is_users_file, real_paths))
 
 
 def _enclosing_checkout(path: Path) -> Checkout | None:

@@ -84,18 +84,21 @@ def files_of_suffix(folder: str, suffix: str) -> str:
     return f"{folder.rstrip('/')}/({suffix} files)"
 
 
+def split_files_of_suffix(path: str) -> tuple[str, str | None]:
+    """Return the folder and the suffix that `files_of_suffix` was given; for any other path, that and None."""
+    group = _FILES_OF_SUFFIX.fullmatch(path)
+    return (group[1] or "/", group[2]) if group else (path, None)
+
+
 def digest_input(
     path: str, budget: Budget, counts: Callable[[str, os.stat_result], bool] = lambda *_: True
 ) -> Digest:
     """Return the digest of a file, a folder, or what `files_of_suffix` stands for."""
-    group = _FILES_OF_SUFFIX.fullmatch(path)
-    if group is None:
+    folder, suffix = split_files_of_suffix(path)
+    if suffix is None:
         return digest_path(path, budget, counts)
     return digest_folder(
-        group[1] or "/",
-        budget,
-        lambda file, info: suffix_of(file) == group[2] and counts(file, info),
-        is_deep=False,
+        folder, budget, lambda file, info: suffix_of(file) == suffix and counts(file, info), is_deep=False
     )
 
 

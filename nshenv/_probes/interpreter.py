@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,9 +125,9 @@ def find_executable(python: str) -> str:
     raise NshenvError(f"the folder {python} holds no Python interpreter")
 
 
-def ask(python: str, deadline: float) -> Interpreter:
+def ask(python: str, deadline: float, env: Mapping[str, str] | None = None) -> Interpreter:
     """Run another interpreter and return its description. It needs neither nshenv nor pip."""
-    finished = process.run([find_executable(python), "-B", "-c", _DESCRIBE_SCRIPT], deadline)
+    finished = process.run([find_executable(python), "-B", "-c", _DESCRIBE_SCRIPT], deadline, env=env)
     # The tag sets the answer's line apart from whatever else the interpreter prints.
     _, _, after_tag = finished.out.decode(errors="replace").rpartition(f"\n{_ANSWER_TAG}")
     answer, _, _ = after_tag.partition("\n")

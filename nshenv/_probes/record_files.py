@@ -59,6 +59,11 @@ def lines_of(metadata_folder: str) -> list[bytes] | None:
     return lines
 
 
+def digest_of(lines: list[bytes]) -> str:
+    """Return the digest of a RECORD's lines, which names the build."""
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()
+
+
 def parsed(lines: Iterable[bytes]) -> Iterator[ListedFile]:
     """Yield the files that these lines list with a hash."""
     for row in csv.reader(line.decode(errors="surrogateescape").replace("\0", "") for line in lines):

@@ -16,8 +16,14 @@ from .._system.errors import NshenvError
 from .._system.own_secrets import MASK
 from .._system.text import printable
 from .untrusted import require_safe_value
+from .wheels import OWN_NAME
 
 _TORCH_INDEX = "https://download.pytorch.org/whl"
+_ON_TORCH_INDEX = re.compile(
+    r"torch(vision|audio|text|data|ao|rec|codec|tune|-tensorrt)?|xformers|fbgemm-gpu.*"
+)
+_ONLY_ON_TORCH_INDEX = re.compile(r"pytorch-triton(-rocm|-xpu)?|triton-(rocm|xpu)")
+_OF_THE_SYSTEM = "/usr/lib/python3/dist-packages"
 _TORCH_BUILD = re.compile(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$")
 
 
@@ -112,7 +118,14 @@ def _from_url(name: str, package: EnvironmentPackageConfig) -> Requirement:
     )
 
 
-def requirement_of(name: str, package: EnvironmentPackageConfig) -> Requirement:
+def _torch_index(torch_version: str) -> str | None:
+    """Return the index of PyTorch's that has a build such as `2.4.0+cu121`; None for a version with no such ending."""
+    build = _TORCH_BUILD.search(torch_version)
+    return f"{_TORCH_INDEX}/{'nightly/' if '.dev' in torch_version else ''}{build[1]}" if build else None
+
+
+def requirement_of(name: str, package: EnvironmentPackageConfig, torch_version: str = "") -> Requirement:
+    """Return how a recorded package can be installed, or why it cannot."""
     from packaging.version import Version
 
     path = f"python_packages.{name}"
@@ -121,23 +134,36 @@ def requirement_of(name: str, package: EnvironmentPackageConfig) -> Requirement:
     version = package.version and require_safe_value(package.version, "version", f"{path}.version")
     if package.url:
         return _from_url(name, package)
+    if name == OWN_NAME:
+        return Requirement(name, None, note="it is on no index; install it from a clone")
+    if str(package.path) == _OF_THE_SYSTEM:
+        return Requirement(
+            name, None, note="the system's package manager installed it, and an index may have another"
+        )
     try:
         parsed = Version(version or "")
     except ValueError:
         return Requirement(name, None, note=f"no installer accepts its version, {version}")
     line = f"{name}=={version}"
-    if parsed.local and (build := _TORCH_BUILD.search(line)):
-        return Requirement(
-            name, line, f"{_TORCH_INDEX}/{'nightly/' if parsed.is_devrelease else ''}{build[1]}"
-        )
-    note = "it is a local build, which no public index has" if parsed.local else None
+    if _ONLY_ON_TORCH_INDEX.fullmatch(name):
+        return Requirement(name, line, _torch_index(torch_version) or _TORCH_INDEX)
+    if _ON_TORCH_INDEX.fullmatch(name) and _torch_index(line):
+        return Requirement(name, line, _torch_index(str(version)))
+    note = "it is a special build, which only its makers' own index has, if any" if parsed.local else None
     return Requirement(name, line, note=note)
 
 
 def requirements_of(record: EnvironmentConfig) -> list[Requirement]:
     if record.python_packages is None:
         raise NshenvError("the record holds no list of packages")
-    return [requirement_of(name, package) for name, package in sorted(record.python_packages.items())]
+    torch = record.python_packages.get("torch")
+    torch_version = (record.torch.version if record.torch is not None else None) or (
+        torch.version if torch is not None else None
+    )
+    return [
+        requirement_of(name, package, torch_version or "")
+        for name, package in sorted(record.python_packages.items())
+    ]
 
 
 def notes_of(record: EnvironmentConfig, requirements: list[Requirement]) -> list[str]:
@@ -152,7 +178,7 @@ def notes_of(record: EnvironmentConfig, requirements: list[Requirement]) -> list
     return [printable(note) for note in notes]
 
 
-def _pip_lines(requirements: list[Requirement]) -> list[str]:
+def pip_lines(requirements: list[Requirement]) -> list[str]:
     indexes = sorted({item.index for item in requirements if item.index})
     return [*(f"--extra-index-url {index}" for index in indexes), *(r.line for r in requirements if r.line)]
 
@@ -168,7 +194,7 @@ def as_requirements(record: EnvironmentConfig) -> Export:
     notes = notes_of(record, requirements)
     if record.conda is not None:
         notes.append("this is a conda environment, some of whose packages no index has; see --format conda")
-    return _file("Install with: pip install --no-deps -r FILE", notes, _pip_lines(requirements))
+    return _file("Install with: pip install --no-deps -r FILE", notes, pip_lines(requirements))
 
 
 def _channel(url: str) -> str:
@@ -177,18 +203,16 @@ def _channel(url: str) -> str:
     )
 
 
-def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
-    """`restored` has the lines for packages that are to come from restored code."""
-    conda, installed = record.conda, record.python_packages or {}
-    packages = {} if conda is None else conda.packages or {}
-    by_pip = []
-    for item in requirements_of(record):
-        # Some of conda's packages name no installer.
-        installer = installed[item.name].installer or ("conda" if item.name in packages else None)
-        if not packages or installer != "conda":
-            by_pip.append(
-                Requirement(item.name, restored[item.name]) if restored and item.name in restored else item
-            )
+def is_from_conda(record: EnvironmentConfig, name: str) -> bool:
+    """Return whether conda installed one of a record's Python packages. Some of its packages name no installer."""
+    packages = (record.conda.packages if record.conda is not None else None) or {}
+    installer = (record.python_packages or {})[name].installer or ("conda" if name in packages else None)
+    return bool(packages) and installer == "conda"
+
+
+def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
+    """Return the channels and the exact packages of a record's conda environment; with none, its Python."""
+    packages = (record.conda.packages if record.conda is not None else None) or {}
     specs = [
         "=".join(
             require_safe_value(value, what, f"conda.packages.{name}")
@@ -202,14 +226,29 @@ def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = Non
             version_number(record.python_version or "3"), "version", "python_version"
         )
         specs = [f"python={version}"]
-    specs += ["pip"] if by_pip and "pip" not in packages else []
     channels = dict.fromkeys(_channel(package.channel) for package in packages.values() if package.channel)
+    return list(channels or ["conda-forge"]), specs
+
+
+def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
+    """Return a file for `conda env create`. `restored` has the lines for packages that come from restored code."""
+    by_pip = [
+        Requirement(item.name, restored[item.name]) if restored and item.name in restored else item
+        for item in requirements_of(record)
+        if not is_from_conda(record, item.name)
+    ]
+    channels, specs = conda_specs(record)
+    specs += ["pip"] if by_pip and not any(spec.startswith("pip=") for spec in specs) else []
     notes = notes_of(record, by_pip) + [
         f"the channel {url} needs its token" for url in channels if MASK in url
     ]
+    name = Path((record.conda.name if record.conda is not None else None) or "restored").name
     # JSON strings are valid YAML, whatever they hold.
-    lines = [f"name: {json.dumps(Path((conda is not None and conda.name) or 'restored').name)}", "channels:"]
-    lines += (f"  - {json.dumps(channel)}" for channel in channels or ["conda-forge"])
+    lines = [
+        f"name: {json.dumps(name)}",
+        "channels:",
+        *(f"  - {json.dumps(channel)}" for channel in channels),
+    ]
     lines += ["dependencies:", *(f"  - {json.dumps(spec)}" for spec in specs)]
-    lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in _pip_lines(by_pip))] if by_pip else []
+    lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in pip_lines(by_pip))] if by_pip else []
     return _file("Install with: conda env create -p PREFIX -f FILE", notes, lines)

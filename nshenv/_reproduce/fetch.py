@@ -31,6 +31,8 @@ class Code:
     """Where to fetch from, in order."""
     remote: str | None
     submodules: dict[str, str] = field(default_factory=dict)
+    bundles: dict[str, Path] = field(default_factory=dict)
+    """The unpushed commits that were saved with the run, for the checkout ("") and for each submodule."""
 
     @classmethod
     def of(cls, section: GitRepositoryConfig, path: str, override: str | None = None) -> "Code":
@@ -59,8 +61,9 @@ def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: byt
 
 def _fetch(folder: Path, source: str, commit: str) -> None:
     deadline = deadline_in(_TIME_FOR_A_COMMAND)
-    # Some servers give out only the commits that a branch or a tag names.
-    for wanted in ([f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]):
+    # Some servers give out only the commits that a branch or a tag names. Those are also what a bundle builds on.
+    tries = [[f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]]
+    for wanted in [["HEAD:refs/nshenv/restored"]] if source.endswith(".bundle") else tries:
         options = ("--quiet", "--update-shallow", "--no-recurse-submodules", *wanted[:-1], "--")
         child = commands.start(folder, "fetch", *options, source, wanted[-1], env=_ENV, may_prompt=True)
         result = child.finish(deadline)
@@ -73,7 +76,9 @@ def _check_out(folder: Path, code: Code, on_progress: Callable[[str], None]) -> 
     folder.mkdir(parents=True, exist_ok=True)
     _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
     if code.commit:
-        _check_out_from_any(folder, code.commit, code.sources, on_progress)
+        _check_out_from_any(
+            folder, code.commit, [*code.sources, *map(str, filter(None, [code.bundles.get("")]))], on_progress
+        )
     if code.remote:
         _git(folder, "remote", "add", "--", "origin", code.remote)
 
@@ -88,7 +93,8 @@ def _check_out_from_any(
             _fetch(folder, source, commit)
             # Git LFS asks `origin` for its files, and those not yet pushed are only where the commit is.
             options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
-            _git(folder, "checkout", *options, commit, settings=[f"remote.origin.url={source}"])
+            origin = sources[-2] if source.endswith(".bundle") and sources[1:] else source
+            _git(folder, "checkout", *options, commit, settings=[f"remote.origin.url={origin}"])
             return
         except NshenvError as error:
             failures.append(f"{redact(source)}: {error}")
@@ -120,7 +126,10 @@ def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> Non
         url = _submodule_url(parent, inner)
         copies = (os.path.join(source, path) for source in code.sources)
         sources = [copy for copy in copies if os.path.lexists(os.path.join(copy, ".git"))]
-        _check_out(folder / path, Code(commit, sources + ([url] if url else []), url), on_progress)
+        bundles = {"": code.bundles[path]} if path in code.bundles else {}
+        _check_out(
+            folder / path, Code(commit, sources + ([url] if url else []), url, bundles=bundles), on_progress
+        )
         _git(parent, "update-index", "--add", "--replace", "--cacheinfo", output.GITLINK, commit, inner)
 
 

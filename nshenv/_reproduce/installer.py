@@ -1,36 +1,49 @@
-"""Finding the recorded Python, and building a virtualenv with uv or pip."""
+"""Finding the recorded Python, and the programs that build an environment and install into it."""
 
 import glob
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._probes import interpreter
+from .._probes.interpreter import KnownPython
 from .._sections.root import version_number
 from .._system import process
 from .._system.errors import NshenvError
 from .._system.time_limit import deadline_in
-from .export import Requirement
+
+INSTALLERS = ("uv", "pip")
 
 _TIME_FOR_AN_INSTALL = 4 * 3600
-HIDDEN_VARIABLES = dict.fromkeys(
-    ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
-)
-"""These would send packages elsewhere, or make them look installed."""
+_MAX_COMPLAINT = 600
+# These would send packages elsewhere, or make them look installed.
+_HIDDEN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")
+
+
+def clean_variables() -> dict[str, str]:
+    """Return this process's variables without those that lead into another environment."""
+    return {name: value for name, value in os.environ.items() if name not in _HIDDEN}
+
+
+def describe_python(path: str) -> KnownPython:
+    """Return an interpreter as it is without this process's search path."""
+    found = interpreter.ask(path, deadline_in(30), clean_variables())
+    return KnownPython.of(found.executable, found.version, found.implementation, found.prefix, found.path)
 
 
 @dataclass(frozen=True)
 class Python:
     executable: str
     version: str
+    path: Sequence[str] = ()
 
     @classmethod
     def at(cls, path: str) -> "Python":
-        found = interpreter.ask(path, deadline_in(30))
-        return cls(found.executable, version_number(found.version))
+        found = describe_python(path).description
+        return cls(found.executable, version_number(found.version), found.path)
 
 
 def _minor(version: str) -> str:
@@ -38,92 +51,104 @@ def _minor(version: str) -> str:
 
 
 def _candidates(version: str) -> Iterator[str]:
-    """Never the record's own `python_executable`, which could name any program."""
-    yield sys.executable
+    """Yield interpreters to try. Never the record's own `python_executable`, which could name any program."""
+    yield getattr(sys, "_base_executable", sys.executable)
     yield from filter(None, (shutil.which(f"python{_minor(version)}", path=p) for p in os.get_exec_path()))
     pyenv = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
     yield from sorted(glob.glob(os.path.join(glob.escape(pyenv), "versions", f"{_minor(version)}.*")))
-    if uv := shutil.which("uv"):
-        for wanted in (version, _minor(version)):
-            found = process.run([uv, "python", "find", "--system", "--no-project", wanted], deadline_in(30))
-            yield from os.fsdecode(found.out).splitlines()
+    uv = shutil.which("uv")
+    for wanted in (version, _minor(version)) if uv else ():
+        found = process.run([str(uv), "python", "find", "--system", "--no-project", wanted], deadline_in(30))
+        yield from os.fsdecode(found.out).splitlines()
 
 
-def find_python(version: str) -> Python:
-    """That version, or failing that one of the same series."""
-    nearest = None
+def find_python(version: str, sites: Collection[str] = ()) -> Python:
+    """Return that version, if possible one that has these folders of packages; else one of the same series."""
+    found = []
     for candidate in _candidates(version):
         try:
             python = Python.at(candidate)
         except NshenvError:
             continue  # Such as pyenv's shim for a version that is not selected.
-        if python.version == version:
+        if python.version == version and set(sites) <= set(python.path):
             return python
-        if nearest is None and _minor(python.version) == _minor(version):
-            nearest = python
-    if nearest is None:
+        if _minor(python.version) == _minor(version):
+            found.append(python)
+    if not found:
         raise NshenvError(
             f"Python {version} is not installed here. Install it (`uv python install {version}`, or "
             f"`pyenv install {version}`), or name an interpreter with --python"
         )
-    return nearest
+    return max(found, key=lambda python: python.version == version)
 
 
-def find_installer(python: Python) -> list[str]:
-    """The command for uv if it is there, else for a pip that can install into another environment."""
-    if uv := shutil.which("uv"):
-        return [uv, "pip"]
-    for command in (
-        [python.executable, "-m", "pip"],
-        [sys.executable, "-m", "pip"],
-        [shutil.which("pip") or "pip"],
-    ):
+def find_pip(python: str) -> list[str] | None:
+    """Return the command for a pip that can install into another environment, if there is one."""
+    for command in ([sys.executable, "-m", "pip"], [python, "-m", "pip"], [shutil.which("pip") or "pip"]):
         try:
-            if b"--python" in process.run([*command, "--help"], deadline_in(60)).out:
+            if b"--python" in process.run([*command, "--help"], deadline_in(60), env=clean_variables()).out:
                 return command
         except NshenvError:
             continue
-    raise NshenvError("restoring packages needs uv, or pip 22.3 or later; install one, or pass --code-only")
+    return None
 
 
-class Virtualenv:
-    """A new environment that gets what it is told to install, and nothing else."""
+def find_conda() -> str | None:
+    """Return micromamba, mamba or conda, whichever is there."""
+    found = (shutil.which(name) for name in ("micromamba", "mamba", "conda"))
+    return next(filter(None, (*found, os.environ.get("MAMBA_EXE"), os.environ.get("CONDA_EXE"))), None)
 
-    def __init__(self, folder: Path, python: Python, installer: list[str]) -> None:
-        self._folder, self._is_uv = folder, installer[1:] == ["pip"]
-        if self._is_uv:
-            self._run([installer[0], "venv", "--no-project", "--python", python.executable, str(folder)])
-        else:
-            self._run([python.executable, "-m", "venv", "--without-pip", str(folder)])
-        self.python = interpreter.find_executable(str(folder))
-        target = ["--python", self.python]
-        verb = ["install", *target] if self._is_uv else [*target, "install", "--no-input"]
-        self._install = [*installer, *verb, "--no-deps"]
 
-    def _run(self, command: list[str]) -> None:
-        label = "uv" if self._is_uv else command[2] if command[1] == "-m" else "pip"
-        process.run(command, deadline_in(_TIME_FOR_AN_INSTALL), label=label, cwd=self._folder.parent).output()
+def run_tool(
+    command: Sequence[str], label: str, cwd: Path, variables: Mapping[str, str] | None = None
+) -> str | None:
+    """Run an installer, and return its complaint; None if it succeeded."""
+    env = clean_variables() | dict(variables or {})
+    try:
+        process.run(command, deadline_in(_TIME_FOR_AN_INSTALL), label=label, env=env, cwd=cwd).output()
+    except NshenvError as error:
+        return str(error)[:_MAX_COMPLAINT]
+    return None
 
-    def try_install(self, *arguments: str) -> str | None:
-        """The installer's complaint, or None."""
-        try:
-            self._run([*self._install, *arguments])
-        except NshenvError as error:
-            return str(error)[:600]
-        return None
 
-    def install(self, requirements: list[Requirement], on_progress: Callable[[str], None]) -> dict[str, str]:
-        """All at once, or in halves to find those that fail. Returns the complaint about each of those."""
-        if not requirements:
-            return {}
-        first, middle = requirements[0], len(requirements) // 2
-        on_progress(f"Installing {len(requirements)} packages" if middle else f"Installing {first.name}")
-        if not (complaint := self.try_install("--", *(str(item.line) for item in requirements))):
-            return {}
-        if middle:
-            halves = requirements[:middle], requirements[middle:]
-            return self.install(halves[0], on_progress) | self.install(halves[1], on_progress)
-        # torch's index is asked last, and only for what needs it, so that it replaces no other package.
-        if first.index:
-            complaint = self.try_install("--index-url", first.index, "--", str(first.line))
-        return {first.name: complaint} if complaint else {}
+def create_virtualenv(folder: Path, python: Python, *, with_system_packages: bool) -> None:
+    """Make an empty virtualenv, in place of one that is there."""
+    shutil.rmtree(folder, ignore_errors=True)
+    uv = shutil.which("uv")
+    by_uv = [str(uv), "venv", "--no-project", "--python", python.executable]
+    command = by_uv if uv else [python.executable, "-m", "venv", "--without-pip"]
+    options = ["--system-site-packages"] if with_system_packages else []
+    complaint = run_tool([*command, *options, str(folder)], "uv" if uv else "venv", folder.parent)
+    if complaint:
+        raise NshenvError(complaint)
+
+
+class Installer:
+    """Installs what it is told into an environment, and nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.python = folder, interpreter.find_executable(str(folder))
+        self._commands: dict[str, list[str] | None] = {}
+
+    def _command(self, tool: str) -> list[str] | None:
+        if tool not in self._commands:
+            uv, pip = shutil.which("uv"), find_pip(self.python) if tool == "pip" else None
+            by_uv = [uv, "pip", "install", "--python", self.python] if uv else None
+            self._commands[tool] = [*pip, "--python", self.python, "install", "--no-input"] if pip else None
+            self._commands["uv"] = by_uv
+        return self._commands[tool]
+
+    def install(
+        self,
+        tool: str,
+        arguments: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        again: bool = False,
+    ) -> str | None:
+        """Run `uv` or `pip`, and return its complaint or None. With `again`, replace what is installed."""
+        command = self._command(tool)
+        if command is None:
+            return f"{tool} is not installed"
+        options = {"uv": ["--reinstall"], "pip": ["--force-reinstall"]}[tool] if again else []
+        return run_tool([*command, "--no-deps", *options, *arguments], tool, self._folder.parent, variables)

@@ -1,13 +1,10 @@
-"""Rebuilding a run's code and packages from its record."""
+"""Rebuilding a run's code, packages and inputs from its record."""
 
 import contextlib
 import logging
 import os
-import re
-import shlex
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._compare.changes import Diff
@@ -18,20 +15,24 @@ from .._git.patch import untracked_notes
 from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.selection import Selection
-from .._probes.snapshot import live_code_warnings
+from .._probes.interpreter import is_site_folder
 from .._sections.root import EnvironmentConfig
-from .._system import environ, unfinished
+from .._system import unfinished
 from .._system.errors import NshenvError, describe
-from .._system.files import PathLike, require_empty_folder
+from .._system.files import PathLike, read_bytes, require_empty_folder
 from .._system.text import encodable, printable
-from . import fetch
-from .installer import HIDDEN_VARIABLES, Virtualenv
-from .plan import Plan, has_unknown_changes, make_plan
+from . import fetch, frozen_commit
+from .environment import Builder, Progress, capture_of, is_other_build
+from .indexes import indexes_of
+from .layout import OWN_PARTS
+from .needs import needs_of
+from .plan import Plan, make_plan
+from .supply import Supply, uncached_revisions
+from .untrusted import require_safe_value
+from .wheels import OWN_NAME
 
 _log = logging.getLogger("nshenv")
-_MUST_MATCH = (Kind.CODE, Kind.PYTHON, Kind.PACKAGES)
-_OWN_PARTS = ("code", "venv", "editable", "environment.yml")
-Progress = Callable[[str], None]
+_MUST_MATCH = (Kind.CODE, Kind.PYTHON, Kind.PACKAGES, Kind.BUILDS)
 
 
 @dataclass(frozen=True)
@@ -41,29 +42,68 @@ class Restored:
     code: Path
     venv: Path | None
     matches: bool
-    """Whether code, Python and packages are as recorded; with `code_only`, the code."""
+    """Whether code, Python, packages and the run's sources and inputs are as recorded; with `code_only`, the code."""
     diff: Diff
     """What still differs, the platform and the GPUs included."""
     notes: list[str]
     """What did not come back, and what to do about it."""
     command: str | None
     """The recorded command line, for the restored folders."""
+    argv: list[str] | None = None
+    """That command's arguments."""
+    cwd: Path | None = None
+    """The folder in which to run it."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The variables to set for it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A restore's result, and which of its faults a rerun may find mended."""
+
+    restored: Restored
+    python: str | None
+    missing: list[str]
+    """The sources and inputs that are not as recorded."""
+    is_same_environment: bool
 
 
 def _remove_own_parts(dest: Path) -> None:
     """Remove what a restore builds in its destination, and nothing else."""
-    for part in (dest / name for name in _OWN_PARTS):
+    for part in (dest / name for name in OWN_PARTS):
         if part.is_dir() and not part.is_symlink():
             shutil.rmtree(part)
         else:
             part.unlink(missing_ok=True)
 
 
-def _restore_code(plan: Plan, on_progress: Progress, is_new: bool) -> list[str]:
-    """Return the patched paths. On failure the destination is as it was, so that it can be tried again."""
+def _fetch_code(plan: Plan, unpacked: Path, on_progress: Progress) -> list[str]:
+    """Unpack the archive, and build the checkout. Return the patched paths."""
+    code, facts = plan.code, plan.archive.facts if plan.archive else {}
+    if plan.archive:
+        on_progress(f"Unpacking {plan.archive.path}")
+        plan.archive.extract(unpacked)
+    if code is None:
+        plan.layout.code.mkdir()
+        return []
     try:
-        fetch.rebuild(plan.dest / "code", plan.code, on_progress)
-        return fetch.apply(plan.dest / "code", plan.code, plan.patch) if plan.patch else []
+        if plan.has_packed_commit:
+            frozen_commit.thaw(unpacked, facts["repositories"], unpacked / "commits")
+            code = replace(code, sources=[str(unpacked / "commits")])
+        bundles = facts.get("bundles", {}).items()
+        paths = {
+            path: unpacked / require_safe_value(name, "subdirectory", "a bundle") for path, name in bundles
+        }
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise NshenvError("refusing the pack: its manifest is damaged") from None
+    fetch.rebuild(plan.layout.code, replace(code, bundles=paths), on_progress)
+    return fetch.apply(plan.layout.code, code, plan.patch) if plan.patch else []
+
+
+def _restore_code(plan: Plan, unpacked: Path, on_progress: Progress, is_new: bool) -> list[str]:
+    """As `_fetch_code`. On failure the destination is as it was, so that it can be tried again."""
+    try:
+        return _fetch_code(plan, unpacked, on_progress)
     except BaseException:
         with contextlib.suppress(OSError):
             _remove_own_parts(plan.dest)
@@ -73,131 +113,153 @@ def _restore_code(plan: Plan, on_progress: Progress, is_new: bool) -> list[str]:
         raise
 
 
-def _install(plan: Plan, venv: Virtualenv, on_progress: Progress) -> Iterator[str]:
-    for folder, code in plan.dependencies.items():
-        try:
-            fetch.rebuild(folder, code, on_progress)
-        except NshenvError as error:
-            yield str(error).removesuffix(", or name that clone with --repo")
-    failures = venv.install([item for item in plan.requirements if not item.index], on_progress)
-    failures |= venv.install([item for item in plan.requirements if item.index], on_progress)
-    for name, (folder, is_editable) in plan.projects.items():
-        on_progress(f"Installing {name} from {folder}")
-        if not folder.resolve().is_relative_to(plan.dest.resolve()):
-            failures[name] = f"{folder} is a link that leads out of {plan.dest}"
-        elif complaint := venv.try_install("--editable" if is_editable else "--", str(folder)):
-            failures[name] = complaint
-    for name, complaint in failures.items():
-        yield f"{name} would not install; install it yourself into {plan.dest / 'venv'}. {complaint}"
-
-
-def _command(record: EnvironmentConfig, code: Path, python: str) -> str | None:
-    if not record.argv:
-        return None
-    snapshot = None if record.snapshot is None else record.snapshot.snapshot_dir
-    moves = {snapshot: code, None if record.git is None else record.git.root: code}
-    if record.python_executable and os.path.isabs(python):
-        moves = {record.python_executable.parent: Path(python).parent, **moves}
-
-    def moved(text: str) -> str:
-        """An argument, or the value after its `=`, may be a path in the checkout."""
-        option, path = re.fullmatch(r"([^/=]*=)?(.*)", text, re.DOTALL).groups("")  # type: ignore[union-attr]
-        places = (
-            new / Path(path).relative_to(old)
-            for old, new in moves.items()
-            if old and Path(path).is_relative_to(old)
-        )
-        return f"{option}{next(places, path)}"
-
-    script, *arguments = record.argv
-    if (folder := moved(str(record.cwd))) == str(record.cwd):
-        folder = str(code)
-        script = script if script.startswith("-") else os.path.normpath(Path(record.cwd or "", script))
-    return printable(f"cd {shlex.quote(folder)} && {shlex.join([python, *map(moved, [script, *arguments])])}")
+def restore_code_alone(plan: Plan, on_progress: Progress) -> None:
+    """Build the checkout in a new destination, and leave the archive unpacked beside it."""
+    plan.dest.mkdir()
+    _fetch_code(plan, plan.dest / ".unpacked", on_progress)
 
 
 def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
-    """The run's untracked files, less those that came back and those already named as too large."""
+    """Return the run's untracked files, less those that came back and those already named."""
     untracked = [] if plan.record.git is None else plan.record.git.untracked_files or []
     accounted_for = set(encodable([*patched, *(plan.patch.left_out if plan.patch else ())]))
-    rule = CodeRule(plan.dest / "code")
-    return [path for path in untracked if path not in accounted_for and not rule.in_output_folder(path)]
+    rule = CodeRule(plan.layout.code)
+    lacking = (
+        path
+        for path in untracked
+        if path not in accounted_for and not os.path.lexists(plan.layout.code / path)
+    )
+    return [path for path in lacking if not rule.in_output_folder(path)]
 
 
-def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Restored:
-    record, code, notes, python = plan.record, plan.dest / "code", list(plan.notes), None
-    patched = _restore_code(plan, on_progress, is_new)
-    notes += untracked_notes(_not_restored(plan, patched))
-    if plan.conda_file:
-        (plan.dest / "environment.yml").write_text(plan.conda_file)
-        create = shlex.join(
-            ["conda", "env", "create", "-p", f"{plan.dest}/env", "-f", f"{plan.dest}/environment.yml"]
+def _compare(plan: Plan, result: EnvironmentConfig, has_packages: bool) -> tuple[Diff, bool, list[str]]:
+    """Return what differs from the record, whether all that must match does, and notes on what was let go."""
+    record, packages, notes = plan.record, plan.packages, []
+    # A pack's editable projects come without their repositories.
+    ignore = [f"python_packages.{name}.git" for name in (packages.packed_projects if packages else ())]
+    ignore += (f"python_packages.{name}.commit" for name in (packages.packed_wheels if packages else ()))
+    ignore += ["run", *([] if plan.code else ["git"])]
+    found = result.python_packages or {}
+    for name, package in (record.python_packages or {}).items() if has_packages else ():
+        if name == OWN_NAME and packages and packages.needs_own_copy and name in found:
+            ignore.append(f"python_packages.{name}")
+            notes += (
+                []
+                if found[name].code_build == package.code_build
+                else ["nshenv is the copy that made this restore"]
+            )
+        elif not is_other_build(name, package, found.get(name)):
+            ignore.append(f"python_packages.{name}.build")
+    needed = tuple(map(str, _MUST_MATCH)) if has_packages else ("git.commit_hash", "git.changes_sha256")
+    shown = (*needed, Kind.PLATFORM.value, Kind.ACCELERATOR.value) if has_packages else needed
+    diff = compare([record, result], ["recorded", "restored"], Selection(shown, tuple(ignore)))
+    must_know = Selection(needed, tuple(ignore))
+    is_known = not blind_spots(result, FieldTable(EnvironmentConfig), must_know, must_know.counts)
+    return diff, is_known and not any(change.kind in _MUST_MATCH for change in diff.changes), notes
+
+
+def _link_projects_virtualenv(plan: Plan) -> None:
+    """Link the new environment to where the old one lay in the checkout, for scripts that name that."""
+    old = plan.record.python_executable
+    place = plan.layout.within_project(old.parent.parent) if old and old.parent.name == "bin" else None
+    if (
+        place
+        and not os.path.lexists(place)
+        and place.parent.resolve().is_relative_to(plan.layout.code.resolve())
+    ):
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.symlink_to(plan.dest / "venv")
+
+
+def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
+    record, code, notes = plan.record, plan.layout.code, list(plan.notes)
+    unpacked = plan.dest / ".unpacked"
+    patched = _restore_code(plan, unpacked, on_progress, is_new)
+    supply = Supply(record, plan.layout, unpacked if plan.archive else None, None, plan.given)
+    if plan.code is None and not any(need.is_source for need in needs_of(record, plan.layout)):
+        supply.bring_unlisted_sources()
+    result = None
+    if plan.packages:
+        # Only now are the project's files sure to be at hand, and patched.
+        plan.packages.indexes = indexes_of(
+            lambda name: read_bytes(code / name) if (code / name).is_file() else None,
+            [code, plan.layout.root],
         )
-        notes.append(f"The run used conda, so its packages are not installed yet. Go on with: {create}")
-    if plan.python:
-        on_progress("Building the virtualenv")
-        venv = Virtualenv(plan.dest / "venv", plan.python, plan.installer)
-        notes += _install(plan, venv, on_progress)
-        python = venv.python
-    on_progress("Comparing the result with the record")
-    result = EnvironmentConfig.from_current_environment(git_root=code, python=python, timeout=300)
-    kinds = (*_MUST_MATCH, Kind.PLATFORM, Kind.ACCELERATOR)
-    selection = Selection(tuple(map(str, kinds)) if python else ("git.commit_hash", "git.changes_sha256"))
-    diff = compare([record, result], ["recorded", "restored"], selection)
-    needed = Selection(tuple(map(str, _MUST_MATCH))) if python else selection
-    is_unverified = (
-        has_unknown_changes(record)
-        or live_code_warnings(record)
-        or blind_spots(result, FieldTable(EnvironmentConfig), needed, needed.counts)
+        builder = Builder(record, plan.packages, plan.dest, supply.unpacked, on_progress)
+        result = builder.build()
+        notes += builder.notes
+    python = str(result.python_executable) if result is not None else None
+    diff, is_same, remarks = _compare(
+        plan, capture_of(None, code) if result is None else result, python is not None
     )
-    matches = not (
-        is_unverified or plan.conda_file or any(change.kind in _MUST_MATCH for change in diff.changes)
+    is_same = is_same and not plan.is_incomplete and (python is not None or plan.packages is None)
+    sites = (
+        path for path in (result.python_path or () if result is not None else ()) if is_site_folder(path)
     )
-    venv_folder = plan.dest / "venv" if python else None
-    return Restored(
+    site = next((path for path in sites if path.is_relative_to(plan.dest)), None)
+    missing = list(replace(supply, site=site).bring_all(plan.packages is not None, on_progress))
+    uncached = list(uncached_revisions(record)) if plan.packages else []
+    notes += [*remarks, *missing, *uncached, *untracked_notes(_not_restored(plan, patched))]
+    if python:
+        _link_projects_virtualenv(plan)
+    shutil.rmtree(unpacked, ignore_errors=True)
+    command = plan.command(python)
+    restored = Restored(
         code,
-        venv_folder,
-        matches,
+        plan.dest / "venv" if python else None,
+        is_same and not missing and not uncached,
         diff,
         list(map(printable, notes)),
-        _command(record, code, python or "python"),
+        command.as_text() if command else None,
     )
+    if command:
+        restored = replace(restored, argv=command.argv, cwd=command.cwd, variables=command.variables)
+    return Outcome(restored, python, missing, is_same)
 
 
-def carry_out(plan: Plan, on_progress: Progress) -> Restored:
+def carry_out(plan: Plan, on_progress: Progress) -> Outcome:
     """Do what a plan says. A destination that a killed restore left is started afresh."""
     is_new = not plan.dest.exists()
     if not unfinished.is_abandoned(plan.dest):
         require_empty_folder(plan.dest)
     try:
-        with unfinished.filling(plan.dest), environ.replaced(HIDDEN_VARIABLES):
+        with unfinished.filling(plan.dest):
             _remove_own_parts(plan.dest)
             return _carry_out(plan, on_progress, is_new)
     except OSError as error:
         raise NshenvError(f"cannot restore into {plan.dest}: {describe(error)}") from error
 
 
+def log_progress(step: str) -> None:
+    _log.info("%s", printable(step))
+
+
 def restore(
-    path: PathLike,
+    path: EnvironmentConfig | PathLike,
     dest: PathLike,
     *,
     repo: PathLike | None = None,
     python: PathLike | None = None,
     patch: PathLike | bool = True,
     code_only: bool = False,
+    installer: str | None = None,
 ) -> Restored:
-    """Rebuild a record's code in `dest/code` and its packages in `dest/venv`, without asking.
+    """Rebuild a run's code in `dest/code` and its packages in `dest/venv`, without asking.
 
     Installing runs the code of the packages that the record names. Raises `NshenvError` if the code
     cannot be restored; anything else that falls short is in the result, whose `matches` is then false.
 
     Args:
+        path: A record, its file, a pack, a checkpoint, or a run's folder.
         repo: A clone or URL to fetch from, in place of the recorded checkout and remote.
         python: The interpreter to build on, in place of one of the recorded version.
         patch: The patch, if it is not beside the record; False restores the commit alone.
+        installer: `"uv"` or `"pip"`, in place of the one that installed each package.
     """
-    plan = make_plan(path, dest, repo=repo, python=python, patch=patch, code_only=code_only)
-    restored = carry_out(plan, lambda step: _log.info("%s", printable(step)))
+    plan = make_plan(
+        path, dest, repo=repo, python=python, patch=patch, code_only=code_only, installer=installer
+    )
+    restored = carry_out(plan, log_progress).restored
     if not restored.matches:
         _log.warning(
             "%s", "\n".join([f"{plan.dest} is not quite the recorded run. {restored.diff}", *restored.notes])

@@ -15,14 +15,12 @@ from .._git import commands, frozen, output
 from .._git.changes import Change, Changes
 from .._git.code_rule import CodeRule, looks_secret
 from .._git.output import ABSENT, GITLINK
-from .._git.worktree import read_chunks
 from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS
 from .._system.own_secrets import own_secrets
-from .._system.secret_forms import holds_credential
+from .._system.secret_forms import file_holds_credential, holds_credential
 
 _log = logging.getLogger("nshenv")
-_LONGEST_CREDENTIAL = 8192
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
@@ -79,20 +77,14 @@ def choose(
 
 
 def with_credentials(changes: Changes, untracked: Iterable[str]) -> list[str]:
-    """Return those of the untracked files that hold a credential. Libraries and arrays are not searched."""
+    """Return those of the untracked files that hold a credential."""
     secrets = own_secrets()
 
     def has_one(path: str) -> bool:
-        location, tail = changes.rule.root / path, b""
+        location = changes.rule.root / path
         if path in changes.contents:
             return holds_credential(path, changes.contents[path], secrets)
-        for chunk in read_chunks(location) if location.is_file() else ():
-            if not tail and b"\0\0\0" in chunk:
-                return False
-            if holds_credential(path, tail + chunk, secrets):
-                return True
-            tail = chunk[-_LONGEST_CREDENTIAL:]
-        return False
+        return location.is_file() and not location.is_symlink() and file_holds_credential(location, secrets)
 
     return sorted(filter(has_one, untracked))
 

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from .._git.patch import Limits, Patch
+from .._git.patch import Limits
 from .._model.annotations import our_value
 from .._probes.kept_code import KeptCode, keeping_code
+from .._reproduce.command import OUTPUT
 from .._reproduce.record_patch import patch_or_warning
+from .._reproduce.saved_code import code_to_save
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.time_limit import or_warning, remaining, share_of
-from .history import History
+from .history import History, UnsharedCode
 from .policy import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Policy
 from .ranks import is_this_attempt
-from .watching.arguments import OUTPUT
 from .watching.editing import edited
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)
@@ -79,17 +80,25 @@ class Attempt:
         )
         return verdict[0] if verdict else self.policy.unchecked_lock()
 
-    def patch(self, record: EnvironmentConfig) -> Patch | None:
-        """Return the patch of the record that `capture` gave, and let go of the code that was kept for it."""
+    def code(self, record: EnvironmentConfig) -> UnsharedCode:
+        """Return the code to save beside the record that `capture` gave, and let go of what was kept for it."""
         kept, self._kept = self._kept, None
-        return patch_or_warning(record, kept, share_of(self.deadline, _PATCH_SHARE))
+        if kept is None:
+            return UnsharedCode()
+        deadline = share_of(self.deadline, _PATCH_SHARE)
+        patch = patch_or_warning(record, kept, deadline)
+        deadline = share_of(self.deadline, _PATCH_SHARE)
+        failure = "The code that no remote has was not saved with the run"
+        return UnsharedCode(
+            patch, or_warning(failure, deadline, lambda: code_to_save(record, kept.limits, deadline))
+        )
 
     def write(
-        self, history: History, record: EnvironmentConfig, patch: Patch | None, refusal: Exception | None
+        self, history: History, record: EnvironmentConfig, code: UnsharedCode, refusal: Exception | None
     ) -> None:
         """Write the attempt's files. A failure is a warning, and a slow write goes on in the background."""
         failure = "The run goes on without its environment record"
-        or_warning(failure, self.deadline, lambda: history.add(record, patch, refusal))
+        or_warning(failure, self.deadline, lambda: history.add(record, code, refusal))
 
     def _judge_on_other_rank(self, record: EnvironmentConfig, history: History) -> NshenvError | None:
         accepted = history.accepted(self.deadline) if self.policy.on_drift == "error" else iter(())
@@ -118,6 +127,6 @@ class Attempt:
         """Judge a record, save it if this rank `writes`, and raise if it may not run."""
         refusal = self.verdict(record, history, writes=writes)
         if writes:
-            self.write(history, record, self.patch(record), refusal)
+            self.write(history, record, self.code(record), refusal)
         if refusal:
             raise refusal

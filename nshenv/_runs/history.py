@@ -7,11 +7,13 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._git.patch import Patch, patch_path_for
 from .._probes.snapshot import live_code_warnings
 from .._reproduce import export
+from .._reproduce.saved_code import SavedCode, saved_path_for
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
@@ -44,6 +46,13 @@ def _load_unless_refused(file: Path) -> EnvironmentConfig | None:
     if not file.is_file():
         raise NshenvError("it is not a regular file")
     return load(file, cls=AnyRecord)
+
+
+class UnsharedCode(NamedTuple):
+    """The code of an attempt that is nowhere else."""
+
+    patch: Patch | None = None
+    saved: SavedCode | None = None
 
 
 class History:
@@ -110,7 +119,7 @@ class History:
                 except AlreadyExistsError:
                     continue
 
-    def add(self, record: EnvironmentConfig, patch: Patch | None, refusal: Exception | None) -> None:
+    def add(self, record: EnvironmentConfig, code: UnsharedCode, refusal: Exception | None) -> None:
         """Write an attempt's files, or hand it to the watch that has. Only a failure to write the record is raised."""
         for warning in live_code_warnings(record):
             _log.warning("%s", printable(f"In this run, {warning}"))
@@ -124,10 +133,14 @@ class History:
         # The record comes last, so that whoever sees it sees its patch and its verdict too.
         if refusal:
             write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
-        try:
-            write_together([patch.as_file(patch_path_for(file))] if patch else [])
-        except NshenvError as error:
-            warn("The uncommitted changes were not saved as a patch", error)
+        for part, path, failure in (
+            (code.patch, patch_path_for(file), "The uncommitted changes were not saved as a patch"),
+            (code.saved, saved_path_for(file), "The code that no remote has was not saved with the run"),
+        ):
+            try:
+                write_together([part.as_file(path)] if part else [])
+            except NshenvError as error:
+                warn(failure, error)
         save(record, file)
         self.own_file, self._listed_packages = file, record.python_packages
 

@@ -60,7 +60,7 @@ def watch(
         declare(outputs=output_paths)
         yield own
         return
-    watching = WatchFromWithin(own, start.history, ranks, output_paths)
+    watching = WatchFromWithin(own, start.history, ranks, output_paths, limits)
     try:
         yield own
     except BaseException as error:

@@ -263,7 +263,7 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
     is_judged = expected is not None and (writes or job.policy.can_refuse)
     refusal = attempt.verdict(_without_later_seed(record), history, writes=writes) if is_judged else None
     if writes:
-        attempt.write(history, record, attempt.patch(record), refusal)
+        attempt.write(history, record, attempt.code(record), refusal)
     if refusal:
         return refusal
     subject = Subject(
@@ -273,6 +273,7 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
         history.own_file if writes else None,
         project,
         job.outputs,
+        job.limits,
     )
     watch = _OfCommand(job, subject, ranks, record, is_judged)
     if writes and not expected:

@@ -17,7 +17,7 @@ from .._probes.repository import start_reading
 from .._system.errors import NshenvError
 from .git import GitRepositoryConfig
 
-BUILD_PATHS = ("python_packages.*.build", "python_packages.*.overwritten_by")
+BUILD_PATHS = ("python_packages.*.build", "python_packages.*.code_build", "python_packages.*.overwritten_by")
 
 
 class EnvironmentPackageConfig(Section):
@@ -68,6 +68,9 @@ class EnvironmentPackageConfig(Section):
     build: Annotated[str | None, Kind.BUILDS, Since(2)] = None
     """Digest of its RECORD, which is the same under any installer; null if it has none or is editable."""
 
+    code_build: Annotated[str | None, Kind.CONTEXT, Since(2)] = None
+    """The same without compiled files and metadata, which two builds of one source have in common."""
+
     overwritten_by: Annotated[list[str] | None, Kind.BUILDS, Since(2)] = None
     """The packages whose files lie in place of some of its own."""
 
@@ -117,6 +120,7 @@ class EnvironmentPackageConfig(Section):
                 values["git"] = state.read("git", lambda: GitRepositoryConfig._of_editable(folder))
         if build_of:
             values["build"] = state.read("build", lambda: builds.build_of(build_of))
+            values["code_build"] = state.read("code_build", lambda: builds.code_build_of(build_of))
             values["overwritten_by"] = state.read(
                 "overwritten_by", lambda: shared(builds.overwriters).get(build_of)
             )

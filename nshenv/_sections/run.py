@@ -1,5 +1,6 @@
 """What a watch saw of a run."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from .._model.markers import KeyKinds, Kind
@@ -16,6 +17,9 @@ class EnvironmentRunConfig(Section):
 
     command: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The command as it was given, with credentials masked."""
+
+    cwd: Annotated[Path | None, Kind.CONTEXT] = None
+    """The folder in which the command was given."""
 
     started_at: Annotated[Moment | None, Kind.VOLATILE] = None
     """When it started, in UTC."""
@@ -70,6 +74,12 @@ class EnvironmentRunConfig(Section):
 
     written_folders: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The folders that it wrote to, without caches and temporary ones."""
+
+    expected_folders: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The folders that it wrote a file into and did not make."""
+
+    written_outside: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The files that it left outside the checkout; if they are many, their folders."""
 
     outputs: Annotated[dict[str, str] | None, Kind.CONTEXT] = None
     """SHA-256 of each declared output; `missing`, or past the budget `inexact:` and the digest of its samples."""

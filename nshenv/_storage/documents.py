@@ -18,7 +18,7 @@ from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of
 from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
-from . import checkpoints
+from . import archive, checkpoints
 from .objects import MAX_DEPTH, as_plain_data
 
 MAX_SIZE = 64 * MIB
@@ -103,13 +103,10 @@ def _parse_yaml(data: bytes) -> Any:
 
 
 def _parse_toml(data: bytes) -> Any:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    from .._system.toml import loads
 
     try:
-        return as_plain_data(tomllib.loads(_decoded(data, "TOML", _MAX_CONFIG_SIZE)))
+        return as_plain_data(loads(_decoded(data, "TOML", _MAX_CONFIG_SIZE)))
     except ValueError as error:
         raise NshenvError(f"it is not TOML: {error}") from None
     except RecursionError:
@@ -125,11 +122,18 @@ class Checkpoint(dict[str, Any]):
     """The plain data of a checkpoint that has no record as JSON text."""
 
 
-def _read_checkpoint(archive: Path) -> Any:
-    text = checkpoints.json_text_in(archive)
+def _read_pack(path: Path) -> Any:
+    data = archive.Archive(path).read(archive.RECORD, MAX_SIZE)
+    if data is None:
+        raise NoRecordError("it holds an attempt's code, and no record; name the record beside it")
+    return parse(data)
+
+
+def _read_checkpoint(path: Path) -> Any:
+    text = checkpoints.json_text_in(path)
     if text is not None:
         return parse(text.encode(errors="replace"))
-    data = checkpoints.plain_data_in(archive)
+    data = checkpoints.plain_data_in(path)
     return Checkpoint(data if isinstance(data, dict) else {})
 
 
@@ -172,7 +176,7 @@ def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
         with opener(path) as file:
             start = file.read(len(_ZIP_START))
             if start == _ZIP_START:
-                return _read_checkpoint(path)
+                return _read_pack(path) if archive.is_archive(path) else _read_checkpoint(path)
             if start == _LEGACY_CHECKPOINT_START:
                 raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
             data = _bytes_within_limit(file, start)

@@ -145,6 +145,24 @@ def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> N
                 (os.replace if overwrite else _publish_new)(temporary, target)
 
 
+@contextlib.contextmanager
+def writing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
+    """Give a file to fill, which appears under its name only when the block has ended without an error."""
+    if os.path.lexists(path) and not (overwrite and path.is_file()):
+        raise AlreadyExistsError(path)
+    temporary = temporary_sibling(path)
+    try:
+        with _naming_failure(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(temporary, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            (os.replace if overwrite else _publish_new)(temporary, path)
+    finally:
+        _remove_if_there(temporary)
+
+
 def _remove_if_there(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()

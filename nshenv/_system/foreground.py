@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -60,7 +61,8 @@ class _Witness:
 def collecting_signals() -> Iterator[list[int]]:
     """Give a list to which the signals that would end this process are added instead."""
     received: list[int] = []
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    may_handle = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in _PASSED_ON if may_handle and hasattr(signal, name)]
     # What `nohup` had us ignore, the command must ignore too.
     before = {number: signal.getsignal(number) for number in numbers}
     before = {number: handler for number, handler in before.items() if handler != signal.SIG_IGN}
@@ -96,12 +98,13 @@ def run_in_foreground(
     received: list[int],
     env: Mapping[str, str] | None = None,
     on_start: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
+    cwd: os.PathLike[str] | None = None,
 ) -> int:
     """Run a command, pass on what `collecting_signals` receives, and return its status: -N for signal N."""
     witness = _Witness()
     try:
         # Open descriptors are inherited too: MPI's launchers hand one to each rank.
-        process = subprocess.Popen(command, env=env, close_fds=False)
+        process = subprocess.Popen(command, env=env, cwd=cwd, close_fds=False)
         on_start(process)
         with _waiting_for(process) as wait_a_moment:
             while process.poll() is None:

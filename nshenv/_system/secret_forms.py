@@ -4,6 +4,7 @@ The patterns are ours. detect-secrets, the Python library for this, brings `requ
 being recorded, takes longer to import than a capture takes, and knows neither Hugging Face's nor wandb's tokens.
 """
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -64,6 +65,8 @@ _PLACEHOLDER = re.compile(
 _NAME_IN_CODE = re.compile(r"([a-z]+[_.])+[a-z0-9]+|([A-Z]+_)+[A-Z0-9]+")
 _CHANGE_OF_CLASS = re.compile(r"[A-Za-z](?=[0-9])|[0-9](?=[A-Za-z])")
 _LONG_PASSPHRASE = 16
+_LONGEST_CREDENTIAL = 8192
+_CHUNK = 1 << 20
 
 
 def _looks_chosen(value: str) -> bool:
@@ -117,3 +120,16 @@ def holds_credential(path: str, content: bytes, secrets: Sequence[str]) -> bool:
     if any(_looks_chosen(password) for password in _PASSWORD.findall(text)):
         return True
     return _has_secret_setting(text, needs_quotes=path.endswith((".py", ".pyi", ".js", ".ts")))
+
+
+def file_holds_credential(path: str | os.PathLike[str], secrets: Sequence[str]) -> bool:
+    """As `holds_credential`, for a file of any size. Libraries and arrays are not searched."""
+    tail = b""
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK):
+            if not tail and b"\0\0\0" in chunk:
+                return False
+            if holds_credential(os.fspath(path), tail + chunk, secrets):
+                return True
+            tail = chunk[-_LONGEST_CREDENTIAL:]
+    return False

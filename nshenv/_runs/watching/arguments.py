@@ -11,11 +11,10 @@ from ..._model.flags import by_flag
 from ..._probes.inputs import Project
 from ..._probes.params import bounded
 from ..._probes.variables import VARIABLE_KINDS
+from ..._reproduce.command import OUTPUT
 from ..._system.redaction import redact, redact_arguments
 from ..._system.secret_names import holds_secret
 from .processes import Process, Role, is_python
-
-OUTPUT = "(output)"
 
 _MOST_ARGUMENTS = 1000
 # `--model resnet` is no output even if the run makes a folder of that name.

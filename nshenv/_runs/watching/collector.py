@@ -105,7 +105,7 @@ class Collector:
         elif kind == log.MISSED:
             usage.unseen.add(body.decode())
         elif kind in (log.WRITTEN, log.MADE):
-            add = usage.writes.add_file if kind == log.WRITTEN else usage.writes.add_folder
+            add = usage.writes.add_file if kind == log.WRITTEN else usage.writes.add_made_folder
             add(absolute(os.fsdecode(body), "/"))
         elif process and process.role is Role.TOOL:
             return

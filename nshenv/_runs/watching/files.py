@@ -178,6 +178,36 @@ class Files:
             :_MOST_FOLDERS
         ]
 
+    def _is_left_behind(self, path: str) -> bool:
+        places = self._usage.places
+        is_scratch = places.is_temporary(os.path.dirname(path)) and not places.is_broad(os.path.dirname(path))
+        return places.place_of(path) is Place.USER and not is_scratch and os.path.lexists(path)
+
+    def expected_folders(self) -> list[str]:
+        """Return the folders that the run wrote into and found there, which a rerun must provide."""
+        writes = self._usage.writes
+        parents = {
+            *writes.folders,
+            *(os.path.dirname(path) for path in (*writes.made_folders, *self._collector.outputs)),
+        }
+        found = (folder for folder in parents if writes.made_folders.isdisjoint((folder, *ancestors(folder))))
+        kept = (
+            folder
+            for folder in found
+            if self._is_left_behind(folder) and not self._usage.places.is_broad(folder)
+        )
+        return sorted(map(self._name_of, kept))[:_MOST_FOLDERS]
+
+    def written_outside(self) -> list[str]:
+        """Return where the run's files lie outside the project, also if a link in the project leads there."""
+        real = {os.path.realpath(path) for path in self._usage.writes.files}
+        paths = {
+            path for path in real if not is_within(path, self._project.folders) and self._is_left_behind(path)
+        }
+        while len(paths) > _MOST_FOLDERS:
+            paths = set(map(os.path.dirname, paths))
+        return sorted(paths)
+
     def outputs(self, budget: Budget) -> dict[str, str]:
         """Return the digest of each declared output as it is now."""
         results: dict[str, Result] = {}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
+from ..._git.patch import Limits
 from ..._model import capture
 from ..._observer import observer
 from ..._observer.variables import for_watch
@@ -81,14 +82,19 @@ class WatchFromWithin:
     """Observes this process and those that it starts, until `finish`. If it cannot, that is a warning."""
 
     def __init__(
-        self, record: EnvironmentConfig | None, history: History, ranks: Ranks, outputs: Sequence[str]
+        self,
+        record: EnvironmentConfig | None,
+        history: History,
+        ranks: Ranks,
+        outputs: Sequence[str],
+        limits: Limits | None,
     ) -> None:
         """`record` is the one that `history` has just written; None on the other ranks."""
         self._undo, self._process = contextlib.ExitStack(), os.getpid()
 
         def prepare() -> Watch:
             file = history.own_file if record is not None else None
-            subject = Subject(sys.orig_argv, record, history, file, project_of(record), outputs)
+            subject = Subject(sys.orig_argv, record, history, file, project_of(record), outputs, limits)
             watch = _OfThisProcess(subject, history.folder, ranks)
             watch.collector.loaded_after_ns = _process_start_ns()
             return watch

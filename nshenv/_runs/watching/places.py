@@ -97,6 +97,9 @@ class Places:
         """Return whether a folder holds far more than a data set, as the project or the home folder does."""
         return folder in self._broad
 
+    def is_in_project(self, path: str) -> bool:
+        return is_within(path, self.project)
+
     def is_temporary(self, folder: str) -> bool:
         """Return whether a folder is one for temporary files, or one that `tempfile` made there."""
         made = (folder, *ancestors(folder))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..._model.annotations import hidden_fields, our_value
@@ -42,6 +43,7 @@ def started(
     """Return a record as it is when its watch begins."""
     run = EnvironmentRunConfig(
         command=encodable(redact_arguments(command)),
+        cwd=encodable(Path.cwd()),
         started_at=datetime.now(timezone.utc),
         arguments=encodable(
             Arguments(project, record.base_dir, lambda _: False).of_run(command, os.getcwd(), main, ())
@@ -150,6 +152,8 @@ class Report:
             "libraries": self._files.libraries(),
             "system_libraries": sorted(usage.system_libraries),
             "written_folders": self._files.written_folders(),
+            "expected_folders": self._files.expected_folders(),
+            "written_outside": self._files.written_outside(),
             "peak_memory": self._collector.peak_memory or None,
             "unseen": self._unseen(ending),
             **self._torch_fields(),

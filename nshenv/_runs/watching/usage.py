@@ -57,6 +57,9 @@ class Usage:
         self.secret_files: set[str] = set()
         """The project's files that were read and, being named as secrets are, get no digest."""
         self.may_read_standard_input = False
+        self.contents: dict[str, bytes] = {}
+        """The sources as they were loaded, for a run with no repository, while there is room."""
+        self.room_for_contents = -1
         self._fresh: list[Used] = []
         self._reads_at_last_roll_up = 0
 
@@ -95,7 +98,12 @@ class Usage:
         elif place is Place.SYSTEM and not _COMPILED_MODULE.search(sighting.path):
             self.system_libraries.add(sighting.path)
         elif place is Place.USER:
-            self._keep(self.libraries, sighting, "glimpse")
+            # One in the project is its code, like a compiled module.
+            self._keep(
+                self.sources if self.places.is_in_project(sighting.path) else self.libraries,
+                sighting,
+                "glimpse",
+            )
 
     def add_read(self, sighting: Sighting, found_by: str) -> None:
         """Note a file that was read, or that an argument or a declaration names."""
@@ -192,6 +200,9 @@ class Usage:
             content = read_bytes(sighting.path)
         except OSError:
             return CHANGED_TOO_SOON
+        if sighting.path in self.sources and len(content) <= self.room_for_contents:
+            self.contents[sighting.path] = content
+            self.room_for_contents -= len(content)
         if not package_file(sighting.path):
             self._learn_from(sighting.path, content)
         digest = Digest("file", len(content), sha256=hashlib.sha256(content).hexdigest())

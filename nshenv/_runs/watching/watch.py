@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._git.patch import Limits
 from ..._model.annotations import our_value
 from ..._probes.digests import BUDGET_SECONDS, Budget
 from ..._probes.inputs import Project
+from ..._reproduce.saved_code import has_no_repository, saved_path_for, sources_as_saved
 from ..._sections.root import EnvironmentConfig
 from ..._sections.run import EnvironmentRunConfig
 from ..._storage.any_record import AnyRecord
 from ..._storage.load import from_text
 from ..._system.errors import describe
+from ..._system.files import write_together
 from ..._system.time_limit import POLL, deadline_in, in_background, or_warning, remaining
 from ..history import History
 from .collector import Collector
@@ -50,6 +53,8 @@ class Subject:
     file: Path | None
     project: Project
     outputs: Sequence[str] = ()
+    limits: Limits | None = None
+    """Those of the patch; None if no code is to be saved."""
 
 
 class Watch:
@@ -60,6 +65,9 @@ class Watch:
         self.logs = LogFolder(logs_in, ranks)
         self.setting, started_ns = self.logs.begin(is_gated, subject.file)
         usage = Usage(Places((*subject.project.folders, self._cwd), str(subject.history.folder)), started_ns)
+        if subject.limits and subject.record is not None and has_no_repository(subject.record):
+            usage.room_for_contents = subject.limits.patch
+        self._saved_sources: dict[str, bytes] = {}
         self.collector = Collector(self.logs, usage, self._on_process)
         self.collector.add_outputs(list(subject.outputs))
         self._stopping = threading.Event()
@@ -150,6 +158,11 @@ class Watch:
             base, run, subject.command, self._cwd, ending, budget or Budget(deadline_in(0))
         )
         subject.history.replace(subject.file, whole, self.refusal_text())
+        contents = self.collector.usage.contents
+        if subject.limits and contents != self._saved_sources:
+            self._saved_sources = dict(contents)
+            saved = sources_as_saved(whole, self._saved_sources, subject.limits)
+            write_together([saved.as_file(saved_path_for(subject.file))] if saved else [], overwrite=True)
 
     def _await_other_ranks(self, ending: Ending) -> None:
         given_up = deadline_in(0 if ending.exit_code else _WAIT_FOR_RANKS)

@@ -22,16 +22,22 @@ class Writes:
 
     def __init__(self, started_ns: int) -> None:
         self._started_ns = started_ns
-        self._files: set[str] = set()
+        self.files: set[str] = set()
         self.folders: Counter[str] = Counter()
         """The number of files that were written directly in each folder."""
+        self.made_folders: set[str] = set()
         self.own_folders: set[str] = set()
         """Folders that the run made, or that are declared as its output."""
 
     def add_file(self, path: str) -> None:
-        if len(self._files) < _MOST_REMEMBERED and path not in self._files:
-            self._files.add(path)
+        if len(self.files) < _MOST_REMEMBERED and path not in self.files:
+            self.files.add(path)
             self.folders[os.path.dirname(path)] += 1
+
+    def add_made_folder(self, path: str) -> None:
+        if len(self.made_folders) < _MOST_REMEMBERED:
+            self.made_folders.add(path)
+        self.add_folder(path)
 
     def add_folder(self, path: str) -> None:
         if len(self.own_folders) < _MOST_REMEMBERED and self.own_folders.isdisjoint(ancestors(path)):
@@ -42,7 +48,7 @@ class Writes:
         if file.changed_ns < self._started_ns:
             return False
         return (
-            file.path in self._files
+            file.path in self.files
             or (file.path.endswith(_WRITTEN_NATIVELY) and file.modified_ns >= self._started_ns)
             or self.folders.get(os.path.dirname(file.path), 0) >= MOST_PER_FOLDER
             or not self.own_folders.isdisjoint((file.path, *ancestors(file.path)))
@@ -58,7 +64,7 @@ class Writes:
     def touched(self, path: str) -> bool:
         """Return whether the run wrote this file, or into this folder. The times on disk tell of native code."""
         below = path + "/"
-        if path in self._files or any(
+        if path in self.files or any(
             f"{folder}/".startswith(below) for folder in (*self.folders, *self.own_folders)
         ):
             return True

@@ -1,0 +1,49 @@
+"""Keeping a rerun from changing the original run's files, whatever paths its code has written into it."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
+
+
+def as_variable(own_folder: str, protected: list[str]) -> str:
+    """Return the value of `GUARD_VARIABLE`: the rerun's own folder, and then the paths that it may not change."""
+    return " ".join(os.fsencode(os.path.realpath(path)).hex() for path in (own_folder, *protected))
+
+
+class Guard:
+    def __init__(self, variable: str) -> None:
+        own, *protected = (os.path.join(os.fsdecode(bytes.fromhex(item)), "") for item in variable.split())
+        self._own, self._protected = own, tuple(protected)
+
+    def _changed_by(self, event: str, arguments: tuple[Any, ...]) -> list[str]:
+        """Return the real paths that an event would change."""
+        if event == "open":
+            path, mode, flags = arguments
+            is_written = flags & (os.O_WRONLY | os.O_RDWR) or (mode or "r")[0] in "wax"
+            return [os.path.realpath(os.fsdecode(path))] if is_written and not isinstance(path, int) else []
+        # The last argument is the folder from which a name is relative, as within `rmtree`, which is asked itself.
+        if event != "os.truncate" and arguments[-1] not in (None, -1):
+            return []
+        given = [path for path in arguments[: 2 if event == "os.rename" else 1] if not isinstance(path, int)]
+        paths = [os.path.abspath(os.fsdecode(path)) for path in given]
+        if event == "os.mkdir":
+            paths = [path for path in paths if not os.access(path, os.F_OK)]
+        return [
+            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in paths
+        ]
+
+    def check(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Raise `PermissionError`, which stops the call, if it would change a protected path."""
+        for path in self._changed_by(event, arguments) if event in EVENTS else ():
+            below = os.path.join(path, "")
+            holds_one = event != "open" and any(item.startswith(below) for item in self._protected)
+            if (below.startswith(self._protected) or holds_one) and not below.startswith(self._own):
+                advice = "nshenv rerun does not change the original run's files; move them aside to go on"
+                raise PermissionError(errno.EACCES, advice, path)

@@ -1,0 +1,117 @@
+"""Taking the author out of a record."""
+
+import getpass
+import os
+import re
+from typing import Any
+
+from .._probes.variables import VARIABLE_KINDS
+from .._sections.root import EnvironmentConfig
+
+NOBODY = "anonymous"
+
+_DROPPED = (
+    "slurm", "lsf", "pbs", "launcher.master_addr", "linux.user", "linux.uid", "linux.hostname", "linux.container",
+    "linux.version", "git.author", "git.remote_url", "git.branch", "git.commit_message", "git.commit_date",
+    "git.is_pushed", "hardware.disk_path", "run.error",
+)  # fmt: skip
+_KEPT_VARIABLES = (*VARIABLE_KINDS.kinds, "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+# These say nothing of a person, and are ordinary words besides.
+_COMMON_NAMES = ("root", "user", "admin", "ubuntu", "runner", "test", "localhost", NOBODY)
+_HOME = re.compile(r"/(home[0-9]*|Users)/[^/\s:'\"]+")
+_ABSOLUTE_PATH = re.compile(r"(?<![\w.~-])/[^\s:'\"]+")
+_SHORTEST_NAME = 3
+
+
+def _word(text: str) -> str:
+    return rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])"
+
+
+class Identity:
+    """The names and addresses by which a record's author is known."""
+
+    def __init__(self, record: EnvironmentConfig) -> None:
+        linux, git = record.linux, record.git
+        jobs = [job for job in (record.slurm, record.lsf, record.pbs) if job is not None]
+        users = {getpass.getuser(), linux.user if linux is not None else None}
+        hosts = {
+            linux.hostname if linux is not None else None,
+            *(host for job in jobs for host in job.hostnames or ()),
+        }
+        author = re.fullmatch(r"(.*) <(.*)>", git.author or "") if git is not None else None
+        others = {*(author.groups() if author else ()), git.remote_url if git is not None else None}
+        names = {
+            name
+            for name in (*users, *hosts, *(str(host).partition(".")[0] for host in hosts if host), *others)
+            if name
+        }
+        longest_first = sorted(names, key=len, reverse=True)
+        telling = [
+            name
+            for name in longest_first
+            if name.lower() not in _COMMON_NAMES and len(name) >= _SHORTEST_NAME
+        ]
+        self._home = os.path.expanduser("~").rstrip("/")
+        self._in_paths = re.compile("|".join(map(_word, longest_first)))
+        self._anywhere = re.compile("|".join(map(_word, telling)) or "(?!)")
+        signs = [self._anywhere.pattern, *([re.escape(f"{self._home}/")] if self._home else [])]
+        self._signs = re.compile(os.fsencode("|".join(signs)))
+
+    def path(self, path: str) -> str:
+        """Return an absolute path without the home folder, the user or the host."""
+        if self._home and (path + "/").startswith(f"{self._home}/"):
+            path = f"/home/{NOBODY}{path.removeprefix(self._home)}"
+        return self._in_paths.sub(NOBODY, _HOME.sub(f"/home/{NOBODY}", path))
+
+    def _text(self, text: str) -> str:
+        text = _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), text)
+        # A relative path names a file of the project, which keeps its name.
+        is_relative_path = (
+            "/" in text and "://" not in text and not _ABSOLUTE_PATH.search(text)
+        ) or text.endswith(".py")
+        return text if is_relative_path else self._anywhere.sub(NOBODY, text)
+
+    def scrubbed(self, value: Any) -> Any:
+        """Return JSON in which no text names the author. Of keys, only absolute paths are changed."""
+        if isinstance(value, dict):
+            return {
+                _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), key): self.scrubbed(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return list(map(self.scrubbed, value))
+        return self._text(value) if isinstance(value, str) else value
+
+    def is_in(self, content: bytes) -> bool:
+        """Return whether a file's content names the author."""
+        return bool(self._signs.search(content))
+
+
+def anonymous_fields(fields: dict[str, Any], identity: Identity, commit: str | None) -> dict[str, Any]:
+    """Return a record's JSON without its author, and with the one commit that now holds all its code."""
+    fields["not_recorded"] = sorted({*(fields.get("not_recorded") or ()), *_DROPPED})
+    for path in _DROPPED:
+        section, _, name = path.rpartition(".")
+        holder = fields.get(section) if section else fields
+        if isinstance(holder, dict) and name in holder:
+            holder[name] = None
+    variables = fields.get("environment_variables") or {}
+    fields["environment_variables"] = {
+        name: value for name, value in variables.items() if name in _KEPT_VARIABLES
+    }
+    if commit:
+        fields["git"] = {
+            "is_git_repo": True,
+            "root": fields["git"]["root"],
+            "commit_hash": commit,
+            "is_dirty": False,
+        }
+    for package in (fields.get("python_packages") or {}).values():
+        package.pop("author", None)
+        if package.pop("git", None) is not None:
+            fields["not_recorded"] = sorted({*fields["not_recorded"], "python_packages.*.git"})
+            # It must still show that git held the project's code.
+            package["git"] = {"is_git_repo": True}
+    for gpu in (fields.get("hardware") or {}).get("gpus") or ():
+        gpu["uuid"] = None
+    return dict(identity.scrubbed(fields))

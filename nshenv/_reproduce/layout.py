@@ -1,0 +1,94 @@
+"""Where the paths of the original run lie in a pack and in a restore's destination."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._model.annotations import our_value
+from .._sections.root import EnvironmentConfig
+from .._storage.archive import is_plain_path
+from .._system.errors import NshenvError
+
+SITE_PREFIX = "site-packages/"
+"""Starts the name of a file among the packages."""
+OWN_PARTS = ("code", "venv", "editable", "outside", "wheels", "run", "environment.yml", ".unpacked")
+"""What nshenv builds in a destination."""
+
+_OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
+
+
+def project_root(record: EnvironmentConfig) -> Path:
+    """Return the folder from which a record's names are relative: its checkout, or else where it was started."""
+    run = our_value(record, "run")
+    roots = (
+        record.git.root if record.git is not None else None,
+        run.cwd if run is not None else None,
+        record.cwd,
+    )
+    return next((root for root in roots if root), Path("/"))
+
+
+def member_of(name: str) -> str:
+    """Return where a pack holds the file or folder of a recorded name, or refuse one that leads outside."""
+    member = (
+        f"outside{name}"
+        if name.startswith("/")
+        else name
+        if name.startswith(SITE_PREFIX)
+        else f"files/{name}"
+    )
+    if not is_plain_path(member.removesuffix("/.")):
+        raise NshenvError(
+            f"refusing the record: its path {name[:200]!r} is not plain, and could lead elsewhere"
+        )
+    return member.removesuffix("/.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Maps the original run's absolute paths into a destination."""
+
+    root: Path
+    dest: Path
+    moves: Mapping[Path, Path] = field(default_factory=dict)
+    """Folders that have a place of their own, such as a snapshot or an editable install."""
+
+    @property
+    def code(self) -> Path:
+        return self.dest / "code"
+
+    def original(self, name: str) -> Path:
+        """Return where a recorded name lay."""
+        return Path(os.path.normpath(self.root / name))
+
+    def within_project(self, path: Path) -> Path | None:
+        """Return the new place of a path in the checkout, or in one of `moves`; None for any other."""
+        places = {self.root: self.code, **self.moves}
+        for old in sorted(places, key=lambda folder: -len(folder.parts)):
+            if path.is_relative_to(old):
+                return places[old] / path.relative_to(old)
+        return None
+
+    def moved(self, path: Path) -> Path:
+        """Return the new place of any absolute path. A neighbour of the checkout stays one, for `../data`."""
+        inside = self.within_project(path)
+        if inside:
+            return inside
+        if path.is_relative_to(self.root.parent) and path != self.root.parent:
+            rest = path.relative_to(self.root.parent)
+            if rest.parts[0] not in OWN_PARTS:
+                return self.dest / rest
+        return self.dest / "outside" / path.relative_to("/")
+
+    def place_of(self, name: str) -> Path:
+        """Return the new place of a recorded name."""
+        return self.moved(self.original(name))
+
+
+def split_option(argument: str) -> tuple[str, str]:
+    """Return an argument's `--option=` or `key=`, which may be empty, and its value."""
+    match = _OPTION_AND_VALUE.fullmatch(argument)
+    assert match is not None
+    return match[1] or "", match[2]

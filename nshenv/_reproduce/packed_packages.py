@@ -1,0 +1,123 @@
+"""The packages that a pack must hold, since they came from the author's own disk."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from .._git import commands
+from .._git.code_rule import CodeRule
+from .._probes.distributions import local_path
+from .._sections.git import GitRepositoryConfig
+from .._sections.packages import EnvironmentPackageConfig
+from .._system.errors import NshenvError
+from .._system.files import MIB, read_bytes
+from .._system.time_limit import deadline_in
+from . import export, fetch, wheels
+from .package_plan import editable_folder, own_projects
+from .plan import Plan
+
+_MAX_PROJECT_FILE = 10 * MIB
+
+
+class Packer(Protocol):
+    """What this file needs of the pack that is being filled."""
+
+    left_out: list[str]
+
+    def add(self, member: str, chunks: Iterable[bytes], is_executable: bool = False) -> None: ...
+    def add_file(self, member: str, file: Path) -> None: ...
+    def is_secret(self, file: Path) -> bool: ...
+    def look_for_author(self, name: str, chunks: Iterable[bytes]) -> Iterator[bytes]: ...
+
+
+def _add_wheel(name: str, package: EnvironmentPackageConfig, plan: Plan, packer: Packer) -> str | None:
+    """Add a wheel of a package: made of its installed files, else the one that it came from. Return its name."""
+    files = wheels.installed_files(name, package)
+    earlier = (plan.archive.facts.get("wheels", {}) if plan.archive else {}).get(name)
+    source = (
+        plan.dest / ".unpacked" / "wheels" / os.path.basename(earlier) if earlier else local_path(package.url)
+    )
+    if files:
+        for path, (content, _) in files.items():
+            list(packer.look_for_author(f"{name}: {path}", [content]))
+        wheel, content = wheels.wheel_of(files)
+    elif source and source.suffix == ".whl" and source.is_file():
+        wheel, content = source.name, read_bytes(source)
+    else:
+        return None
+    packer.add(f"wheels/{wheel}", [content])
+    return wheel
+
+
+def _folder_as_recorded(
+    name: str, package: EnvironmentPackageConfig, folder: Path, plan: Plan
+) -> Path | None:
+    """Return a folder with an editable install's code as it was: the live one, or a checkout of its commit."""
+    recorded, earlier = package.git, plan.dest / ".unpacked" / "projects" / name
+    if earlier.is_dir():
+        return earlier
+    if recorded is None:
+        return folder if folder.is_dir() else None
+    now = GitRepositoryConfig.from_current_environment(folder) if folder.is_dir() else None
+    if now is not None and (now.commit_hash, now.changes_sha256) == (
+        recorded.commit_hash,
+        recorded.changes_sha256,
+    ):
+        return folder
+    inner = export.folder_within(package, recorded.root, name)
+    if recorded.changes_sha256 or inner is None:
+        return None
+    try:
+        fetch.rebuild(
+            plan.dest / "editable" / name,
+            fetch.Code.of(recorded, f"python_packages.{name}.git"),
+            lambda _: None,
+        )
+    except NshenvError:
+        return None
+    return plan.dest / "editable" / name / inner
+
+
+def _project_files(folder: Path) -> list[str]:
+    """Return a project's files: those that git tracks or does not ignore, or without git, all but generated ones."""
+    listed = commands.start(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").finish(
+        deadline_in(600)
+    )
+    paths = [] if listed.code else os.fsdecode(listed.out).split("\0")[:-1]
+    paths = paths or [
+        file.relative_to(folder).as_posix() for file in folder.rglob("*") if ".git" not in file.parts
+    ]
+    rule = CodeRule(folder)
+    return sorted({path for path in paths if (folder / path).is_file() and not rule.in_output_folder(path)})
+
+
+def _add_project(name: str, folder: Path, packer: Packer) -> None:
+    for path in _project_files(folder):
+        if (folder / path).stat().st_size > _MAX_PROJECT_FILE or packer.is_secret(folder / path):
+            packer.left_out.append(f"{path} of {name} (too large, or it holds a credential)")
+        else:
+            packer.add_file(f"projects/{name}/{path}", folder / path)
+
+
+def add_all(plan: Plan, packer: Packer, *, with_remote: bool) -> dict[str, Any]:
+    """Add each package from a local path and, `with_remote`, from any URL. Return the manifest's entries."""
+    record, found_wheels, projects = plan.record, {}, []
+    in_checkout = own_projects(record, plan.layout.root, plan.layout.code)
+    for name, package in (record.python_packages or {}).items():
+        folder = editable_folder(package)
+        is_local = local_path(package.url) is not None or (with_remote and package.url is not None)
+        if not is_local or name == wheels.OWN_NAME or (folder and name in in_checkout):
+            continue
+        source = _folder_as_recorded(name, package, folder, plan) if folder else None
+        wheel = None if folder else _add_wheel(name, package, plan, packer)
+        if source:
+            _add_project(name, source, packer)
+            projects.append(name)
+        elif wheel:
+            found_wheels[name] = wheel
+        elif name not in in_checkout:
+            packer.left_out.append(
+                f"the package {name} (it is gone from {package.url}, or has changed since the run)"
+            )
+    return {"wheels": found_wheels, "projects": projects}

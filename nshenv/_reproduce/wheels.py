@@ -1,0 +1,88 @@
+"""Making a wheel again of what is installed: a package from a local path, and nshenv itself."""
+
+import base64
+import csv
+import hashlib
+import importlib.metadata
+import io
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from .._probes import record_files
+from .._sections.packages import EnvironmentPackageConfig
+from .._storage.archive import is_plain_path
+from .._system.files import read_bytes, read_text
+
+OWN_NAME = "nshenv"
+
+_OWN_PACKAGE = Path(__file__).parents[1]
+_PURE_WHEEL = b"Wheel-Version: 1.0\nGenerator: nshenv\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+Files = dict[str, tuple[bytes, bool]]
+"""The content of each file by its path in a wheel, and whether it is executable."""
+
+
+def wheel_of(files: Mapping[str, tuple[bytes, bool]]) -> tuple[str, bytes]:
+    """Return the name and the content of a wheel with these files and a RECORD of them."""
+    wheel_file = next(path for path in files if re.fullmatch(r"[^/]+\.dist-info/WHEEL", path))
+    info = wheel_file.removesuffix("/WHEEL")
+    tags = [tag.split("-") for tag in re.findall(r"(?m)^Tag: *(\S+)", files[wheel_file][0].decode())]
+    tag = "-".join(".".join(sorted(set(parts))) for parts in zip(*tags, strict=False)) or "py3-none-any"
+    buffer, record = io.BytesIO(), io.StringIO()
+    rows = csv.writer(record, lineterminator="\n")
+    with zipfile.ZipFile(buffer, "w") as wheel:
+        for path, (content, is_executable) in files.items():
+            member = zipfile.ZipInfo(path)
+            member.external_attr = (0o100755 if is_executable else 0o100644) << 16
+            wheel.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+            rows.writerow([path, f"sha256={digest}", len(content)])
+        rows.writerow([f"{info}/RECORD", "", ""])
+        wheel.writestr(zipfile.ZipInfo(f"{info}/RECORD"), record.getvalue())
+    return f"{info.removesuffix('.dist-info')}-{tag}.whl", buffer.getvalue()
+
+
+def own_wheel() -> tuple[str, bytes]:
+    """Return a wheel of the nshenv that is running. The name is not ours on any index."""
+    installed = importlib.metadata.distribution(OWN_NAME)
+    info = f"{OWN_NAME}-{installed.version}.dist-info"
+    sources = (path for path in sorted(_OWN_PACKAGE.rglob("*")) if path.suffix in (".py", ".typed"))
+    files = {path.relative_to(_OWN_PACKAGE.parent).as_posix(): read_bytes(path) for path in sources}
+    files |= {
+        f"{info}/{name}": (installed.read_text(name) or "").encode()
+        for name in ("METADATA", "entry_points.txt")
+    }
+    return wheel_of(
+        {path: (content, False) for path, content in (files | {f"{info}/WHEEL": _PURE_WHEEL}).items()}
+    )
+
+
+def metadata_folder_of(name: str, package: EnvironmentPackageConfig) -> Path | None:
+    """Return the `.dist-info` of a recorded package, if that version is still where it was."""
+    folders = package.path.glob(f"*-{package.version}.dist-info") if package.path and package.version else ()
+    return next(
+        (folder for folder in folders if canonicalize_name(folder.name.partition("-")[0]) == name), None
+    )
+
+
+def is_published_binary(name: str, package: EnvironmentPackageConfig) -> bool:
+    """Return whether an installed package is a compiled wheel as indexes have them, and so was not built here."""
+    folder = metadata_folder_of(name, package)
+    return bool(folder and re.search(r"(?m)^Tag:.*(many|musl)linux", read_text(folder / "WHEEL") or ""))
+
+
+def installed_files(name: str, package: EnvironmentPackageConfig) -> Files | None:
+    """Return the files of a recorded package; None unless that very build is still installed, and unedited."""
+    folder = metadata_folder_of(name, package)
+    lines = record_files.lines_of(str(folder)) if folder else None
+    if folder is None or not lines or package.build not in (None, record_files.digest_of(lines)):
+        return None
+    listed = list(record_files.parsed(lines))
+    if not (folder / "WHEEL").is_file() or not all(file.is_on_disk(folder.parent) for file in listed):
+        return None
+    paths = {file.path: folder.parent / file.path for file in listed if is_plain_path(file.path)}
+    return {path: (read_bytes(file), bool(file.stat().st_mode & 0o100)) for path, file in paths.items()}
