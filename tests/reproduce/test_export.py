@@ -1,8 +1,12 @@
+import os
+
 import yaml
+from packaging.pylock import Pylock
 
 import nshenv
 from nshenv import EnvironmentConfig
-from support import Venv, changed, cli, commit, pyproject, write
+from nshenv._system.toml import loads
+from support import UV, Venv, changed, cli, commit, pyproject, write
 
 
 def export(format="requirements", status=0, **fields):
@@ -67,3 +71,40 @@ def test_a_records_text_never_becomes_a_requirements_option():
         {"version": "1", "url": "https://example.invalid/${HF_TOKEN}"},
     ):
         assert export(python_packages={"a": package}, status=2).stdout == ""
+
+
+def test_only_torchs_own_packages_get_its_index_and_nshenv_is_never_asked_for():
+    packages = {
+        "torch": {"version": "2.4.0+rocm6.1"},
+        "pytorch-triton-rocm": {"version": "3.0.0"},
+        "dgl": {"version": "2.1.0+cu121"},
+        "python-apt": {"version": "2.6.0", "path": "/usr/lib/python3/dist-packages"},
+        "nshenv": {"version": "0.1.0"},
+    }
+    finished = export(python_packages=packages)
+    assert [line for line in finished.stdout.splitlines() if line[0] != "#"] == [
+        "--extra-index-url https://download.pytorch.org/whl/rocm6.1",
+        "dgl==2.1.0+cu121",
+        "pytorch-triton-rocm==3.0.0",
+        "torch==2.4.0+rocm6.1",
+    ]
+    assert all(f"nshenv: {name}: " in finished.stderr for name in ("dgl", "python-apt", "nshenv"))
+
+
+def test_a_pylock_has_files_and_hashes_and_installs_or_else_is_not_written(tmp_path):
+    os.environ["PATH"] += f"{os.pathsep}{os.path.dirname(UV)}"
+    text = export("pylock", python_version="3.11.7", python_packages={"six": {"version": "1.16.0"}}).stdout
+    (package,) = Pylock.from_dict(loads(text)).packages
+    assert (package.name, str(package.version), len(package.wheels[0].hashes["sha256"])) == (
+        "six",
+        "1.16.0",
+        64,
+    )
+    write(".", {"pylock.toml": text})
+    assert (
+        Venv(tmp_path / "venv").install("-r", "pylock.toml").capture().python_packages["six"].version
+        == "1.16.0"
+    )
+    for package in ({"version": "0.0.0.404"}, {"version": "1", "url": "file:///gone"}):
+        finished = export("pylock", status=2, python_version="3.11.7", python_packages={"six": package})
+        assert finished.stdout == "" and "no pylock was written" in finished.stderr

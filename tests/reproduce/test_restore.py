@@ -137,10 +137,13 @@ def test_a_destination_that_is_not_empty(recorded):
     assert os.listdir("../again") == ["mine"]
 
 
-def test_a_conda_record_gives_the_code_and_an_environment_file(recorded):
+def test_a_conda_record_that_cannot_be_built_gives_the_code_and_an_environment_file(recorded):
     edit_record(conda={"name": "lab", "packages": {"python": {"version": "3.11.7", "build": "0"}}})
     edit_record(python_packages={"own": {"version": "1", "url": Path.cwd().as_uri(), "editable": True}})
-    assert "conda env create" in restore("--yes", status=1).stderr
+    assert (
+        "conda env create"
+        in restore("--yes", status=1, env={"PATH": "/usr/bin:/bin", "MAMBA_EXE": ""}).stderr
+    )
     assert f"-e {Path('../again/code').resolve().as_uri()}" in Path("../again/environment.yml").read_text()
     assert sorted(os.listdir("../again")) == ["code", "environment.yml"]
 
