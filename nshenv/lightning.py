@@ -20,7 +20,7 @@ from ._model.capture import DEFAULT_TIMEOUT
 from ._model.options import CaptureOptions, require_known_options
 from ._model.selection import Terms
 from ._observer.observer import observers
-from ._probes.torch import noting_callers_threads
+from ._probes.torch import noting_callers_threads, process_group
 from ._runs.attempt import Attempt
 from ._runs.history import History
 from ._runs.policy import OnDrift, Policy
@@ -35,7 +35,7 @@ from ._storage.load import from_text
 from ._storage.save import to_json
 from ._system.errors import MissingExtraError, NshenvError, warn
 from ._system.time_limit import deadline_in, in_background, or_warning
-from .cluster._gather import gather_with, process_group
+from .cluster._gather import gather_with
 
 __all__ = ["EnvironmentDumpCallback"]
 

@@ -155,8 +155,7 @@ class Observer:
             if not isinstance(first, int):
                 self._opened(*arguments)
         elif event == "exec":
-            if not getattr(first, "co_filename", "<").startswith("<"):
-                self._paths.add(SOURCE, first.co_filename)
+            self._paths.add(SOURCE, first.co_filename)
         elif event == "import":
             self._torch.notice_import()
             if arguments[1]:  # Only a compiled module comes with its file.
@@ -230,6 +229,8 @@ def _meet_torch() -> None:
 def _tell_observers(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and type(arguments[0]) is str and arguments[0].endswith(".pyc"):
         return  # Its source is named when it is run.
+    if event == "exec" and getattr(arguments[0], "co_filename", "<").startswith("<"):
+        return  # Code that was made at run time, as for each dataclass.
     threading = sys.modules.get("threading")
     thread = getattr(threading, "_active", {}).get(_thread.get_ident())
     if getattr(thread, "name", None) == OWN_THREADS:

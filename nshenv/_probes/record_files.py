@@ -49,9 +49,10 @@ def lines_of(metadata_folder: str) -> list[bytes] | None:
         data = read_bytes(os.path.join(metadata_folder, "RECORD"))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    lines = sorted([line for line in data.splitlines() if line and not line.endswith(b".pyc,,")])
-    if b".pyc,sha" in data:
-        lines = [line for line in lines if b".pyc," not in line]
+    lines = data.splitlines()
+    if b".pyc," in data:
+        lines = [line for line in lines if line.find(b".pyc,") < 0]
+    lines = sorted(filter(None, lines))
     # Scripts, under `../`, hold the interpreter's path.
     for top in [top for top in top_names(lines) if top == b"../" or top.endswith(b"-info/")]:
         span = _span_of(lines, top)

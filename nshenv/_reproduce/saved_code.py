@@ -25,13 +25,14 @@ from .._system.own_secrets import own_secrets
 from .._system.process import TooMuchOutputError
 from .._system.secret_forms import holds_credential
 from .._system.text import listing
+from .._system.time_limit import or_warning
 from .layout import member_of, project_root
 
 SAVED_SUFFIX = ".code.zip"
 
 _UNPUSHED = ("HEAD", "--not", "--remotes")
-# One thread and little memory, since this runs beside the job.
-_GENTLE = ("pack.threads=1", "pack.windowMemory=32m", "pack.compression=1")
+# One thread and no search for new deltas, since this runs beside the job.
+_GENTLE = ("pack.threads=1", "pack.window=0", "pack.compression=1")
 
 _log = logging.getLogger("nshenv")
 
@@ -177,3 +178,9 @@ def code_to_save(record: EnvironmentConfig, limits: Limits, deadline: float) -> 
     if git is None or git.root is None or git.commit_hash is None:
         return None
     return _unpushed_commits(record, limits, deadline)
+
+
+def saved_or_warning(record: EnvironmentConfig, limits: Limits, deadline: float) -> SavedCode | None:
+    """As `code_to_save`, but a failure or a stall is a warning."""
+    failure = "The code that no remote has was not saved with the run"
+    return or_warning(failure, deadline, lambda: code_to_save(record, limits, deadline))

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from .._git.patch import Limits
+from .._git.patch import Limits, Patch
 from .._model.annotations import our_value
 from .._probes.kept_code import KeptCode, keeping_code
 from .._reproduce.command import OUTPUT
 from .._reproduce.record_patch import patch_or_warning
-from .._reproduce.saved_code import code_to_save
+from .._reproduce.saved_code import SavedCode, saved_or_warning
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
-from .._system.time_limit import or_warning, remaining, share_of
+from .._system.time_limit import in_background, or_warning, remaining, share_of
 from .history import History, UnsharedCode
 from .policy import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Policy
 from .ranks import is_this_attempt
@@ -80,18 +80,22 @@ class Attempt:
         )
         return verdict[0] if verdict else self.policy.unchecked_lock()
 
-    def code(self, record: EnvironmentConfig) -> UnsharedCode:
-        """Return the code to save beside the record that `capture` gave, and let go of what was kept for it."""
+    def patch(self, record: EnvironmentConfig) -> Patch | None:
+        """Return the patch of the record that `capture` gave, and let go of what was kept for it."""
         kept, self._kept = self._kept, None
-        if kept is None:
+        return patch_or_warning(record, kept, share_of(self.deadline, _PATCH_SHARE)) if kept else None
+
+    def code(self, record: EnvironmentConfig) -> UnsharedCode:
+        """Return the patch and the code that no remote has. Both wait for git, so they are made side by side."""
+        if self._kept is None:
             return UnsharedCode()
-        deadline = share_of(self.deadline, _PATCH_SHARE)
-        patch = patch_or_warning(record, kept, deadline)
-        deadline = share_of(self.deadline, _PATCH_SHARE)
-        failure = "The code that no remote has was not saved with the run"
-        return UnsharedCode(
-            patch, or_warning(failure, deadline, lambda: code_to_save(record, kept.limits, deadline))
-        )
+        limits, deadline = self._kept.limits, share_of(self.deadline, _PATCH_SHARE)
+        saved: list[SavedCode | None] = []
+        thread = in_background(lambda: saved.append(saved_or_warning(record, limits, deadline)))
+        patch = self.patch(record)
+        if thread:
+            thread.join()
+        return UnsharedCode(patch, *saved)
 
     def write(
         self, history: History, record: EnvironmentConfig, code: UnsharedCode, refusal: Exception | None

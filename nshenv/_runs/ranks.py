@@ -5,10 +5,10 @@ import itertools
 import time
 
 from .._probes import launcher
+from .._probes.torch import process_group
 from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.errors import NshenvError
-from ..cluster._gather import process_group
 
 
 def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:

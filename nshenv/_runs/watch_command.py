@@ -17,16 +17,17 @@ from .._git.patch import Limits
 from .._model.annotations import our_value
 from .._observer.variables import for_watch, unwatched
 from .._probes.interpreter import KnownPython, is_site_folder
+from .._reproduce.saved_code import saved_or_warning, saved_path_for
 from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.errors import NshenvError, describe
-from .._system.files import read_start
+from .._system.files import read_start, write_together
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.redaction import redact_arguments
 from .._system.text import encodable
 from .._system.time_limit import deadline_in, or_warning
 from .attempt import Attempt
-from .history import History
+from .history import History, UnsharedCode
 from .policy import Policy
 from .ranks import own_rank, world_size
 from .watching import report
@@ -176,6 +177,13 @@ class _OfCommand(Watch):
             self.save()
         return not self.refusal
 
+    def on_started(self) -> None:
+        """Save the unpushed commits. They cannot change, so the command need not wait for this."""
+        subject = self.subject
+        if subject.record is not None and subject.file and subject.limits:
+            saved = saved_or_warning(subject.record, subject.limits, deadline_in(self._job.timeout))
+            write_together([saved.as_file(saved_path_for(subject.file))] if saved else [])
+
     def refusal_text(self) -> str | None:
         return str(self.refusal) if self.refusal else super().refusal_text()
 
@@ -263,7 +271,7 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
     is_judged = expected is not None and (writes or job.policy.can_refuse)
     refusal = attempt.verdict(_without_later_seed(record), history, writes=writes) if is_judged else None
     if writes:
-        attempt.write(history, record, attempt.code(record), refusal)
+        attempt.write(history, record, UnsharedCode(attempt.patch(record)), refusal)
     if refusal:
         return refusal
     subject = Subject(

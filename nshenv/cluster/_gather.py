@@ -1,7 +1,6 @@
 """One record from each node of a process group."""
 
 import math
-import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing_extensions import TypeVar, Unpack
 
 from .._model.options import CaptureOptions, require_known_options
 from .._probes import slurm
-from .._probes.torch import noting_callers_threads
+from .._probes.torch import noting_callers_threads, process_group
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
 from .._storage.load import from_text, require_record_class
@@ -20,14 +19,6 @@ from .._system.errors import NshenvError, describe
 from .._system.time_limit import within
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
-
-
-def process_group() -> Any:
-    """Return `torch.distributed`, if its default group is initialised."""
-    distributed = sys.modules.get("torch.distributed")
-    return (
-        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
-    )
 
 
 def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:

@@ -39,14 +39,16 @@ def job(scratch):
     for number in range(20):
         Path(f"package0/module{number}.py").write_text(f"value = {number}\n" * 199 + "edited\n")
     folders = (scratch / f"run{number}" for number in itertools.count())
-    first, later, capture = medians(
+    first, later, capture, without_builds = medians(
         30,
         lambda: nshenv.record_run(next(folders), git_root="."),
         lambda: nshenv.record_run(scratch / "run", git_root="."),
+        lambda: nshenv.EnvironmentConfig.from_current_environment(git_root=".", builds=True),
         lambda: nshenv.EnvironmentConfig.from_current_environment(git_root="."),
     )
-    row("record_run with 20 edited files", first, "a capture", capture)
-    row("The same, for a later attempt", later, "a capture", capture)
+    row("record_run with 20 edited files", first, "its capture, which has builds", capture)
+    row("The same", first, "a capture without builds", without_builds)
+    row("The same, for a later attempt", later, "its capture", capture)
 
     weights = scratch / "weights" / "weights.bin"
     weights.parent.mkdir()

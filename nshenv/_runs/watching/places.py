@@ -47,7 +47,7 @@ class Place(enum.Enum):
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
     """Return whether a path is one of these folders, or lies below one."""
-    return f"{path}/".startswith(tuple(os.path.join(folder, "") for folder in folders))
+    return f"{path}/".startswith(tuple(folder.rstrip("/") + "/" for folder in folders))
 
 
 def ancestors(path: str) -> list[str]:

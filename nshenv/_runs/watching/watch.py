@@ -75,6 +75,9 @@ class Watch:
 
     # What a watch of a command does otherwise
 
+    def on_started(self) -> None:
+        """Do what could wait until the run had started."""
+
     def may_run(self, process: Process) -> bool:
         """Learn of a new Python process, and return whether it may run."""
         return True
@@ -111,6 +114,7 @@ class Watch:
     def _follow(self, top: int) -> None:
         """Read the logs often while they grow, and look and save ever more seldom."""
         began = time.monotonic()
+        self._carefully(self.on_started)
         pause, next_look, next_save = POLL, began + _SHORTEST_BETWEEN_LOOKS / 2, began + _FIRST_SAVE
         while not self._stopping.wait(pause):
             before = time.monotonic()
