@@ -59,7 +59,9 @@ def run(
 
     logging.getLogger("nshenv").setLevel(logging.WARNING)  # The streams are the command's.
     gc.freeze()
-    gc.enable()  # This command may last for a week.
+    # This command may last for a week, so it must collect garbage, but not while the user's command waits.
+    gc.set_threshold(100_000)
+    gc.enable()
     policy = Policy.of(lock, on_drift.value, ignore or (), include or ())
     options = {"inputs": input or None, "variables": variable or ()}
     sizes = limits(max_file_size, max_patch_size) if patch else None
