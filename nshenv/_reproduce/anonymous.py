@@ -7,6 +7,7 @@ from typing import Any
 
 from .._probes.variables import VARIABLE_KINDS
 from .._sections.root import EnvironmentConfig
+from .._system.own_secrets import MASK
 
 NOBODY = "anonymous"
 
@@ -69,7 +70,8 @@ class Identity:
         is_relative_path = (
             "/" in text and "://" not in text and not _ABSOLUTE_PATH.search(text)
         ) or text.endswith(".py")
-        return text if is_relative_path else self._anywhere.sub(NOBODY, text)
+        # A mask, so that a rerun does not take the changed argument for the run's own.
+        return text if is_relative_path else self._anywhere.sub(MASK, text)
 
     def scrubbed(self, value: Any) -> Any:
         """Return JSON in which no text names the author. Of keys, only absolute paths are changed."""

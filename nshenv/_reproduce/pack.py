@@ -15,6 +15,7 @@ from .._model.annotations import our_value
 from .._sections.root import EnvironmentConfig
 from .._storage.archive import RECORD, ArchiveWriter
 from .._storage.save import to_json
+from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, chunks_of, open_regular, writing
 from .._system.own_secrets import own_secrets
 from .._system.secret_forms import file_holds_credential
@@ -188,6 +189,8 @@ def write_pack(
     on_progress: Progress,
 ) -> list[str]:
     """Write a pack, and return what it leaves out. The code is that of a real restore, so it is the record's."""
+    if path.suffix == ".json":
+        raise NshenvError(f"a pack is a zip, and {path} is named as a record is; name it {path.stem}.zip")
     origin = Origin.open(record)
     with writing(path, overwrite=overwrite) as file, tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         plan = make_plan(origin, Path(scratch, "restored"), code_only=True)

@@ -72,6 +72,11 @@ def differences(
     elif second.exit_code != expected:
         cause = f" ({second.error})" if second.error else ""
         found.append(f"It exited with {second.exit_code}{cause}, and not with {expected}")
+    elif (
+        run is not None and run.uncaught_errors is not None and run.uncaught_errors != second.uncaught_errors
+    ):
+        then, now = (listing(item.uncaught_errors or ()) or "no exception" for item in (run, second))
+        found.append(f"Its Python processes ended with {now}, and the original's with {then}")
     if again.python_executable and not again.python_executable.is_relative_to(dest):
         found.append(f"It ran under {again.python_executable}, and not under the restored Python")
     found += _unlike_files(first, again)
@@ -87,7 +92,7 @@ def differences(
         found += (
             f"{change.path} was {change.values[0]} and is {change.values[1]}"
             for change in settings
-            if None not in change.values or change.path != "run.interpreter_flags"
+            if None not in change.values or change.path not in ("run.interpreter_flags", "run.world_size")
         )
     return found
 
@@ -95,7 +100,10 @@ def differences(
 def basis_of(first: EnvironmentConfig, again: EnvironmentConfig) -> list[str]:
     """Return what the verdict rests on, and what it does not cover."""
     run, needs = our_value(first, "run"), _needs(first)
-    sources, outputs = sum(need.is_source for need in needs), (run.outputs or {}) if run is not None else {}
+    sources, declared = sum(need.is_source for need in needs), (run.outputs or {}) if run is not None else {}
+    outputs = {name: digest for name, digest in declared.items() if digest != "missing"}
+    absent = [name for name in declared if name not in outputs]
+    absent += (name for name, item in (our_value(first, "inputs") or {}).items() if item.type == "missing")
     counts = {
         "source": sources,
         "input": len(needs) - sources + len(hub_revisions(first)),
@@ -107,10 +115,11 @@ def basis_of(first: EnvironmentConfig, again: EnvironmentConfig) -> list[str]:
         basis.append(
             "The original run was not watched: exit code 0 is assumed, and what it read is not known."
         )
+    if absent:
+        basis.append(f"Declared, but not there in the original run: {listing(absent)}.")
     if not outputs:
-        basis.append(
-            "No output was declared, so the results were not compared; `nshenv run --output PATH` declares one."
-        )
+        cause = "No declared output was there" if declared else "No output was declared"
+        basis.append(f"{cause}, so the results were not compared; `nshenv run --output PATH` declares one.")
     inexact = [need.name for need in needs if not need.sha256]
     inexact += (name for name, digest in outputs.items() if digest.startswith("inexact"))
     if inexact:

@@ -77,8 +77,8 @@ def command_to_rerun(plan: Plan) -> Command:
         )
     if any(MASK in text for text in (*command.argv, *command.variables.values())):
         raise NshenvError(
-            "a credential in the command was masked, so it cannot be run as it is; "
-            "use `nshenv restore`, and run the command that it prints with the credential filled in"
+            "a credential or a name in the command was masked, so it cannot be run as it is; "
+            "use `nshenv restore`, and run the command that it prints with that filled in"
         )
     outputs, needs = outside_outputs(plan.record, plan.layout), needs_of(plan.record, plan.layout)
     known = [*outputs, *(plan.layout.original(need.name) for need in needs)]
@@ -167,7 +167,8 @@ def carry_out_rerun(plan: Plan, on_progress: Progress) -> Rerun:
     outcome = carry_out(plan, on_progress)
     restored, command = outcome.restored, plan.command(outcome.python)
     if outcome.missing or outcome.python is None or command is None:
-        return Rerun(False, restored, None, outcome.missing or ["The environment was not built"], [])
+        advice = f"To try again, remove {plan.dest} or name another destination."
+        return Rerun(False, restored, None, outcome.missing or ["The environment was not built"], [advice])
     outputs = _output_places(plan, outcome.python)
     _prepare_folders(plan, command, outputs)
     on_progress(f"Running {command.as_text()}")

@@ -159,14 +159,13 @@ def _compare(plan: Plan, result: EnvironmentConfig, has_packages: bool) -> tuple
 
 
 def _link_projects_virtualenv(plan: Plan) -> None:
-    """Link the new environment to where the old one lay in the checkout, for scripts that name that."""
-    old = plan.record.python_executable
-    place = plan.layout.within_project(old.parent.parent) if old and old.parent.name == "bin" else None
-    if (
-        place
-        and not os.path.lexists(place)
-        and place.parent.resolve().is_relative_to(plan.layout.code.resolve())
-    ):
+    """Link the new environment to where the old one lay in or beside the checkout, for scripts that name that."""
+    old, layout = plan.record.python_executable, plan.layout
+    if old is None or old.parent.name != "bin" or not old.is_relative_to(layout.root.parent):
+        return
+    place = layout.moved(old.parent.parent)
+    is_free = not os.path.lexists(place) and not place.is_relative_to(plan.dest / "outside")
+    if is_free and place.parent.resolve().is_relative_to(plan.dest.resolve()):
         place.parent.mkdir(parents=True, exist_ok=True)
         place.symlink_to(plan.dest / "venv")
 

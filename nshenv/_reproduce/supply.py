@@ -43,7 +43,7 @@ class Supply:
     def _bring(self, need: Need, target: Path) -> str | None:
         """Put a need in place. Return why that cannot be done, if it cannot."""
         if not need.is_known:
-            return "has no digest in the record, so it cannot be recognised"
+            return "has no digest in the record, as when the run changed it, so it cannot be recognised"
         given = self._given_for(need)
         if not given and find(need, [target], self.record):
             return None
@@ -54,6 +54,8 @@ class Supply:
         if found is None:
             if need.is_compiled and target.exists():
                 return None  # The install built it anew, and two builds of one source differ.
+            if given and not any(place.exists() for place in given):
+                return f"is not at {given[0]}"
             altered = next((place for place in (*places, target) if place.exists()), None)
             return f"differs from the recorded one at {altered}" if altered else "is missing"
         may_link = found.path not in packed and not self._was_written_to(need)
@@ -72,7 +74,8 @@ class Supply:
             if fault and need.is_source:
                 yield f"The source {need.name} {fault}"
             elif fault:
-                yield f"The input {need.name} {fault}; rerun takes its place as --input {need.name}=PATH"
+                advice = f"; tell rerun where it is with --input {need.name}=PATH" if need.is_known else ""
+                yield f"The input {need.name} {fault}{advice}"
 
     def bring_unlisted_sources(self) -> None:
         """Copy the sources of a run that had no repository and no watch, and so no digests in its record."""

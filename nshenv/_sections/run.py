@@ -33,6 +33,9 @@ class EnvironmentRunConfig(Section):
     error: Annotated[str | None, Kind.CONTEXT] = None
     """The last line of the exception that ended it, with credentials masked."""
 
+    uncaught_errors: Annotated[list[str] | None, Kind.CONTEXT] = None
+    """The classes of the exceptions that ended any of its Python processes, also if the command went on."""
+
     peak_memory: Annotated[Count | None, Kind.VOLATILE] = None
     """The most resident memory of any one of its processes, in bytes."""
 

@@ -148,7 +148,9 @@ def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> N
 @contextlib.contextmanager
 def writing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     """Give a file to fill, which appears under its name only when the block has ended without an error."""
-    if os.path.lexists(path) and not (overwrite and path.is_file()):
+    if os.path.exists(path) and not path.is_file():
+        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
+    if os.path.lexists(path) and not overwrite:
         raise AlreadyExistsError(path)
     temporary = temporary_sibling(path)
     try:

@@ -170,3 +170,31 @@ def test_a_script_with_no_repository_is_saved_with_the_attempt(tmp_path, watcher
         restored = nshenv.restore(source, f"from-{source}", code_only=True)
         assert restored.matches and tree(restored.code) == expected
         assert (restored.argv, restored.cwd) == (["python", "train.py"], restored.code)
+
+
+def test_an_output_that_was_never_there_is_not_counted_as_compared(venv):
+    commit(".", {"train.py": "open('out.txt', 'w')"})
+    finished = cli("run", "-o", "../run", "--output", "typo.txt", "--", venv.python, "train.py")
+    assert "not there: typo.txt" in finished.stderr
+    assert nshenv.rerun("../run", "../again").basis[:3] == [
+        "Compared: the code, the packages, the exit code, 1 source.",
+        "Declared, but not there in the original run: typo.txt.",
+        "No declared output was there, so the results were not compared; `nshenv run --output PATH` declares one.",
+    ]
+
+
+def test_a_step_that_fails_in_a_script_which_goes_on_is_no_repeat(repo, tmp_path):
+    Venv(tmp_path / "beside")
+    script = "set -e; . ../beside/bin/activate; python train.py || true"
+    commit(".", {"train.py": "import os; os.stat('flag')", "go.sh": script})
+    write(".", {"flag": "", ".git/info/exclude": "flag"})
+    cli("run", "-o", "../run", "--", "sh", "go.sh")
+    assert nshenv.rerun("../run", "../again").differences == [
+        "Its Python processes ended with FileNotFoundError, and the original's with no exception"
+    ]
+
+
+def test_an_argument_that_an_anonymous_pack_masks_is_not_rerun_as_another(venv):
+    nshenv.pack(record(venv, "", "--notify", "test@example.invalid"), "../run.zip", anonymous=True)
+    with pytest.raises(nshenv.NshenvError, match="was masked"):
+        nshenv.rerun("../run.zip", "../again")

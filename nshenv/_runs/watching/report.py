@@ -98,11 +98,14 @@ class Report:
             "torch_switches": state["switches"],
         }
 
-    def _error(self, ending: Ending) -> str | None:
-        """Return the last line of the first exception that ended one of the run's processes."""
-        errors = sorted(
+    def _errors(self) -> list[tuple[float, str, str]]:
+        return sorted(
             process.error for process in self._everyone if process.error and process.role is not Role.TOOL
         )
+
+    def _error(self, ending: Ending) -> str | None:
+        """Return the last line of the first exception that ended one of the run's processes."""
+        errors = self._errors()
         error = ending.error or (errors[0][1:] if errors and ending.exit_code else None)
         if error is None:
             return None
@@ -163,6 +166,7 @@ class Report:
                 "ended_at": datetime.now(timezone.utc),
                 "exit_code": ending.exit_code,
                 "error": self._error(ending),
+                "uncaught_errors": sorted({name for _, name, _ in self._errors()}),
                 "outputs": self._files.outputs(budget),
             }
         return dict(mask_within(encodable(fields), self._secrets))

@@ -1,5 +1,6 @@
 """One watch, from the attempt's first record to its last."""
 
+import logging
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from ..._git.patch import Limits
 from ..._model.annotations import our_value
+from ..._observer.log import GUARD_VARIABLE
 from ..._probes.digests import BUDGET_SECONDS, Budget
 from ..._probes.inputs import Project
 from ..._reproduce.saved_code import has_no_repository, saved_path_for, sources_as_saved
@@ -18,6 +20,7 @@ from ..._storage.any_record import AnyRecord
 from ..._storage.load import from_text
 from ..._system.errors import describe
 from ..._system.files import write_together
+from ..._system.text import listing, printable
 from ..._system.time_limit import POLL, deadline_in, in_background, or_warning, remaining
 from ..history import History
 from .collector import Collector
@@ -40,6 +43,8 @@ _SHORTEST_BETWEEN_LOOKS = 0.6
 _LONGEST_BETWEEN_LOOKS = 10.0
 _WAIT_FOR_RANKS = 10.0
 _TIME_TO_FINISH = 20.0
+
+_log = logging.getLogger("nshenv")
 
 
 @dataclass
@@ -162,6 +167,10 @@ class Watch:
             base, run, subject.command, self._cwd, ending, budget or Budget(deadline_in(0))
         )
         subject.history.replace(subject.file, whole, self.refusal_text())
+        outputs = getattr(our_value(whole, "run"), "outputs", None) or {}
+        absent = [name for name, digest in outputs.items() if digest == "missing"]
+        if absent and ending and not ending.exit_code and not os.environ.get(GUARD_VARIABLE):
+            _log.warning("These declared outputs are not there: %s", printable(listing(absent)))
         contents = self.collector.usage.contents
         if subject.limits and contents != self._saved_sources:
             self._saved_sources = dict(contents)
