@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import nshenv
 from nshenv._cli import record_view
 from nshenv._git import output
-from nshenv._probes import cgroup, gpu_sources, metadata
+from nshenv._probes import cgroup, metadata, visible_devices
 from nshenv._reproduce import export
 from nshenv._storage import documents
 from nshenv._storage.save import to_json
@@ -113,7 +113,7 @@ def test_cgroup_files(memberships, mounts, limit):
 @given(text_from("0", "1", "-1", ",", " ", "GPU-", "MIG-", "a", "9" * 30))
 def test_visible_devices(setting):
     gpus = [{"uuid": f"GPU-{name}", "instances": {}} for name in "ab"]
-    uuids = [device["uuid"] for device in gpu_sources.visible(gpus, setting)]
+    uuids = [device["uuid"] for device in visible_devices.visible(gpus, setting)]
     assert len(set(uuids)) == len(uuids)
 
 

@@ -1,73 +1,99 @@
-"""Questions for torch and NVML.
+"""Questions for the CUDA driver, NVML and torch.
 
 This file also runs as a script in an interpreter that has no nshenv, so it imports the standard
-library only, and its syntax suits older Pythons. The script's arguments are the module to ask, `torch`
-or `pynvml`, and then the entries of the path to import it from. It prints `TAG` and the answers as JSON.
+library only, and its syntax suits older Pythons. The script's arguments are whom to ask, joined by commas,
+the seconds that they have, and the entries of the path to import from. It prints `TAG` and the answers as JSON.
 """
 
 from __future__ import annotations
 
+import ctypes
 import json
+import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 TAG = "nshenv-gpu:"
+CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+NVML_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+
+# From cuda.h: the attributes of a device.
+_ATTRIBUTES = {"multi_processor_count": 16, "major": 75, "minor": 76}
+_NAME_SIZE, _UUID_SIZE = 256, 16
 
 
-def _answer_each(**questions: Callable[[], Any]) -> dict[str, Any]:
-    """Return each question's answer as `{"value": ...}` or `{"error": ...}`, since any can fail alone."""
-    answers = {}
-    for name, question in questions.items():
-        try:
-            answers[name] = {"value": question()}
-        except Exception as error:
-            answers[name] = {"error": f"{type(error).__name__}: {error}"}
-    return answers
+def _answer(question: Callable[[], Any]) -> dict[str, Any]:
+    """Return `{"value": ...}` or `{"error": ...}`, since any question can fail alone."""
+    try:
+        return {"value": question()}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
-def _prefixed_uuid(uuid: str) -> str | None:
-    """Return a UUID from torch with the prefix that NVML and CUDA_VISIBLE_DEVICES use, which torch omits."""
-    if not uuid:
-        return None
-    return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
+# The CUDA driver
 
 
-def _torch_device(torch: Any, index: int) -> dict[str, Any]:
-    properties = torch.cuda.get_device_properties(index)
-    names = ("name", "total_memory", "major", "minor", "multi_processor_count")
-    uuid = str(getattr(properties, "uuid", ""))
+def _call(function: Any, *arguments: Any) -> None:
+    status = function(*arguments)
+    if status:
+        raise RuntimeError(f"{function.__name__} gave CUDA error {status}")
+
+
+def _integer_from(function: Any, *arguments: int) -> int:
+    """Return what a function of the driver writes to the `int *` that is its first argument."""
+    result = ctypes.c_int()
+    _call(function, ctypes.byref(result), *arguments)
+    return result.value
+
+
+def _cuda_device(cuda: Any, ordinal: int) -> dict[str, Any]:
+    device = _integer_from(cuda.cuDeviceGet, ordinal)
+    name, uuid = ctypes.create_string_buffer(_NAME_SIZE), ctypes.create_string_buffer(_UUID_SIZE)
+    memory = ctypes.c_size_t()
+    _call(cuda.cuDeviceGetName, name, _NAME_SIZE, device)
+    _call(cuda.cuDeviceTotalMem_v2, ctypes.byref(memory), device)
+    # The second version, from CUDA 11.4, tells a MIG instance from its GPU.
+    _call(getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid, uuid, device)
+    digits = uuid.raw.hex()
     return {
-        **{name: getattr(properties, name) for name in names},
-        "uuid": _prefixed_uuid(uuid),
-        "source": "torch",
+        "name": name.value.decode(errors="replace"),
+        "total_memory": memory.value,
+        **{
+            key: _integer_from(cuda.cuDeviceGetAttribute, number, device)
+            for key, number in _ATTRIBUTES.items()
+        },
+        "uuid": "-".join(("GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])),
+        "source": "cuda",
     }
 
 
-def _nccl_version(torch: Any) -> str | None:
-    """Return NCCL's version as `major.minor.patch`; None in builds without it, as for Windows and Jetson."""
-    if not hasattr(torch._C, "_nccl_version"):
-        return None
-    return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+def ask_cuda() -> dict[str, Any]:
+    """Return the devices that CUDA can use, in its order, and the CUDA version that the driver supports.
+
+    Asking initialises the driver, after which a forked process cannot use it. It makes no context.
+    """
+    try:
+        cuda = ctypes.CDLL(CUDA_LIBRARY)
+    except OSError:
+        return {"devices": [], "version": 0, "status": None}
+    status = cuda.cuInit(0)
+    if status:
+        return {"devices": [], "version": 0, "status": status}
+    devices = [_cuda_device(cuda, ordinal) for ordinal in range(_integer_from(cuda.cuDeviceGetCount))]
+    return {"devices": devices, "version": _integer_from(cuda.cuDriverGetVersion), "status": 0}
 
 
-def ask_torch(torch: Any) -> dict[str, Any]:
-    """Return torch's answers about the visible GPUs and their libraries. Asking initialises CUDA."""
-
-    def devices() -> list[dict[str, Any]]:
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return [_torch_device(torch, index) for index in range(count)]
-
-    return _answer_each(
-        is_available=lambda: bool(torch.cuda.is_available()),
-        devices=devices,
-        cudnn_version=lambda: torch.backends.cudnn.version(),
-        nccl_version=lambda: _nccl_version(torch),
-    )
+# NVML
 
 
-def _as_text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _text_from(function: Any, *arguments: Any) -> str:
+    try:
+        return str(function(*arguments))
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")  # pynvml decodes strictly.
 
 
 def _nvml_device(nvml: Any, handle: Any, parent: Any) -> dict[str, Any]:
@@ -78,11 +104,11 @@ def _nvml_device(nvml: Any, handle: Any, parent: Any) -> dict[str, Any]:
     except nvml.NVMLError:
         memory = None  # Unified memory, or the parent of MIG instances.
     return {
-        "name": _as_text(nvml.nvmlDeviceGetName(handle)),
+        "name": _text_from(nvml.nvmlDeviceGetName, handle),
         "total_memory": memory,
         "major": major,
         "minor": minor,
-        "uuid": _as_text(nvml.nvmlDeviceGetUUID(handle)),
+        "uuid": _text_from(nvml.nvmlDeviceGetUUID, handle),
         "source": "nvml",
     }
 
@@ -104,29 +130,101 @@ def _mig_instances(nvml: Any, parent: Any) -> dict[str, dict[str, Any]]:
             continue  # An empty slot.
         gpu_instance = nvml.nvmlDeviceGetGpuInstanceId(handle)
         compute_instance = nvml.nvmlDeviceGetComputeInstanceId(handle)
-        name = f"MIG-{_as_text(nvml.nvmlDeviceGetUUID(parent))}/{gpu_instance}/{compute_instance}"
+        name = f"MIG-{_text_from(nvml.nvmlDeviceGetUUID, parent)}/{gpu_instance}/{compute_instance}"
         instances[name] = _nvml_device(nvml, handle, parent)
     return instances
 
 
-def ask_nvml(nvml: Any) -> dict[str, Any]:
-    """Return NVML's answers about the driver and all the host's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
+def _nvml_gpu(nvml: Any, index: int) -> dict[str, Any]:
+    """Return one of the host's GPUs. One that is lost or forbidden keeps its place, with an `error`."""
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        return {**_nvml_device(nvml, handle, handle), "instances": _mig_instances(nvml, handle)}
+    except nvml.NVMLError as error:
+        return {"uuid": "", "instances": {}, "error": f"GPU {index} cannot be read: {error}"}
+
+
+def ask_nvml() -> dict[str, Any]:
+    """Return the driver's version and all the host's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
+    nvml = __import__("pynvml")
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
         if error.value not in (nvml.NVML_ERROR_DRIVER_NOT_LOADED, nvml.NVML_ERROR_LIBRARY_NOT_FOUND):
             raise
-        return _answer_each(driver_version=lambda: None, devices=list)
+        return {"driver_version": None, "devices": []}
+    return {
+        "driver_version": _text_from(nvml.nvmlSystemGetDriverVersion),
+        "devices": [_nvml_gpu(nvml, index) for index in range(nvml.nvmlDeviceGetCount())],
+    }
 
-    def devices() -> list[dict[str, Any]]:
-        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-        return [{**_nvml_device(nvml, gpu, gpu), "instances": _mig_instances(nvml, gpu)} for gpu in handles]
 
-    return _answer_each(driver_version=lambda: _as_text(nvml.nvmlSystemGetDriverVersion()), devices=devices)
+# torch
+
+
+def _torch_device(torch: Any, index: int) -> dict[str, Any]:
+    properties = torch.cuda.get_device_properties(index)
+    uuid = str(getattr(properties, "uuid", ""))
+    return {
+        **{name: getattr(properties, name) for name in ("name", "total_memory", *_ATTRIBUTES)},
+        # torch omits the prefix that the lists of visible devices use.
+        "uuid": (uuid if uuid.startswith("GPU-") else f"GPU-{uuid}") if uuid else None,
+        "source": "torch",
+    }
+
+
+def _torch_devices(torch: Any) -> list[dict[str, Any]]:
+    if not torch.cuda.is_available():
+        return []
+    torch.cuda.init()  # Until then, torch counts devices by another library, and may count otherwise.
+    return [_torch_device(torch, index) for index in range(torch.cuda.device_count())]
+
+
+def _nccl_version(torch: Any) -> str | None:
+    """Return the version of the NCCL that torch runs with; None in builds without it, as for Windows and Jetson."""
+    if not hasattr(torch._C, "_nccl_version"):
+        return None
+    try:
+        loaded = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+    except OSError:
+        # It is linked into torch, so the version that torch was compiled with is the one that runs.
+        return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    number = _integer_from(loaded.ncclGetVersion)
+    major, rest = divmod(number, 10000 if number >= 10000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def ask_torch() -> dict[str, Any]:
+    """Return torch's answers about the visible GPUs and their libraries. Asking initialises CUDA."""
+    torch = __import__("torch")
+    return {
+        "devices": _answer(lambda: _torch_devices(torch)),
+        "cudnn": _answer(lambda: torch.backends.cudnn.version()),
+        "nccl": _answer(lambda: _nccl_version(torch)),
+    }
+
+
+def _ask_side_by_side(names: list[str], seconds: float) -> dict[str, Any]:
+    """Return each one's answer. Each has a thread, so that one which hangs does not cost the other's."""
+    questions = {"cuda": ask_cuda, "nvml": ask_nvml, "torch": ask_torch}
+    answers = {name: {"error": "there was no answer within the time limit"} for name in names}
+
+    def ask(name: str) -> None:
+        answers[name] = _answer(questions[name])
+
+    deadline = time.monotonic() + seconds
+    threads = [threading.Thread(target=ask, args=(name,), daemon=True) for name in names]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return dict(answers)
 
 
 if __name__ == "__main__":
-    module, *import_path = sys.argv[1:]
+    whom, time_limit, *import_path = sys.argv[1:]
     sys.path[:] = import_path
-    ask = ask_torch if module == "torch" else ask_nvml
-    print("\n" + TAG + json.dumps(ask(__import__(module))), flush=True)
+    print(
+        "\n" + TAG + json.dumps(_ask_side_by_side(whom.split(","), min(float(time_limit), 3600))), flush=True
+    )
+    os._exit(0)  # A driver's own clean-up may hang or crash.

@@ -62,7 +62,7 @@ def thread_count(torch: Any) -> Any:
     return _callers_threads.get() or torch.get_num_threads()
 
 
-def _package_folders() -> list[str]:
+def package_folders() -> list[str]:
     """Return where the torch package may lie, the likeliest first."""
     folders = [os.path.join(entry, "torch") for entry in interpreter().installed_path]
     imported_file = getattr(imported_torch(), "__file__", None)
@@ -77,7 +77,7 @@ def _package_folders() -> list[str]:
 
 def build_facts() -> dict[str, str] | None:
     """Return the strings assigned in `torch/version.py`; None if torch is not installed."""
-    for folder in _package_folders():
+    for folder in package_folders():
         text = read_text(os.path.join(folder, "version.py"))
         if text is not None:
             return dict(_ASSIGNED_STRING.findall(text))

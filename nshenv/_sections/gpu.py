@@ -9,7 +9,7 @@ from .._model import capture
 from .._model.markers import Kind, ReadBy, ReadFrom
 from .._model.section import Section
 from .._model.types import Count
-from .._probes import gpu, torch
+from .._probes import gpu, gpu_libraries, torch
 
 
 class EnvironmentGPUConfig(Section):
@@ -24,7 +24,7 @@ class EnvironmentGPUConfig(Section):
     total_memory: Annotated[
         Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("total_memory"))
     ] = None
-    """Memory, in bytes. NVML reports more than torch does for the same device."""
+    """Memory, in bytes. NVML reports more than CUDA does for the same device."""
 
     major: Annotated[Count | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("major"))] = None
     """Major number of the compute capability."""
@@ -41,7 +41,7 @@ class EnvironmentGPUConfig(Section):
     """Unique id of the device."""
 
     source: Annotated[str | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("source"))] = None
-    """Who described it: `torch` or `nvml`."""
+    """Who described it: `cuda`, `nvml` or `torch`."""
 
     @classmethod
     def from_current_environment(cls, index: int = 0) -> Self:
@@ -51,8 +51,11 @@ class EnvironmentGPUConfig(Section):
             return cls._collect({**found[index], "index": index}) if 0 <= index < len(found) else cls()
 
     @classmethod
-    def _read_all(cls) -> list[Self]:
-        indexes = range(len(gpu.devices()))
+    def _read_all(cls) -> list[Self] | None:
+        count = gpu.count()
+        if count is None:
+            return None
+        indexes = range(count)
         readers = {str(index): functools.partial(cls.from_current_environment, index) for index in indexes}
         return list(cls._collect_each(readers).values())
 
@@ -69,11 +72,11 @@ class EnvironmentCUDAConfig(Section):
     hip_version: Annotated[str | None, Kind.PACKAGES, ReadBy(lambda: torch.build_fact("hip"))] = None
     """The HIP version that a ROCm build of torch was built for."""
 
-    cudnn_version: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu.cudnn_version)] = None
+    cudnn_version: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu_libraries.cudnn_version)] = None
     """Version of cuDNN as torch gives it: 90100 for 9.1.0, 8902 for 8.9.2."""
 
-    nccl_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu.nccl_version)] = None
-    """Version of NCCL, such as `2.21.5`."""
+    nccl_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu_libraries.nccl_version)] = None
+    """Version of the NCCL that torch loads, such as `2.21.5`."""
 
     driver_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu.driver_version)] = None
     """Version of the NVIDIA driver."""

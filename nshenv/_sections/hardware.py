@@ -71,8 +71,8 @@ class EnvironmentHardwareConfig(Section):
     disk_free: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: hardware.disk_usage().free)] = None
     """Space left on that file system, in bytes."""
 
-    gpu_count: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(lambda: len(gpu.devices()))] = None
-    """Number of GPUs that the process sees: 0 with none, null if the probe failed."""
+    gpu_count: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu.count)] = None
+    """Number of GPUs that the process sees: 0 with none, null if the probe failed or cannot read their make."""
 
     gpus: Annotated[
         list[EnvironmentGPUConfig] | None, Kind.ACCELERATOR, ReadBy(EnvironmentGPUConfig._read_all)

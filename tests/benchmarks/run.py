@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 
 from attempts import job, rerun, watch
+from gpu import gpu
 from timing import NSHENV, command, medians, peak_mib, repository, row
 
 import nshenv
@@ -177,7 +178,7 @@ if __name__ == "__main__":
     # nshtrainer has something to say about every capture.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (capture, diff, snapshot, job, watch, rerun, scale)}
+    parts = {part.__name__: part for part in (capture, gpu, diff, snapshot, job, watch, rerun, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

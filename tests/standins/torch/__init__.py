@@ -1,49 +1,64 @@
-"""A stand-in for a GPU build of torch. STANDIN_TORCH picks a fault; STANDIN_LOG notes who initialised CUDA."""
+"""A stand-in for a GPU build of torch, on the stand-in driver. STANDIN_TORCH picks a fault."""
 
+import ctypes
 import os
 import time
+import uuid
 from types import SimpleNamespace
 
+with open(os.environ["STANDIN_LOG"] + "-torch", "a") as _log:
+    print(os.getpid(), file=_log)
+
 _FAULT = os.environ.get("STANDIN_TORCH")
-_GPUS = {"0": ("NVIDIA H100", 9, 0, 132), "1": ("NVIDIA A100", 8, 0, 108)}
+_driver = ctypes.CDLL(os.environ.get("STANDIN_ROCM", "libcuda.so.1"))
 _initialised = []
 
 
-def _visible():
-    return [] if _FAULT == "no devices" else os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-
-
-def _initialise():
-    with open(os.environ["STANDIN_LOG"], "a") as log:
-        print(os.getpid(), file=log)
-    if _FAULT == "hang":
-        time.sleep(600)
-    if _FAULT == "crash":
-        os.abort()
-    _initialised.append(True)
+def _integer(function, *arguments):
+    result = ctypes.c_int()
+    function(ctypes.byref(result), *arguments)
+    return result.value
 
 
 def _is_available():
-    _initialise()
-    return bool(_visible())
+    if _FAULT == "hang":
+        time.sleep(600)
+    if _FAULT == "crash":
+        os._exit(134)
+    return _driver.cuInit(0) == 0
+
+
+def _initialise():
+    assert _is_available()
+    _initialised.append(True)
+
+
+def _device_count():
+    """Until CUDA starts, torch counts by NVML, which under MIG gives another number."""
+    return _integer(_driver.cuDeviceGetCount) if _initialised or _FAULT != "miscount" else 7
 
 
 def _properties(index):
     _initialise()
-    number = _visible()[index]
-    name, major, minor, count = _GPUS[number]
+    device, name, memory = (
+        _integer(_driver.cuDeviceGet, index),
+        ctypes.create_string_buffer(99),
+        ctypes.c_size_t(),
+    )
+    identity = ctypes.create_string_buffer(16)
+    _driver.cuDeviceGetName(name, 99, device)
+    _driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    _driver.cuDeviceGetUuid_v2(identity, device)
+    attributes = {"multi_processor_count": 16, "major": 75, "minor": 76}
     return SimpleNamespace(
-        name=name,
-        major=major,
-        minor=minor,
-        multi_processor_count=count,
-        total_memory=79 << 30,
-        uuid=f"aa{number}1",
+        name=name.value.decode(),
+        total_memory=memory.value,
+        uuid=uuid.UUID(bytes=identity.raw),
+        **{key: _integer(_driver.cuDeviceGetAttribute, number, device) for key, number in attributes.items()},
     )
 
 
 def _cudnn_version():
-    _initialise()
     if _FAULT == "cudnn":
         raise RuntimeError("cuDNN version incompatibility")
     return 90100
@@ -54,7 +69,7 @@ cuda = SimpleNamespace(
     init=_initialise,
     is_initialized=lambda: bool(_initialised),
     is_available=_is_available,
-    device_count=lambda: len(_visible()),
+    device_count=_device_count,
     get_device_properties=_properties,
     nccl=SimpleNamespace(version=lambda: (2, 21, 5)),
 )
