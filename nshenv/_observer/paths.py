@@ -6,6 +6,7 @@ import os
 import stat
 
 from .log import MADE, MISSED, READ, ROLLED_UP, WRITTEN, Log, file_body
+from .variables import is_first_rank
 
 MOST_PER_FOLDER = 256
 """Reads, or writes, of one suffix in one folder that are logged. The watch then counts the folder as a whole."""
@@ -15,10 +16,6 @@ _MOST_ENTRIES = 2_000_000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGES = "-packages" + os.sep
 _NEVER_OF_INTEREST = ("/proc/", "/sys/", "/dev/null", "/dev/urandom")
-
-
-def _is_on_another_rank() -> bool:
-    return any(os.environ.get(name, "0") != "0" for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
 
 
 class PathLog:
@@ -32,7 +29,7 @@ class PathLog:
         self._rolled_up: set[str] = set()
         self._ignored = (*_NEVER_OF_INTEREST, os.path.dirname(log.path))
         # A thousand ranks need not each list the same thousands of modules.
-        self._names_packages_only = _is_on_another_rank()
+        self._names_packages_only = not is_first_rank(os.environ)
 
     def _forget(self) -> None:
         """Make room, and learn which folders the watch has heard enough of."""

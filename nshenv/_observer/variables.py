@@ -31,3 +31,9 @@ def unwatched(variables: Mapping[str, str]) -> dict[str, str]:
         ]
         result.update({"PYTHONPATH": os.pathsep.join(entries)} if entries else {})
     return result
+
+
+def is_first_rank(variables: Mapping[str, str]) -> bool:
+    """Return whether no launcher's variable gives a process another rank than 0."""
+    names = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+    return all(variables.get(name, "0") == "0" for name in names)

@@ -14,6 +14,8 @@ from .._system import environ
 from .._system.files import read_text
 from .._system.redaction import redact
 
+NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+
 
 def hostname() -> str:
     """Return the host's own name, which a scheduler may spell otherwise."""
@@ -85,6 +87,21 @@ def loaded_modules() -> list[str] | None:
     return names.split(":") if names else None
 
 
+def is_in_pod() -> bool:
+    """Return whether this process runs under Kubernetes."""
+    return environ.text("KUBERNETES_SERVICE_HOST") is not None
+
+
+def pod_name() -> str | None:
+    """Return the pod's name, which is also its host's unless the pod's spec says otherwise."""
+    return environ.text("POD_NAME") or hostname() if is_in_pod() else None
+
+
+def pod_namespace() -> str | None:
+    """Return the pod's namespace, from a variable or the service account's folder. The API server is not asked."""
+    return environ.text("POD_NAMESPACE") or read_text(NAMESPACE_FILE) if is_in_pod() else None
+
+
 def container_runtime() -> str | None:
     """Return the name of the container's runtime, or None outside a container."""
     signs = {
@@ -92,7 +109,7 @@ def container_runtime() -> str | None:
         "singularity": environ.text("SINGULARITY_CONTAINER"),
         "enroot": environ.text("ENROOT_PID"),
         "podman": os.path.exists("/run/.containerenv"),
-        "kubernetes": environ.text("KUBERNETES_SERVICE_HOST"),
+        "kubernetes": is_in_pod(),
         "docker": os.path.exists("/.dockerenv"),
     }
     return next((runtime for runtime, sign in signs.items() if sign), None)

@@ -8,8 +8,10 @@ from .._system.environ import text
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_text
 from .._system.hostlist import MAX_HOSTS
+from .._system.time_limit import deadline_in, or_warning
 
 _MAX_HOST_FILE_SIZE = 64 * MIB
+_PATIENCE = 2.0
 
 
 def _same_host_key(name: str) -> str:
@@ -37,12 +39,47 @@ def _slots_in_host_file(variable: str) -> list[str]:
 
 
 def _lsf_host_names() -> list[str]:
-    """Return the names, perhaps with repeats, from the first of LSF's three lists that has any."""
+    """Return the names, perhaps with repeats, from the first of LSF's lists that has any."""
     # This one alternates between a host's name and its number of slots.
     names_and_counts = (text("LSB_MCPU_HOSTS") or "").split()
-    if names_and_counts:
-        return names_and_counts[::2]
-    return _slots_in_host_file("LSB_DJOB_HOSTFILE") or (text("LSB_HOSTS") or "").split()
+    return (
+        _slots_in_host_file("LSB_DJOB_RANKFILE")
+        or names_and_counts[::2]
+        or _slots_in_host_file("LSB_DJOB_HOSTFILE")
+        or (text("LSB_HOSTS") or "").split()
+    )
+
+
+def _lsf_ranks_here() -> list[int]:
+    """Return the lines of LSF's rank file, from 0, that name this host."""
+    if not text("LSB_DJOB_RANKFILE"):
+        return []
+    own_key = _same_host_key(socket.gethostname())
+    # A rank is also asked for outside a capture and its time limit.
+    slots = or_warning(
+        "LSF's rank file cannot be read",
+        deadline_in(_PATIENCE),
+        lambda: _slots_in_host_file("LSB_DJOB_RANKFILE"),
+    )
+    return [rank for rank, host in enumerate(slots or ()) if _same_host_key(host) == own_key]
+
+
+def is_beyond_first_lsf_host() -> bool:
+    """Return whether some launcher must have started this process: a job's script runs on the first host."""
+    ranks = _lsf_ranks_here()
+    return bool(ranks) and 0 not in ranks and not text("CSM_ALLOCATION_ID")
+
+
+def lsf_rank_of_this_host() -> int | None:
+    """Return the rank that the rank file gives this host, if it gives it just one."""
+    ranks = _lsf_ranks_here()
+    return ranks[0] if len(ranks) == 1 else None
+
+
+def lsf_local_rank(rank: int) -> int | None:
+    """Return a task's index on this host, if the rank file puts it here."""
+    ranks = _lsf_ranks_here()
+    return ranks.index(rank) if rank in ranks else None
 
 
 def lsf_hosts() -> list[str] | None:

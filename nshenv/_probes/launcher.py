@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from .._system.environ import integer, text
 from .._system.redaction import redact
-from . import slurm
-from .job_hosts import lsf_hosts, pbs_hosts
+from . import job_hosts, slurm
 
 Number = Callable[[], int | None]
 
@@ -22,6 +21,7 @@ class Launcher:
     world_size: Number
     local_rank: Number
     local_world_size: Number
+    is_on_one_node: Callable[[], object] = lambda: False
 
 
 def _numbers(*variables: str) -> list[Number]:
@@ -35,11 +35,47 @@ def _prefixed(name: str, prefix: str) -> Launcher:
     return Launcher(name, lambda: text(variables[0]), *_numbers(*variables))
 
 
+def _not_told() -> None:
+    return None
+
+
+def _is_in_step() -> bool:
+    """Return whether srun numbers the processes. A step of one task may hold a launcher, which then does."""
+    if slurm.step_id() is None:
+        return False
+    has_more_ranks = any(text(name) not in (None, "1") for name in ("PMI_SIZE", "HOROVOD_SIZE"))
+    has_more_ranks = has_more_ranks or (text("RANK") is not None and text("WORLD_SIZE") not in (None, "1"))
+    has_other_server = text("PMI_ID") or not (text("PMIX_NAMESPACE") or "slurm").startswith("slurm")
+    return text("SLURM_STEP_NUM_TASKS") != "1" or not (has_more_ranks or has_other_server)
+
+
+def _is_on_one_node_under_pmi() -> bool:
+    """MPICH's gforker, which alone sets MPI_APPNUM beside a descriptor, only forks. Flux counts its nodes."""
+    is_forked = text("MPI_APPNUM") and text("PMI_FD", "MPIEXEC_USE_PORT")
+    return bool(is_forked) or text("FLUX_JOB_NNODES") == "1"
+
+
+def _blaunch_rank() -> int:
+    return (integer("LSF_PM_TASKID") or 1) - 1
+
+
+def _pmi_rank() -> int | None:
+    """With a port in place of a descriptor, PMI gives an id and keeps the size to itself."""
+    return integer("PMI_RANK", "PMI_ID")
+
+
 _TORCH = _numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+# These show that the process is one of several, and do not tell enough to number it.
+_OTHER_SIGNS = ("PMI_FD", "PMI_PORT", "ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK")
 
 # The first that is present wins: an inner launcher inherits the variables of the one that started it.
 _LAUNCHERS = (
     Launcher("torchrun", lambda: text("TORCHELASTIC_RUN_ID"), *_TORCH),
+    Launcher(
+        "deepspeed",
+        lambda: all(map(text, ("CROSS_RANK", "LOCAL_SIZE", "RANK", "WORLD_SIZE"))),
+        *_numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"),
+    ),
     _prefixed("jsrun", "JSM_NAMESPACE"),
     _prefixed("openmpi", "OMPI_COMM_WORLD"),
     Launcher(
@@ -50,11 +86,12 @@ _LAUNCHERS = (
     Launcher(
         "hydra",
         lambda: text("MPI_LOCALRANKID"),
-        *_numbers("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+        _pmi_rank,
+        *_numbers("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ),
     Launcher(
         "srun",
-        lambda: slurm.step_id() is not None,
+        _is_in_step,
         lambda: integer("SLURM_PROCID"),
         lambda: integer("SLURM_STEP_NUM_TASKS"),
         lambda: integer("SLURM_LOCALID"),
@@ -63,12 +100,31 @@ _LAUNCHERS = (
     Launcher(
         "blaunch",
         lambda: text("LSF_PM_TASKID"),
-        lambda: (integer("LSF_PM_TASKID") or 1) - 1,
-        lambda: None,
-        lambda: None,
-        lambda: None,
+        _blaunch_rank,
+        _not_told,
+        lambda: job_hosts.lsf_local_rank(_blaunch_rank()),
+        _not_told,
     ),
     Launcher("env", lambda: text("RANK") and text("WORLD_SIZE"), *_TORCH),
+    _prefixed("horovod", "HOROVOD"),
+    _prefixed("mvapich", "MV2_COMM_WORLD"),
+    Launcher(
+        "pmi",
+        lambda: text("PMI_RANK", "PMI_ID"),
+        _pmi_rank,
+        lambda: integer("PMI_SIZE"),
+        lambda: integer("PMI_LOCAL_RANK", "FLUX_TASK_LOCAL_ID"),
+        lambda: integer("PMI_LOCAL_SIZE"),
+        _is_on_one_node_under_pmi,
+    ),
+    Launcher("pmix", lambda: text("PMIX_RANK"), lambda: integer("PMIX_RANK"), *[_not_told] * 3),
+    Launcher("lsf", job_hosts.is_beyond_first_lsf_host, job_hosts.lsf_rank_of_this_host, *[_not_told] * 3),
+    Launcher(
+        "unknown",
+        lambda: text(*_OTHER_SIGNS),
+        lambda: integer("ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK"),
+        *[_not_told] * 3,
+    ),
 )
 
 
@@ -100,7 +156,7 @@ def hosts() -> list[str] | None:
         launcher = detect()
         # mpirun starts its own daemons as a step, which need not include rank 0's node.
         return slurm.job_hosts() if launcher and launcher.name in ("openmpi", "hydra") else slurm.step_hosts()
-    return lsf_hosts() if text("LSB_JOBID") else pbs_hosts()
+    return job_hosts.lsf_hosts() if text("LSB_JOBID") else job_hosts.pbs_hosts()
 
 
 def master_addr() -> str | None:

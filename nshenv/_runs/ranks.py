@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 
-from .._probes import launcher
+from .._probes import job_hosts, launcher
 from .._probes.torch import process_group
 from .._sections.root import EnvironmentConfig
 from .._system import environ
@@ -59,6 +59,7 @@ def own_rank() -> int:
     try:
         # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
         others = map(environ.integer, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
-        return launcher.rank() or next(filter(None, others), 0)
+        is_beyond_first_host = job_hosts.is_beyond_first_lsf_host() and launcher.rank() is None
+        return launcher.rank() or next(filter(None, others), int(is_beyond_first_host))
     except NshenvError:
         return 0

@@ -13,7 +13,7 @@ class EnvironmentLauncherConfig(Section):
     """The processes that really run, as their launcher numbers them."""
 
     name: Annotated[str | None, Kind.CONTEXT, ReadFrom(lambda found: found.name)] = None
-    """`torchrun`, `jsrun`, `openmpi`, `pals`, `hydra`, `srun`, `blaunch`, or `env` for ranks set by hand."""
+    """Such as `torchrun`, `srun` or `openmpi`; `env` for ranks set by hand, `unknown` if it cannot be read."""
 
     rank: Annotated[int | None, Kind.CONTEXT, ReadFrom(lambda found: found.rank())] = None
     """Index of this process, from 0."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import Kind, ReadBy
+from .._model.markers import Kind, ReadBy, Since
 from .._model.section import Section
 from .._model.types import Count, Duration, Triple
 from .._probes import hardware, host
@@ -19,6 +19,12 @@ class EnvironmentContainerConfig(Section):
 
     image: Annotated[str | None, Kind.CONTEXT, ReadBy(host.container_image)] = None
     """Name or path of the image, where the runtime tells it."""
+
+    pod: Annotated[str | None, Kind.CONTEXT, Since(2), ReadBy(host.pod_name)] = None
+    """Name of the Kubernetes pod: `POD_NAME`, else the host's name."""
+
+    namespace: Annotated[str | None, Kind.CONTEXT, Since(2), ReadBy(host.pod_namespace)] = None
+    """The pod's namespace: `POD_NAMESPACE`, else its service account's."""
 
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]

@@ -10,15 +10,17 @@ from .._system.text import as_list
 _PREFIXES = (
     "SLURM_", "SLURMD_", "SLURMSTEPD_", "SRUN_", "LSB_", "LSF_PM_", "JSM_", "CSM_", "PBS_", "PALS_",
     "OMPI_", "OPAL_", "PRTE_", "PMI_", "PMIX_", "MPI_LOCAL", "HYDI_", "TORCHELASTIC_", "SUBMITIT_",
+    "MV2_COMM_WORLD_", "FLUX_TASK_", "FLUX_JOB_",
 )  # fmt: skip
 _NAMES = frozenset(
     (
         "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK",
         "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "LS_JOBPID",
-        "LS_SUBCWD",
+        "LS_SUBCWD", "CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE", "MPI_APPNUM", "ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK",
+        "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE",
     )
 )  # fmt: skip
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 # These tell the commands how to reach the scheduler, or are the user's own defaults.
 _CLIENT_SETTINGS = frozenset(
     (

@@ -5,7 +5,7 @@ import re
 
 from typing_extensions import Self
 
-from .._probes import launcher, slurm
+from .._probes import host, launcher, slurm
 from .._system.environ import integer, text
 from .._system.errors import NshenvError
 
@@ -38,8 +38,10 @@ class TorchDistributedEnvironment:
         local_size = _first(local_size, integer("LOCAL_WORLD_SIZE", "PMI_LOCAL_SIZE"))
         hosts = launcher.hosts() or []
         is_local = not hosts and text("MASTER_ADDR") in (_LOOPBACK, "localhost")
-        if self.world_size == 1 or len(hosts) == 1 or is_local:
+        if self.world_size == 1 or len(hosts) == 1 or is_local or (found and found.is_on_one_node()):
             local_rank, local_size = _first(local_rank, self.rank), _first(local_size, self.world_size)
+        elif host.is_in_pod() and found and found.name == "env":
+            local_rank = _first(local_rank, 0)  # Kubeflow starts one process in each pod.
         self.local_rank = self._required("LOCAL_RANK", local_rank)
         self.local_world_size = local_size
         is_one_node = local_size == self.world_size
@@ -65,11 +67,17 @@ class TorchDistributedEnvironment:
         devices = _visible_devices()
         return self.local_rank % len(devices) if devices else self.local_rank
 
+    def _narrowed_lists(self) -> dict[str, str]:
+        """Return each list of visible devices with this process's entry alone. ROCm reads HIP's before CUDA's."""
+        lists = {name: _listed(name) for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")}
+        own = {name: listed[self.local_rank % len(listed)] for name, listed in lists.items() if listed}
+        return {"CUDA_VISIBLE_DEVICES": own.get("HIP_VISIBLE_DEVICES", str(self.device_index)), **own}
+
     def export(self, *, set_cuda_visible_devices: bool = False, overwrite: bool = False) -> Self:
         """Set torch's `env://` variables, all or none.
 
         A rank or size that is already set to another value is an error, unless `overwrite` is true.
-        `set_cuda_visible_devices` narrows CUDA_VISIBLE_DEVICES to this process's GPU.
+        `set_cuda_visible_devices` narrows CUDA_VISIBLE_DEVICES, and HIP's if it is set, to this process's GPU.
         """
         numbers = {
             "RANK": self.rank,
@@ -91,8 +99,7 @@ class TorchDistributedEnvironment:
         values |= {"MASTER_ADDR": self.master_addr, "MASTER_PORT": str(self.master_port)}
         # An empty list hides every GPU on purpose.
         if set_cuda_visible_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            listed = _listed("CUDA_VISIBLE_DEVICES")
-            values["CUDA_VISIBLE_DEVICES"] = listed[self.device_index] if listed else str(self.device_index)
+            values |= self._narrowed_lists()
         os.environ.update(values)
         return self
 

@@ -7,7 +7,8 @@ import socket
 
 import pytest
 
-from nshenv import NshenvError
+from nshenv import EnvironmentContainerConfig, EnvironmentLauncherConfig, NshenvError, record_run
+from nshenv._probes import host
 from nshenv.cluster import (
     TorchDistributedEnvironment,
     clean_env,
@@ -133,3 +134,90 @@ def test_clean_env_hides_the_job_and_restores_it_after_an_exception(enter, case)
         "SUBMITIT_FOLDER",
         "MINE",
     }
+
+
+POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+ONE_TASK = {
+    "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0",
+    "SLURM_STEP_NODELIST": "n1", "SLURM_STEP_TASKS_PER_NODE": "1", "SLURMD_NODENAME": "n1",
+}  # fmt: skip
+FIFTH = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "n0"}
+DEEPSPEED = {**FIFTH, "LOCAL_RANK": "1", "LOCAL_SIZE": "4", "CROSS_RANK": "1", "CROSS_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (FIFTH | POD, ("env", 5, 8, 0, None)),
+        (DEEPSPEED, ("deepspeed", 5, 8, 1, 4)),
+        (DEEPSPEED | ONE_TASK, ("deepspeed", 5, 8, 1, 4)),
+        (FIFTH | ONE_TASK | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}, ("env", 5, 8, 1, 4)),
+        (ONE_TASK | {"PMI_RANK": "1", "PMI_SIZE": "2"}, ("pmi", 1, 2, 1, 2)),
+        (ONE_TASK | {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.7.0"}, ("srun", 0, 1, 0, 1)),
+        (
+            {"PMI_RANK": "3", "PMI_SIZE": "4", "FLUX_TASK_LOCAL_ID": "1", "MASTER_ADDR": "n0"},
+            ("pmi", 3, 4, 1, None),
+        ),
+        ({"PMIX_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, ("pmix", 1, 2, 1, 2)),
+    ],
+)
+def test_launchers_that_tell_little(variables, expected):
+    os.environ.update(variables)
+    name = EnvironmentLauncherConfig.from_current_environment().name
+    world = TorchDistributedEnvironment().export()
+    assert (name, world.rank, world.world_size, world.local_rank, world.local_world_size) == expected
+    with clean_env():
+        assert EnvironmentLauncherConfig.from_current_environment() is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "wanted"),
+    [
+        (FIFTH, "LOCAL_RANK"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "LOCAL_RANK"),
+        ({"PMIX_RANK": "0"}, "WORLD_SIZE"),
+        ({"ALPS_APP_PE": "0"}, "WORLD_SIZE"),
+        ({"PMI_FD": "5"}, "RANK"),
+    ],
+)
+def test_signs_of_a_launcher_are_never_a_silent_world_of_one(variables, wanted):
+    os.environ.update(variables)
+    with pytest.raises(NshenvError, match=f"set {wanted} "):
+        TorchDistributedEnvironment()
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "rank", "local_rank", "writes"),
+    [
+        ("a", None, None, None, True),
+        ("b", None, None, None, False),
+        ("c", None, 3, None, False),
+        ("b", "3", 2, 1, False),
+    ],
+)
+def test_lsfs_rank_file(tmp_path, monkeypatch, name, task, rank, local_rank, writes):
+    monkeypatch.setattr(socket, "gethostname", lambda: f"{name}.example.org")
+    os.environ.update(
+        LSB_JOBID="9", LSB_DJOB_RANKFILE=str(write(tmp_path, {"ranks": "a\nb\nb\nc\n"}) / "ranks")
+    )
+    os.environ.update({"LSF_PM_TASKID": task} if task else {})
+    job = current_job()
+    assert (job.hostnames, job.global_rank, job.local_rank) == (["a", "b", "c"], rank, local_rank)
+    record_run("run", skip="python_packages")
+    assert os.path.exists("run/environment.json") is writes
+
+
+def test_on_rocm_each_rank_gets_its_own_gpu(enter):
+    enter("srun_two_by_two", HIP_VISIBLE_DEVICES="4,5,6,7")
+    TorchDistributedEnvironment().export(set_cuda_visible_devices=True)
+    assert (os.environ["HIP_VISIBLE_DEVICES"], os.environ["CUDA_VISIBLE_DEVICES"]) == ("5", "5")
+
+
+def test_a_pod_is_named_from_local_facts(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "NAMESPACE_FILE", write(tmp_path, {"namespace": "lab"}) / "namespace")
+    os.environ.update(POD)
+    container = EnvironmentContainerConfig.from_current_environment()
+    assert (container.pod, container.namespace) == (socket.gethostname(), "lab")
+    os.environ.update(POD_NAME="job-worker-0", POD_NAMESPACE="vision")
+    container = EnvironmentContainerConfig.from_current_environment()
+    assert (container.pod, container.namespace) == ("job-worker-0", "vision")

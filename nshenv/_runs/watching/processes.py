@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._observer.log import WATCH_VARIABLE
-from ..._observer.variables import unwatched
+from ..._observer.variables import is_first_rank, unwatched
 from ..._probes.interpreter import KnownPython
 from ..._system.files import read_start
 
@@ -137,8 +137,7 @@ class Process:
 
     @property
     def is_first_rank(self) -> bool:
-        names = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-        return all(self.variables.get(name, "0") == "0" for name in names)
+        return is_first_rank(self.variables)
 
 
 def main_among(processes: Iterable[Process]) -> Process | None:
