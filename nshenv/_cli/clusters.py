@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 
 def resume(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The folder that holds the checkpoints.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The checkpoints' folder, or the run's root.")],
     pipeline_stages: Annotated[
         int | None, Option(min=1, help="Number of pp<k> folders; by default the most that any has.")
     ] = None,

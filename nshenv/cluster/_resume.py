@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,24 +9,18 @@ from typing import TypeVar
 
 from .._storage.documents import PATIENCE
 from .._system.errors import NshenvError, describe
-from .._system.files import PathLike, read_text
-from .._system.text import listing, natural_key, printable
-from .._system.time_limit import TimeLimitError, deadline_in, keep_alive, within
-from ._checkpoints import fault_of, stage_count, stored_step
+from .._system.files import PathLike
+from .._system.text import listing, printable
+from .._system.time_limit import TimeLimitError, deadline_in, within
+from ._candidates import Entries, Progress, entries_of, latest_in, newest_first
+from ._checkpoints import fault_of
+from ._dcp import stage_count
+from ._search import Findings, is_usual_place, search_beneath
 
 _T = TypeVar("_T")
+_CallersTest = Callable[[Path], bool]
 _log = logging.getLogger("nshenv")
-_KNOWN_NAME = re.compile(r"((global_)?step|iter)[_-]?[0-9]+(\.pth?)?|checkpoint-[0-9]+|[^.].*\.ckpt")
-# Not `loss_step=0.5`, which is a metric.
-_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
-# Other layouts are not guessed at, but a job must not start over in silence beside them.
-_OTHER_NAME = re.compile(
-    r"""(?ix) (checkpoint|ckpt|epoch) [_-]? [0-9]+
-    | ( (checkpoint|ckpt|snapshot|last|latest) ([_-](last|latest))?
-      | (checkpoint|ckpt|snapshot|epoch|step|model) ([_-](step|epoch|iter))? [_=-]? [0-9].*
-      ) \.(pth?|pth\.tar|pkl|safetensors)"""
-)
-_NEAR_MISSES = (".metadata", "checkpoints/*.ckpt", "checkpoints/step*", "lightning_logs/*/checkpoints/*.ckpt")
+_HAS_A_NUMBER = re.compile(r"(?!\.).*[0-9]")
 
 
 def _in_time(path: Path, look: Callable[[], _T]) -> _T:
@@ -38,86 +31,36 @@ def _in_time(path: Path, look: Callable[[], _T]) -> _T:
         raise NshenvError(printable(f"cannot look for checkpoints in {path}: {error}")) from None
 
 
-def _latest(folder: Path) -> Path | None:
-    """What `latest` stands for: it is a link, a checkpoint itself, or a text file with a name."""
-    latest = folder / "latest"
-    if latest.is_symlink():
-        # The link may move on while the caller is loading, so its target is the answer.
-        target = latest.resolve() if latest.exists() else folder / os.readlink(latest)
-        return folder / target.name if target.parent == folder.resolve() else target
-    if latest.is_file() and latest.stat().st_size < 256:
-        return folder / (os.path.basename(read_text(latest) or "").replace("\0", "") or "(empty latest)")
-    return latest if latest.exists() else None
-
-
-def _is_of_other_layout(path: Path) -> bool:
-    return bool(_OTHER_NAME.fullmatch(path.name)) or (
-        path.name.isdigit() and os.path.exists(path / ".metadata")
-    )
-
-
-def _step(path: Path, by_any_number: bool) -> int | None:
-    keep_alive()
-    if match := _STEP_IN_NAME.search(path.name):
-        return int(match[1])
-    # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
-    if path.suffix == ".ckpt":
-        return stored_step(path)
-    numbers = re.findall(r"[0-9]{1,18}", re.sub(r"[0-9]+\.[0-9]+", "", path.name)) if by_any_number else []
-    return int(numbers[-1]) if numbers else None
-
-
-def _newest_first(paths: list[Path], by_any_number: bool) -> list[tuple[Path, int | None]]:
-    steps = {path: _step(path, by_any_number) for path in paths}
-
-    def age(path: Path) -> tuple[object, ...]:
-        step = steps[path]
-        try:
-            # A link such as `last.ckpt` yields to the file of the same step.
-            return (
-                -1 if step is None else step,
-                not path.is_symlink(),
-                path.stat().st_mtime,
-                natural_key(path.name),
-            )
-        except OSError:
-            return (-1, False, 0.0, [])
-
-    return [(path, steps[path]) for path in sorted(paths, key=age, reverse=True)]
-
-
-def resolve_resume_path(
-    dir: PathLike,
-    *,
-    strict: bool = False,
-    is_complete: Callable[[Path], bool] | None = None,
-    pipeline_stages: int | None = None,
-) -> Path | None:
-    """A complete `latest`, else the complete checkpoint with the highest step. Each one skipped is logged.
-
-    With no checkpoints, the answer is None. If there are some but none is usable, that is logged as an
-    error and the answer is None; `strict` raises instead.
-
-    Args:
-        is_complete: Replaces the built-in tests. Any entry with a number in its name is then a candidate.
-        pipeline_stages: How many `pp<k>` folders a checkpoint has; by default, the most that any has.
-    """
-    folder = Path(dir)
+def _look_in(folder: Path, look: Callable[[Path], _T], if_missing: _T) -> _T:
+    """As `_in_time`, for a folder that may not exist yet. One that cannot be read is an error."""
     try:
-        names = _in_time(folder, lambda: os.listdir(folder))
+        return _in_time(folder, lambda: look(folder))
     except FileNotFoundError:
-        return None
+        return if_missing
     except OSError as error:
         raise NshenvError(f"cannot look for checkpoints in {describe(error)}") from error
-    known = set(filter(_KNOWN_NAME.fullmatch, names))
-    others = sorted(name for name in {*names} - known - {"latest"} if _is_of_other_layout(folder / name))
+
+
+def _candidates(folder: Path, entries: Entries, is_complete: _CallersTest | None) -> list[Path]:
+    """Return the paths to choose among, and log those that are left out for their layout."""
     if is_complete:
-        known.update(others, (name for name in names if re.match(r"(?!\.).*[0-9]", name)))
-    elif others:
+        names = [*entries.unknown, *filter(_HAS_A_NUMBER.match, entries.names)]
+        direct = [path for path in entries.candidates if path.parent == folder]
+        return list({*direct, *(folder / name for name in names)})
+    if entries.unknown:
         _log.warning(
-            "Skipping %s in %s: for this layout, pass is_complete", listing(others, 3), printable(str(folder))
+            "Skipping %s in %s: for this unknown layout, pass is_complete",
+            listing(entries.unknown, 3),
+            printable(str(folder)),
         )
-    paths = [folder / name for name in known]
+    return entries.candidates
+
+
+def _choose(
+    folder: Path, entries: Entries, is_complete: _CallersTest | None, pipeline_stages: int | None
+) -> Path | None:
+    """Return the newest usable checkpoint of one folder, and log each that is skipped on the way."""
+    paths = _candidates(folder, entries, is_complete)
     most_stages = functools.cache(lambda: pipeline_stages or max(map(stage_count, paths), default=0))
 
     @functools.cache
@@ -128,31 +71,90 @@ def resolve_resume_path(
             elif is_complete:
                 fault = None if is_complete(path) else "is_complete rejects it"
             else:
-                fault = _in_time(path, lambda: fault_of(path, most_stages() if stage_count(path) else 0))
+                fault = _in_time(path, lambda: fault_of(path, most_stages))
         except OSError as error:
             fault = describe(error)
         if fault:
             _log.warning("%s", printable(f"Skipping checkpoint {path}: {fault}"))
         return not fault
 
-    def candidates() -> Iterator[Path]:
-        latest = _in_time(folder, lambda: _latest(folder))
+    def in_order() -> Iterator[Path]:
+        latest = _in_time(folder, lambda: latest_in(folder))
         if latest:
             yield latest
-        ordered = _in_time(folder, lambda: _newest_first(paths, is_complete is not None))
+        ordered = _in_time(folder, lambda: newest_first(folder, paths, is_complete is not None))
         # One too damaged to tell its step may be the newest, so it is named as well.
-        for path in (path for path, step in ordered if step is None):
-            is_usable(path)
+        for path, progress in ordered:
+            if progress == Progress() and path.suffix == ".ckpt":
+                is_usable(path)
         yield from (path for path, _ in ordered)
 
-    if chosen := next(filter(is_usable, candidates()), None):
+    return next(filter(is_usable, in_order()), None)
+
+
+def _none_is_complete(folder: Path, entries: Entries, is_complete: _CallersTest | None) -> str:
+    layouts = " in a layout that nshenv knows" if entries.unknown and not is_complete else ""
+    return f"{folder} holds checkpoints, but none is complete{layouts}"
+
+
+def _refusal(folder: Path, findings: Findings) -> str | None:
+    """Return why a job must not start over above these findings, or None if it may."""
+    if findings.homes:
+        homes = listing(map(str, findings.homes), 3)
+        return f"{folder} has checkpoints beneath it, in {homes}; name the folder of the run to resume"
+    if findings.lookalikes:
+        return (
+            f"{findings.lookalikes[0]} looks like a checkpoint or a part of one; name the folder that holds "
+            "the checkpoints and, for an unknown layout, pass is_complete"
+        )
+    if findings.was_cut_short:
+        return f"{folder} is too large to search for checkpoints; name the folder that holds them"
+    return None
+
+
+def resolve_resume_path(
+    dir: PathLike,
+    *,
+    strict: bool = False,
+    is_complete: Callable[[Path], bool] | None = None,
+    pipeline_stages: int | None = None,
+) -> Path | None:
+    """Return a complete `latest`, else the complete checkpoint with the highest step. Log each one skipped.
+
+    `dir` holds the checkpoints, or is the root of one run, above `checkpoints/` or `version_0/checkpoints/`.
+    With nothing like a checkpoint beneath it, the answer is None. If there is something but nothing usable,
+    or there are several runs, that is logged as an error and the answer is None; `strict` raises instead.
+
+    Args:
+        is_complete: Replaces the built-in tests. Any entry with a number in its name is then a candidate.
+        pipeline_stages: How many `pp<k>` folders a checkpoint has; by default, the most that any has.
+    """
+    folder = Path(dir)
+    entries = _look_in(folder, entries_of, Entries([]))
+    if not entries.names:
+        return None
+    if chosen := _choose(folder, entries, is_complete, pipeline_stages):
         return chosen
-    if paths or others or "latest" in names:
-        message = printable(f"{folder} holds checkpoints, but none is complete")
-        message += " in a layout that nshenv knows" if others and not is_complete else ""
-        if strict:
-            raise NshenvError(message)
-        _log.error("%s", message)
-    elif near := next((path for pattern in _NEAR_MISSES for path in folder.glob(pattern)), None):
-        _log.warning("%s", printable(f"No checkpoint lies directly in {folder}, but there is {near}"))
+
+    refusal: str | None
+    if entries.candidates or "latest" in entries.names:
+        refusal = _none_is_complete(folder, entries, is_complete)
+    else:
+        findings = _look_in(folder, search_beneath, Findings())
+        numbered = is_complete and any(map(_HAS_A_NUMBER.match, entries.names))
+        if len(findings.homes) == 1 and is_usual_place(findings.homes[0], folder):
+            home = findings.homes[0]
+            entries = _look_in(home, entries_of, Entries([]))
+            if chosen := _choose(home, entries, is_complete, pipeline_stages):
+                return chosen
+            refusal = _none_is_complete(home, entries, is_complete)
+        elif not findings.homes and (entries.unknown or entries.secondary or numbered):
+            refusal = _none_is_complete(folder, entries, is_complete)
+        else:
+            refusal = _refusal(folder, findings)
+
+    if refusal and strict:
+        raise NshenvError(printable(refusal))
+    if refusal:
+        _log.error("%s", printable(refusal))
     return None

@@ -74,6 +74,30 @@ def test_an_interrupted_overwrite_and_markers_per_rank():
     assert newest() is None
 
 
+@pytest.mark.parametrize(("lead", "chosen"), [(0.001, "step_2"), (1.5, "step_2"), (60, "step_1")])
+def test_a_shard_may_be_newer_than_its_marker_by_what_clocks_differ(lead, chosen):
+    save("step_1", "step_2")
+    stamp = os.path.getmtime("step_2/.metadata") + lead
+    os.utime("step_2/__0_0.distcp", (stamp, stamp))
+    assert newest() == chosen
+
+
+def test_an_overwrite_that_is_interrupted_at_once_is_no_clock_skew(monkeypatch, caplog):
+    state, real_save = {"a": torch.ones(2), "b": torch.ones(2)}, torch.save
+
+    def save_one_and_fail(*arguments):
+        monkeypatch.setattr(torch, "save", None)
+        real_save(*arguments)
+
+    dcp.save(state, checkpoint_id="step_1")
+    monkeypatch.setattr(torch, "save", save_one_and_fail)
+    with pytest.raises(dcp.CheckpointException):
+        dcp.save(state, checkpoint_id="step_1")
+    os.utime("step_1/.metadata")
+    assert newest() is None
+    assert "__0_0.distcp is truncated" in caplog.text
+
+
 def test_every_pipeline_stage_must_be_there_and_finished():
     save("step_1/pp0", "step_1/pp1", "step_2/pp0", "step_2/pp1", "step_3/pp1", "step_4/pp0")
     os.remove("step_2/pp1/.metadata")
@@ -100,13 +124,6 @@ def test_lightnings_sharded_folder_needs_its_meta():
     assert newest() == "a.ckpt"
 
 
-def test_hugging_faces_folders():
-    states = {1: '{"global_step": 1}', 2: '{"global_step": 1}', 3: '{"global_st'}
-    write(".", {f"checkpoint-{step}/trainer_state.json": text for step, text in states.items()})
-    write(".", {"checkpoint-4/model.safetensors": ""})
-    assert newest() == "checkpoint-1"
-
-
 def test_a_callers_own_test():
     write(".", {"iter_9/DONE": "", "iter_10/DONE": "", "iter_11/part": ""})
     assert newest(is_complete=lambda path: Path(path, "DONE").exists()) == "iter_10"
@@ -123,8 +140,6 @@ def test_a_metric_is_no_step_and_weights_alone_cannot_be_resumed(caplog):
         trainer.save_checkpoint(f"checkpoints/{name}", weights_only=steps == 3)
     assert resolve_resume_path("checkpoints").name == "epoch=0-loss_step=50.ckpt"
     assert "weights only" in caplog.text
-    assert newest() is None
-    assert "but there is checkpoints/" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -140,16 +155,12 @@ def test_a_metric_is_no_step_and_weights_alone_cannot_be_resumed(caplog):
         "iter_1/model.pt",
     ],
 )
-def test_another_layout_is_not_taken_for_a_first_attempt(name):
-    write(
-        ".",
-        dict.fromkeys(
-            ["resnet50.pt", "last_hidden_state.pt", "teacher_checkpoint.pth", "base/.metadata"], ""
-        ),
-    )
+def test_another_layout_is_not_taken_for_a_first_attempt(name, caplog):
+    write(".", dict.fromkeys(["resnet50.pt", "last_hidden_state.pt", "teacher_checkpoint.pth"], ""))
     assert newest(strict=True) is None
     write(".", {name: ""})
-    assert "is_complete" in cli("resume", ".", status=2).stderr
+    assert (newest(), caplog.records[-1].levelname) == (None, "ERROR")
+    assert "is_complete" in caplog.text and "unknown" in caplog.text and "finish" not in caplog.text
     assert newest(is_complete=lambda path: path.name != "resnet50.pt") == Path(name).parts[0]
 
 

@@ -1,0 +1,174 @@
+"""Which entries of one folder are checkpoints or look like them, and in what order they were saved."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from .._system.files import read_text
+from .._system.text import natural_key
+from .._system.time_limit import keep_alive
+from ._checkpoints import contents_of, stored_step
+from ._layouts import first_match, is_secondary, layout_of, layouts_named
+
+# Not `loss_step=0.5`, which is a metric.
+_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
+# Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
+_BEFORE_A_SLASH = re.compile(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
+_MOST_SLASHES = 4
+
+# Other layouts are not guessed at, but a job must not start over in silence beside them.
+_NUMBERED_SAVE = re.compile(r"(?i)(checkpoint|ckpt|epoch|snapshot)[_-]?[0-9]+|.*\.orbax-checkpoint-tmp.*")
+_CHECKPOINT_FILE = re.compile(
+    r"""(?ix) .* \.(ckpt|nemo) | .* \.ckpt \.(part|tmp) | .* (ckpt|checkpoint) .* \.index | ep[0-9]+-ba[0-9]+.*"""
+)
+_STATE_FILE = re.compile(
+    r"""(?ix) (?P<stem> .+? )
+    \. ( (?P<of_tensors> pth? | safetensors ) | bin | pkl | pickle | h5 | keras | msgpack | npz | pdparams | tar )
+    ( \.(tar|gz|lz4|zst|tmp) )*"""
+)
+_WORD_FOR_STATE = re.compile(
+    r"""(?ix) checkpoint | ckpt | snapshot | model | weights | optim | (?<![a-z]) (epoch|step|iter|ep) [_=-]? [0-9]
+    | ^ ( (last|latest|best|final|train|training|random|states?|dict|ema|net|params) [_-]? )+ [0-9]* $"""
+)
+_NUMBER_AS_A_WORD = re.compile(r"(^|[_=-])[0-9]+($|[_.-])")
+_STARTING_WEIGHTS = re.compile(r"(?i)(pretrained|teacher)[^0-9]*")
+_ENOUGH_TO_SHOW_SIGNS = 1000
+
+
+def looks_like_checkpoint(name: str) -> bool:
+    """Return whether a file's name suggests training state, of whatever layout."""
+    if name.startswith("."):
+        return False
+    if _CHECKPOINT_FILE.fullmatch(name):
+        return True
+    match = _STATE_FILE.fullmatch(name)
+    if not match or _STARTING_WEIGHTS.fullmatch(match["stem"]):
+        return False
+    if match["of_tensors"] and _NUMBER_AS_A_WORD.search(match["stem"]):
+        return True
+    return _WORD_FOR_STATE.search(match["stem"]) is not None
+
+
+def _first_contents(folder: Path) -> list[str]:
+    """Return the first paths in what may be a large folder of data; none if it cannot be listed."""
+    try:
+        return list(itertools.islice(contents_of(folder), _ENOUGH_TO_SHOW_SIGNS))
+    except OSError:
+        return []
+
+
+def has_known_layout(folder: Path) -> bool:
+    """Return whether a folder holds the signs of some framework, finished or not."""
+    return layout_of(folder.name, _first_contents(folder)) is not None
+
+
+def _is_candidate(path: Path) -> bool:
+    layouts = [layout for layout, _ in layouts_named(path.name)]
+    if any(not layout.name_needs_signs for layout in layouts):
+        return True
+    return any(first_match(layout.signs, _first_contents(path)) for layout in layouts)
+
+
+def _split_checkpoints(folder: Path, slashes: int = 1) -> Iterator[Path]:
+    """Yield the checkpoints whose names begin with this folder's, as `epoch=0-val/loss=0.50.ckpt` does."""
+    keep_alive()
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for name in names:
+        # The rest of a name begins with the rest of a metric. A whole name means another run's folder.
+        if name.startswith((".", "epoch=", "step=")) or "=" not in name or is_secondary(name):
+            continue
+        if name.endswith(".ckpt"):
+            yield folder / name
+        elif slashes < _MOST_SLASHES:
+            yield from _split_checkpoints(folder / name, slashes + 1)
+
+
+@dataclass
+class Entries:
+    """What one folder holds."""
+
+    names: list[str]
+    candidates: list[Path] = field(default_factory=list)
+    """Those that are named as some framework names its checkpoints."""
+    unknown: list[str] = field(default_factory=list)
+    """Those that only look like checkpoints."""
+    secondary: list[str] = field(default_factory=list)
+    """Those that accompany a checkpoint, or are parts of one."""
+
+
+def entries_of(folder: Path) -> Entries:
+    """List a folder and sort out its entries."""
+    entries = Entries(sorted(os.listdir(folder)))
+    for name in entries.names:
+        keep_alive()
+        path = folder / name
+        if is_secondary(name):
+            entries.secondary.append(name)
+        elif _is_candidate(path):
+            entries.candidates.append(path)
+        elif _NUMBERED_SAVE.fullmatch(name) or looks_like_checkpoint(name):
+            entries.unknown.append(name)
+        elif _BEFORE_A_SLASH.fullmatch(name):
+            entries.candidates += _split_checkpoints(path)
+    return entries
+
+
+def latest_in(folder: Path) -> Path | None:
+    """Return what `latest` stands for: it is a link, a checkpoint itself, or a text file with a name."""
+    latest = folder / "latest"
+    if latest.is_symlink():
+        # The link may move on while the caller is loading, so its target is the answer.
+        target = latest.resolve() if latest.exists() else folder / os.readlink(latest)
+        return folder / target.name if target.parent == folder.resolve() else target
+    if latest.is_file() and latest.stat().st_size < 256:
+        return folder / (os.path.basename(read_text(latest) or "").replace("\0", "") or "(empty latest)")
+    return latest if latest.exists() else None
+
+
+class Progress(NamedTuple):
+    """How far training had come at a checkpoint; -1 where that is not known."""
+
+    step: int = -1
+    ordinal: int = -1
+    """The number of an epoch or of a save, which orders checkpoints that have no step."""
+
+
+def _progress(path: Path, folder: Path, by_any_number: bool) -> Progress:
+    keep_alive()
+    name = path.name if path.parent == folder else str(path.relative_to(folder))
+    if match := _STEP_IN_NAME.search(name):
+        return Progress(int(match[1]))
+    # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
+    if name.endswith(".ckpt"):
+        step = stored_step(path)
+        return Progress() if step is None else Progress(step)
+    for _, match in layouts_named(name):
+        groups = match.groupdict()
+        if "step" in groups:
+            return Progress(int(groups["step"]))
+        if "count" in groups and not by_any_number:
+            return Progress(ordinal=int(groups["count"]))
+    numbers = re.findall(r"[0-9]{1,18}", re.sub(r"[0-9]+\.[0-9]+", "", name)) if by_any_number else []
+    return Progress(int(numbers[-1])) if numbers else Progress()
+
+
+def newest_first(folder: Path, paths: list[Path], by_any_number: bool) -> list[tuple[Path, Progress]]:
+    """Order a folder's checkpoints. With `by_any_number`, the last number in any name is a step."""
+    progress = {path: _progress(path, folder, by_any_number) for path in paths}
+
+    def age(path: Path) -> tuple[object, ...]:
+        keep_alive()
+        try:
+            # A link such as `last.ckpt` yields to the file of the same step.
+            return (progress[path], not path.is_symlink(), path.stat().st_mtime, natural_key(path.name))
+        except OSError:
+            return (Progress(), False, 0.0, [])
+
+    return [(path, progress[path]) for path in sorted(paths, key=age, reverse=True)]
