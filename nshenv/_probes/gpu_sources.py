@@ -61,6 +61,8 @@ def _ask_child(python: list[str], whom: list[str], path: list[str], time_share: 
 
 def _value_of(answer: dict[str, Any]) -> Any:
     """Return an answer's value, or raise the error that the probe met."""
+    if "failure_of_child" in answer:
+        raise NshenvError(answer["failure_of_child"])  # It names the probe already.
     if "error" in answer:
         raise NshenvError(f"the GPU probe failed: {answer['error']}")
     return answer["value"]
@@ -75,7 +77,8 @@ def _driver_answers() -> dict[str, Any]:
         return _ask_child(python, ["cuda", "nvml"], path, _DRIVER_TIME_SHARE)
     except NshenvError as error:
         # CUDA may have crashed the child, and NVML can answer without it.
-        return {"cuda": {"error": str(error)}, **_ask_child(python, ["nvml"], path, _DRIVER_TIME_SHARE)}
+        answers = _ask_child(python, ["nvml"], path, _DRIVER_TIME_SHARE)
+        return {"cuda": {"failure_of_child": str(error)}, **answers}
 
 
 def from_cuda() -> dict[str, Any]:

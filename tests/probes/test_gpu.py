@@ -212,6 +212,12 @@ def test_one_failing_library_costs_one_field(driver, env, source, field):
     assert [gpu.source for gpu in hardware.gpus] == [source, source]
 
 
+def test_a_crash_names_the_probe_once(driver):
+    message = read(STANDIN_CUDA="crash")[1]["hardware.cuda.is_available"]
+    assert message.startswith("the GPU probe (cuda, nvml) failed: ")
+    assert message.count("GPU probe") == 1
+
+
 def test_a_failed_probe_is_not_the_same_as_no_gpu(driver):
     hardware, failed = read(STANDIN_CUDA="crash", STANDIN_NVML="crash")
     assert (hardware.gpu_count, hardware.gpus) == (None, None)
