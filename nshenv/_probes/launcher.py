@@ -24,9 +24,20 @@ class Launcher:
     is_on_one_node: Callable[[], object] = lambda: False
 
 
+def is_set(variable: str) -> bool:
+    """Return whether a variable has a value. LOCAL_RANK=-1 has none: it is Hugging Face's "not distributed"."""
+    value = text(variable)
+    return value is not None and (variable, value) != ("LOCAL_RANK", "-1")
+
+
+def number_in(variable: str) -> int | None:
+    """Return the rank or size in a variable, or None if it has no value."""
+    return integer(variable) if is_set(variable) else None
+
+
 def _numbers(*variables: str) -> list[Number]:
     """Return a reader for each variable."""
-    return [functools.partial(integer, name) for name in variables]
+    return [functools.partial(number_in, name) for name in variables]
 
 
 def _prefixed(name: str, prefix: str) -> Launcher:
@@ -49,6 +60,22 @@ def _is_in_step() -> bool:
     return text("SLURM_STEP_NUM_TASKS") != "1" or not (has_more_ranks or has_other_server)
 
 
+def _shows_several_ranks() -> bool:
+    """Return whether a launcher that yields to RANK and WORLD_SIZE has started more than one process."""
+    for prefix in ("HOROVOD", "MV2_COMM_WORLD", "PMI"):
+        if text(f"{prefix}_RANK") and text(f"{prefix}_SIZE") not in (None, "1"):
+            return True
+    ranks = ("HOROVOD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", *_OTHER_RANKS)
+    return any(text(name) not in (None, "0") for name in ranks)
+
+
+def _is_numbered_by_hand() -> bool:
+    """Return whether RANK and WORLD_SIZE count. A world of one among several ranks is a stale preset."""
+    if not (text("RANK") and text("WORLD_SIZE")):
+        return False
+    return text("WORLD_SIZE") != "1" or not _shows_several_ranks()
+
+
 def _is_on_one_node_under_pmi() -> bool:
     """MPICH's gforker, which alone sets MPI_APPNUM beside a descriptor, only forks. Flux counts its nodes."""
     is_forked = text("MPI_APPNUM") and text("PMI_FD", "MPIEXEC_USE_PORT")
@@ -66,7 +93,8 @@ def _pmi_rank() -> int | None:
 
 _TORCH = _numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 # These show that the process is one of several, and do not tell enough to number it.
-_OTHER_SIGNS = ("PMI_FD", "PMI_PORT", "ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK")
+_OTHER_RANKS = ("ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK")
+_OTHER_SIGNS = ("PMI_FD", "PMI_PORT", *_OTHER_RANKS)
 
 # The first that is present wins: an inner launcher inherits the variables of the one that started it.
 _LAUNCHERS = (
@@ -105,7 +133,7 @@ _LAUNCHERS = (
         lambda: job_hosts.lsf_local_rank(_blaunch_rank()),
         _not_told,
     ),
-    Launcher("env", lambda: text("RANK") and text("WORLD_SIZE"), *_TORCH),
+    Launcher("env", _is_numbered_by_hand, *_TORCH),
     _prefixed("horovod", "HOROVOD"),
     _prefixed("mvapich", "MV2_COMM_WORLD"),
     Launcher(
@@ -122,7 +150,7 @@ _LAUNCHERS = (
     Launcher(
         "unknown",
         lambda: text(*_OTHER_SIGNS),
-        lambda: integer("ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK"),
+        lambda: integer(*_OTHER_RANKS),
         *[_not_told] * 3,
     ),
 )

@@ -11,6 +11,7 @@ from .._system.errors import NshenvError
 
 _LOOPBACK = "127.0.0.1"
 _TORCH_DEFAULT_PORT = 29500
+_HIGHEST_PORT = 65535
 # Below Linux's ephemeral ports. The count is prime, so a change of any one number changes the port.
 _FIRST_PORT, _PORTS = 20000, 12007
 
@@ -33,28 +34,68 @@ class TorchDistributedEnvironment:
         self.world_size = self._required("WORLD_SIZE", found.world_size()) if found else 1
         if not 0 <= self.rank < self.world_size:
             raise NshenvError(f"rank {self.rank} lies outside a world of {self.world_size}; check WORLD_SIZE")
-        local_rank, local_size = (found.local_rank(), found.local_world_size()) if found else (0, 1)
-        local_rank = _first(local_rank, integer("LOCAL_RANK"))
-        local_size = _first(local_size, integer("LOCAL_WORLD_SIZE", "PMI_LOCAL_SIZE"))
-        hosts = launcher.hosts() or []
-        is_local = not hosts and text("MASTER_ADDR") in (_LOOPBACK, "localhost")
-        if self.world_size == 1 or len(hosts) == 1 or is_local or (found and found.is_on_one_node()):
-            local_rank, local_size = _first(local_rank, self.rank), _first(local_size, self.world_size)
-        elif host.is_in_pod() and found and found.name == "env":
-            local_rank = _first(local_rank, 0)  # Kubeflow starts one process in each pod.
-        self.local_rank = self._required("LOCAL_RANK", local_rank)
-        self.local_world_size = local_size
-        is_one_node = local_size == self.world_size
-        address = text("MASTER_ADDR") if not found or self.world_size == 1 else launcher.master_addr()
-        if not (address := address or (_LOOPBACK if is_one_node else None)):
-            raise NshenvError(
-                f"{self._launcher} does not say where rank 0 runs; set MASTER_ADDR on every rank"
-            )
-        self.master_addr = address
+        try:
+            self.local_rank, self.local_world_size = self._place_on_node(found)
+            self.master_addr = self._address(found)
+        except NshenvError as error:
+            # There will be no export() to report a stale preset, which is the first thing to mend.
+            conflicts = self._conflicts({"RANK": self.rank, "WORLD_SIZE": self.world_size})
+            if conflicts:
+                raise NshenvError(
+                    f"already set: {conflicts}. If they are stale, unset them. Also, {error}"
+                ) from None
+            raise
         self.master_port = _first(integer("MASTER_PORT"), _job_port(self.world_size)) or 0
+        if not 0 <= self.master_port <= _HIGHEST_PORT:
+            raise NshenvError(
+                f"MASTER_PORT={self.master_port} is not a port; choose one from 1 to {_HIGHEST_PORT}"
+            )
+
+    def _place_on_node(self, found: launcher.Launcher | None) -> tuple[int, int | None]:
+        """Return the local rank and the local world size."""
+        if not found:
+            return 0, 1
+        rank = _first(found.local_rank(), launcher.number_in("LOCAL_RANK"))
+        size = _first(found.local_world_size(), integer("LOCAL_WORLD_SIZE", "PMI_LOCAL_SIZE"))
+        hosts = launcher.hosts() or []
+        # Kubeflow starts one process in each pod, and gives the first `localhost` though the rest are elsewhere.
+        may_be_kubeflow = found.name == "env" and host.is_in_pod()
+        may_be_master_pod = may_be_kubeflow and self.rank == 0
+        is_local = not hosts and text("MASTER_ADDR") in (_LOOPBACK, "localhost") and not may_be_master_pod
+        if self.world_size == 1 or len(hosts) == 1 or is_local or found.is_on_one_node():
+            rank, size = _first(rank, self.rank), _first(size, self.world_size)
+        elif may_be_kubeflow:
+            rank = _first(rank, 0)
+        rank = self._required("LOCAL_RANK", rank)
+        world = f"a world of {self.world_size}"
+        if not 0 <= rank < self.world_size:
+            raise NshenvError(f"local rank {rank} lies outside {world}; check LOCAL_RANK")
+        if size is not None and not rank < size <= self.world_size:
+            raise NshenvError(
+                f"a local world size of {size} does not fit local rank {rank} in {world}; "
+                "check LOCAL_WORLD_SIZE and LOCAL_RANK"
+            )
+        return rank, size
+
+    def _address(self, found: launcher.Launcher | None) -> str:
+        """Return the address of rank 0's host."""
+        address = text("MASTER_ADDR") if not found or self.world_size == 1 else launcher.master_addr()
+        if address:
+            return address
+        if self.local_world_size == self.world_size:
+            return _LOOPBACK
+        raise NshenvError(f"{self._launcher} does not say where rank 0 runs; set MASTER_ADDR on every rank")
+
+    def _conflicts(self, numbers: dict[str, int | None]) -> str:
+        """Describe the variables that are set to other values than these. Empty if there are none."""
+        return ", ".join(
+            f"{name}={text(name)} where {self._launcher} has {number}"
+            for name, number in numbers.items()
+            if number is not None and launcher.is_set(name) and text(name) != str(number)
+        )
 
     def _required(self, variable: str, value: int | None) -> int:
-        if (value := _first(value, integer(variable))) is None:
+        if (value := _first(value, launcher.number_in(variable))) is None:
             what = variable.lower().replace("_", " ")
             raise NshenvError(
                 f"the launcher ({self._launcher}) gives no {what}; set {variable} for every process"
@@ -86,14 +127,10 @@ class TorchDistributedEnvironment:
             "LOCAL_WORLD_SIZE": self.local_world_size,
         }
         values = {name: str(number) for name, number in numbers.items() if number is not None}
-        conflicts = [
-            f"{name}={text(name)} where {self._launcher} has {value}"
-            for name, value in values.items()
-            if text(name) not in (None, value)
-        ]
+        conflicts = self._conflicts(numbers)
         if conflicts and not overwrite:
             raise NshenvError(
-                f"already set: {', '.join(conflicts)}. If they are stale, unset them or pass overwrite=True; "
+                f"already set: {conflicts}. If they are stale, unset them or pass overwrite=True; "
                 "if you set them for workers of your own, do not call export()"
             )
         values |= {"MASTER_ADDR": self.master_addr, "MASTER_PORT": str(self.master_port)}

@@ -142,6 +142,7 @@ ONE_TASK = {
     "SLURM_STEP_NODELIST": "n1", "SLURM_STEP_TASKS_PER_NODE": "1", "SLURMD_NODENAME": "n1",
 }  # fmt: skip
 FIFTH = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "n0"}
+ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 DEEPSPEED = {**FIFTH, "LOCAL_RANK": "1", "LOCAL_SIZE": "4", "CROSS_RANK": "1", "CROSS_SIZE": "2"}
 
 
@@ -149,6 +150,9 @@ DEEPSPEED = {**FIFTH, "LOCAL_RANK": "1", "LOCAL_SIZE": "4", "CROSS_RANK": "1", "
     ("variables", "expected"),
     [
         (FIFTH | POD, ("env", 5, 8, 0, None)),
+        (FIFTH | POD | {"RANK": "0", "MASTER_ADDR": "localhost"}, ("env", 0, 8, 0, None)),
+        (FIFTH | POD | {"MASTER_ADDR": "localhost"}, ("env", 5, 8, 5, 8)),
+        (ALONE | {"PMI_RANK": "0", "PMI_SIZE": "1"}, ("env", 0, 1, 0, 1)),
         (DEEPSPEED, ("deepspeed", 5, 8, 1, 4)),
         (DEEPSPEED | ONE_TASK, ("deepspeed", 5, 8, 1, 4)),
         (FIFTH | ONE_TASK | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}, ("env", 5, 8, 1, 4)),
@@ -174,6 +178,8 @@ def test_launchers_that_tell_little(variables, expected):
     ("variables", "wanted"),
     [
         (FIFTH, "LOCAL_RANK"),
+        (FIFTH | {"LOCAL_RANK": "-1"}, "LOCAL_RANK"),
+        (POD | {"PMI_RANK": "1", "PMI_SIZE": "2"}, "LOCAL_RANK"),
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, "LOCAL_RANK"),
         ({"PMIX_RANK": "0"}, "WORLD_SIZE"),
         ({"ALPS_APP_PE": "0"}, "WORLD_SIZE"),
@@ -221,3 +227,42 @@ def test_a_pod_is_named_from_local_facts(tmp_path, monkeypatch):
     os.environ.update(POD_NAME="job-worker-0", POD_NAMESPACE="vision")
     container = EnvironmentContainerConfig.from_current_environment()
     assert (container.pod, container.namespace) == ("job-worker-0", "vision")
+
+
+@pytest.mark.parametrize("prefix", ["PMI", "HOROVOD", "MV2_COMM_WORLD"])
+@pytest.mark.parametrize("rank", ["0", "3"])
+def test_a_preset_world_of_one_does_not_hide_a_launcher(prefix, rank):
+    os.environ.update(ALONE | {f"{prefix}_RANK": rank, f"{prefix}_SIZE": "4"})
+    for more in ({}, {"MASTER_ADDR": "localhost"}):
+        os.environ.update(more)
+        with pytest.raises(NshenvError, match=r"already set: .*WORLD_SIZE=1 where \w+ has 4"):
+            TorchDistributedEnvironment().export()
+    TorchDistributedEnvironment().export(overwrite=True)
+    assert [os.environ[name] for name in SIX[2:]] == [rank, "4", rank, "4"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"LOCAL_RANK": "5"}, "local rank 5 lies outside a world of 2"),
+        ({"LOCAL_RANK": "-2"}, "local rank -2 lies outside"),
+        ({"LOCAL_WORLD_SIZE": "3"}, "local world size of 3 does not fit"),
+        ({"LOCAL_WORLD_SIZE": "1"}, "local world size of 1 does not fit local rank 1"),
+        ({"MASTER_PORT": "99999"}, "MASTER_PORT=99999 is not a port"),
+        ({"MASTER_PORT": "-1"}, "MASTER_PORT=-1 is not a port"),
+        ({"WORLD_SIZE": "1", "RANK": "0", "PMIX_RANK": "3"}, "rank 3 lies outside a world of 1"),
+    ],
+)
+def test_impossible_values_are_errors(variables, message):
+    os.environ.update({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"} | variables)
+    with pytest.raises(NshenvError, match=message):
+        TorchDistributedEnvironment()
+
+
+@pytest.mark.parametrize(
+    ("variables", "local_rank"), [({}, "0"), (ALONE, "0"), (FIFTH | {"MASTER_ADDR": "localhost"}, "5")]
+)
+def test_a_local_rank_of_minus_one_is_unset(variables, local_rank):
+    os.environ.update(variables, LOCAL_RANK="-1")
+    TorchDistributedEnvironment().export()
+    assert os.environ["LOCAL_RANK"] == local_rank
