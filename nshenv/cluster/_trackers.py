@@ -8,6 +8,7 @@ from .._system.files import read_text
 from ._whole_files import json_field
 
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+_ZERO_FILE = re.compile(r".*zero_pp_rank_([0-9]{1,9})_?(mp_rank_[0-9]+)_optim_states\.pt")
 
 
 def _number_after(prefix: str, name: str) -> int | None:
@@ -44,12 +45,25 @@ def megatron_tracker_fault(folder: Path) -> str | None:
     return None
 
 
+def _zero_rank_fault(folder: Path) -> str | None:
+    """ZeRO's ranks each write a file, so a gap in their numbers is a rank that never began its own."""
+    ranks_by_part: dict[str, set[int]] = {}
+    for name in sorted(os.listdir(folder)):
+        if match := _ZERO_FILE.fullmatch(name):
+            ranks_by_part.setdefault(match[2], set()).add(int(match[1]))
+    for ranks in ranks_by_part.values():
+        if missing := set(range(len(ranks))) - ranks:
+            return f"it has no optimizer state of ZeRO's rank {min(missing)}, and no `latest` names it as finished"
+    return None
+
+
 def deepspeed_tag_fault(folder: Path) -> str | None:
     """DeepSpeed writes a tag's name to `latest`, beside it, once every rank has saved it."""
     latest = _text_of(folder.parent / "latest")
     if not latest:
         # ZeRO creates every rank's file before it fills any, so those files tell without `latest`.
-        return None if any(folder.glob("*_optim_states.pt")) else "no `latest` names it as finished"
+        has_optimizer = any(folder.glob("*_optim_states.pt"))
+        return _zero_rank_fault(folder) if has_optimizer else "no `latest` names it as finished"
     step, latest_step = (_number_after(".*?", name) for name in (folder.name, latest))
     if step is not None and latest_step is not None and latest_step < step:
         return f"`latest` still says {latest}, so the save did not finish"
