@@ -13,21 +13,26 @@ from .._system.text import natural_key
 from .._system.time_limit import keep_alive
 from ._checkpoints import contents_of, stored_step
 from ._layouts import first_match, is_secondary, layout_of, layouts_named
+from ._whole_files import begins_as_saved_state
 
 # Not `loss_step=0.5`, which is a metric.
 _STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
 # Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
 _BEFORE_A_SLASH = re.compile(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
 _MOST_SLASHES = 4
+HAS_A_NUMBER = re.compile(r"(?!\.).*[0-9]")
+_EPOCH_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:epoch|ep)[=_-]?([0-9]{1,18})(?![0-9]|\.[0-9])")
 
 # Other layouts are not guessed at, but a job must not start over in silence beside them.
 _NUMBERED_SAVE = re.compile(r"(?i)(checkpoint|ckpt|epoch|snapshot)[_-]?[0-9]+|.*\.orbax-checkpoint-tmp.*")
 _CHECKPOINT_FILE = re.compile(
-    r"""(?ix) .* \.(ckpt|nemo) | .* \.ckpt \.(part|tmp) | .* (ckpt|checkpoint) .* \.index | ep[0-9]+-ba[0-9]+.*"""
+    r"""(?ix) .* \.(ckpt|chkpt|nemo) | .* \.ckpt \.(part|tmp) | ep[0-9]+-ba[0-9]+.*
+    | .* (ckpt|checkpoint) .* \.(index | data-[0-9]+-of-[0-9]+)"""
 )
 _STATE_FILE = re.compile(
     r"""(?ix) (?P<stem> .+? )
-    \. ( (?P<of_tensors> pth? | safetensors ) | bin | pkl | pickle | h5 | keras | msgpack | npz | pdparams | tar )
+    \. ( (?P<of_tensors> pth? | th | pyth | torch | safetensors )
+       | bin | pkl | pickle | h5 | keras | msgpack | npz | pdparams | tar )
     ( \.(tar|gz|lz4|zst|tmp) )*"""
 )
 _WORD_FOR_STATE = re.compile(
@@ -35,8 +40,11 @@ _WORD_FOR_STATE = re.compile(
     | ^ ( (last|latest|best|final|train|training|random|states?|dict|ema|net|params) [_-]? )+ [0-9]* $"""
 )
 _NUMBER_AS_A_WORD = re.compile(r"(^|[_=-])[0-9]+($|[_.-])")
+_WEAKER_WORD_FOR_STATE = re.compile(r"(?i)chkpt|[0-9][_-]?(steps|epochs)")
 _STARTING_WEIGHTS = re.compile(r"(?i)(pretrained|teacher)[^0-9]*")
 _ENOUGH_TO_SHOW_SIGNS = 1000
+# A run may write these by the thousand, and none is worth opening.
+_NEVER_STATE = re.compile(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
 
 
 def looks_like_checkpoint(name: str) -> bool:
@@ -51,6 +59,16 @@ def looks_like_checkpoint(name: str) -> bool:
     if match["of_tensors"] and _NUMBER_AS_A_WORD.search(match["stem"]):
         return True
     return _WORD_FOR_STATE.search(match["stem"]) is not None
+
+
+def _is_state_under_another_suffix(path: Path) -> bool:
+    """Return whether a file such as `checkpoint` or `ppo_1000_steps.zip` is named as state, and holds some."""
+    if path.name == "latest" or path.name.startswith(".") or _NEVER_STATE.fullmatch(path.suffix):
+        return False
+    has_word = _WORD_FOR_STATE.search(path.stem) or _WEAKER_WORD_FOR_STATE.search(path.stem)
+    if not has_word or _STARTING_WEIGHTS.fullmatch(path.stem):
+        return False
+    return begins_as_saved_state(path)
 
 
 def _first_contents(folder: Path) -> list[str]:
@@ -113,7 +131,11 @@ def entries_of(folder: Path) -> Entries:
             entries.secondary.append(name)
         elif _is_candidate(path):
             entries.candidates.append(path)
-        elif _NUMBERED_SAVE.fullmatch(name) or looks_like_checkpoint(name):
+        elif (
+            _NUMBERED_SAVE.fullmatch(name)
+            or looks_like_checkpoint(name)
+            or _is_state_under_another_suffix(path)
+        ):
             entries.unknown.append(name)
         elif _BEFORE_A_SLASH.fullmatch(name):
             entries.candidates += _split_checkpoints(path)
@@ -140,9 +162,11 @@ class Progress(NamedTuple):
     """The number of an epoch or of a save, which orders checkpoints that have no step."""
 
 
-def _progress(path: Path, folder: Path, by_any_number: bool) -> Progress:
+def progress_of(path: Path, folder: Path, by_any_number: bool) -> Progress:
+    """Return how far training had come at one of a folder's checkpoints."""
     keep_alive()
-    name = path.name if path.parent == folder else str(path.relative_to(folder))
+    is_split = path.parent != folder and path.is_relative_to(folder)
+    name = str(path.relative_to(folder)) if is_split else path.name
     if match := _STEP_IN_NAME.search(name):
         return Progress(int(match[1]))
     # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
@@ -159,9 +183,17 @@ def _progress(path: Path, folder: Path, by_any_number: bool) -> Progress:
     return Progress(int(numbers[-1])) if numbers else Progress()
 
 
+def _with_epochs_in_order(ordered: list[Path], progress: dict[Path, Progress]) -> list[Path]:
+    """Let those that tell only their epoch swap places by it. One such as `last.ckpt` keeps its place by time."""
+    matches = {path: _EPOCH_IN_NAME.search(path.name) for path in ordered if progress[path] == Progress()}
+    epochs = {path: int(match[1]) for path, match in matches.items() if match}
+    by_epoch = iter(sorted(epochs, key=epochs.__getitem__, reverse=True))
+    return [next(by_epoch) if path in epochs else path for path in ordered]
+
+
 def newest_first(folder: Path, paths: list[Path], by_any_number: bool) -> list[tuple[Path, Progress]]:
     """Order a folder's checkpoints. With `by_any_number`, the last number in any name is a step."""
-    progress = {path: _progress(path, folder, by_any_number) for path in paths}
+    progress = {path: progress_of(path, folder, by_any_number) for path in paths}
 
     def age(path: Path) -> tuple[object, ...]:
         keep_alive()
@@ -171,4 +203,5 @@ def newest_first(folder: Path, paths: list[Path], by_any_number: bool) -> list[t
         except OSError:
             return (Progress(), False, 0.0, [])
 
-    return [(path, progress[path]) for path in sorted(paths, key=age, reverse=True)]
+    ordered = _with_epochs_in_order(sorted(paths, key=age, reverse=True), progress)
+    return [(path, progress[path]) for path in ordered]

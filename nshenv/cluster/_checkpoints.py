@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from .._system.errors import NshenvError
 from .._system.time_limit import keep_alive
 from ._dcp import DCP_FILE, dcp_fault, pipeline_fault, stage_count
 from ._layouts import LAYOUTS, Layout, first_match, layout_of
-from ._whole_files import file_fault, is_whole_archive
+from ._whole_files import STATE_SUFFIXES, file_fault, is_legacy_torch_file, is_whole_archive
 
 _LIGHTNING_KEYS = frozenset({"pytorch-lightning_version", "loops", "optimizer_states"})
 _FIRST_VALUES = 64
@@ -51,6 +52,8 @@ def stored_step(path: Path) -> int | None:
 
 def _archive_fault(path: Path) -> str | None:
     if not is_whole_archive(path):
+        if is_legacy_torch_file(path):
+            return "it is in torch's legacy format, whose completeness cannot be checked; pass is_complete"
         return "it is truncated, or not a torch archive"
     try:
         keys = torch_archive.strings_among(path, _LIGHTNING_KEYS)
@@ -104,3 +107,21 @@ def fault_of(path: Path, most_stages: Callable[[], int]) -> str | None:
     if own_stages := stage_count(path):
         return pipeline_fault(path, max(most_stages(), own_stages))
     return _layout_fault(path, layout, contents) or _contents_fault(path, contents)
+
+
+def _state_files(contents: list[str]) -> dict[str, str]:
+    """Return the files of state, keyed by their paths without the step in a folder such as DeepSpeed's."""
+    names = (name for name in contents if os.path.splitext(name)[1] in {*STATE_SUFFIXES, ".safetensors"})
+    return {re.sub(r"^global_step[0-9]+/", "global_step/", name): name for name in names}
+
+
+def files_lost_since(previous: Path, folder: Path) -> list[str]:
+    """Return the files of state that an earlier checkpoint of the same layout has, and this one lacks."""
+    try:
+        before, now = sorted(contents_of(previous)), sorted(contents_of(folder))
+    except OSError:
+        return []  # The earlier one may be being removed.
+    if layout_of(previous.name, before) is not layout_of(folder.name, now):
+        return []
+    kept = _state_files(now)
+    return [name for key, name in _state_files(before).items() if key not in kept]

@@ -1,8 +1,9 @@
-"""A bounded search for checkpoints beneath a folder that has none directly in it."""
+"""A bounded search for checkpoints beneath a folder."""
 
 import os
 import re
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ MOST_ENTRIES = 200_000
 # The folders that frameworks put between a run's root and its checkpoints.
 _USUAL_FOLDER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
 _SAYS_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt")
+_SAYS_OUTPUT = re.compile(r"(?i)(output|run|save|experiment)s?")
 _NOT_OUTPUT = frozenset(
     {".git", ".cache", ".nshenv", ".venv", ".pixi", "__pycache__", "node_modules", "site-packages"}
 )
@@ -28,12 +30,25 @@ class Findings:
     """The folders that hold a run's checkpoints."""
     lookalikes: list[Path] = field(default_factory=list)
     """What may be a checkpoint, elsewhere."""
+    dangling: list[Path] = field(default_factory=list)
+    """The links to nothing that are named as a folder of checkpoints is."""
     was_cut_short: bool = False
 
 
 def is_usual_place(folder: Path, root: Path) -> bool:
     """Return whether a folder is where frameworks keep the checkpoints of the run at `root`."""
     return all(map(_USUAL_FOLDER.fullmatch, folder.relative_to(root).parts))
+
+
+def is_dangling(path: Path) -> bool:
+    """Return whether a path is a link to nothing, as one to a disk that is not mounted is."""
+    return os.path.islink(path) and not os.path.exists(path)
+
+
+def _may_hold_checkpoints(name: str) -> bool:
+    return bool(
+        _USUAL_FOLDER.fullmatch(name) or _SAYS_CHECKPOINT.search(name) or _SAYS_OUTPUT.fullmatch(name)
+    )
 
 
 def _is_home(folder: Path, root: Path, entries: Entries) -> bool:
@@ -52,25 +67,31 @@ def _lookalikes(folder: Path, entries: Entries) -> list[Path]:
     return [path for path in paths if _SAYS_CHECKPOINT.search(path.name) or not os.path.isdir(path)]
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def _subfolders(folder: Path, left_out: Collection[str] = ()) -> list[Path]:
     """Return the folders to look in, with the usual ones first, so that no link to them takes their place."""
     with os.scandir(folder) as listed:
         names = [entry.name for entry in listed if entry.is_symlink() or entry.is_dir()]
+    names = [name for name in names if name not in left_out]
     names.sort(key=lambda name: (not _USUAL_FOLDER.fullmatch(name), name))
     return [folder / name for name in names if name not in _NOT_OUTPUT]
 
 
-def search_beneath(root: Path) -> Findings:
-    """Look through the folders beneath `root`, level by level, following each link once."""
+def search_beneath(root: Path, left_out: Collection[str] = ()) -> Findings:
+    """Look through the folders beneath `root`, level by level, following each link once.
+
+    `left_out` names entries of `root` that are not to be entered, such as its own checkpoints.
+    """
     findings = Findings()
     # A link may lead back to the root, or up to where other runs lie.
     real_root = root.resolve()
     visited = {real_root, *real_root.parents}
-    waiting = deque((folder, 1) for folder in _subfolders(root))
+    waiting = deque((folder, 1) for folder in _subfolders(root, left_out))
     entries_seen = 0
     while waiting and entries_seen < MOST_ENTRIES:
         keep_alive()
         folder, level = waiting.popleft()
+        if _may_hold_checkpoints(folder.name) and is_dangling(folder):
+            findings.dangling.append(folder)
         real_folder = Path(os.path.realpath(folder))
         if real_folder in visited or not os.path.isdir(folder):
             continue

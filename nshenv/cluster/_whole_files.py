@@ -11,7 +11,12 @@ from .._system.files import MIB, open_regular, read_bytes
 _ZIP_START = b"PK\x03\x04"
 # Protocols 4 and 5. torch's format before zip is a pickle of protocol 2 with raw tensors after it.
 _PICKLE_STARTS = (b"\x80\x04", b"\x80\x05")
-_STATE_SUFFIXES = frozenset({".pt", ".pth", ".bin", ".pkl", ".ckpt"})
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+"""The number that torch's format before zip pickles first."""
+# A zip archive's first member: torch's `<name>/data.pkl`, or Stable-Baselines3's `data`.
+_SAVED_STATE_START = re.compile(rb"PK\x03\x04.{22}(.{4}[^/]*/data\.pkl|\x04\x00..data)", re.DOTALL)
+_START_SIZE = 512
+STATE_SUFFIXES = frozenset({".pt", ".pth", ".bin", ".pkl", ".ckpt"})
 _MAX_SAFETENSORS_HEADER = 100 * MIB
 _WEIGHTS_SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-[0-9]{5}(?P<suffix>\.safetensors|\.bin)")
 _INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
@@ -21,6 +26,30 @@ _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 def is_whole_archive(path: Path) -> bool:
     """Return whether a file is a zip archive, as `torch.save` writes, with its closing directory."""
     return path.is_file() and zipfile.is_zipfile(path)
+
+
+def _start_of(path: Path) -> bytes:
+    """Return a file's first bytes; none if it is no regular file or cannot be read."""
+    try:
+        with open_regular(path) as file:
+            return file.read(_START_SIZE)
+    except OSError:
+        return b""
+
+
+def _is_legacy_start(start: bytes) -> bool:
+    return start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]
+
+
+def is_legacy_torch_file(path: Path) -> bool:
+    """Return whether a file is in the format that torch wrote before 1.6, which has no mark of its end."""
+    return _is_legacy_start(_start_of(path))
+
+
+def begins_as_saved_state(path: Path) -> bool:
+    """Return whether a file begins as torch or Stable-Baselines3 begin theirs, whatever its suffix."""
+    start = _start_of(path)
+    return _SAVED_STATE_START.match(start) is not None or _is_legacy_start(start)
 
 
 def json_field(path: Path, key: str) -> object:
@@ -73,7 +102,7 @@ def file_fault(path: Path) -> str | None:
         return _index_fault(path)
     if path.suffix == ".safetensors" and not _is_whole_safetensors(path):
         return f"{path.name} is truncated or damaged"
-    if path.suffix in _STATE_SUFFIXES and not _is_whole_state(path):
+    if path.suffix in STATE_SUFFIXES and not _is_whole_state(path):
         return f"{path.name} is truncated"
     if shard := _WEIGHTS_SHARD.fullmatch(path.name):
         index = path.with_name(f"{shard['stem']}{shard['suffix']}.index.json")

@@ -81,6 +81,12 @@ def test_state_that_is_not_whole_is_noticed_though_the_last_file_is_there(writte
     assert resolve_resume_path(name) == newer
 
 
+def test_state_that_was_removed_from_a_finished_save_is_named(written, caplog):
+    os.remove(shutil.copytree(written / "trainer", "run") + "/checkpoint-2/scheduler.pt")
+    assert resolve_resume_path("run") == Path("run/checkpoint-2")
+    assert "lacks scheduler.pt, which run/checkpoint-1 has" in caplog.text
+
+
 def test_a_model_without_its_optimizer_is_not_resumed(written, caplog):
     with pytest.raises(NshenvError, match="none is complete"):
         resolve_resume_path(written / "trainer-model-only", strict=True)

@@ -1,0 +1,179 @@
+"""Where the plain choice may be the wrong one: it is put right, or the doubt is said aloud."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from nshenv import NshenvError
+from nshenv.cluster import _search, resolve_resume_path
+from support import write
+
+LOGS = "lightning_logs/version_0/checkpoints"
+
+
+def saved(legacy=False, **content):
+    torch.save(content, buffer := io.BytesIO(), _use_new_zipfile_serialization=not legacy)
+    return buffer.getvalue()
+
+
+PT = saved()
+DCP = {"__0_0.distcp": "", ".metadata": "N."}
+
+
+def write_in_order(files):
+    for time, (name, content) in enumerate(files.items(), 1):
+        write(".", {name: content})
+        os.utime(name, (time, time))
+
+
+def newest(folder="."):
+    return str(resolve_resume_path(folder, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        ("hpc_ckpt_1.ckpt", f"{LOGS}/epoch=0-step=50.ckpt"),
+        (f"{LOGS}/epoch=0-step=5.ckpt", "hpc_ckpt_1.ckpt"),
+        ("step_5.pt", "checkpoints/step_50.pt"),
+        ("best/step=5.ckpt", "step=50.ckpt"),
+    ],
+)
+def test_the_higher_step_of_one_run_wins_at_either_level(older, newer, caplog):
+    write_in_order({older: saved(global_step=5), newer: saved(global_step=50)})
+    assert (newest(), caplog.messages) == (newer, [])
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        ["best/step=50.ckpt"],
+        ["best/model.pt"],
+        ["checkpoints/last.pt"],
+        ["checkpoints/step_50.pt"],
+        ["checkpoints/step=2.ckpt"],
+        ["version_0/checkpoints/step=50.ckpt", "version_1/checkpoints/step=60.ckpt"],
+    ],
+)
+def test_what_may_be_newer_and_is_not_plainly_the_same_run_is_named(others, caplog):
+    write_in_order(dict.fromkeys(["step=5.ckpt", *others], PT))
+    assert newest() == "step=5.ckpt"
+    assert f"{', '.join(others)} may be newer" in caplog.text
+
+
+def test_a_truncated_nested_one_and_a_latest_leave_the_upper_one_chosen(caplog):
+    write(".", {"step_5.pt": PT, "checkpoints/step_50.pt": PT[:-30]})
+    assert newest() == "step_5.pt"
+    write(".", {"latest": "step_5.pt", "checkpoints/step_50.pt": PT})
+    caplog.clear()
+    assert newest() == "step_5.pt"
+    assert "checkpoints/step_50.pt may be newer" in caplog.text
+
+
+def test_the_search_does_not_enter_checkpoints(monkeypatch):
+    for step in range(20):
+        write(f"step_{step}", DCP)
+    monkeypatch.setattr(_search, "entries_of", None)
+    assert newest() == "step_19"
+    write(".", {"own_20/model.pt": PT, "own_21/model.pt": PT})
+    assert resolve_resume_path(".", is_complete=Path.is_dir) == Path("own_21")
+
+
+def test_an_archive_named_latest_is_resumed_quietly(caplog):
+    write(".", {"latest": PT})
+    assert (newest(), caplog.messages) == ("latest", [])
+
+
+def test_a_stalled_mount_does_not_cost_the_checkpoint_in_hand(dead_mount, monkeypatch, caplog):
+    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.5)
+    write("run", {"step_5.pt": PT})
+    os.symlink(dead_mount / "x", "run/data")
+    assert newest("run") == "run/step_5.pt"
+    assert "the search for newer checkpoints failed" in caplog.text
+
+
+def test_files_without_a_step_are_ordered_by_epoch_and_a_later_last_still_wins():
+    write_in_order(dict.fromkeys(["epoch_2.ckpt", "epoch_10.ckpt", "epoch_9.ckpt"], PT))
+    assert newest() == "epoch_10.ckpt"
+    write(".", {"last.ckpt": PT})
+    assert newest() == "last.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "chosen", "said"),
+    [([1, 2], 5, "ZeRO's rank 0"), ([0, 2], 5, "ZeRO's rank 1"), ([0, 1], 9, "lacks zero_pp_rank_2_")],
+)
+def test_zeros_ranks_without_latest(ranks, chosen, said, caplog):
+    for step, present in ((5, range(3)), (9, ranks)):
+        names = [f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in present]
+        write(f"global_step{step}", dict.fromkeys([*names, "mp_rank_00_model_states.pt"], PT))
+    assert newest() == f"global_step{chosen}"
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "lost"),
+    [
+        ("checkpoint_{}", "random_states_0.pkl", "optimizer.bin"),
+        ("checkpoint-{}", "trainer_state.json", "rng_state.pth"),
+    ],
+)
+def test_a_finished_save_that_lacks_earlier_files_is_resumed_with_a_warning(name, last, lost, caplog):
+    older, newer = name.format(1), name.format(2)
+    for step, folder in enumerate((older, newer), 1):
+        write(folder, {"pytorch_model.bin": PT, "optimizer.pt": PT, last: f'{{"global_step": {step}}}'})
+    write(older, {lost: PT})
+    assert newest() == newer
+    assert caplog.messages == [f"Resuming from {newer}, though it lacks {lost}, which {older} has"]
+
+
+@pytest.mark.parametrize("folder", [".", "checkpoints", "checkpoints/run"])
+def test_a_dangling_link_is_not_a_first_attempt(folder):
+    os.symlink("gone", "latest-run")
+    assert resolve_resume_path(folder, strict=True) is None
+    os.symlink("unmounted", "checkpoints")
+    with pytest.raises(NshenvError, match="checkpoints is a link to something that does not exist"):
+        newest(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint", "model.th", "checkpoint_epoch_00010.pyth", "ppo_1000_steps.zip", "model.chkpt", "weights.torch",
+     "sub/model.sav"],
+)  # fmt: skip
+def test_state_under_another_suffix_is_not_a_first_attempt(name):
+    write(".", {name: PT})
+    with pytest.raises(NshenvError, match=r"layout"):
+        newest()
+
+
+def test_a_zip_archive_counts_by_what_it_holds():
+    write(".", {"dataset.pt": PT, "checkpoint.sh": "true"})
+    with zipfile.ZipFile("model_code.zip", "w") as file:
+        file.writestr("model.py", "")
+    assert resolve_resume_path(".", strict=True) is None
+    with zipfile.ZipFile("ppo_1000_steps.zip", "w") as file:
+        file.writestr("data", "{}")
+    with pytest.raises(NshenvError, match="layout"):
+        newest()
+
+
+@pytest.mark.parametrize("name", ["step_1", "checkpoint_1", "step_1.pt"])
+def test_a_checkpoint_itself_is_told_from_its_folder(name, caplog):
+    write("step_1", DCP)
+    write(".", {"checkpoint_1/model.bin": PT, "checkpoint_1/random_states_0.pkl": PT, "step_1.pt": PT})
+    with pytest.raises(NshenvError) as raised:
+        newest(name)
+    assert str(raised.value) == f"{name} is itself a checkpoint; give its parent folder, {Path.cwd()}"
+    assert caplog.messages == []
+
+
+def test_the_legacy_format_is_not_called_truncated(caplog):
+    write(".", {"step_5.pt": PT, "step_10.pt": saved(legacy=True)})
+    assert newest() == "step_5.pt"
+    assert "legacy format, whose completeness cannot be checked" in caplog.text
+    assert "truncated" not in caplog.text
