@@ -36,4 +36,4 @@ def unwatched(variables: Mapping[str, str]) -> dict[str, str]:
 def is_first_rank(variables: Mapping[str, str]) -> bool:
     """Return whether no launcher's variable gives a process another rank than 0."""
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
-    return all(variables.get(name, "0") == "0" for name in names)
+    return all(variables.get(name, "0") in ("0", "-1") for name in names)

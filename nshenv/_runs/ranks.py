@@ -58,7 +58,7 @@ def own_rank() -> int:
         return int(distributed.get_rank())
     try:
         # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
-        others = map(environ.integer, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
+        others = map(launcher.number_in, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
         is_beyond_first_host = job_hosts.is_beyond_first_lsf_host() and launcher.rank() is None
         return launcher.rank() or next(filter(None, others), int(is_beyond_first_host))
     except NshenvError:

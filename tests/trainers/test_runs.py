@@ -99,7 +99,7 @@ def test_a_rank_behind_a_wrapper_script_knows_this_attempt_too(repo):
         f"RANK=0 {record}; echo a: 1 > new.yaml; sleep 2; {record}; true",
         env={"RANK": 1, "WORLD_SIZE": 2},
     )
-    assert [path.name for path in Path("../run").glob("environment*")] == ["environment.json"]
+    assert [path.name for path in Path("../run").glob("environment*.json")] == ["environment.json"]
 
 
 def test_an_attempt_without_git_does_not_hide_a_change_of_code(repo, caplog, monkeypatch):
@@ -160,7 +160,7 @@ def test_sixteen_racing_processes_lose_and_garble_nothing(repo):
         (b"won\n", 0)
     ]
     assert sorted(nshenv.load(path).seed for path in Path("../run").glob("*.json")) == list(range(16))
-    assert len(os.listdir("../run")) == 16 * 3
+    assert len(os.listdir("../run")) == 16 * 4
 
 
 def test_code_drift_names_the_files(repo):
@@ -173,3 +173,8 @@ def test_code_drift_names_the_files(repo):
 def test_a_url_is_not_taken_for_a_folder(caplog):
     nshenv.record_run("s3://bucket/run")
     assert ("local folders only" in caplog.text, os.listdir()) == (True, [])
+
+
+def test_hugging_faces_local_rank_of_minus_one_is_a_lone_process(repo):
+    os.environ["LOCAL_RANK"] = "-1"
+    assert nshenv.record_run("../run", skip="python_packages") == nshenv.load("../run/environment.json")
