@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,25 @@ def cli(*arguments, **options):
     return finished
 
 
+def on_terminal(*arguments, columns=200):
+    """What a command shows on a terminal of this width."""
+    ours, theirs = pty.openpty()
+    env = {
+        **{k: v for k, v in os.environ.items() if k != "NO_COLOR"},
+        "TERM": "xterm",
+        "COLUMNS": str(columns),
+    }
+    with subprocess.Popen([BIN / "nshenv", *arguments], stdout=theirs, stderr=theirs, env=env):
+        os.close(theirs)
+        output = b""
+        try:
+            while chunk := os.read(ours, 65536):
+                output += chunk
+        except OSError:
+            os.close(ours)
+    return output.decode()
+
+
 def python(code, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout.strip()
 
@@ -81,6 +101,17 @@ def tree(folder, skip=(".git", ".nshenv", "__pycache__")):
         elif path.is_file():
             found[str(name)] = (path.read_bytes(), bool(path.stat().st_mode & 0o100))
     return found
+
+
+def everything_in(*folders):
+    """The text of every file beneath some folders, and of every file in a zip among them."""
+    contents = []
+    for path in (path for folder in folders for path in Path(folder).rglob("*") if path.is_file()):
+        contents.append(path.read_bytes())
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                contents += map(archive.read, archive.namelist())
+    return [content.decode(errors="replace") for content in contents]
 
 
 def capture(*arguments, **options):

@@ -6,13 +6,12 @@ import random
 import re
 import stat
 import string
-from pathlib import Path
 
 import pytest
 
 import nshenv
 from nshenv._system.secret_forms import holds_credential
-from support import capture, commit, git, tree, write
+from support import capture, commit, everything_in, git, tree, write
 
 SECRET = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=34))
 PRIVATE_KEY = f"-----BEGIN PRIVATE {'KEY'}-----\n{SECRET * 4}\n-----END PRIVATE KEY-----\n"
@@ -29,12 +28,7 @@ WITH_CREDENTIALS = {
 
 
 def everything_written():
-    return b"".join(
-        path.read_bytes()
-        for folder in ("../run", "../frozen")
-        for path in Path(folder).rglob("*")
-        if path.is_file()
-    )
+    return "".join(everything_in("../run", "../frozen")).encode()
 
 
 def test_untracked_files_with_credentials_are_left_out_and_named_but_still_count(repo, caplog):

@@ -30,7 +30,11 @@ def test_a_patch_that_the_disk_cannot_hold_does_not_cost_the_record(repo, small_
     fill(small_disk, leaving=200_000)
     write(repo, {"train.py": "second\n" * 50_000})
     nshenv.record_run(small_disk / "run")
-    assert sorted(os.listdir(small_disk / "run")) == ["environment.json", "requirements_frozen.txt"]
+    assert sorted(os.listdir(small_disk / "run")) == [
+        "environment.code.zip",
+        "environment.json",
+        "requirements_frozen.txt",
+    ]
     assert "not saved as a patch: cannot write" in caplog.text
 
 

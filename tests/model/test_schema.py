@@ -185,7 +185,10 @@ def test_the_plain_schema_gives_one_typescript_interface_per_model(node_tools):
         f"interface {name}" for name in nshenv.__all__ if name.endswith("Config")
     )
     assert "load_avg?: [number, number, number] | null;" in types
-    assert not re.search(r"unknown[,;\[\]]", re.sub(r"(?s)/\*.*?\*/", "", types))
+    untyped = re.findall(
+        r"(?:(\w+)\?: \{\s*\[k: string\]: )?unknown[,;\[\]]", re.sub(r"(?s)/\*.*?\*/", "", types)
+    )
+    assert untyped == ["params", "arguments", "torch_switches"]  # These hold any JSON.
     use = f"""import type {{ EnvironmentConfig }} from "./types";
         const record: EnvironmentConfig = {cli("capture").stdout};
         export const count: number | null | undefined = record.hardware?.gpu_count;

@@ -103,7 +103,10 @@ def test_containers_modules_and_nshrunners_snapshot():
     os.environ.update(APPTAINER_CONTAINER="/images/a.sif", LOADEDMODULES="gcc/12:cuda/12.1")
     os.environ.update(NSHRUNNER_SNAPSHOT_DIR="/snapshots/1", NSHRUNNER_SNAPSHOT_MODULES="a,b")
     record = capture()
-    assert record.linux.container.model_dump() == {"kind": "apptainer", "image": "/images/a.sif"}
+    assert record.linux.container.model_dump(exclude_none=True) == {
+        "kind": "apptainer",
+        "image": "/images/a.sif",
+    }
     assert record.linux.loaded_modules == ["gcc/12", "cuda/12.1"]
     assert record.snapshot.model_dump() == {"snapshot_dir": Path("/snapshots/1"), "modules": ["a", "b"]}
 

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,20 @@ import nshenv
 from nshenv._model import capture as boundary
 from nshenv._model.fields import FieldTable
 from nshenv._model.values import leaves
-from support import Venv, capture, cli, commit, dist_info, fake_git, git, problems, python, run, write
+from support import (
+    Venv,
+    capture,
+    cli,
+    commit,
+    dist_info,
+    everything_in,
+    fake_git,
+    git,
+    problems,
+    python,
+    run,
+    write,
+)
 
 
 def values(record):
@@ -159,7 +171,7 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
         cli("lock", "../out/env.lock", "--python", venv.python),
         cli("restore", record, "../new", "--dry-run"),
     ]
-    files = [path.read_text() for path in Path("../out").rglob("*") if path.is_file()]
+    files = everything_in("../out")
     assert "cannot reach https://***@example.invalid/x" in runs[0].stderr
     for text in [*files, *(finished.stdout + finished.stderr for finished in runs)]:
         assert secret not in text

@@ -110,7 +110,8 @@ def test_record_run_joins_the_watch_of_its_folder_and_still_guards(repo):
         "../run",
     ]
     assert "seed: 1 -> 2" in run(*command, env={"S": 2}, status=1).stderr
-    assert sorted(path.name for path in Path("../run").glob("environment*") if path.suffix != ".patch") == [
+    files = Path("../run").glob("environment*")
+    assert sorted(path.name for path in files if path.suffix not in (".patch", ".zip")) == [
         "environment.json", "environment_v1.json", "environment_v2.json", "environment_v2.refused",
     ]  # fmt: skip
 

@@ -94,7 +94,9 @@ def test_a_two_process_torchrun_with_loader_workers_gives_one_record(repo, order
         *([*ours, *torchrun] if order == "around" else [*torchrun, "--no-python", *ours, sys.executable]),
         "train.py",
     )
-    assert sorted(path.name for path in Path("../run").iterdir() if path.suffix != ".patch") == [
+    assert sorted(
+        path.name for path in Path("../run").iterdir() if path.suffix not in (".patch", ".zip")
+    ) == [
         "environment.json",
         "requirements_frozen.txt",
     ]

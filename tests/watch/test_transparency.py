@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nshenv
-from support import BIN, cli, run, wait_for, write
+from support import BIN, cli, everything_in, run, wait_for, write
 from watching import watched
 
 NSHENV_RUN = [BIN / "nshenv", "run", "-o", "../run", "--"]
@@ -49,6 +49,7 @@ def test_streams_descriptors_path_and_exit_status_pass_through(repo):
     assert (ours.stdout, ours.stderr) == (bare.stdout, bare.stderr)
     assert nshenv.load("../run/environment.json").run.exit_code == 3
     assert sorted(os.listdir("../run")) == [
+        "environment.code.zip",
         "environment.json",
         "environment.patch",
         "requirements_frozen.txt",
@@ -158,7 +159,7 @@ def test_no_secret_reaches_any_output(repo):
     os.environ["HF_TOKEN"] = "planted5x"
     job = f"LATE_API_KEY=$(cat ../key) {sys.executable} train.py --password planted6x https://me:planted2x@host 2>&-"
     record, finished = watched("sh", "-c", job, status=1)
-    texts = [path.read_text() for path in Path("../run").iterdir()]
+    texts = everything_in("../run")
     texts += [
         finished.stderr,
         cli("show", "../run", "--all").stdout,
