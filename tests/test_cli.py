@@ -1,12 +1,11 @@
 import json
 import os
-import pty
-import subprocess
+import re
 
 import pytest
 
 import nshenv
-from support import BIN, DATA, Venv, capture, cli, git, write
+from support import BIN, DATA, Venv, capture, cli, git, on_terminal, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
 
@@ -95,20 +94,6 @@ def test_it_says_when_another_virtualenv_is_active(tmp_path):
     assert cli("show", env={"VIRTUAL_ENV": BIN.parent}).stderr == ""
 
 
-def on_terminal(*arguments):
-    ours, theirs = pty.openpty()
-    env = {**{k: v for k, v in os.environ.items() if k != "NO_COLOR"}, "TERM": "xterm"}
-    with subprocess.Popen([BIN / "nshenv", *arguments], stdout=theirs, stderr=theirs, env=env):
-        os.close(theirs)
-        output = b""
-        try:
-            while chunk := os.read(ours, 65536):
-                output += chunk
-        except OSError:
-            os.close(ours)
-    return output.decode()
-
-
 def test_on_a_terminal_context_is_dimmed_and_long_work_shows_progress(repo):
     nshenv.save(capture(), "../records/a.json")
     nshenv.save(capture(base_dir="runs"), "../records/b.json")
@@ -118,11 +103,15 @@ def test_on_a_terminal_context_is_dimmed_and_long_work_shows_progress(repo):
     assert "Copying file" in on_terminal("snapshot", "../copy")
 
 
-def test_on_a_narrow_terminal_paths_and_versions_stay_whole():
-    os.environ["COLUMNS"] = "50"
-    for version in ("1.26.4", "2.4.6"):
-        nshenv.save(
-            nshenv.EnvironmentConfig(schema_version=1, python_packages={"numpy": {"version": version}}),
-            f"{version}.json",
+def test_at_80_columns_a_diff_is_an_aligned_table_in_colour():
+    for name, version in (("before", "12.1.105"), ("after", "12.4.127")):
+        packages = {"nvidia-cuda-runtime-cu12": {"version": version}}
+        record = nshenv.EnvironmentConfig(
+            schema_version=1, python_packages=packages, cwd=f"/{'long/' * 20}{name}"
         )
-    assert {"python_packages.numpy.version:", "1.26.4", "(upgraded)"} <= set(on_terminal("diff", ".").split())
+        nshenv.save(record, f"{name}.json")
+    output = on_terminal("diff", "before.json", "after.json", columns=80)
+    lines = re.sub(r"\x1b\[[0-9;?]*\w", "", output).split("\r\n\r\n")[-1].splitlines()
+    assert "\x1b[31m12.1.105" in output and max(map(len, lines)) <= 80
+    assert lines[0].index("after") == lines[1].index("12.4.127") == lines[-1].rindex("...")
+    assert lines[-1].endswith("/after") and "nvidia-cuda-runtime-cu12" in output

@@ -1,13 +1,18 @@
 """Tables, messages and progress. Nothing that is given here is read as markup."""
 
 import contextlib
+import functools
 import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from .._system.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
@@ -46,18 +51,31 @@ def print_markdown(headers: Sequence[str], lines: Sequence[Line]) -> None:
         print(f"| {' | '.join(line.texts('; ', markdown_text))} |")
 
 
-def _width() -> int:
-    # In a file or a pipe, a folded path could not be searched for.
+def terminal_width() -> int:
+    """Return the width to fit. In a file or a pipe there is none, since a folded path could not be searched for."""
     return (shutil.get_terminal_size().columns or 80) if sys.stdout.isatty() else 10_000
 
 
-def fits(headers: Sequence[str], lines: Sequence[Line]) -> bool:
-    columns = zip(headers, *(line.texts("\n") for line in lines), strict=True)
-    return sum(max(map(len, "\n".join(column).split("\n"))) + 2 for column in columns) - 2 <= _width()
+@functools.cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(width=terminal_width())
+
+
+def print_styled(parts: Sequence[tuple[str, str]]) -> None:
+    """Print texts on one line, each in its style if standard output is a terminal."""
+    if not sys.stdout.isatty():
+        print("".join(text for text, _ in parts).rstrip())
+        return
+    from rich.text import Text
+
+    line = Text.assemble(*parts)
+    line.rstrip()
+    _console().print(line, soft_wrap=True)
 
 
 def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -66,9 +84,8 @@ def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
         table.add_column(Text(printable(headers[index])) if headers else "", overflow="fold")
     for line in lines:
         table.add_row(*map(Text, line.texts("\n")), style=line.style or None)
-    console = Console(width=_width())
-    with console.capture() as captured:
-        console.print(table)
+    with _console().capture() as captured:
+        _console().print(table)
     print("\n".join(row.rstrip() for row in captured.get().splitlines()))
 
 

@@ -21,6 +21,10 @@ class Diff:
     """What the records stand for."""
     _command_changes: tuple[str, ...] = ()
     """How the commands differ, which the headline tells even if that does not count."""
+    _repeats: frozenset[str] = frozenset()
+    """The paths whose cause another change tells, and which so get no row in a report."""
+    _files: tuple[tuple[str, list[str]], ...] = ()
+    """The files behind each change of code, by its path."""
 
     @property
     def significant(self) -> list[Change]:
@@ -36,14 +40,15 @@ class Diff:
     def to_dict(self) -> dict[str, Any]:
         """Return what `--format json` prints."""
         return {
-            "changes": [_as_dict(change) for change in self.changes],
+            "changes": [as_dict(change) for change in self.changes],
             "significant": bool(self),
             "labels": self.labels,
             "not_compared": self.not_compared,
         }
 
 
-def _as_dict(change: Change) -> dict[str, Any]:
+def as_dict(change: Change) -> dict[str, Any]:
+    """Return a change as JSON has it."""
     fields: dict[str, Any] = {
         "path": change.path,
         "kind": change.kind.value,

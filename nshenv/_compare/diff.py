@@ -18,8 +18,10 @@ from .._sections.root import EnvironmentConfig
 from .._storage.load import require_record_class
 from .._system.errors import NshenvError
 from . import sources
+from .causes import repeats_among
 from .change import Change, in_order, is_package_version, release_only
 from .changes import Diff
+from .code_files import files_behind
 from .commands import command_changes
 from .gaps import glimpsed_by_some, not_compared
 from .here import options_to_match
@@ -111,17 +113,18 @@ def compare(
     alike = glimpsed_by_some(records) | moved_files(records)
     found = {path: change for path, change in found.items() if path[:2] not in alike and path not in alike}
     unused = unused_among(found, records, alike)
-    changes = [
-        replace(change, is_unused=True) if path in unused else change
-        for path, change in found.items()
-        if not (path in unused and UNUSED in selection.ignore)
-    ]
     # Even `--ignore context` does not let two commands pass for one. Naming `argv` does.
     tells_commands = replace(selection, ignore=tuple({*selection.ignore} - {Kind.CONTEXT.value})).holds(
         ("argv",), Kind.CONTEXT
     )
     commands = tuple(command_changes(records)) if tells_commands else ()
-    return Diff(labels, in_order(changes), not_compared(records, labels, table, selection), noun, commands)
+    listed = {
+        path: change for path, change in found.items() if path not in unused or UNUSED not in selection.ignore
+    }
+    repeats = frozenset(() if volatile else map(dotted, repeats_among(listed, records)))
+    gaps = not_compared(records, labels, table, selection)
+    changes = [replace(change, is_unused=path in unused) for path, change in listed.items()]
+    return Diff(labels, in_order(changes), gaps, noun, commands, repeats)
 
 
 def diff_named(
@@ -137,8 +140,10 @@ def diff_named(
     if not named:
         raise NshenvError("diff needs at least one record")
     records, labels = [item.record for item in named], sources.labels(named)
+    noun = "nodes" if sources.are_nodes(named) else "records"
     if len(records) == 1:
         records, labels = [*records, here(**options_to_match(records[0]))], [*labels, "here"]
+        named = [*named, Named(records[1])]
     # Only now, since the options may name a field that a file declares.
     table = table_of(EnvironmentConfig, records)
     selection = Selection.parse(table, only, ignore, include)
@@ -148,8 +153,8 @@ def diff_named(
     warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
     if UNUSED in selection.ignore and not were_watched_whole(records):
         _log.warning("Nothing counts as unused, since not every run was watched, whole and to its end")
-    noun = "nodes" if sources.are_nodes(named) else "records"
-    return compare(records, labels, selection, volatile=volatile, noun=noun)
+    result = compare(records, labels, selection, volatile=volatile, noun=noun)
+    return replace(result, _files=tuple(files_behind(result.changes, named).items()))
 
 
 def diff(
@@ -159,6 +164,7 @@ def diff(
     include: Terms = (),
     volatile: bool = False,
     cls: type[EnvironmentConfig] | None = None,
+    latest: bool = False,
 ) -> Diff:
     """Return what differs between records, files of records, or folders of them; one alone, from here.
 
@@ -170,10 +176,11 @@ def diff(
         include: Kinds and patterns that count as significant too, such as `"rounding"`.
         volatile: List the volatile fields as well.
         cls: The subclass that reads the files and captures "here"; by default, that of a lone record.
+        latest: Let each run's folder stand for its newest attempt, and not for all of them.
     """
     if cls is not None:
         require_record_class(cls)
-    named = sources.gather_sources(records, lambda _: None, cls)
+    named = sources.gather_sources(records, lambda _: None, cls, latest=latest)
     lone = records[0] if len(records) == 1 else None
     here = cls or (class_that_captures(lone) if isinstance(lone, EnvironmentConfig) else EnvironmentConfig)
     return diff_named(

@@ -13,6 +13,7 @@ from .commands import flag_changes
 
 _MAX_VALUE, _MAX_CONTEXT = 120, 48
 _MAX_GROUPS = 12
+_COMMIT, _SOURCES = "git.commit_hash", "run.sources."
 
 
 class Comparison(Protocol):
@@ -28,6 +29,10 @@ class Comparison(Protocol):
     def noun(self) -> str: ...
     @property
     def _command_changes(self) -> tuple[str, ...]: ...
+    @property
+    def _repeats(self) -> frozenset[str]: ...
+    @property
+    def _files(self) -> tuple[tuple[str, list[str]], ...]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,14 @@ class Row:
     path: str
     values: list[str]
     """For two records, one each. For more, one per group of alike records."""
-    note: str
+    action: str
+    """Such as `upgraded`; empty where the values say it all."""
+    detail: str
+    """What is too long for a column, such as the files behind a change of code."""
+
+    @property
+    def note(self) -> str:
+        return self.detail or self.action
 
 
 def _text(value: Any) -> str:
@@ -68,15 +80,15 @@ def _abridged(texts: list[str], most: int) -> list[str]:
         return texts
     first, last = min(texts), max(texts)
     common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    start = common - 12 if common > most // 2 else 0
-    end = start + most
-    return [("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts]
+    start = common - min(12, most // 4) if common > most // 2 else 0
+    shown = [("..." if start else "") + text[start:] if text[0] != "(" else text for text in texts]
+    return [text if len(text) <= most else f"{text[: most - 3]}..." for text in shown]
 
 
 def _groups(texts: list[str], diff: Comparison, most: int) -> list[str]:
     """Return a line per distinct value, the largest group first, so that the odd ones come last and by name."""
     labels: dict[str, list[str]] = {}
-    for text, label in zip(texts, diff.labels, strict=True):
+    for text, label in zip(texts, short_labels(diff.labels), strict=True):
         labels.setdefault(text, []).append(label)
     groups = sorted(labels.items(), key=lambda group: -len(group[1]))
     lines = []
@@ -97,25 +109,56 @@ def _merged(changes: Iterable[Change]) -> Iterable[tuple[str, Change, int]]:
         yield (pattern if len(group) > 1 else group[0].path), group[0], len(group)
 
 
-def rows(diff: Comparison) -> list[Row]:
-    """Return the rows of a diff's table."""
+def _causes(diff: Comparison) -> list[Change]:
+    return [change for change in diff.changes if change.path not in diff._repeats]
+
+
+def _files_detail(change: Change, diff: Comparison) -> str:
+    """Return the files behind a change of code. Loaded ones that no row or list names go with the commit."""
+    by_path = dict(diff._files)
+    files = by_path.get(change.path, [])
+    named = {name for names in by_path.values() for name in names}
+    loaded = [path.removeprefix(_SOURCES) for path in sorted(diff._repeats) if path.startswith(_SOURCES)]
+    has_commit = any(item.path == _COMMIT for item in diff.changes)
+    takes_rest = change.path == (_COMMIT if has_commit else "git.changes_sha256")
+    others = [name for name in loaded if name not in named] if takes_rest else []
+    parts = [f"in {listing(files)}"] if files else []
+    parts += [f"loaded files that differ{' too' if files else ''}: {listing(others)}"] if others else []
+    return "; ".join(parts)
+
+
+def _detail(change: Change, diff: Comparison) -> str:
+    if change.reason:
+        return f"unverifiable: {printable(change.reason)}"
+    if change.path == "argv" and len(change.values) == 2 and all(change.values):
+        return listing(flag_changes(change.values), 3)
+    return _files_detail(change, diff) if change.kind is Kind.CODE else ""
+
+
+def rows(diff: Comparison, widest: int = _MAX_VALUE) -> list[Row]:
+    """Return the rows of a diff's table, with no value longer than `widest`."""
     result = []
-    for path, change, count in _merged(change for change in diff.changes if not change.is_unused):
+    for path, change, count in _merged(change for change in _causes(diff) if not change.is_unused):
         unknown = set(change.unknown)
         whole = [
             "(unknown)" if i in unknown else _text(v)
             for i, v in enumerate(_without_common_items(change.values))
         ]
-        texts = _abridged(whole, _MAX_VALUE if change.is_significant else _MAX_CONTEXT)
+        texts = _abridged(whole, min(widest, _MAX_VALUE if change.is_significant else _MAX_CONTEXT))
         if len(texts) > 2:
             texts = _groups(texts, diff, _MAX_GROUPS if change.is_significant else 4)
-        note = change.action if change.kind is Kind.PACKAGES and change.action != "changed" else ""
-        note = f"unverifiable: {printable(change.reason)}" if change.reason else note
-        if change.path == "argv" and len(texts) == 2 and all(change.values):
-            note = listing(flag_changes(change.values), 3)
+        has_action = change.kind is Kind.PACKAGES and change.action not in ("changed", "unverifiable")
         counted = f"{printable(path)} (x{count})" if count > 1 else printable(path)
-        result.append(Row(change.kind, change.is_significant, counted, texts, note))
+        action = change.action if has_action else ""
+        result.append(Row(change.kind, change.is_significant, counted, texts, action, _detail(change, diff)))
     return result
+
+
+def short_labels(labels: list[str]) -> list[str]:
+    """Return the labels of files without the last step that all have, as in `runs/a/environment.json`."""
+    folders, names = zip(*(label.rpartition("/")[::2] for label in labels), strict=True)
+    is_redundant = all(folders) and len(set(names)) == 1 and len(set(folders)) == len(folders)
+    return list(folders) if is_redundant else labels
 
 
 def _differences(count: int, adjective: str) -> str:
@@ -124,10 +167,10 @@ def _differences(count: int, adjective: str) -> str:
 
 def headline(diff: Comparison) -> str:
     """Return the verdict. Differences in rounding or in the commands may not count, but are never passed over."""
-    labels = diff.labels
+    labels, causes = short_labels(diff.labels), _causes(diff)
     sides = f"between {labels[0]} and {labels[1]}" if len(labels) == 2 else f"among {len(labels)} {diff.noun}"
-    significant = sum(change.is_significant for change in diff.changes)
-    rounding = sum(change.kind is Kind.ROUNDING and not change.is_significant for change in diff.changes)
+    significant = sum(change.is_significant for change in causes)
+    rounding = sum(change.kind is Kind.ROUNDING and not change.is_significant for change in causes)
     verdict = f"{_differences(significant, 'significant')} {sides}"
     if rounding:
         verdict += f", {'and' if significant else 'but'} {_differences(rounding, 'rounding')}"
@@ -163,13 +206,17 @@ def footnotes(diff: Comparison) -> list[str]:
     return lines + ([f"Unknown, so not compared: {listing(diff.not_compared)}"] if diff.not_compared else [])
 
 
-def as_line(row: Row, diff: Comparison) -> str:
-    """Return a row on one line, for a log or a narrow terminal."""
+def _as_line(row: Row, diff: Comparison) -> str:
+    """Return a row on one line, for a log."""
     values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
     return f"[{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else "")
 
 
+def as_lines(diff: Comparison) -> list[str]:
+    """Return the rows as indented lines."""
+    return [f"  {_as_line(row, diff)}" for row in rows(diff)]
+
+
 def as_text(diff: Comparison) -> str:
     """Return the whole report as plain text."""
-    lines = (f"  {as_line(row, diff)}" for row in rows(diff))
-    return "\n".join([headline(diff), *lines, *footnotes(diff)])
+    return "\n".join([headline(diff), *as_lines(diff), *footnotes(diff)])

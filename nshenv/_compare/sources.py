@@ -11,7 +11,7 @@ from .._sections.root import EnvironmentConfig
 from .._storage import formats
 from .._storage.any_record import AnyRecord
 from .._storage.documents import PATIENCE, NoRecordError, UnreadableError
-from .._storage.folders import is_folder_of_records, json_files_in, no_record_in, was_refused
+from .._storage.folders import is_folder_of_records, json_files_in, last_attempt_in, no_record_in, was_refused
 from .._storage.load import Loader
 from .._system.errors import NshenvError
 from .._system.files import PathLike
@@ -28,6 +28,8 @@ class Named:
 
     record: EnvironmentConfig
     file: Path | None = None
+    label: str | None = None
+    """What to call it, if not by its file."""
 
     @property
     def node(self) -> str | None:
@@ -60,7 +62,11 @@ def _in_folder(
 
 
 def gather_sources(
-    sources: Sequence[Source], on_progress: Callable[[str], None], cls: type[EnvironmentConfig] | None = None
+    sources: Sequence[Source],
+    on_progress: Callable[[str], None],
+    cls: type[EnvironmentConfig] | None = None,
+    *,
+    latest: bool = False,
 ) -> list[Named]:
     """Return each record among the sources. Without `cls`, files keep whatever fields they declare."""
     named, loader = [], Loader()
@@ -71,6 +77,8 @@ def gather_sources(
             raise NshenvError(
                 f"diff takes records and paths, not a {type(source).__name__}; unpack a list with *"
             )
+        elif latest and (file := last_attempt_in(Path(source))):
+            named.append(Named(loader.load(file, cls or AnyRecord), file, str(Path(source))))
         elif is_folder_of_records(Path(source)):
             named += _in_folder(Path(source), loader, cls or AnyRecord, on_progress)
         else:
@@ -97,7 +105,7 @@ def labels(named: Sequence[Named]) -> list[str]:
         if item.file is None:
             result.append(str(item.node) if by_node else f"record {number}")
             continue
-        label = item.file.stem if by_stem else str(item.file)
+        label = item.label or (item.file.stem if by_stem else str(item.file))
         if by_node and len(named) > 2 and str(item.node) not in label:
             label += f" ({item.node})"
         result.append(label + (" (refused)" if was_refused(item.file) else ""))

@@ -36,10 +36,7 @@ class Origin:
         """Return the origin of a record in memory, a file, a pack, or the last attempt in a run's folder."""
         if isinstance(source, EnvironmentConfig):
             return cls(formats.upgraded(source), None)
-        file = Path(source)
-        if folders.is_folder_of_records(file):
-            attempts = [item for item in folders.attempts_in(file) if not folders.was_refused(item)]
-            file = attempts[-1] if attempts else file
+        file = folders.last_attempt_in(Path(source)) or Path(source)
         record = load(file, cls=AnyRecord)
         with documents.naming(file):
             pack = Archive(file) if is_archive(file) else None

@@ -42,6 +42,12 @@ def was_refused(record: Path) -> bool:
     return record.with_suffix(REFUSED_SUFFIX).exists()
 
 
+def last_attempt_in(path: Path) -> Path | None:
+    """Return the newest attempt that was allowed to run, if a path is the folder of a run that has one."""
+    attempts = attempts_in(path) if is_folder_of_records(path) else []
+    return next((file for file in reversed(attempts) if not was_refused(file)), None)
+
+
 def no_record_in(folder: Path) -> NshenvError:
     """Return the error for a folder that was to hold records."""
     return UnreadableError(f"{folder}: the folder holds no record (*.json)")
