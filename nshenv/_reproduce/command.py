@@ -23,7 +23,7 @@ _PYTHON = re.compile(r"python[0-9.]*t?")
 _MANAGERS = ("uv", "poetry", "pdm", "hatch", "pipenv", "pixi", "conda", "mamba", "micromamba")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "bash", "sh", "make")
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -152,9 +152,7 @@ class Mover:
             )
             values[name] = str(self._layout.place_of(value)) if is_in_project else self._value(value, cwd)
         return {
-            name: value
-            for name, value in values.items()
-            if _VARIABLE_NAME.fullmatch(name) and value != OUTPUT
+            name: value for name, value in values.items() if VARIABLE_NAME.fullmatch(name) and value != OUTPUT
         }
 
     def command(self) -> Command | None:

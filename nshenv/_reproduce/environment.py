@@ -46,6 +46,16 @@ def is_other_build(
     return code_build != found.code_build or wheels.is_published_binary(name, found)
 
 
+def install_project(
+    into: Installer, tool: str, recorded: EnvironmentPackageConfig, folder: Path, is_editable: bool
+) -> str | None:
+    """Install a project from its folder, under its recorded version. Return the installer's complaint, if any."""
+    variables = dict.fromkeys(_VERSION_VARIABLES, recorded.version) if recorded.version else None
+    target = ["--editable" if is_editable else "--", str(folder)]
+    complaint = into.install(tool, target, variables)
+    return complaint if complaint and into.install(tool, [_NO_ISOLATION, *target], variables) else None
+
+
 class Builder:
     """Builds one environment in `dest/venv`."""
 
@@ -124,20 +134,7 @@ class Builder:
         return capture_of(python, self._dest, packages_only=True).python_packages or {}
 
     def _ways_to(self, item: Requirement) -> Iterator[tuple[str, Index | None]]:
-        """Yield each installer and index by which a package may be had, the likeliest first.
-
-        Other indexes than the user's are asked last, and for one package, so that they replace no other.
-        """
-        tools, pinned = (
-            self._plan.tools_for(self._recorded[item.name]),
-            self._plan.indexes.pinned.get(item.name),
-        )
-        indexes = (
-            [pinned]
-            if pinned
-            else [None, *self._plan.indexes.others, *([Index(item.index)] if item.index else [])]
-        )
-        yield from ((tool, index) for index in indexes for tool in tools)
+        return self._plan.ways_to(item, self._recorded[item.name])
 
     def _install_together(self, items: list[Requirement], tool: str, index: Index | None) -> None:
         """Install all at once, or in halves to find those that fail."""
@@ -207,10 +204,10 @@ class Builder:
             self._failures[name] = f"{folder} is a link that leads out of {self._dest}"
             return
         recorded = self._recorded[name]
-        variables = dict.fromkeys(_VERSION_VARIABLES, recorded.version) if recorded.version else None
-        tool, target = self._plan.tools_for(recorded)[0], ["--editable" if is_editable else "--", str(folder)]
-        complaint = self._installer.install(tool, target, variables)
-        if complaint and self._installer.install(tool, [_NO_ISOLATION, *target], variables):
+        complaint = install_project(
+            self._installer, self._plan.tools_for(recorded)[0], recorded, folder, is_editable
+        )
+        if complaint:
             self._failures[name] = complaint
 
     def _bring_other_projects(self) -> None:

@@ -1,5 +1,6 @@
 """Finding the recorded Python, and the programs that build an environment and install into it."""
 
+import functools
 import glob
 import os
 import shutil
@@ -128,15 +129,17 @@ class Installer:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.python = folder, interpreter.find_executable(str(folder))
-        self._commands: dict[str, list[str] | None] = {}
 
-    def _command(self, tool: str) -> list[str] | None:
-        if tool not in self._commands:
-            uv, pip = shutil.which("uv"), find_pip(self.python) if tool == "pip" else None
-            by_uv = [uv, "pip", "install", "--python", self.python] if uv else None
-            self._commands[tool] = [*pip, "--python", self.python, "install", "--no-input"] if pip else None
-            self._commands["uv"] = by_uv
-        return self._commands[tool]
+    def _command(self, tool: str, verb: str) -> list[str] | None:
+        """Return the start of a command such as `install` for this environment; None if the tool is not there."""
+        if tool == "uv":
+            uv = shutil.which("uv")
+            return [uv, "pip", verb, "--python", self.python] if uv else None
+        return [*self._pip, "--python", self.python, verb, "--no-input"] if self._pip else None
+
+    @functools.cached_property
+    def _pip(self) -> list[str] | None:
+        return find_pip(self.python)
 
     def install(
         self,
@@ -147,8 +150,17 @@ class Installer:
         again: bool = False,
     ) -> str | None:
         """Run `uv` or `pip`, and return its complaint or None. With `again`, replace what is installed."""
-        command = self._command(tool)
+        command = self._command(tool, "install")
         if command is None:
             return f"{tool} is not installed"
         options = {"uv": ["--reinstall"], "pip": ["--force-reinstall"]}[tool] if again else []
         return run_tool([*command, "--no-deps", *options, *arguments], tool, self._folder.parent, variables)
+
+    def uninstall(self, tool: str, names: Sequence[str]) -> str | None:
+        """Remove packages, and return the tool's complaint or None."""
+        command = self._command(tool, "uninstall")
+        if command is None:
+            return f"{tool} is not installed"
+        return run_tool(
+            [*command, *(["--yes"] if tool == "pip" else []), "--", *names], tool, self._folder.parent
+        )

@@ -19,7 +19,7 @@ from .._system.text import listing
 from . import export, installer
 from .export import Requirement
 from .fetch import Code
-from .indexes import ProjectIndexes
+from .indexes import Index, ProjectIndexes
 from .installer import INSTALLERS, Python
 from .untrusted import require_safe_value
 from .wheels import OWN_NAME
@@ -56,6 +56,17 @@ class PackagePlan:
     def tools_for(self, package: EnvironmentPackageConfig) -> list[str]:
         """Return the installers to try for a package. Its own comes first, since that has the settings for it."""
         return sorted(self.tools, key=lambda tool: tool != package.installer)
+
+    def ways_to(
+        self, item: Requirement, package: EnvironmentPackageConfig
+    ) -> Iterator[tuple[str, Index | None]]:
+        """Yield each installer and index by which a package may be had, the likeliest first.
+
+        Other indexes than the user's are asked last, and for one package, so that they replace no other.
+        """
+        pinned, own = self.indexes.pinned.get(item.name), [Index(item.index)] if item.index else []
+        for index in [pinned] if pinned else [None, *self.indexes.others, *own]:
+            yield from ((tool, index) for tool in self.tools_for(package))
 
     def steps(self, record: EnvironmentConfig, dest: Path) -> Iterator[str]:
         """Yield what will be done, for the user to approve."""
@@ -230,6 +241,6 @@ def plan_packages(
         Python.at(os.fspath(python)) if python else installer.find_python(version, plan.system_sites)
     )
     plan.tools = _available_tools(record, plan.python.executable, tool)
-    if plan.python.version != version:
+    if record.python_version and plan.python.version != version:
         plan.notes.append(f"The run had Python {version}, not {plan.python.version}; --python names another")
     return plan

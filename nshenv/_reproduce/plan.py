@@ -123,15 +123,23 @@ def has_unknown_changes(record: EnvironmentConfig) -> bool:
     return not is_clean and is_unknown(record, "git", "changes_sha256")
 
 
-def _code_of(origin: Origin, archive: Archive | None, repo: PathLike | None) -> Code | None:
+def names_code(origin: Origin) -> bool:
+    """Return whether a record has code to restore: a commit or a patch, or sources that were in no repository."""
     record, section = origin.record, origin.record.git
-    if section is not None and (section.commit_hash or patch_digest(section)):
-        return Code.of(section, "git", os.fspath(repo) if repo else None)
-    if has_no_repository(record) and (archive or needs_of(record, Layout(project_root(record), Path()))):
+    if has_no_repository(record):
+        return bool(origin.archive() or needs_of(record, Layout(project_root(record), Path())))
+    return section is not None and bool(section.commit_hash or patch_digest(section))
+
+
+def _code_of(origin: Origin, repo: PathLike | None) -> Code | None:
+    if not names_code(origin):
+        raise NshenvError(
+            f"{origin.name} names no commit, so there is no code to restore; `nshenv export` gives its packages"
+        )
+    section = origin.record.git
+    if section is None or has_no_repository(origin.record):
         return None
-    raise NshenvError(
-        f"{origin.name} names no commit, so there is no code to restore; `nshenv export` gives its packages"
-    )
+    return Code.of(section, "git", os.fspath(repo) if repo else None)
 
 
 def _note_what_is_lost(plan: Plan) -> None:
@@ -153,6 +161,7 @@ def make_plan(
     python: PathLike | None = None,
     patch: PathLike | bool = True,
     code_only: bool = False,
+    packages_only: bool = False,
     installer: str | None = None,
     inputs: Mapping[str, PathLike] | None = None,
 ) -> Plan:
@@ -161,7 +170,7 @@ def make_plan(
     record, folder, archive = origin.record, Path(os.path.abspath(dest)), origin.archive()
     snapshot = record.snapshot.snapshot_dir if record.snapshot is not None else None
     layout = Layout(project_root(record), folder, {snapshot: folder / "code"} if snapshot else {})
-    plan = Plan(record, layout, _code_of(origin, archive, repo), archive=archive)
+    plan = Plan(record, layout, None if packages_only else _code_of(origin, repo), archive=archive)
     # An unsafe record is refused as a whole.
     needs_of(record, layout)
     if record.python_packages:
@@ -172,10 +181,11 @@ def make_plan(
         layout.original(os.path.expanduser(old)): Path(os.path.abspath(new))
         for old, new in (inputs or {}).items()
     }
-    if patch_digest(record.git) and patch is not False:
+    if plan.code and patch_digest(record.git) and patch is not False:
         digest = require_safe_value(patch_digest(record.git), "commit", "git.changes_sha256")
         plan.patch = origin.patch(digest, None if patch is True else patch)
-    _note_what_is_lost(plan)
+    if not packages_only:
+        _note_what_is_lost(plan)
     if not code_only:
         packed = origin.pack.facts if origin.pack else {}
         code = plan.code or Code(None, [], None)

@@ -22,9 +22,10 @@ def _needs(record: EnvironmentConfig) -> list[Need]:
     return needs_of(record, Layout(project_root(record), Path()))
 
 
-def _output_differences(
+def output_differences(
     first: EnvironmentRunConfig, again: EnvironmentConfig, places: Mapping[str, list[Path]]
 ) -> Iterator[str]:
+    """Yield a message for each declared output that the second run did not make as the first did."""
     root, digests = project_root(again), our_value(again, "run").outputs or {}
     by_path = {os.path.realpath(root / name): digest for name, digest in digests.items()}
     for name, expected in (first.outputs or {}).items():
@@ -81,7 +82,7 @@ def differences(
         found.append(f"It ran under {again.python_executable}, and not under the restored Python")
     found += _unlike_files(first, again)
     if run is not None:
-        found += _output_differences(run, again, outputs)
+        found += output_differences(run, again, outputs)
         found += _unlike_variables(run, second)
         found += (
             f"The digest of {path} is not in the record"

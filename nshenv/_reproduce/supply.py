@@ -40,7 +40,7 @@ class Supply:
         ]
         return any(folder.is_relative_to(old) for folder in folders)
 
-    def _bring(self, need: Need, target: Path) -> str | None:
+    def bring(self, need: Need, target: Path) -> str | None:
         """Put a need in place. Return why that cannot be done, if it cannot."""
         if not need.is_known:
             return "has no digest in the record, as when the run changed it, so it cannot be recognised"
@@ -70,7 +70,7 @@ class Supply:
                 continue
             if not need.is_source and (need.size or 0) >> 24:
                 on_progress(f"Checking the input {need.name}")
-            fault = self._bring(need, target)
+            fault = self.bring(need, target)
             if fault and need.is_source:
                 yield f"The source {need.name} {fault}"
             elif fault:

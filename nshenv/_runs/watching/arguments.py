@@ -24,12 +24,13 @@ _MAY_NAME_OUTPUT = re.compile(
 # Nor is `--data_dir`, although a run may keep a cache there.
 _NAMES_INPUT = re.compile(r"(?i)(?!.*(out|save|log)).*(data|input|corpus|pretrained|resume).*")
 _LOOKS_LIKE_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
-_CONTEXT_VARIABLE = re.compile(
+CONTEXT_VARIABLE = re.compile(
     r"""(?x) (SLURM|PBS|LSB|OMPI|PMIX?|TORCHELASTIC|MASTER|WANDB|XDG|SSH|CONDA|NCCL|GLOO|NSHENV|PYTEST)_.*
     | (LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE) | .*_(HOME|CACHE|CACHE_DIR|PORT|JOB_?ID|VISIBLE_DEVICES)
     | HOME | USER | LOGNAME | HOSTNAME | (PYTHON|LD_LIBRARY_)?PATH | PWD | TMPDIR | TERM | COLUMNS | DISPLAY | SHELL
     | VIRTUAL_ENV"""
 )
+"""Matches the variables that tell where a run is, and not what it does."""
 
 
 def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
@@ -111,6 +112,6 @@ class Arguments:
             for name in sorted(names)
             if name in main.variables
             and name not in VARIABLE_KINDS.kinds
-            and not _CONTEXT_VARIABLE.fullmatch(name)
+            and not CONTEXT_VARIABLE.fullmatch(name)
             and not holds_secret(name, main.variables[name])
         }
