@@ -21,6 +21,16 @@ from .options import (
 from .output import progress
 
 
+def _diff_code(records: list[Path], format: Format) -> int:
+    from .._explain.code_diff import code_diff
+    from .code_view import print_code_diff
+
+    # A status line would hide git's request for a password.
+    result = code_diff(records, lambda _: None)
+    print_code_diff(result, format.value)
+    return int(result.differs)
+
+
 def diff(
     records: Annotated[list[Path], Argument(metavar="RECORD", help="Records, checkpoints or folders.")],
     only: Only = None,
@@ -28,18 +38,32 @@ def diff(
     include: Annotated[
         list[str] | None, Option(metavar="WHAT", help="Count these as significant too, such as rounding.")
     ] = None,
-    all_fields: Annotated[bool, Option("--all", help="Volatile fields too.")] = False,
+    all_fields: Annotated[
+        bool, Option("--all", help="Volatile fields too, and rows that repeat a cause.")
+    ] = False,
+    latest: Annotated[
+        bool, Option("--latest", help="Take only the newest attempt of each run's folder.")
+    ] = False,
+    code: Annotated[
+        bool, Option("--code", help="Show the commits and source lines between two runs.")
+    ] = False,
     format: OutputFormat = Format.table,
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Compare one record with this environment, or several with each other."""
+    if code:
+        if only or ignore or include or all_fields or python:
+            raise BadParameter(
+                "it takes none of --only, --ignore, --include, --all and --python", param_hint="--code"
+            )
+        raise Exit(_diff_code(records, format))
     from .._compare.diff import diff_named
     from .._compare.sources import gather_sources
     from .diff_view import print_diff
 
     with progress() as step:
-        named = gather_sources(records, step)
+        named = gather_sources(records, step, latest=latest)
     if python and len(named) > 1:
         raise BadParameter(
             "--python stands for this environment, which only a single record is compared with"

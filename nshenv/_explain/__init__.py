@@ -1,0 +1,1 @@
+"""Finding out why runs differ: listing them, their code diff, and bisecting."""
