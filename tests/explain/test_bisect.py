@@ -1,0 +1,188 @@
+"""`bisect`, with real repositories and real installs."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import nshenv
+from support import BIN, UV, Venv, cli, commit, git, run, tree, wait_for, wheel, write
+
+
+@pytest.fixture
+def venv(repo, tmp_path):
+    os.environ.update(
+        PATH=f"{os.environ['PATH']}{os.pathsep}{os.path.dirname(UV)}",
+        UV_FIND_LINKS=str(tmp_path / "wheels"),
+        UV_NO_INDEX="1",
+        UV_CACHE_DIR=run(UV, "cache", "dir").stdout.strip(),
+        XDG_CACHE_HOME=str(tmp_path / "cache"),
+    )
+    (tmp_path / "wheels").mkdir()
+    commit(repo, {".gitignore": "__pycache__\n*.txt\n"})
+    return Venv(tmp_path / "venv")
+
+
+def install(venv, version, names, sources=None):
+    for name in names:
+        wheel(
+            "../wheels", name, version, {f"{name}.py": (sources or {}).get(name, "") + f"\nV = {version}\n"}
+        )
+    venv.install("--no-cache", *(f"{name}=={version}" for name in names))
+
+
+def record(name, venv, *arguments, options=(), **env):
+    run(
+        BIN / "nshenv",
+        "run",
+        "-o",
+        f"../{name}",
+        *options,
+        "--",
+        venv.python,
+        "train.py",
+        *arguments,
+        status=None,
+        env=env,
+    )
+
+
+def bisect(*test, status=0):
+    arguments = ["--", *test] if test else []
+    finished = cli("bisect", "../good", "../bad", "--yes", "--format", "json", *arguments, status=status)
+    result = json.loads(finished.stdout)
+    return {change["path"]: change["values"] for change in result["cause"]}, result
+
+
+def test_one_package_among_thirty_in_twelve_trials_and_nothing_of_the_users_is_touched(venv, repo):
+    names = [f"lib{number}" for number in range(30)]
+    commit(repo, {"train.py": f"import {', '.join(names)}\nassert lib17.V == 1"})
+    for name, version in (("good", "1"), ("bad", "2")):
+        install(venv, version, names)
+        record(name, venv)
+    before = tree(repo, skip=()), tree(venv.folder, skip=()), tree("../good")
+    cause, result = bisect()
+    assert cause == {"python_packages.lib17.version": ["1", "2"]}
+    assert result["trials"] == len(os.listdir(result["logs"])) <= 12 and result["confirmed"]
+    assert "AssertionError" in Path(result["logs"], "02.log").read_text()
+    assert sorted(os.listdir(Path(result["logs"]).parent)) == ["logs", "trials.jsonl"]
+    assert before == (tree(repo, skip=()), tree(venv.folder, skip=()), tree("../good"))
+
+
+def test_a_pair_with_a_new_test_and_a_mix_that_does_not_import(venv, repo):
+    install(venv, "1", ["aa", "bb", "cc", "zz"])
+    cli("capture", "--python", venv.python, "-o", "../good/environment.json")
+    # The new aa only imports beside the new zz, and the test hides why it fails.
+    install(venv, "2", ["aa", "bb", "cc", "zz"], {"aa": "import zz; zz.NEW", "zz": "NEW = 1"})
+    cli("capture", "--python", venv.python, "-o", "../bad/environment.json")
+    write(repo, {"check.py": "try: import aa, bb, cc\nexcept Exception: exit(1)\nexit(bb.V + cc.V == 4)"})
+    cause, result = bisect(venv.python, "check.py")
+    assert list(cause) == ["python_packages.bb.version", "python_packages.cc.version"]
+    assert result["notes"] == ["These fail only together: bb, cc."]
+
+
+def test_a_variable_and_an_argument_that_each_change_the_output(venv, repo):
+    script = "import os, sys\nopen(sys.argv[-1], 'w').write(sys.argv[2] + os.getenv('MODE', '')); os.getenv('NOISE')"
+    commit(repo, {"train.py": script})
+    record("good", venv, "--lr", "1", "--out", "../a.txt", options=["--output", "../a.txt"], NOISE="x")
+    record(
+        "bad", venv, "--lr", "3", "--tag=x", "--out", "../b.txt", options=["--output", "../b.txt"], MODE="x"
+    )
+    result = nshenv.bisect("../good", "../bad", folder="../scratch")
+    assert {change.path: change.values for change in result.cause} == {
+        "run.variables.MODE": [None, "x"],
+        "run.arguments.--lr": ["1", "3"],
+    }
+    assert result.is_confirmed and (Path("../a.txt").read_text(), Path("../b.txt").read_text()) == ("1", "3x")
+
+
+def test_an_uncommitted_edit_is_named_and_an_interrupted_bisect_goes_on(venv, repo, tmp_path):
+    commit(repo, {"train.py": "import a, b, c\nassert b.X == 1", "a.py": "", "b.py": "X = 1", "c.py": ""})
+    record("good", venv)
+    commit(repo, {"a.py": "# harmless"})
+    write(repo, {"b.py": "X = 2", "c.py": "# harmless"})
+    record("bad", venv)
+    git(repo, "checkout", ".")
+    with subprocess.Popen(
+        [BIN / "nshenv", "bisect", "../good", "../bad", "-y"], stderr=subprocess.PIPE
+    ) as first:
+        wait_for(lambda: list(tmp_path.glob("cache/nshenv/*/logs/04.log")))
+        first.send_signal(signal.SIGTERM)
+    finished = cli("bisect", "../good", "../bad", "-y")
+    assert "Trial 3, kept from before" in finished.stderr and "Trial 12: " in finished.stderr
+    assert "git.changes_sha256" in finished.stdout and "commit_hash" not in finished.stdout
+    assert "The cause is in the uncommitted edits to b.py." in finished.stdout
+
+
+def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_judged(venv, repo):
+    commit(
+        repo,
+        {
+            "train.py": "import local, model\nassert local.OK and model.X == 1",
+            "local.py": "OK = 0",
+            "model.py": "X = 1",
+        },
+    )
+    write(repo, {"local.py": "OK = 1"})
+    record("good", venv)
+    write(repo, {"local.py": "OK = 0"})
+    sources = {9: "import gone", 10: "import gone", 11: "X = 1", 14: "X = 2"}
+    commits = [
+        commit(repo, {f"f{n}.py": "", **({"model.py": sources[n]} if n in sources else {})})
+        for n in range(20)
+    ]
+    write(repo, {"local.py": "OK = 1"})
+    record("bad", venv)
+    cause, result = bisect()
+    assert cause == {"git.commit_hash": commits[13:15]}
+    assert result["notes"] == [
+        f"The first bad commit is {commits[14][:12]} A message, which changes f14.py, model.py."
+    ]
+
+
+def test_numpy_2_among_ten_other_upgrades(venv, repo):
+    del os.environ["UV_NO_INDEX"]
+    commit(repo, {"train.py": "import numpy as np, six, idna, tqdm\nprint(np.float_(1))"})
+    upgrades = {
+        "numpy": ("1.26.4", "2.0.2"), "six": ("1.16.0", "1.17.0"), "idna": ("3.7", "3.10"),
+        "tqdm": ("4.66.4", "4.67.1"), "attrs": ("23.2.0", "24.2.0"), "click": ("8.1.7", "8.1.8"),
+        "toolz": ("0.12.1", "1.0.0"), "packaging": ("24.0", "24.2"), "filelock": ("3.14.0", "3.16.1"),
+        "platformdirs": ("4.2.2", "4.3.6"), "zipp": ("3.19.2", "3.21.0"),
+    }  # fmt: skip
+    for side, name in enumerate(("good", "bad")):
+        venv.install(*(f"{package}=={versions[side]}" for package, versions in upgrades.items()))
+        record(name, venv)
+    assert bisect()[0] == {"python_packages.numpy.version": ["1.26.4", "2.0.2"]}
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        ("false", "GOOD is not good here: it fails the test"),
+        ("true", "BAD is not bad here"),
+        ("test -z $OMP_NUM_THREADS || exit 125", "BAD cannot be judged here"),
+        ("echo >> $COUNT; exit $(( $(wc -l < $COUNT) % 2 == 0 ))", "The test is flaky"),
+        ("echo >> $COUNT; exit $(( $(wc -l < $COUNT) % 2 ))", "The test is flaky"),
+    ],
+)
+def test_a_test_that_shows_no_cause_gets_a_message(venv, tmp_path, test, message):
+    os.environ["COUNT"] = str(tmp_path / "count")
+    os.environ.pop("OMP_NUM_THREADS", None)
+    nshenv.save(venv.capture(), "../good/environment.json")
+    cli("capture", "--python", venv.python, "-o", "../bad/environment.json", env={"OMP_NUM_THREADS": 3})
+    cause, result = bisect("sh", "-c", test, status=2)
+    assert (cause, result["verdict"][: len(message)]) == ({}, message)
+
+
+def test_runs_that_differ_only_in_data_and_driver_need_no_trial(venv, tmp_path):
+    for name in ("good", "bad"):
+        write(".", {"rows.txt": name})
+        found = venv.capture(inputs="rows.txt")
+        found.hardware.cuda.driver_version = name
+        nshenv.save(found, f"../{name}.json")
+    finished = cli("bisect", "../good.json", "../bad.json", "--", "true", status=2)
+    assert "no difference that nshenv can apply" in finished.stderr and not (tmp_path / "cache").exists()
+    assert "hardware.cuda.driver_version, inputs.rows.txt.sha256" in finished.stderr
