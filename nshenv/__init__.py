@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ._compare.gate import MismatchError as MismatchError
     from ._compare.gate import check as check
     from ._compare.lock import write_lock as write_lock
+    from ._explain.bisecting.bisection import bisect as bisect
+    from ._explain.listing import list_runs as list_runs
     from ._model.markers import Kind as Kind
     from ._model.markers import ReadBy as ReadBy
     from ._model.section import Section as Section
@@ -83,9 +85,11 @@ _MODULES = {
     "ReadBy": "_model.markers",
     "Restored": "_reproduce.restore",
     "Section": "_model.section",
+    "bisect": "_explain.bisecting.bisection",
     "check": "_compare.gate",
     "declare": "_runs.watching.declaring",
     "diff": "_compare.diff",
+    "list_runs": "_explain.listing",
     "load": "_storage.load",
     "pack": "_reproduce.pack",
     "rerun": "_reproduce.rerun",

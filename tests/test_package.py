@@ -23,7 +23,7 @@ CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig Sn
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())
     + " GitRepositoryConfig save load diff write_lock check record_run CodeSnapshot restore NshenvError"
-    + " pack rerun watch declare Section Kind ReadBy Diff Change Restored MismatchError",
+    + " bisect list_runs pack rerun watch declare Section Kind ReadBy Diff Change Restored MismatchError",
     "nshenv.cluster": "current_job is_requeued log_job_info TorchDistributedEnvironment clean_env"
     " resolve_resume_path gather",
     "nshenv.lightning": "EnvironmentDumpCallback",
@@ -41,6 +41,7 @@ LAYERS = [
     "_reproduce",
     "cluster",
     "_runs",
+    "_explain",
     "lightning",
     "submitit",
     "_cli",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from . import clusters, comparing, records, reproducing, restoring, running
+from . import clusters, comparing, explaining, records, reproducing, restoring, running
 
 app = Typer(
     add_completion=False,
@@ -43,7 +43,9 @@ for command in (
     records.capture,
     records.validate,
     records.schema,
+    explaining.ls,
     comparing.diff,
+    explaining.bisect,
     comparing.lock,
     comparing.check,
     reproducing.export,

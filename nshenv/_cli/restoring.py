@@ -29,7 +29,7 @@ BasePython = Annotated[str | None, Option(metavar="PATH", help="Build on this in
 Installer = Annotated[_Installer | None, Option(help="Install with this, whichever installed each package.")]
 
 
-def _approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
+def approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
     """Show a plan. Exit for a dry run, and raise unless the user agrees."""
     lines = [f"{number}. {step}" for number, step in enumerate([*plan.steps(), *last_steps], 1)]
     lines += (printable(f"Note: {note}") for note in plan.notes)
@@ -72,7 +72,7 @@ def restore(
         code_only=code_only,
         installer=tool,
     )
-    _approve(plan, [], yes=yes, dry_run=dry_run)
+    approve(plan, [], yes=yes, dry_run=dry_run)
     # A status line would hide git's request for a password.
     restored = carry_out(plan, say).restored
     for note in restored.notes:
@@ -112,7 +112,7 @@ def rerun(
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
     tool = installer.value if installer else None
     plan = make_plan(record, dest, repo=repo, python=python, installer=tool, inputs=dict(pairs))
-    _approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
+    approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
     result = carry_out_rerun(plan, say)
     for note in result.restored.notes:
         if note not in result.differences:

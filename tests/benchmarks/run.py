@@ -98,6 +98,37 @@ def diff(scratch):
     print(f"nshenv diff, peak memory: {peak_mib(NSHENV, 'diff', scratch):.0f} MiB")
 
 
+def ls(scratch):
+    record = nshenv.EnvironmentConfig.from_current_environment(builds=True)
+    name, some = next(iter(record.python_packages.items()))
+    (scratch / "none").mkdir()
+    for start, count in ((0, 1000), (1000, 10_000)):
+        for number in range(start, count):
+            record.params = {f"option{key}": key for key in range(30)} | {
+                "lr": number / 1e5,
+                "seed": number % 5,
+            }
+            record.python_packages[name] = some.model_copy(update={"version": f"1.{number % 20}"})
+            nshenv.save(record, scratch / f"runs/sweep{number // 100}/{number}/environment.json")
+        files = list(scratch.glob("runs/*/*/*.json"))
+
+        def read_all(files=files):
+            for file in files:
+                with open(file) as stream:
+                    json.load(stream)
+
+        whole, start_up, theirs = medians(
+            5, command(NSHENV, "ls", "runs"), command(NSHENV, "ls", "none"), read_all
+        )
+        row(
+            f"nshenv ls of {count:,} runs, less {start_up * 1000:.0f} ms to start",
+            whole - start_up,
+            "json.load",
+            theirs,
+        )
+        print(f"nshenv ls, peak memory: {peak_mib(NSHENV, 'ls', 'runs'):.0f} MiB")
+
+
 def snapshot(scratch):
     source, copies = repository(scratch / "project", 10_000), scratch / "copies"
     folders = sorted(source.glob("package*"))
@@ -178,7 +209,7 @@ if __name__ == "__main__":
     # nshtrainer has something to say about every capture.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (capture, gpu, diff, snapshot, job, watch, rerun, scale)}
+    parts = {part.__name__: part for part in (capture, gpu, diff, ls, snapshot, job, watch, rerun, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
