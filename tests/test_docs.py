@@ -12,7 +12,7 @@ import sys
 import pytest
 
 import regenerate
-from support import BIN, PROJECT, commit, run, write
+from support import BIN, PROJECT, UV, commit, run, write
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 # nshconfig and nshtrainer have no `py.typed`. The manual names this flag.
@@ -31,9 +31,9 @@ def saved_name(block):
 def run_console(block):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
         finished = run("bash", "-c", f"exec 2>&1; {command}", status=None)
-        assert finished.returncode == int(bool(re.search(r'^\d+ significant|"significant": true', shown))), (
-            finished.stdout
-        )
+        assert finished.returncode == int(
+            bool(re.search(r'^\d+ (significant|commits)|"significant": true', shown))
+        ), finished.stdout
         pattern = ".*".join(map(re.escape, " ".join(shown.split()).split("..."))).replace(r"\ .*\ ", r"\ .*")
         assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
 
@@ -44,6 +44,8 @@ def test_the_examples(page, repo, request):
         request.getfixturevalue("slurm")
     commit(repo, {".gitignore": "__pycache__\n"})
     os.environ.update(PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}", LC_COLLATE="C")
+    os.environ["UV_CACHE_DIR"] = run(UV, "cache", "dir").stdout.strip()
+    os.environ |= {"XDG_CACHE_HOME": str(repo.parent / "cache")} if "bisect " in page.read_text() else {}
     for language, block in blocks(page):
         if name := saved_name(block):
             write(repo, {name: block})
