@@ -1,41 +1,32 @@
 """A Lightning callback that records each fit and guards it against drift."""
 
 import dataclasses
-import functools
 import importlib.util
 import logging
-import math
 import sys
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from typing_extensions import Unpack
 
-from ._compare.diff import diff
 from ._compare.sources import Source
 from ._git.patch import Limits
-from ._model.capture import DEFAULT_TIMEOUT
-from ._model.options import CaptureOptions, require_known_options
+from ._model.options import CaptureOptions
 from ._model.selection import Terms
 from ._observer.observer import observers
-from ._probes.torch import noting_callers_threads, process_group
-from ._runs.attempt import Attempt
 from ._runs.history import History
-from ._runs.policy import OnDrift, Policy
+from ._runs.policy import OnDrift
+from ._runs.recording import Settings
+from ._runs.trainer_recording import Resumed, Team, TrainerRecording
 from ._runs.watching.declaring import declare
-from ._runs.watching.from_within import WatchFromWithin, as_started
+from ._runs.watching.from_within import ending_by
 from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig, version_number
-from ._storage.any_record import AnyRecord
-from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
+from ._storage.checkpoints import CHECKPOINT_KEY
 from ._storage.folders import DEFAULT_FILENAME
-from ._storage.load import from_text
-from ._storage.save import to_json
-from ._system.errors import MissingExtraError, NshenvError, warn
-from ._system.time_limit import deadline_in, in_background, or_warning
-from .cluster._gather import gather_with
+from ._system.errors import MissingExtraError
+from ._system.time_limit import or_warning
 
 __all__ = ["EnvironmentDumpCallback"]
 
@@ -71,7 +62,8 @@ class EnvironmentDumpCallback(pl.Callback):
     """
 
     _watches = False
-    _watching: WatchFromWithin | None = None
+    _resumed: Resumed | None = None
+    _recording: TrainerRecording | None = None
 
     def __init__(
         self,
@@ -90,35 +82,31 @@ class EnvironmentDumpCallback(pl.Callback):
         **options: Unpack[CaptureOptions],
     ) -> None:
         History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
-        self._policy = Policy.of(lock, on_drift, ignore, include, cls)
-        require_known_options(cls, options)
-        self.filename, self.async_dump = filename, async_dump
-        self._cls, self._options, self._watches = cls, options, watch
-        self._limits = Limits(max_file_size, max_patch_size) if patch else None
+        limits = Limits(max_file_size, max_patch_size) if patch else None
+        self._settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
+        self.filename, self.async_dump, self._watches = filename, async_dump, watch
         self._tagged_record: str | None = None
-        self._resumed_record: object = None
         self._is_due = False
-        self._writer: threading.Thread | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None, "_watching": None}
+        return {**vars(self), "_recording": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # In the first release these two were private, and there was no `cls`.
-        renamed = {"_filename": "filename", "_async_dump": "async_dump"}
-        vars(self).update({"_cls": EnvironmentConfig}, **{renamed.get(key, key): state[key] for key in state})
+        vars(self).update(state)
+        if "_settings" not in state:  # The first release pickled it.
+            self.filename, self.async_dump = state["_filename"], state["_async_dump"]
+            self._settings = Settings(
+                state["_policy"], state["_limits"], EnvironmentConfig, state["_options"]
+            )
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._resumed_record, self._is_due = None, True
+            self._resumed, self._is_due = None, True
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._resumed_record = checkpoint.get(CHECKPOINT_KEY)
-        is_guarded = self._is_due and self._policy.on_drift == "error" and trainer.is_global_zero
-        if is_guarded and self._resumed_record is None:
-            _log.warning("Drift cannot be measured: this callback did not write a record into the checkpoint")
+        self._resumed = Resumed(checkpoint.get(CHECKPOINT_KEY))
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Sharded strategies load the checkpoint only after this hook.
@@ -143,101 +131,33 @@ class EnvironmentDumpCallback(pl.Callback):
         self._end(None)
 
     def _end(self, error: BaseException | None) -> None:
-        """Wait for the background write, which gives up at the attempt's deadline, and complete a watch."""
-        writer, watching, self._writer, self._watching = self._writer, self._watching, None, None
-        if writer:
-            writer.join()
-        if watching:
-            watching.finish(error)
+        recording, self._recording = self._recording, None
+        if recording:
+            recording.end(ending_by(error))
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Record and judge a fit. Every rank takes part in the same collectives, whatever happens to one."""
+        """Record and judge a fit, once."""
         if not self._is_due:
             return
         self._is_due = False
-        attempt = Attempt(self._policy, self._limits if trainer.is_global_zero else None, math.inf)
-
-        def capture() -> EnvironmentConfig:
-            # The time starts here, since the wait for the other ranks is not nshenv's.
-            attempt.deadline = deadline_in(self._options.get("timeout", DEFAULT_TIMEOUT))
-            return attempt.capture(self._cls, {**_run_of(trainer, pl_module), **self._options})
-
-        nodes = gather_with(capture, self._cls) if trainer.num_nodes > 1 and process_group() else []
+        ranks, strategy = Ranks(trainer.global_rank, trainer.world_size), trainer.strategy
+        team = Team(ranks, trainer.num_nodes > 1, strategy.broadcast, strategy.barrier)
         history = History(trainer.default_root_dir, self.filename)
-        watches = self._watches and history.observer is None and not history.is_remote
-        verdict: tuple[str | None, NshenvError | None] = (None, None)
-        if trainer.is_global_zero:
-            with noting_callers_threads():
-                own = (
-                    []
-                    if nodes
-                    else or_warning("The environment was not recorded", math.inf, lambda: [capture()])
-                )
-            nodes = own or nodes
-            if nodes and watches:
-                nodes[0] = as_started(nodes[0], trainer.world_size)
-            verdict = (
-                self._record(trainer, attempt, history, nodes)
-                if nodes
-                else (None, self._policy.unchecked_lock())
-            )
-        self._tagged_record, refusal = trainer.strategy.broadcast(verdict)
-        if refusal:
-            # A process that exits while gloo's thread still holds the broadcast's tensors aborts.
-            trainer.strategy.barrier()
-            raise refusal
-        _stamp_weights_only_checkpoints(trainer, self._tagged_record)
-        if watches:
-            ranks = Ranks(trainer.global_rank, trainer.world_size)
-            self._watching = WatchFromWithin(
-                nodes[0] if nodes and trainer.is_global_zero else None, history, ranks, (), self._limits
-            )
-        if trainer.is_global_zero:
-            declare(_hyperparameters_of(trainer, pl_module))
-
-    def _record(
-        self, trainer: pl.Trainer, attempt: Attempt, history: History, nodes: list[EnvironmentConfig]
-    ) -> tuple[str | None, NshenvError | None]:
-        """Judge and write the attempt on rank 0. Return the text for its checkpoints, and what must stop it."""
-        record, failure = nodes[0], "The environment was not fully recorded"
-        tagged = or_warning(failure, math.inf, lambda: CHECKPOINT_TAG + to_json(record))
-        self._policy.warn_of_empty_inclusions(record)
-        attempt.adapt_to(history)
-        refusal = attempt.judge(nodes, self._earlier)
-        or_warning(failure, math.inf, lambda: self._warn_if_nodes_differ(nodes))
-        write = functools.partial(attempt.write, history, record, attempt.code(record), refusal)
-        if refusal or self._watches or history.observer or not self.async_dump:
-            write()
-        else:
-            self._writer = in_background(write)
-        or_warning(
-            "The loggers were not told of the environment",
-            attempt.deadline,
-            lambda: _tell_loggers(trainer, record),
+        recording = TrainerRecording(
+            self._settings, history, team, self._resumed, _run_of(trainer, pl_module)
         )
-        return tagged, refusal
-
-    def _warn_if_nodes_differ(self, nodes: list[EnvironmentConfig]) -> None:
-        between = diff(*nodes, ignore=(*self._policy.ignore, "context", "seed")) if len(nodes) > 1 else None
-        if between:
-            _log.warning("The nodes of this run differ. %s", between)
-
-    def _earlier(self) -> list[EnvironmentConfig]:
-        if not isinstance(self._resumed_record, str):
-            return []
-        try:
-            return [
-                from_text(
-                    self._resumed_record.removeprefix(CHECKPOINT_TAG), "the checkpoint's record", AnyRecord
-                )
-            ]
-        except NshenvError as error:
-            warn("Drift cannot be measured", error)
-            return []
+        self._recording = recording
+        recording.begin(watch=self._watches, may_write_late=self.async_dump)
+        self._tagged_record, record = recording.tagged_record, recording.record
+        _stamp_weights_only_checkpoints(trainer, self._tagged_record)
+        if record is not None:
+            declare(_hyperparameters_of(trainer, pl_module))
+            failure = "The loggers were not told of the environment"
+            or_warning(failure, recording.attempt.deadline, lambda: _tell_loggers(trainer, record))
 
 
 def _attribute(holder: object, name: str) -> Any:
-    """A user's property may raise anything, and that must not cost the record."""
+    """Return an attribute, or None. A user's property may raise anything, and that must not cost the record."""
     try:
         return getattr(holder, name)
     except Exception:
@@ -245,7 +165,7 @@ def _attribute(holder: object, name: str) -> Any:
 
 
 def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
-    """The arguments of a capture. `trainer.log_dir` is a collective call, so it is not among them."""
+    """Return the options of a capture. `trainer.log_dir` is a collective call, so it is not among them."""
     datamodule = getattr(trainer, "datamodule", None)
     holders = (trainer, pl_module, datamodule)
     configs = (_attribute(holder, name) for holder in holders for name in ("config", "hparams"))

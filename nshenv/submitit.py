@@ -20,9 +20,10 @@ from ._model.capture import DEFAULT_TIMEOUT
 from ._model.selection import Selection, Terms
 from ._probes import interpreter
 from ._reproduce import import_hook, snapshot
-from ._runs.attempt import Attempt
 from ._runs.history import History
 from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
+from ._runs.recording import Recording, Settings
+from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system.errors import MissingExtraError, NshenvError
@@ -75,12 +76,9 @@ class _Guarded:
             if own_folder not in sys.path and job.name() != "debug":
                 import_hook.activate(own_folder)
             history = History(self.folder / job.job_id)
-            writes = job.global_rank == 0
-            attempt = Attempt(self.policy, Limits() if writes else None, deadline_in(DEFAULT_TIMEOUT))
-            record = attempt.capture(
-                EnvironmentConfig, {"git_root": self.snapshot, "base_dir": history.folder}
-            )
-            attempt.conclude(record, history, writes=writes)
+            settings = Settings(self.policy, Limits(), EnvironmentConfig, {"git_root": self.snapshot})
+            ranks, deadline = Ranks(job.global_rank, job.num_tasks), deadline_in(DEFAULT_TIMEOUT)
+            Recording(settings, history, ranks, deadline, {"base_dir": history.folder}).begin()
             function, args, kwargs = pickle.loads(self.call)
             self._running = DelayedSubmission(function, *args, **kwargs)
             return self._running.result()

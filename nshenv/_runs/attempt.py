@@ -126,11 +126,3 @@ class Attempt:
             changed = [name for name in {*given, *os.environ} if given.get(name) != os.environ.get(name)]
             ignore = (*self.policy.ignore, *(f"environment_variables.{name}" for name in changed))
             self.policy, self._kept = replace(self.policy, ignore=ignore), None
-
-    def conclude(self, record: EnvironmentConfig, history: History, *, writes: bool) -> None:
-        """Judge a record, save it if this rank `writes`, and raise if it may not run."""
-        refusal = self.verdict(record, history, writes=writes)
-        if writes:
-            self.write(history, record, self.code(record), refusal)
-        if refusal:
-            raise refusal

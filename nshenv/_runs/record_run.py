@@ -12,7 +12,7 @@ from .._sections.root import EnvironmentConfig
 from .._storage.folders import DEFAULT_FILENAME
 from .._system.files import PathLike
 from .policy import OnDrift
-from .start import Start
+from .recording import Recording, Settings, deadline_for
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
@@ -47,9 +47,8 @@ def record_run(
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
             Its `timeout` covers this whole call.
     """
-    limits = Limits(max_file_size, max_patch_size) if patch else None
-    start = Start.of(run_dir, lock, on_drift, ignore, filename, limits, rank, include, cls, options)
-    record = start.capture()
-    if record is not None:
-        start.attempt.conclude(record, start.history, writes=start.writes)
-    return cast(_Record, record) if start.writes else None
+    deadline, limits = deadline_for(options), Limits(max_file_size, max_patch_size) if patch else None
+    settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
+    recording = Recording.in_folder(run_dir, filename, rank, settings, deadline)
+    recording.begin()
+    return cast("_Record | None", recording.record)

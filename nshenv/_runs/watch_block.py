@@ -15,11 +15,9 @@ from .._sections.root import EnvironmentConfig
 from .._storage.folders import DEFAULT_FILENAME
 from .._system.files import PathLike
 from .policy import OnDrift
-from .ranks import world_size
-from .start import Start
-from .watching.declaring import Paths, declare
-from .watching.from_within import WatchFromWithin, as_started
-from .watching.logs import Ranks
+from .recording import Recording, Settings, deadline_for
+from .watching.declaring import Paths
+from .watching.from_within import ending_by
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
@@ -48,22 +46,13 @@ def watch(
     Args:
         outputs: Files and folders whose digests are taken at the end. The rest is as for `record_run`.
     """
-    limits = Limits(max_file_size, max_patch_size) if patch else None
-    start = Start.of(run_dir, lock, on_drift, ignore, filename, limits, rank, include, cls, options)
-    ranks, output_paths = Ranks(start.rank, max(world_size(), start.rank + 1)), as_paths(outputs)
-    record, is_joined = start.capture(), start.history.observer is not None
-    if record is not None:
-        record = record if is_joined else as_started(record, ranks.count)
-        start.attempt.conclude(record, start.history, writes=start.writes)
-    own = cast(_Record, record) if start.writes else None
-    if is_joined:
-        declare(outputs=output_paths)
-        yield own
-        return
-    watching = WatchFromWithin(own, start.history, ranks, output_paths, limits)
+    deadline, limits = deadline_for(options), Limits(max_file_size, max_patch_size) if patch else None
+    settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
+    recording = Recording.in_folder(run_dir, filename, rank, settings, deadline)
+    recording.begin(watch=True, outputs=as_paths(outputs))
     try:
-        yield own
+        yield cast("_Record | None", recording.record)
     except BaseException as error:
-        watching.finish(error)
+        recording.end(ending_by(error))
         raise
-    watching.finish(None)
+    recording.end(ending_by(None))

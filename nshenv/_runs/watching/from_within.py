@@ -88,6 +88,7 @@ class WatchFromWithin:
         ranks: Ranks,
         outputs: Sequence[str],
         limits: Limits | None,
+        unseen: Sequence[str],
     ) -> None:
         """`record` is the one that `history` has just written; None on the other ranks."""
         self._undo, self._process = contextlib.ExitStack(), os.getpid()
@@ -97,6 +98,7 @@ class WatchFromWithin:
             subject = Subject(sys.orig_argv, record, history, file, project_of(record), outputs, limits)
             watch = _OfThisProcess(subject, history.folder, ranks)
             watch.collector.loaded_after_ns = _process_start_ns()
+            watch.collector.usage.unseen.update(unseen)
             return watch
 
         is_recorded = ranks.own != 0 or history.own_file is not None
@@ -115,9 +117,9 @@ class WatchFromWithin:
         self._undo.enter_context(environ.replaced(for_watch(self._watch.setting)))
         self._watch.start(self._process)
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, ending: Ending | None) -> None:
         """Stop observing, and complete the record. In a process that was forked meanwhile, do nothing."""
         watch, self._watch = self._watch, None
         if watch and os.getpid() == self._process:
             self._undo.close()
-            watch.finish(ending_by(error))
+            watch.finish(ending)

@@ -177,8 +177,8 @@ class Watch:
             saved = sources_as_saved(whole, self._saved_sources, subject.limits)
             write_together([saved.as_file(saved_path_for(subject.file))] if saved else [], overwrite=True)
 
-    def _await_other_ranks(self, ending: Ending) -> None:
-        given_up = deadline_in(0 if ending.exit_code else _WAIT_FOR_RANKS)
+    def _await_other_ranks(self, ending: Ending | None) -> None:
+        given_up = deadline_in(0 if ending is None or ending.exit_code else _WAIT_FOR_RANKS)
         begun, done = self.logs.other_ranks()
         while done < begun and remaining(given_up):
             time.sleep(POLL)
@@ -188,7 +188,7 @@ class Watch:
                 f"only {done + 1} of its {self._ranks.count} ranks were watched to their end"
             )
 
-    def _finish(self, ending: Ending) -> None:
+    def _finish(self, ending: Ending | None) -> None:
         if self._thread:
             self._thread.join()
         if self.subject.file:
@@ -198,8 +198,8 @@ class Watch:
             end_of_hashing = self.collector.usage.hasher.finish()
             self.save(ending, Budget(max(end_of_hashing, deadline_in(BUDGET_SECONDS / 5))))
 
-    def finish(self, ending: Ending) -> None:
-        """Complete the record, and remove the logs."""
+    def finish(self, ending: Ending | None) -> None:
+        """Complete the record, and remove the logs. With no `ending`, the record says that the run did not end."""
         self._stopping.set()
         try:
             or_warning(
