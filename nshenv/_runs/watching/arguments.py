@@ -14,6 +14,7 @@ from ..._probes.variables import VARIABLE_KINDS
 from ..._reproduce.command import OUTPUT
 from ..._system.redaction import redact, redact_arguments
 from ..._system.secret_names import holds_secret
+from .places import is_within
 from .processes import Process, Role, is_python
 
 _MOST_ARGUMENTS = 1000
@@ -50,22 +51,20 @@ class Arguments:
     """Spells a run's arguments so that two runs differ only if they were told to do something else."""
 
     def __init__(self, project: Project, run_dir: object, is_output: Callable[[str], bool]) -> None:
-        self._project, self._run_dir, self._is_output = project, f"{run_dir}/", is_output
+        self._project, self._run_dir, self._is_output = project, str(run_dir), is_output
 
     def _value(self, flag: str, value: Any, cwd: str) -> Any:
         if isinstance(value, list):
             return [self._value(flag, item, cwd) for item in value]
         if not isinstance(value, str) or not value or "\0" in value:
             return value
+        path, has_own_folder = absolute(value, cwd), self._run_dir not in self._project.folders
         may_be_output = _MAY_NAME_OUTPUT.search(flag) or _LOOKS_LIKE_PATH.search(value)
-        if may_be_output and not _NAMES_INPUT.fullmatch(flag) and self._is_output(absolute(value, cwd)):
+        is_run_dir = has_own_folder and path == self._run_dir
+        if may_be_output and not _NAMES_INPUT.fullmatch(flag) and (is_run_dir or self._is_output(path)):
             return OUTPUT
-        if (
-            "/" in value
-            and self._run_dir[:-1] not in self._project.folders
-            and f"{absolute(value, cwd)}/".startswith(self._run_dir)
-        ):
-            return f"(run folder)/{absolute(value, cwd)[len(self._run_dir) :]}"
+        if "/" in value and has_own_folder and is_within(path, (self._run_dir,)):
+            return f"(run folder)/{path[len(self._run_dir) + 1 :]}"
         return self._project.name_of(os.path.normpath(value)) if os.path.isabs(value) else value
 
     def _of_command(self, argv: Sequence[str], cwd: str) -> tuple[str, dict[str, Any]]:
