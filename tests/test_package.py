@@ -27,6 +27,7 @@ PUBLIC = {
     "nshenv.cluster": "current_job is_requeued log_job_info TorchDistributedEnvironment clean_env"
     " resolve_resume_path gather",
     "nshenv.lightning": "EnvironmentDumpCallback",
+    "nshenv.transformers": "EnvironmentDumpCallback",
     "nshenv.submitit": "submit map_array",
 }
 LAYERS = [
@@ -43,6 +44,7 @@ LAYERS = [
     "_runs",
     "_explain",
     "lightning",
+    "transformers",
     "submitit",
     "_cli",
 ]
@@ -181,5 +183,5 @@ def test_an_install_without_extras_works_outside_the_checkout(
     venv.add("late", "1.0")
     for arguments in ("diff a.json", "check env.lock"):
         assert "python_packages.late.version" in run(command, *arguments.split(), status=1).stdout
-    for extra in ("lightning", "submitit"):
+    for extra in ("lightning", "submitit", "transformers"):
         assert f"nshenv[{extra}]" in run(venv.python, "-c", f"import nshenv.{extra}", status=1).stderr

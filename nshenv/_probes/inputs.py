@@ -111,6 +111,8 @@ def as_paths(inputs: PathLike | Iterable[PathLike]) -> Sequence[str]:
 
 def require_local(path: str) -> None:
     """Refuse a URL, which has no digest here."""
+    if path.startswith(HUB_PREFIX):
+        raise NshenvError("which revision of it was loaded is not known")
     if "://" in path:
         raise NshenvError("it is a URL, and nshenv reads local files only")
 

@@ -1,0 +1,175 @@
+"""A callback for Hugging Face's `Trainer` that records each training and guards it against drift."""
+
+import atexit
+import dataclasses
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from ._compare.sources import Source
+from ._git.patch import Limits
+from ._model.options import CaptureOptions
+from ._model.selection import Terms
+from ._probes.inputs import as_paths
+from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
+from ._probes.torch import process_group
+from ._runs.history import History
+from ._runs.policy import OnDrift
+from ._runs.recording import Settings, deadline_for
+from ._runs.trainer_recording import Resumed, Team, TrainerRecording
+from ._runs.watching.from_within import ending_by
+from ._runs.watching.logs import Ranks
+from ._sections.root import EnvironmentConfig
+from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
+from ._storage.folders import DEFAULT_FILENAME
+from ._system.errors import MissingExtraError
+from ._system.files import write_atomically
+from ._system.time_limit import or_warning
+
+__all__ = ["EnvironmentDumpCallback"]
+
+try:
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers.utils import hub
+except ModuleNotFoundError as error:
+    raise MissingExtraError("transformers") from error
+
+note_what_is_resolved(hub)
+
+# These say where a run's files are, what it is called, or which rank this is.
+_CONTEXT_ARGUMENTS = ("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank")
+# Saving a model adds these to its config, so they would differ after a resume.
+_CONTEXT_OF_CONFIG = ("transformers_version", "architectures", "_name_or_path")
+
+_unfinished: dict[str, TrainerRecording] = {}
+"""The trainings that have begun and not ended, by their record's name. A callback hears of no exception."""
+
+
+class EnvironmentDumpCallback(TrainerCallback):
+    """Writes the record of each `train()` into the output directory and into each of its checkpoints.
+
+    Args:
+        filename: Of the first record; later ones get `_v1`, `_v2` and so on.
+        lock: A lock or a record that every node must match, or all ranks stop.
+        on_drift: What to do when the environment differs from that of the checkpoint being resumed.
+        watch: Also record what the training reads and loads, and how it ends.
+        options: Passed to the capture; `params` and `inputs` add to the trainer's. The rest is as for `record_run`.
+    """
+
+    def __init__(
+        self,
+        filename: str = DEFAULT_FILENAME,
+        *,
+        lock: Source | None = None,
+        on_drift: OnDrift = "warn",
+        ignore: Terms = (),
+        patch: bool = True,
+        max_file_size: int = Limits.untracked_file,
+        max_patch_size: int = Limits.patch,
+        include: Terms = (),
+        cls: type[EnvironmentConfig] = EnvironmentConfig,
+        watch: bool = True,
+        **options: Unpack[CaptureOptions],
+    ) -> None:
+        History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
+        limits = Limits(max_file_size, max_patch_size) if patch else None
+        self._settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
+        self._filename, self._watches = filename, watch
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        earlier = _unfinished.pop(self._filename, None)
+        if earlier:
+            earlier.end(None)
+        given, team = self._settings.options, _team_of(args)
+        found = or_warning(
+            "The trainer's arguments and model are not recorded",
+            deadline_for(given),
+            lambda: _run_of(args, parts, given, is_first_rank=team.ranks.own == 0),
+        )
+        # The trainer saves its callbacks' states with each checkpoint, and has them back after a resume.
+        saved: Any = state.stateful_callbacks
+        resumed = Resumed(saved.get(CHECKPOINT_KEY)) if state.global_step else None
+        history = History(args.output_dir or ".", self._filename)
+        recording = TrainerRecording(self._settings, history, team, resumed, found or {})
+        recording.begin(watch=self._watches)
+        _unfinished[self._filename] = recording
+        saved.pop(CHECKPOINT_KEY, None)
+        saved.update({CHECKPOINT_KEY: recording.tagged_record} if recording.tagged_record else {})
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        recording = _unfinished.get(self._filename)
+        # A search's checkpoints lie in folders whose names a callback is not told.
+        if recording and recording.tagged_record and args.should_save and not state.is_hyper_param_search:
+            file = Path(args.output_dir or ".", f"checkpoint-{state.global_step}", self._filename)
+            content = recording.tagged_record.removeprefix(CHECKPOINT_TAG).encode()
+            or_warning(
+                f"{file} was not written",
+                deadline_for(self._settings.options),
+                lambda: write_atomically(file, content, overwrite=True) if file.parent.is_dir() else None,
+            )
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        recording = _unfinished.pop(self._filename, None)
+        if recording:
+            recording.end(ending_by(None))
+
+
+@atexit.register
+def _end_unfinished() -> None:
+    """Complete the record of a training that an exception broke off, if that also ended the program."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    is_from_training = any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames)
+    while _unfinished:
+        _unfinished.popitem()[1].end(ending_by(error) if is_from_training else None)
+
+
+def _team_of(args: TrainingArguments) -> Team:
+    ranks, distributed = Ranks(args.process_index, args.world_size), process_group()
+    if not distributed or ranks.count == 1:
+        return Team(ranks, False, lambda value: value, lambda: None)
+
+    def broadcast(value: object) -> object:
+        values = [value]
+        distributed.broadcast_object_list(values, src=0)
+        return values[0]
+
+    return Team(ranks, True, broadcast, distributed.barrier)
+
+
+def _parameters_of(args: TrainingArguments, model: object) -> dict[str, Any]:
+    """Return the training arguments, and the model's config under `model`."""
+    names = (field.name for field in dataclasses.fields(args) if field.init)
+    values = {name: getattr(args, name) for name in names if name not in _CONTEXT_ARGUMENTS}
+    config = getattr(model, "config", None)
+    if config is not None and hasattr(config, "to_diff_dict"):
+        items = config.to_diff_dict().items()
+        values["model"] = {name: value for name, value in items if name not in _CONTEXT_OF_CONFIG}
+    return values
+
+
+def _run_of(
+    args: TrainingArguments, parts: Mapping[str, Any], given: Mapping[str, Any], *, is_first_rank: bool
+) -> dict[str, Any]:
+    """Return the options of a capture. Only the first rank spends time on parameters and inputs."""
+    model, folder = parts.get("model"), os.path.abspath(args.output_dir or ".")
+    run = {"model": model, "seed": args.seed, "base_dir": folder, "checkpoint_dir": folder}
+    run["log_dir"] = getattr(args, "logging_dir", None)
+    if not is_first_rank:
+        return run
+    # Under an empty name, the user's own parameters keep their keys as they are.
+    own_params = {} if given.get("params") is None else {"": given["params"]}
+    pretrained = pretrained_inputs(model, parts.get("processing_class") or parts.get("tokenizer"))
+    inputs = [*pretrained, *as_paths(given.get("inputs") or ())]
+    return run | {"params": _parameters_of(args, model) | own_params, "inputs": inputs}
