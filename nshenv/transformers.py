@@ -21,7 +21,7 @@ from ._probes.torch import process_group
 from ._runs.history import History
 from ._runs.policy import OnDrift
 from ._runs.recording import Settings, deadline_for
-from ._runs.trainer_recording import Resumed, Team, TrainerRecording
+from ._runs.trainer_recording import Resumed, Team, TrainerRecording, Verdict
 from ._runs.watching.from_within import ending_by
 from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig
@@ -140,7 +140,7 @@ def _team_of(args: TrainingArguments) -> Team:
     if not distributed or ranks.count == 1:
         return Team(ranks, False, lambda value: value, lambda: None)
 
-    def broadcast(value: object) -> object:
+    def broadcast(value: Verdict) -> Verdict:
         values = [value]
         distributed.broadcast_object_list(values, src=0)
         return values[0]

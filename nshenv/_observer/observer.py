@@ -83,7 +83,7 @@ def _notebook_cells() -> list[str]:
 class Observer:
     """Logs, for one watch, what this process and those forked from it do."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, command: list[str] | None, cwd: str | None) -> None:
         self.setting, self.start_variables = setting, dict(os.environ)
         self._log = Log(setting)
         self._paths = PathLog(self._log)
@@ -96,8 +96,8 @@ class Observer:
             process=self._process,
             host=os.uname().nodename,
             time=time.time(),
-            command=list(getattr(sys, "orig_argv", [sys.executable, *sys.argv])),
-            cwd=os.getcwd(),
+            command=command or list(getattr(sys, "orig_argv", [sys.executable, *sys.argv])),
+            cwd=cwd or os.getcwd(),
             variables=self.start_variables,
             interpreter=(sys.executable, sys.version, sys.implementation.name, sys.prefix, list(sys.path)),
             is_piped=os.access("/dev/stdin", os.F_OK) and stat.S_ISFIFO(os.stat("/dev/stdin").st_mode),
@@ -252,9 +252,9 @@ def _on_torch_save(path: Any) -> None:
         listener("open", (path, "wb", 0))
 
 
-def start(setting: Setting) -> Observer:
+def start(setting: Setting, command: list[str] | None = None, cwd: str | None = None) -> Observer:
     """Begin to observe this process for a watch. The hook cannot be removed, so one serves all observers."""
-    observer = Observer(setting)
+    observer = Observer(setting, command, cwd)
     observers().append(observer)
     if not hasattr(sys, "_nshenv_hook"):
         vars(sys)["_nshenv_hook"] = _hook

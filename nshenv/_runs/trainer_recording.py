@@ -20,6 +20,9 @@ from .history import History
 from .recording import Recording, Settings, deadline_for
 from .watching.logs import Ranks
 
+Verdict = tuple[str | None, NshenvError | None]
+"""The text for the checkpoints, and the error that stops every rank."""
+
 _PARTLY_RECORDED = "The environment was not fully recorded"
 
 _log = logging.getLogger("nshenv")
@@ -31,7 +34,7 @@ class Team:
 
     ranks: Ranks
     may_span_nodes: bool
-    broadcast: Callable[[Any], Any]
+    broadcast: Callable[[Verdict], Verdict]
     """Gives every rank the value that rank 0 passed."""
     barrier: Callable[[], object]
 
@@ -107,13 +110,11 @@ class TrainerRecording(Recording):
     def agree_on(self, refusal: NshenvError | None) -> NshenvError | None:
         record = self.record
         text = None if record is None else or_warning(_PARTLY_RECORDED, math.inf, lambda: to_json(record))
-        verdict: tuple[str | None, NshenvError | None] = (text and CHECKPOINT_TAG + text, refusal)
-        verdict = self._team.broadcast(verdict)
-        self.tagged_record, refusal = verdict
-        if refusal:
+        self.tagged_record, agreed = self._team.broadcast((text and CHECKPOINT_TAG + text, refusal))
+        if agreed:
             # A process that exits while gloo's thread still holds the broadcast's tensors aborts.
             self._team.barrier()
-        return refusal
+        return agreed
 
     def missed_by_watch(self) -> list[str]:
         # A trainer is often given its data ready-made. Whoever names the inputs has seen to that.

@@ -145,7 +145,12 @@ class _OfCommand(Watch):
     def _judge(self, process: Process) -> None:
         record = self.described(self._first, process)
         run = report.started(
-            record, self._job.command, process, self.subject.project, our_value(record, "run").world_size
+            record,
+            self._job.command,
+            self.subject.cwd,
+            process,
+            self.subject.project,
+            our_value(record, "run").world_size,
         )
         attempt = Attempt(self._job.policy, None, deadline_in(self._job.timeout))
         self.refusal = attempt.verdict(
@@ -267,7 +272,9 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
     )
     project = project_of(record)
     record = _with_command_of(record, expected) if expected else record
-    record = report.started(record, job.command, expected, project, ranks.count if expected else None)
+    record = report.started(
+        record, job.command, os.getcwd(), expected, project, ranks.count if expected else None
+    )
     is_judged = expected is not None and (writes or job.policy.can_refuse)
     refusal = attempt.verdict(_without_later_seed(record), history, writes=writes) if is_judged else None
     if writes:
@@ -276,6 +283,7 @@ def _begin(job: Job) -> _OfCommand | NshenvError:
         return refusal
     subject = Subject(
         job.command,
+        os.getcwd(),
         record if writes else None,
         history,
         history.own_file if writes else None,

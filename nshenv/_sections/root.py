@@ -78,7 +78,7 @@ class EnvironmentConfig(Section):
     """The working directory."""
 
     argv: Annotated[list[str] | None, Kind.CONTEXT, ReadBy(invocation.arguments)] = None
-    """`sys.argv`, with credentials masked. For `python -m name`, it begins with `-m` and the name."""
+    """`sys.argv` with credentials masked, or a Hydra job's own overrides. For `python -m name`, it begins so."""
 
     python_executable: Annotated[
         Path | None, Kind.CONTEXT, ReadBy(lambda: interpreter().executable or None)

@@ -13,6 +13,7 @@ from ..._model import capture
 from ..._observer import observer
 from ..._observer.variables import for_watch
 from ..._probes.inputs import Project
+from ..._probes.invocation import python_command
 from ..._sections.root import EnvironmentConfig
 from ..._system import environ
 from ..._system.files import read_text
@@ -55,8 +56,9 @@ def as_started(record: _Record, world_size: int) -> _Record:
     """Return this process's record as it is when a watch of it begins."""
 
     def start() -> _Record:
-        main = Process(os.getpid(), "", 0.0, sys.orig_argv, os.getcwd(), {}, sys.executable)
-        return report.started(record, sys.orig_argv, main, project_of(record), world_size)
+        command, cwd = python_command()
+        main = Process(os.getpid(), "", 0.0, command, cwd, {}, sys.executable)
+        return report.started(record, command, cwd, main, project_of(record), world_size)
 
     result = or_warning(_FAILURE, deadline_in(_TIME_TO_BEGIN), start)
     return record if result is None else result
@@ -95,7 +97,7 @@ class WatchFromWithin:
 
         def prepare() -> Watch:
             file = history.own_file if record is not None else None
-            subject = Subject(sys.orig_argv, record, history, file, project_of(record), outputs, limits)
+            subject = Subject(*python_command(), record, history, file, project_of(record), outputs, limits)
             watch = _OfThisProcess(subject, history.folder, ranks)
             watch.collector.loaded_after_ns = _process_start_ns()
             watch.collector.usage.unseen.update(unseen)
@@ -106,7 +108,9 @@ class WatchFromWithin:
         if self._watch is None:
             return
         try:
-            observing = observer.start(self._watch.setting)
+            observing = observer.start(
+                self._watch.setting, self._watch.subject.command, self._watch.subject.cwd
+            )
         except OSError as error:
             if error.errno is None:
                 raise  # It is a signal handler's.

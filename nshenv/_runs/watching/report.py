@@ -38,15 +38,20 @@ class Ending:
 
 
 def started(
-    record: _Record, command: list[str], main: Process | None, project: Project, world_size: int | None
+    record: _Record,
+    command: list[str],
+    cwd: str,
+    main: Process | None,
+    project: Project,
+    world_size: int | None,
 ) -> _Record:
     """Return a record as it is when its watch begins."""
     run = EnvironmentRunConfig(
         command=encodable(redact_arguments(command)),
-        cwd=encodable(Path.cwd()),
+        cwd=encodable(Path(cwd)),
         started_at=datetime.now(timezone.utc),
         arguments=encodable(
-            Arguments(project, record.base_dir, lambda _: False).of_run(command, os.getcwd(), main, ())
+            Arguments(project, record.base_dir, lambda _: False).of_run(command, cwd, main, ())
         ),
         interpreter_flags=main.flags if main else None,
         world_size=world_size,

@@ -52,6 +52,7 @@ class Subject:
     """What is watched, and where its record goes."""
 
     command: list[str]
+    cwd: str
     record: EnvironmentConfig | None
     """As it was at the start; None on a rank that writes none."""
     history: History
@@ -66,10 +67,12 @@ class Watch:
     """Follows a run in a thread, and completes its record. No failure of its own reaches the run."""
 
     def __init__(self, subject: Subject, logs_in: Path, ranks: Ranks, *, is_gated: bool = False) -> None:
-        self.subject, self._ranks, self._is_gated, self._cwd = subject, ranks, is_gated, os.getcwd()
+        self.subject, self._ranks, self._is_gated = subject, ranks, is_gated
         self.logs = LogFolder(logs_in, ranks)
         self.setting, started_ns = self.logs.begin(is_gated, subject.file)
-        usage = Usage(Places((*subject.project.folders, self._cwd), str(subject.history.folder)), started_ns)
+        usage = Usage(
+            Places((*subject.project.folders, subject.cwd), str(subject.history.folder)), started_ns
+        )
         if subject.limits and subject.record is not None and has_no_repository(subject.record):
             usage.room_for_contents = subject.limits.patch
         self._saved_sources: dict[str, bytes] = {}
@@ -164,7 +167,7 @@ class Watch:
         report = Report(self.collector, Project((*self.collector.snapshots, *subject.project.folders)), main)
         base = joined if isinstance(joined, EnvironmentConfig) else record
         whole = report.complete(
-            base, run, subject.command, self._cwd, ending, budget or Budget(deadline_in(0))
+            base, run, subject.command, subject.cwd, ending, budget or Budget(deadline_in(0))
         )
         subject.history.replace(subject.file, whole, self.refusal_text())
         outputs = getattr(our_value(whole, "run"), "outputs", None) or {}
