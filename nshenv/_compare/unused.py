@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 from .._model.annotations import our_value
 from .._model.knowledge import failed_paths
 from .._model.paths import FieldPath
+from .._probes.distributions import local_path
 from .._sections.root import EnvironmentConfig
 from .change import Change
 
@@ -36,6 +37,13 @@ def _read_the_same(records: Sequence[EnvironmentConfig], alike: Set[FieldPath]) 
     return all(contents(record) == contents(records[0]) for record in records[1:])
 
 
+def _is_from_checkout(name: str, record: EnvironmentConfig) -> bool:
+    """Return whether a package was installed from the record's checkout, and so holds a copy of its code."""
+    package, root = (record.python_packages or {}).get(name), getattr(record.git, "root", None)
+    folder = None if package is None else local_path(package.url)
+    return bool(folder and root and folder.is_relative_to(root))
+
+
 def unused_among(
     changes: Mapping[FieldPath, Change], records: Sequence[EnvironmentConfig], alike: Set[FieldPath]
 ) -> set[FieldPath]:
@@ -44,7 +52,10 @@ def unused_among(
         return set()
     used = {name for record in records for name in our_value(record, "run").packages}
     installed = {name for record in records for name in record.python_packages or ()}
-    is_same_code = _read_the_same(records, alike)
+    rebuilt = {path[1] for path in changes if path[0] == "python_packages" and path[2:] == ("build",)} & used
+    is_same_code = _read_the_same(records, alike) and not any(
+        _is_from_checkout(name, record) for name in rebuilt for record in records
+    )
 
     def is_unused(path: FieldPath) -> bool:
         if path[0] == "python_packages":

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from support import BIN, UV, Venv, cli, commit, git, run, tree, wait_for, wheel, write
+from support import BIN, UV, Venv, changed, cli, commit, git, pyproject, run, tree, wait_for, wheel, write
 
 
 @pytest.fixture
@@ -141,6 +141,22 @@ def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_ju
     assert result["notes"] == [
         f"The first bad commit is {commits[14][:12]} A message, which changes f14.py, model.py."
     ]
+
+
+def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
+    del os.environ["UV_NO_INDEX"]
+    script = "import proj\nopen('loss.txt', 'w').write(str(proj.RATE * {}))"
+    files = {"pyproject.toml": pyproject("proj"), ".gitignore": "__pycache__\n*.txt\nbuild\n*.egg-info"}
+    commit(repo, files | {"src/proj/__init__.py": "RATE = 1", "train.py": script.format(4)})
+    record("good", venv.install("."), options=["--output", "loss.txt"])
+    harmless = commit(repo, {"src/proj/__init__.py": "RATE = 4", "train.py": script.format(1)})
+    guilty = commit(repo, {"src/proj/__init__.py": "RATE = 5"})
+    record("bad", venv.install("--reinstall", "."), options=["--output", "loss.txt"])
+    cause, result = bisect()
+    assert cause == {"git.commit_hash": [harmless, guilty]} and len(result["notes"]) == 1
+    commit(repo, {"src/proj/__init__.py": "RATE = 6"})
+    record("worse", venv.install("--reinstall", "."))
+    assert "git.commit_hash" in changed(nshenv.diff("../bad", "../worse", ignore="unused"))
 
 
 def test_numpy_2_among_ten_other_upgrades(venv, repo):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..._compare.causes import COMMIT, EDITS, is_the_project
+from ..._compare.causes import COMMIT, EDITS
 from ..._compare.change import Change
 from ..._compare.diff import compare
 from ..._model.annotations import our_value
@@ -191,11 +191,15 @@ def differences_between(good: Plan, bad: Plan, has_code: bool) -> tuple[list[Dif
     found = [Difference(Sort.CODE, "the code", of_code[0])] if of_code else []
     found += [*_variables(good, bad), *_arguments(good, bad), *_packages(good, bad, changes)]
     applied = {item.name for item in found if item.sort is Sort.PACKAGE}
+    projects = good.packages.projects if good.packages else {}
 
     def is_covered(change: Change) -> bool:
         if change.path.startswith("python_packages."):
             name = change.path.split(".")[1]
-            return name in applied or (bool(of_code) and is_the_project(name, records))
+            is_of_checkout = name in projects and projects[name][0].is_relative_to(good.layout.code)
+            return name in applied or (bool(of_code) and is_of_checkout)
+        if change.path.startswith("inputs.") and None in change.values:
+            return bool(found)  # Both runs' inputs are put in place, and the mix decides which is read.
         if change.path.startswith(("run.edited_files.", "run.libraries.")):
             return False
         # With nothing to apply, what a run saw of itself is all that there is to go by.

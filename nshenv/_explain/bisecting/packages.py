@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from ..._reproduce.environment import install_project
 from ..._reproduce.installer import Installer
@@ -73,6 +74,14 @@ class Packages:
         self._installed |= {} if complaint else changed
         return complaint
 
+    def _remove_build_folder(self, project: Path, code: Tree) -> None:
+        """Remove what an earlier build left. setuptools would take it for newer than the sources, and install it."""
+        folder = project / "build"
+        prefix = f"{folder.relative_to(self._good.dest)}/"
+        for file in folder.glob("**/*") if not folder.is_symlink() else ():
+            if file.is_file() and prefix + str(file.relative_to(folder)) not in code:
+                file.unlink()
+
     def rebuild_project(self, code: Tree) -> str | None:
         """Install the project anew if its install does not follow the code that is now in place."""
         assert self._good.packages is not None
@@ -84,6 +93,7 @@ class Packages:
             # What an editable install built in place is put back before each trial.
             if folder.is_relative_to(self._good.layout.code) and (has_other_build if is_editable else is_new):
                 recorded = (self._good.record.python_packages or {})[name]
+                self._remove_build_folder(folder, code)
                 complaint = self._installer.uninstall(self._tool, [name])
                 complaint = complaint or install_project(
                     self._installer, self._tool, recorded, folder, is_editable
