@@ -74,7 +74,7 @@ class Supply:
             if fault and need.is_source:
                 yield f"The source {need.name} {fault}"
             elif fault:
-                advice = f"; tell rerun where it is with --input {need.name}=PATH" if need.is_known else ""
+                advice = f"; put it back, or give rerun --input {need.name}=PATH" if need.is_known else ""
                 yield f"The input {need.name} {fault}{advice}"
 
     def bring_unlisted_sources(self) -> None:

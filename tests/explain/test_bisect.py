@@ -202,3 +202,19 @@ def test_runs_that_differ_only_in_data_and_driver_need_no_trial(venv, tmp_path):
     finished = cli("bisect", "../good.json", "../bad.json", "--", "true", status=2)
     assert "no difference that nshenv can apply" in finished.stderr and not (tmp_path / "cache").exists()
     assert "hardware.cuda.driver_version, inputs.rows.txt.sha256" in finished.stderr
+
+
+def test_an_argument_is_not_blamed_for_what_the_data_did(venv, repo):
+    script = "import sys\nopen('loss.txt', 'w').write(open('rows.txt').read() + sys.argv[1])"
+    commit(repo, {"train.py": script})
+    for name, seed in (("good", "1"), ("bad", "2")):
+        write(repo, {"rows.txt": name})
+        record(name, venv, seed, options=["--output", "loss.txt"])
+        nshenv.pack(f"../{name}", f"../{name}.zip")
+    result = nshenv.bisect("../good.zip", "../bad.zip")
+    assert not result and result.verdict.startswith("BAD does not repeat its record")
+    assert "inputs.rows.txt.sha256" in result.notes[-1]
+    write("..", {"check.py": "exit(open('loss.txt').read()[-1] != '1')"})
+    test = 'eval "$NSHENV_COMMAND" && python ../check.py'
+    finished = cli("bisect", "../good.zip", "../bad.zip", "-y", "--", "sh", "-c", test)
+    assert "run.arguments.#1" in finished.stdout and "#2" not in finished.stderr

@@ -68,7 +68,7 @@ def _remove_scratch(task: Task) -> None:
 def _inquire(task: Task, journal: Journal, on_progress: Progress) -> Bisection:
     workshop = Workshop(task, on_progress)
     trials = Trials(task, workshop, journal, on_progress)
-    caveats = list(dict.fromkeys(filter(None, [*workshop.notes, not_applied(task)])))
+    caveats = list(dict.fromkeys(filter(None, [*workshop.notes, not_applied(task, workshop)])))
     try:
         found = Inquiry(task, workshop, trials).carry_out()
     except NoCauseError as error:

@@ -43,13 +43,10 @@ class Findings:
     is_confirmed: bool = False
 
 
-def not_applied(task: Task) -> str:
+def not_applied(task: Task, workshop: Workshop) -> str:
     """Return a sentence on the differences that no trial can have; nothing if there are none."""
-    return (
-        f"These differ too, and nshenv cannot apply them: {listing(task.unapplied, 8)}."
-        if task.unapplied
-        else ""
-    )
+    paths = [path for path in task.unapplied if not workshop.is_input_among_code(path)]
+    return f"These differ too, and nshenv cannot apply them: {listing(paths, 8)}." if paths else ""
 
 
 class Inquiry:
@@ -90,18 +87,41 @@ class Inquiry:
         return seen, verdict is expected
 
     def _why_bad_passes(self) -> str:
-        if self._task.test and any(item.sort is Sort.ARGUMENT for item in self._all):
+        takes_arguments = not self._task.test or any(COMMAND_VARIABLE in text for text in self._task.test)
+        if not takes_arguments and any(item.sort is Sort.ARGUMENT for item in self._all):
             return f" The runs' arguments reach a test only through ${COMMAND_VARIABLE}."
         has_outputs = getattr(our_value(self._task.good.record, "run"), "outputs", None)
         if not self._task.test and not has_outputs:
             return " No output was declared, so only exit codes are compared; give a test after --."
         return ""
 
+    def _require_outputs_of_bad(self, seen: Observation) -> None:
+        """Raise if BAD is bad only by its outputs, and these are not the bad run's either."""
+        good, bad = (
+            getattr(our_value(plan.record, "run"), "outputs", None) or {}
+            for plan in (self._task.good, self._task.bad)
+        )
+        ends_like_good = self._trials.of_good is not None and self._trials.of_good.ending == seen.ending
+        if (
+            self._task.test
+            or not ends_like_good
+            or len(good) != len(bad)
+            or {*bad.values()} <= {*seen.digests}
+        ):
+            return
+        raise NoCauseError(
+            "BAD does not repeat its record: with all that nshenv can apply, its outputs are those of neither run. "
+            "Something else differs too; a test after -- can say which outputs are good enough."
+        )
+
     def _check_both_runs(self) -> None:
         seen, is_good = self._check_end([], Verdict.GOOD)
         if not is_good:
             failure = "fails the test" if self._task.test else "does not repeat its record"
-            advice = "" if self._task.test else " If the run cannot repeat bit for bit, give a test after --."
+            has_known_reason = self._task.test or seen.obstacle or self._workshop.notes
+            advice = (
+                "" if has_known_reason else " If the run cannot repeat bit for bit, give a test after --."
+            )
             raise NoCauseError(f"GOOD is not good here: it {failure} ({seen}); see {seen.log}.{advice}")
         self._trials.of_good = seen
         seen, is_bad = self._check_end(self._all, Verdict.BAD)
@@ -115,6 +135,7 @@ class Inquiry:
         has_ended = run is not None and run.exit_code is not None and run.uncaught_errors is not None
         if has_ended and not self._task.test and seen.ending != (run.exit_code, run.uncaught_errors):
             raise NoCauseError(f"BAD fails in another way here ({seen}) than in its record; see {seen.log}.")
+        self._require_outputs_of_bad(seen)
         self._trials.of_bad = seen
 
     def _narrow_code(self, code: Difference, others: list[Difference]) -> CodeCause:

@@ -45,6 +45,8 @@ class Observation:
     import_failures: list[str] = field(default_factory=list)
     packages: list[str] = field(default_factory=list)
     """Those of the differing packages that it loaded."""
+    digests: list[str] = field(default_factory=list)
+    """Those of its outputs."""
 
     @property
     def ending(self) -> tuple[int | None, list[str]]:
@@ -167,7 +169,8 @@ class Trials:
         ):
             return Observation(
                 str(log),
-                f"it ran under {record.python_executable}, and not the scratch Python; write `python`",
+                f"it ran under {record.python_executable}, and not the scratch Python; "
+                "write plain `python`, and activate no virtualenv",
             )
         loaded = sorted(
             self._packages if run.packages is None or run.unseen else self._packages & {*run.packages}
@@ -180,8 +183,17 @@ class Trials:
         failures = _import_errors_in(log)
         if self._packages & self.used and (run.exit_code or self.of_good is None):
             failures += self._unimportable(variables)
+        digests = list((run.outputs or {}).values())
         return Observation(
-            str(log), None, run.exit_code, run.uncaught_errors or [], run.error, outputs, failures, loaded
+            str(log),
+            None,
+            run.exit_code,
+            run.uncaught_errors or [],
+            run.error,
+            outputs,
+            failures,
+            loaded,
+            digests,
         )
 
     def observe(

@@ -12,7 +12,7 @@ from ..._model.annotations import our_value
 from ..._reproduce import launch
 from ..._reproduce.command import Command, Mover
 from ..._reproduce.environment import Progress
-from ..._reproduce.layout import SITE_PREFIX
+from ..._reproduce.layout import OWN_PARTS, SITE_PREFIX
 from ..._reproduce.needs import needs_of
 from ..._reproduce.plan import Plan, make_plan
 from ..._reproduce.restore import carry_out
@@ -101,6 +101,15 @@ class Workshop:
             fault = None if is_code or need.is_source or target.exists() else supply.bring(need, target)
             self.notes += [f"The bad run's input {need.name} {fault}"] if fault else []
 
+    def is_input_among_code(self, path: str) -> bool:
+        """Return whether a path of the record is of an input that git holds, and so is switched with the code."""
+        name = path.removeprefix("inputs.").rpartition(".")[0]
+        return (
+            path.startswith("inputs.")
+            and f"code/{name}" in self.good_code
+            and f"code/{name}" in self.bad_code
+        )
+
     def _moved_test(self) -> Command | None:
         """Return the test as it is to run, and pin those of its files that not both runs have."""
         task, here = self._task, Path.cwd()
@@ -114,9 +123,13 @@ class Workshop:
         cwd, argv = inside or task.good.layout.code, task.test
         for file in files_named_by(task.test):
             places = (plan.layout.within_project(file) for plan in (task.good, task.bad))
-            # From another folder than the checkout, the test's own files come along.
-            beside = cwd / file.relative_to(here) if file.is_relative_to(here) else None
-            place = next(filter(None, places), beside)
+            # The test's own files come along from outside the checkout, so that relative paths still lead to them.
+            beside = Path(os.path.normpath(cwd / os.path.relpath(file, here)))
+            is_free = beside.is_relative_to(cwd) or (
+                beside.is_relative_to(task.good.dest)
+                and beside.relative_to(task.good.dest).parts[0] not in OWN_PARTS
+            )
+            place = next(filter(None, places), beside if is_free else None)
             name = os.path.relpath(place, task.good.dest) if place else None
             is_installed = (file.parent.parent / "pyvenv.cfg").exists()
             if name and not is_installed and not (name in self.good_code and name in self.bad_code):
