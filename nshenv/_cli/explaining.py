@@ -78,7 +78,11 @@ def bisect(
     task = make_task(good, bad, test or (), folder=folder, repo=repo, python=python, installer=tool)
     if task.differences:
         approve(task.good, task.steps(), yes=yes, dry_run=dry_run)
-    result = carry_out_bisect(task, say)
+    try:
+        result = carry_out_bisect(task, say)
+    except KeyboardInterrupt:
+        say("interrupted; the same command goes on from here")
+        raise
     if format is Format.json:
         print(json.dumps(result.to_dict(), indent=1))
     if not result:

@@ -172,7 +172,7 @@ def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
         if checkpoints.is_sharded_checkpoint(path):
             return _read_checkpoint(path / torch_archive.SHARDED_META)
         if path.is_dir():
-            raise UnreadableError("it is a folder; name a file in it, such as environment.json")
+            raise UnreadableError("it is a folder; name one run, or a file such as environment.json")
         with opener(path) as file:
             start = file.read(len(_ZIP_START))
             if start == _ZIP_START:

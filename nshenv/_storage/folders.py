@@ -50,4 +50,6 @@ def last_attempt_in(path: Path) -> Path | None:
 
 def no_record_in(folder: Path) -> NshenvError:
     """Return the error for a folder that was to hold records."""
-    return UnreadableError(f"{folder}: the folder holds no record (*.json)")
+    return UnreadableError(
+        f"{folder}: the folder holds no record (*.json); if it holds runs' folders, name those"
+    )

@@ -49,7 +49,9 @@ class Difference:
     """For an argument, how often its flag came before."""
 
     def __str__(self) -> str:
-        return printable(self.name + "'" * self.repeat)
+        # A position counts from the program in a record, and from the interpreter here.
+        name = self.change.path.removeprefix("run.arguments.") if self.name.startswith("#") else self.name
+        return printable(name + "'" * self.repeat)
 
 
 def python_in(plan: Plan) -> str:
@@ -129,6 +131,17 @@ def _shown(flag: str, arguments: list[str] | None, code: Path) -> object:
     return values[0] if len(values) == 1 else values
 
 
+def _recorded_name(flag: str, command: Command, python: str, recorded: Collection[str]) -> str:
+    """Return what a record calls an argument of a command. It numbers only the program's own arguments."""
+    if not flag.startswith("#"):
+        return flag
+    position = int(flag[1:]) - (command.argv[0] == python)
+    if position <= 0:
+        return "program"
+    of_script = f"{os.path.basename(command.argv[0])} #{position}"
+    return of_script if of_script in recorded else f"#{position}"
+
+
 def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
     commands = [plan.command(python_in(plan)) for plan in (good, bad)]
     if commands[0] is None or commands[1] is None:
@@ -142,15 +155,15 @@ def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
     recorded = [getattr(our_value(plan.record, "run"), "arguments", None) or {} for plan in (good, bad)]
     for flag, repeat in tables[0] | tables[1]:
         values = [_shown(flag, table.get((flag, repeat)), good.layout.code) for table in tables]
-        # A record numbers only the program's own arguments, so the number may be one less there.
-        name = f"#{int(flag[1:]) - 1}" if flag.startswith("#") else flag
+        name = _recorded_name(flag, commands[0], python_in(good), recorded[0])
         as_recorded = [table.get(name) for table in recorded]
         names_output = OUTPUT in as_recorded or (
             str(as_recorded[0]).startswith("(run folder)") and as_recorded[0] == as_recorded[1]
         )
         if values[0] != values[1] and not names_output:
-            path = "run.arguments.program" if name in ("#-1", "#0") else f"run.arguments.{name}"
-            yield Difference(Sort.ARGUMENT, flag, Change(path, Kind.PARAMS, values), repeat)
+            yield Difference(
+                Sort.ARGUMENT, flag, Change(f"run.arguments.{name}", Kind.PARAMS, values), repeat
+            )
 
 
 def mixed_command(good: Plan, bad: Plan, applied: Collection[Difference]) -> Command | None:

@@ -49,7 +49,7 @@ class Task:
 
     def steps(self) -> list[str]:
         """Return what will be done, for the user to approve."""
-        steps = [f"Switch between the two runs' {listing(map(str, self.differences), 10)}"]
+        steps = [f"Switch between the two runs in: {listing(map(str, self.differences), 10)}"]
         names = (item.name for item in self.differences if item.sort is Sort.PACKAGE)
         wanted = (
             requirement_in(self.bad, name)
@@ -66,7 +66,11 @@ class Task:
         texts = (
             [shlex.join(self.test)] if self.test else [command.as_text() for command in commands if command]
         )
-        steps.append(f"For each mix, run {' or '.join(dict.fromkeys(texts))}")
+        first, *others = dict.fromkeys(texts)
+        steps += [
+            f"For each mix, run {first}",
+            *(f"Or, with the bad run's settings, {text}" for text in others),
+        ]
         return list(map(printable, steps))
 
 
