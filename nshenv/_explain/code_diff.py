@@ -15,7 +15,7 @@ from .._model.selection import Selection
 from .._probes.kept_code import keeping_code
 from .._reproduce.environment import Progress
 from .._reproduce.layout import SITE_PREFIX
-from .._reproduce.needs import find, needs_of
+from .._reproduce.needs import Need, clear_way_to, find, needs_of
 from .._reproduce.plan import Plan, has_unknown_changes, make_plan
 from .._reproduce.record_patch import save_with_patch
 from .._reproduce.restore import carry_out
@@ -52,17 +52,29 @@ def _record_of_here(folder: Path) -> Path:
     return folder / "here.json"
 
 
-def _lost_files(plan: Plan) -> list[Path]:
-    """Return the places, from the destination, of the files whose recorded content did not come back."""
-    layout = plan.layout
-    sources = (need for need in needs_of(plan.record, layout) if need.is_source)
-    names = [
-        need.name
-        for need in sources
-        if not need.name.startswith(SITE_PREFIX) and not find(need, [layout.place_of(need.name)], plan.record)
+def _sources_of(plan: Plan) -> list[Need]:
+    needs = needs_of(plan.record, plan.layout)
+    return [need for need in needs if need.is_source and not need.name.startswith(SITE_PREFIX)]
+
+
+def _lost_sources(plan: Plan) -> list[Need]:
+    """Return the loaded sources whose recorded content did not come back."""
+    return [
+        need for need in _sources_of(plan) if not find(need, [plan.layout.place_of(need.name)], plan.record)
     ]
-    names += plan.patch.left_out if plan.patch else ()
-    return [layout.place_of(name).relative_to(plan.dest) for name in names]
+
+
+def _place_of(name: str, plan: Plan) -> Path:
+    return plan.layout.place_of(name).relative_to(plan.dest)
+
+
+def _add_present_sources(run: Plan, here: Plan) -> None:
+    """Give the restore of this checkout today's copy of each source of the run that git does not hold."""
+    for need in _sources_of(run):
+        present, target = here.layout.original(need.name), here.dest / _place_of(need.name, run)
+        if present.is_file() and not os.path.lexists(target):
+            clear_way_to(target, here.dest)
+            shutil.copy(present, target)
 
 
 def _as_plain_tree(dest: Path, tree: Path, lost: list[Path]) -> None:
@@ -108,9 +120,16 @@ def code_diff(sources: Sequence[Path], on_progress: Progress) -> CodeDiff:
         for plan in plans:
             carry_out(plan, on_progress)
         only_first, only_second, notes = commits_between(*plans)
-        lost = [file for plan in plans for file in _lost_files(plan)]
+        if not sources[1:]:
+            _add_present_sources(*plans)
+        lost = {_place_of(name, plan): True for plan in plans if plan.patch for name in plan.patch.left_out}
+        for plan, other in (plans, plans[::-1]):
+            lost |= {
+                _place_of(need.name, plan): need not in _sources_of(other) for need in _lost_sources(plan)
+            }
+        is_source_lost = bool(_lost_sources(plans[0]))
         for plan, side in zip(plans, _SIDES, strict=True):
-            _as_plain_tree(plan.dest, scratch / side, lost)
+            _as_plain_tree(plan.dest, scratch / side, list(lost))
         options = (
             "--no-index",
             "--no-prefix",
@@ -123,5 +142,7 @@ def code_diff(sources: Sequence[Path], on_progress: Progress) -> CodeDiff:
     changes = compare([plan.record for plan in plans], list(_SIDES), Selection((Kind.CODE.value,))).changes
     # What only a watch records differs when one run loaded fewer files, which is no difference in code.
     paths = [item.path for item in changes if not (item.path.startswith("run.") and None in item.values)]
-    notes += _unshown(plans, paths, lost)
-    return CodeDiff(only_first, only_second, patch, notes, bool(patch or paths))
+    unlike = [place for place, may_differ in lost.items() if may_differ]
+    notes += _unshown(plans, paths, unlike)
+    has_changed_since = not sources[1:] and is_source_lost
+    return CodeDiff(only_first, only_second, patch, notes, bool(patch or paths or has_changed_since))

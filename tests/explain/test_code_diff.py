@@ -96,3 +96,11 @@ def test_latest_takes_each_runs_newest_attempt(repo):
         "No significant differences between ../a and ../b"
     )
     assert nshenv.diff("../a", "../b").significant[0].values == [1, 2, 3, 2]
+
+
+def test_against_here_an_ignored_module_differs_only_if_it_was_edited(runs, repo):
+    assert cli("diff", "--code", "../b").stdout == "No differences in the files.\n"
+    write(repo, {"local.py": "Y = 333\n"})
+    assert edits(cli("diff", "--code", "../b.zip", status=1).stdout) == ["-Y = 22", "+Y = 333"]
+    assert "local.py" in cli("diff", "--code", "../b", status=1).stderr
+    assert cli("diff", "--code", "../b", "../b").stderr == ""
