@@ -26,7 +26,8 @@ def ls(
         list[Path] | None, Argument(metavar="DIR", help="Folders to search, at any depth.", show_default=".")
     ] = None,
     where: Annotated[
-        list[str] | None, Option(metavar="PATH=VALUE", help="Only the runs with this value; repeat it.")
+        list[str] | None,
+        Option(metavar="PATH=VALUE", help="Only the runs with this value, or with != any other; repeat it."),
     ] = None,
     column: Annotated[
         list[str] | None, Option(metavar="PATH", help="Show this field too; repeat it.")

@@ -70,14 +70,18 @@ def _columns(rows: list[Row]) -> dict[str, list[str]]:
 
 def _print_as_table(rows: list[Row]) -> None:
     columns, room, left_out = _columns(rows), terminal_width() + _GAP, list[str]()
-    widths = {}
-    for name, cells in columns.items():
-        width = max(map(len, cells)) + _GAP
-        if name in ALWAYS or width <= room or (name == "error" and room >= _LEAST_ERROR):
-            widths[name] = min(width, room) if name == "error" else width
+    # Where room is short, a column that is the same in every row gives way to those that differ.
+    alike = [name for name in ALWAYS[2:] if len(rows) > 1 and len(set(columns[name][1:])) == 1]
+    fitted = {}
+    for name in sorted(columns, key=alike.__contains__):
+        width = max(map(len, columns[name])) + _GAP
+        is_needed = name in ALWAYS and name not in alike
+        if is_needed or width <= room or (name == "error" and room >= _LEAST_ERROR):
+            fitted[name] = min(width, room) if name == "error" else width
             room -= width
         else:
-            left_out.append(cells[0])
+            left_out.append(columns[name][0])
+    widths = {name: fitted[name] for name in columns if name in fitted}
     for number, row in enumerate([None, *rows]):
         style = "bold" if row is None else _COLOURS.get(row["status"], "")
         print_styled(

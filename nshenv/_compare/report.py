@@ -1,6 +1,7 @@
 """A diff as rows of printable text, which every output format lays out in its own way."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -88,8 +89,10 @@ def _abridged(texts: list[str], most: int) -> list[str]:
 def _groups(texts: list[str], diff: Comparison, most: int) -> list[str]:
     """Return a line per distinct value, the largest group first, so that the odd ones come last and by name."""
     labels: dict[str, list[str]] = {}
-    for text, label in zip(texts, short_labels(diff.labels), strict=True):
-        labels.setdefault(text, []).append(label)
+    names = short_labels(diff.labels)
+    common_folder = os.path.commonprefix(names).rpartition("/")[0] + "/"
+    for text, label in zip(texts, names, strict=True):
+        labels.setdefault(text, []).append(label.removeprefix(common_folder))
     groups = sorted(labels.items(), key=lambda group: -len(group[1]))
     lines = []
     for position, (text, names) in enumerate(groups[:most]):

@@ -31,6 +31,7 @@ from .run_values import (
 Row = dict[str, Any]
 
 ALWAYS = ("run", "status", "start", "duration", "commit")
+_STATUSES = ("ok", "failed", "killed", "unfinished", "recorded", "refused", "damaged")
 _IF_ANY = ("attempts", "exit_code", "error")
 # What a short name such as `lr` or `numpy` may stand for.
 _SHORT_FOR = (
@@ -119,6 +120,20 @@ def _matches(name: str, value: Any, wanted: object) -> bool:
     return False
 
 
+def _passes(row: Row, name: str, wanted: object) -> bool:
+    """Return whether a row meets a condition. A name that ends with `!` asks for any other value."""
+    column = name.removesuffix("!")
+    choices = str(wanted).split(",") if column == "status" else [wanted]
+    return any(_matches(column, row.get(column), choice) for choice in choices) == (column == name)
+
+
+def _require_known_status(where: Sequence[tuple[str, object]]) -> None:
+    for name, wanted in where:
+        for choice in str(wanted).split(",") if name.removesuffix("!") == "status" else ():
+            if not any(fnmatchcase(status, choice) for status in _STATUSES):
+                raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
+
+
 def _require_known(names: Iterable[str], entries: list[_Entry]) -> None:
     """Refuse a name that is no field and that no run has, since it is likely a typo."""
     table = FieldTable(EnvironmentConfig)
@@ -136,15 +151,14 @@ def table_of_runs(
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
     asked = [name.strip() for item in as_list(columns) for name in item.split(",")]
-    names = [*asked, *(name for name, _ in where)]
+    names = [*asked, *(name.removesuffix("!") for name, _ in where)]
+    _require_known_status(where)
     reader, entries = _Reader(names), list[_Entry]()
     for run in find_runs(paths):
         on_progress(f"Reading run {len(entries) + 1}")
         entries.append(reader.read(run))
     _require_known(names, entries)
-    entries = [
-        item for item in entries if all(_matches(name, item.row.get(name), value) for name, value in where)
-    ]
+    entries = [item for item in entries if all(_passes(item.row, name, value) for name, value in where)]
     entries.sort(key=lambda item: natural_key(item.row["run"]))
     # One attempt and exit code 0 go without saying.
     notable = [
