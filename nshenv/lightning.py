@@ -144,7 +144,7 @@ class EnvironmentDumpCallback(pl.Callback):
         team = Team(ranks, trainer.num_nodes > 1, strategy.broadcast, strategy.barrier)
         history = History(trainer.default_root_dir, self.filename)
         recording = TrainerRecording(
-            self._settings, history, team, self._resumed, _run_of(trainer, pl_module)
+            self._settings, history, team, self._resumed, lambda: _run_of(trainer, pl_module)
         )
         self._recording = recording
         recording.begin(watch=self._watches, may_write_late=self.async_dump)

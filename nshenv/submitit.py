@@ -78,7 +78,7 @@ class _Guarded:
             history = History(self.folder / job.job_id)
             settings = Settings(self.policy, Limits(), EnvironmentConfig, {"git_root": self.snapshot})
             ranks, deadline = Ranks(job.global_rank, job.num_tasks), deadline_in(DEFAULT_TIMEOUT)
-            Recording(settings, history, ranks, deadline, {"base_dir": history.folder}).begin()
+            Recording(settings, history, ranks, deadline).begin()
             function, args, kwargs = pickle.loads(self.call)
             self._running = DelayedSubmission(function, *args, **kwargs)
             return self._running.result()

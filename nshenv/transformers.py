@@ -88,16 +88,20 @@ class EnvironmentDumpCallback(TrainerCallback):
         if earlier:
             earlier.end(None)
         given, team = self._settings.options, _team_of(args)
-        found = or_warning(
-            "The trainer's arguments and model are not recorded",
-            deadline_for(given),
-            lambda: _run_of(args, parts, given, is_first_rank=team.ranks.own == 0),
-        )
+
+        def find_options() -> dict[str, Any]:
+            failure = "The trainer's arguments and model are not recorded"
+            is_first_rank = team.ranks.own == 0
+            return (
+                or_warning(failure, deadline_for(given), lambda: _run_of(args, parts, given, is_first_rank))
+                or {}
+            )
+
         # The trainer saves its callbacks' states with each checkpoint, and has them back after a resume.
         saved: Any = state.stateful_callbacks
         resumed = Resumed(saved.get(CHECKPOINT_KEY)) if state.global_step else None
         history = History(args.output_dir or ".", self._filename)
-        recording = TrainerRecording(self._settings, history, team, resumed, found or {})
+        recording = TrainerRecording(self._settings, history, team, resumed, find_options)
         recording.begin(watch=self._watches)
         _unfinished[self._filename] = recording
         saved.pop(CHECKPOINT_KEY, None)
@@ -160,7 +164,7 @@ def _parameters_of(args: TrainingArguments, model: object) -> dict[str, Any]:
 
 
 def _run_of(
-    args: TrainingArguments, parts: Mapping[str, Any], given: Mapping[str, Any], *, is_first_rank: bool
+    args: TrainingArguments, parts: Mapping[str, Any], given: Mapping[str, Any], is_first_rank: bool
 ) -> dict[str, Any]:
     """Return the options of a capture. Only the first rank spends time on parameters and inputs."""
     model, folder = parts.get("model"), os.path.abspath(args.output_dir or ".")

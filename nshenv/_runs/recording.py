@@ -25,9 +25,6 @@ from .watching.from_within import WatchFromWithin, as_started
 from .watching.logs import Ranks
 from .watching.report import Ending
 
-_MERGED = ("params", "inputs")
-"""Where a trainer finds these, what it found has the user's among them."""
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -65,20 +62,13 @@ def deadline_for(options: Mapping[str, Any]) -> float:
 class Recording:
     """One attempt, from its capture to the end of its watch. Each rank acts alone."""
 
-    def __init__(
-        self, settings: Settings, history: History, ranks: Ranks, deadline: float, found: Mapping[str, Any]
-    ) -> None:
-        """`found` has the options of the capture that hold where the user gave none."""
+    def __init__(self, settings: Settings, history: History, ranks: Ranks, deadline: float) -> None:
         self.record: EnvironmentConfig | None = None
         """As it was at the start; None on other ranks than 0."""
         self.attempt = Attempt(settings.policy, settings.limits if ranks.own == 0 else None, deadline)
         self._settings, self._history, self._ranks = settings, history, ranks
         self._writes = ranks.own == 0
-        self._options = {
-            **found,
-            **settings.options,
-            **{name: found[name] for name in _MERGED if name in found},
-        }
+        self._options = {"base_dir": history.folder, **settings.options}
         self._writer: threading.Thread | None = None
         self._watching: WatchFromWithin | None = None
 
@@ -87,9 +77,9 @@ class Recording:
         cls, run_dir: PathLike, filename: str, rank: int | None, settings: Settings, deadline: float
     ) -> "Recording":
         """Return the recording that the arguments of `record_run` describe."""
-        folder, own = os.path.expanduser(run_dir), own_rank() if rank is None else int(rank)
-        ranks = Ranks(own, max(world_size(), own + 1))
-        return cls(settings, History(folder, filename), ranks, deadline, {"base_dir": folder})
+        own = own_rank() if rank is None else int(rank)
+        history = History(os.path.expanduser(run_dir), filename)
+        return cls(settings, history, Ranks(own, max(world_size(), own + 1)), deadline)
 
     # The steps that a trainer's ranks take together instead
 

@@ -23,6 +23,8 @@ from .watching.logs import Ranks
 Verdict = tuple[str | None, NshenvError | None]
 """The text for the checkpoints, and the error that stops every rank."""
 
+_MERGED = ("params", "inputs")
+"""Where a trainer finds these, what it found has the user's among them. Any other option of the user's wins."""
 _PARTLY_RECORDED = "The environment was not fully recorded"
 
 _log = logging.getLogger("nshenv")
@@ -56,16 +58,23 @@ class TrainerRecording(Recording):
         history: History,
         team: Team,
         resumed: Resumed | None,
-        found: Mapping[str, Any],
+        find_options: Callable[[], Mapping[str, Any]],
     ) -> None:
-        super().__init__(settings, history, team.ranks, math.inf, found)
+        """`find_options` gives the options of the capture that the trainer knows. It may run the user's code."""
+        super().__init__(settings, history, team.ranks, math.inf)
         self.tagged_record: str | None = None
         """The text for the trainer's checkpoints, on every rank."""
-        self._team, self._resumed = team, resumed
+        self._team, self._resumed, self._find_options = team, resumed, find_options
 
     def _capture_own(self) -> EnvironmentConfig:
         # The time starts here, since the wait for the other ranks is not nshenv's.
         self.attempt.deadline = deadline_for(self._options)
+        found = self._find_options()
+        self._options = {
+            **found,
+            **self._settings.options,
+            **{key: found[key] for key in _MERGED if key in found},
+        }
         return self.attempt.capture(self._settings.cls, self._options)
 
     def capture(self) -> list[EnvironmentConfig]:
