@@ -27,7 +27,7 @@ def ls(
     ] = None,
     where: Annotated[
         list[str] | None,
-        Option(metavar="PATH=VALUE", help="Only the runs with this value, or with != any other; repeat it."),
+        Option(metavar="PATH=VALUE", help="Only runs with this value, or with != any other."),
     ] = None,
     column: Annotated[
         list[str] | None, Option(metavar="PATH", help="Show this field too; repeat it.")

@@ -98,7 +98,9 @@ def capture(
     from .._reproduce.record_patch import save_with_patch
 
     path = Path(str(output).replace("{node}", slurm.node_name()))
-    save_with_patch(record, path, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
+    patch_file = save_with_patch(record, path, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
+    if patch_file:
+        say(f"Wrote the uncommitted changes to {patch_file}")
 
 
 def validate(

@@ -90,9 +90,9 @@ def _groups(texts: list[str], diff: Comparison, most: int) -> list[str]:
     """Return a line per distinct value, the largest group first, so that the odd ones come last and by name."""
     labels: dict[str, list[str]] = {}
     names = short_labels(diff.labels)
-    common_folder = os.path.commonprefix(names).rpartition("/")[0] + "/"
+    common_folder = os.path.commonpath([name.lstrip("/") for name in names]) + "/"
     for text, label in zip(texts, names, strict=True):
-        labels.setdefault(text, []).append(label.removeprefix(common_folder))
+        labels.setdefault(text, []).append(label.lstrip("/").removeprefix(common_folder))
     groups = sorted(labels.items(), key=lambda group: -len(group[1]))
     lines = []
     for position, (text, names) in enumerate(groups[:most]):

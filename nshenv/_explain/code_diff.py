@@ -47,7 +47,9 @@ class CodeDiff:
 def _record_of_here(folder: Path) -> Path:
     """Save the record and the patch of the working directory's checkout."""
     with keeping_code(Limits()) as kept:
-        record = EnvironmentConfig.from_current_environment(git_root=".", skip=["hardware", "argv"])
+        record = EnvironmentConfig.from_current_environment(
+            git_root=".", skip=["hardware", "argv", "python_packages"]
+        )
     save_with_patch(record, folder / "here.json", kept, False, deadline_in(_TIME_FOR_A_PATCH))
     return folder / "here.json"
 

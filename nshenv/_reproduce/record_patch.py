@@ -86,8 +86,8 @@ def patch_or_warning(record: EnvironmentConfig, kept: KeptCode | None, deadline:
 
 def save_with_patch(
     record: EnvironmentConfig, path: Path, kept: KeptCode | None, overwrite: bool, deadline: float
-) -> None:
-    """Write a record and, unless `kept` is None, its patch beside it: both, or neither."""
+) -> Path | None:
+    """Write a record and, unless `kept` is None, its patch beside it: both, or neither. Return the patch's path."""
     if path.suffix == ".patch":
         raise NshenvError(f"{path} is the name of a record's patch; end the record's own name with .json")
     if not overwrite and path.is_file():
@@ -97,7 +97,6 @@ def save_with_patch(
         raise AlreadyExistsError(patch_path)
     files = [Content(path, to_json(record).encode()), *([patch.as_file(patch_path)] if patch else [])]
     write_together(files, overwrite=overwrite)
-    if patch:
-        _log.info("Wrote the uncommitted changes to %s", patch_path)
-    elif overwrite and digest_in(patch_path) not in (None, patch_digest(record.git)):
+    if not patch and overwrite and digest_in(patch_path) not in (None, patch_digest(record.git)):
         patch_path.unlink()  # It belonged to the record that was replaced.
+    return patch_path if patch else None
