@@ -20,10 +20,6 @@ Cell = tuple[list[str], str]
 """A cell's lines and its style."""
 
 
-def _headers(diff: Diff) -> list[str]:
-    return ["kind", "path", *(report.short_labels(diff.labels) if len(diff.labels) == 2 else ["values"])]
-
-
 def _value_cells(row: Row, diff: Diff) -> list[list[str]]:
     """Return a cell for each of two records, or one with a line per group for more."""
     return [[value] for value in row.values] if len(diff.labels) == 2 else [row.values]
@@ -36,7 +32,7 @@ def _print_as_markdown(diff: Diff) -> None:
         Line([row.kind.value, row.path, *_value_cells(row, diff), *([row.note] if notes else [])])
         for row in rows
     ]
-    print_markdown([*_headers(diff), *notes], lines)
+    print_markdown([*report.headers(diff), *notes], lines)
 
 
 def _folded(text: str, width: int) -> list[str]:
@@ -51,7 +47,7 @@ def _folded(text: str, width: int) -> list[str]:
 
 def _widths(diff: Diff, rows: list[Row]) -> list[int]:
     """Return the widths of the kind, the path and each column of values, so that a row fits the terminal."""
-    headers = _headers(diff)
+    headers = report.headers(diff)
     table = [[[header] for header in headers]]
     table += ([[row.kind.value], [row.path], *_value_cells(row, diff)] for row in rows)
     kind, path, *values = (
@@ -82,7 +78,7 @@ def _print_row(cells: list[Cell], widths: list[int]) -> None:
 
 def _print_as_table(diff: Diff) -> None:
     widths, is_pair = _widths(diff, report.rows(diff)), len(diff.labels) == 2
-    _print_row([([printable(header)], "bold") for header in _headers(diff)], widths)
+    _print_row([([printable(header)], "bold") for header in report.headers(diff)], widths)
     for row in report.rows(diff, max(*widths[2:], _NARROWEST_VALUE)) if is_pair else report.rows(diff):
         counts = row.is_significant or row.kind is Kind.ROUNDING
         styles = ["cyan", "", *(["red", "green"] if is_pair else [""]), ""] if counts else ["dim"] * 5

@@ -37,6 +37,9 @@ class Diff:
     def __repr__(self) -> str:
         return report.as_text(self)
 
+    def _repr_html_(self) -> str:
+        return report.as_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `--format json` prints."""
         return {

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .._model import notebook
 from .._model.markers import Kind
 from .._system.text import listing, printable
 from .change import Change
@@ -164,6 +165,11 @@ def short_labels(labels: list[str]) -> list[str]:
     return list(folders) if is_redundant else labels
 
 
+def headers(diff: Comparison) -> list[str]:
+    """Return the names of the table's columns."""
+    return ["kind", "path", *(short_labels(diff.labels) if len(diff.labels) == 2 else ["values"])]
+
+
 def _differences(count: int, adjective: str) -> str:
     return f"{count or 'No'} {adjective} difference{'' if count == 1 else 's'}"
 
@@ -223,3 +229,16 @@ def as_lines(diff: Comparison) -> list[str]:
 def as_text(diff: Comparison) -> str:
     """Return the whole report as plain text."""
     return "\n".join([headline(diff), *as_lines(diff), *footnotes(diff)])
+
+
+def as_html(diff: Comparison) -> str:
+    """Return the whole report for a notebook."""
+    is_pair = len(diff.labels) == 2
+    cells = [
+        [row.kind.value, row.path, *(row.values if is_pair else ["; ".join(row.values)]), row.note]
+        for row in rows(diff)
+    ]
+    body = [notebook.table([*headers(diff), ""], cells)] if cells else []
+    return notebook.display(
+        [notebook.paragraph(headline(diff)), *body, *map(notebook.paragraph, footnotes(diff))]
+    )

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from pydantic import GetJsonSchemaHandler, model_validator
 from typing_extensions import Self
 
-from .._model import capture, custom, schema
+from .._model import capture, custom, notebook, schema
 from .._model.abridged import Abridged
 from .._model.annotations import hidden_fields, is_ours, narrowed_to
 from .._model.capture import DEFAULT_TIMEOUT, Capture, not_looked_at
@@ -365,6 +365,9 @@ class EnvironmentConfig(Section):
         result = super().__get_pydantic_json_schema__(core_schema, handler)
         schema.allow_schema_key(handler.resolve_ref_schema(result))
         return result
+
+    def _repr_html_(self) -> str:
+        return notebook.record_as_html(self, custom.table_of(type(self), [self]))
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for name, value in vars(self).items():
