@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from .._model.custom import json_values, table_of
-from .._model.knowledge import is_unknown
+from .._model.knowledge import UNLISTED_PACKAGES, is_unknown
 from .._model.paths import FieldPath, dotted
 from .._model.section import Section
 from .._model.values import leaves
@@ -83,16 +83,18 @@ def _gpus(hardware: EnvironmentHardwareConfig, cuda: EnvironmentCUDAConfig) -> s
 
 def _packages(record: EnvironmentConfig) -> str:
     packages = record.python_packages or {}
+    is_partial = UNLISTED_PACKAGES in (record.not_recorded or ())
     editable = [
         name + (" (edited)" if package.git is not None and package.git.changes_sha256 else "")
         for name, package in packages.items()
         if package.editable
     ]
     return _parts(
-        ("{} installed", len(packages)),
+        ("{} listed, which is not all" if is_partial else "{} installed", len(packages)),
         ("editable: {}", listing(editable, 3)),
         ("shadowed: {}", listing((name for name, package in packages.items() if package.shadowed), 3)),
         ("conda environment {}", record.conda is not None and record.conda.name),
+        ("{} from conda", record.conda is not None and len(record.conda.packages or ())),
     )
 
 

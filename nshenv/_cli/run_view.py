@@ -35,7 +35,8 @@ def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> I
         return
     if run.is_torch_seeded is False:
         yield "torch was never seeded"
-    if (record.environment_variables or {}).get("PYTHONHASHSEED", "random") == "random":
+    variables = record.environment_variables
+    if variables is not None and variables.get("PYTHONHASHSEED", "random") == "random":
         yield "PYTHONHASHSEED was unset, so the order of sets varies"
     if record.git is not None and record.git.is_pushed is False:
         yield "the commit was not pushed"

@@ -29,6 +29,8 @@ from .moved import moved_files
 from .sources import Named, Source
 from .unused import unused_among, were_watched_whole
 
+_PATCH = ("git", "partial_changes_sha256")
+
 _log = logging.getLogger("nshenv")
 
 
@@ -53,12 +55,19 @@ def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentC
             _log.warning("No package is named %s, %s", name, effect)
 
 
+def _has_patch_of_other_tool(record: EnvironmentConfig) -> bool:
+    """Return whether a record's partial digest is that of a whole patch, as wandb saves it, and so comparable."""
+    return "git.changes_sha256" in (record.not_recorded or ())
+
+
 def _changes(
     records: Sequence[EnvironmentConfig], table: FieldTable, selection: Selection
 ) -> Iterator[tuple[FieldPath, Change]]:
     tests = [unknown_test(record, table) for record in records]
     is_cut = [VERSION_SUFFIXES in (record.not_recorded or ()) for record in records]
     for path, kind, _, values in leaves(records, table, differing=True):
+        if path == _PATCH and all(values) and all(map(_has_patch_of_other_tool, records)):
+            kind = Kind.CODE
         if not selection.holds(path, kind):
             continue
         # A thousand nodes' records share a few tests.

@@ -86,7 +86,7 @@ class Expectation:
             return cls._from_record("the record", formats.upgraded(source), only, ignore, include, model)
         name = printable(str(source))
         with documents.naming(source):
-            document = documents.read(source)
+            document = formats.read(source)
             if is_lock(document):
                 return cls._from_lock(name, Lock.from_document(document), only, ignore, include, model)
             record = Loader().from_document(

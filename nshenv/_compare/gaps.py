@@ -1,10 +1,11 @@
 """What a comparison could not cover, since a record does not know it."""
 
+import re
 from collections.abc import Sequence
 
 from .._model.annotations import our_value
 from .._model.fields import FieldTable
-from .._model.knowledge import failed_paths, lacked_paths, unknown_test
+from .._model.knowledge import UNLISTED_PACKAGES, failed_paths, lacked_paths, unknown_test
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import FieldTest, Selection
@@ -15,6 +16,7 @@ from .here import options_to_match
 
 MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
 
+_OF_ONE_PACKAGE = re.compile(r"python_packages\.([\w-]+)\.(version|commit)")
 _ON_REQUEST = ("params", "inputs", BUILD_PATHS[0], "run")
 """Most records lack these, which is worth a word only beside a record that has them."""
 
@@ -109,11 +111,29 @@ def _gaps_in_use(
     return gaps
 
 
+def _gaps_in_other_format(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
+    """Return what another tool's file leaves open of the packages and GPUs that it lists."""
+    unknown, listed = record.not_recorded or (), record.python_packages or {}
+    of_packages = filter(None, map(_OF_ONE_PACKAGE.fullmatch, unknown))
+    paths = [match[0] for match in of_packages if match[1] in listed]
+    has_count = record.hardware is not None and record.hardware.gpu_count is not None
+    paths += ["hardware.gpu_count"] if has_count and "hardware.gpu_count" in unknown else []
+    is_partial = UNLISTED_PACKAGES in unknown and selection.beneath(
+        table, "python_packages", selection.counts
+    )
+    selected = [path for path in paths if selection.beneath(table, path, selection.counts)]
+    return ["the packages that it does not list", *selected] if is_partial else selected
+
+
 def not_compared(
     records: Sequence[EnvironmentConfig], labels: list[str], table: FieldTable, selection: Selection
 ) -> list[str]:
     """Return each significant path that a record does not know, with that record's label."""
-    gaps = [blind_spots(record, table, selection, selection.counts) for record in records]
+    gaps = [
+        _gaps_in_other_format(record, table, selection)
+        + blind_spots(record, table, selection, selection.counts)
+        for record in records
+    ]
     # Between two old records, a field that came later is not worth a word unless it was asked for.
     newest = max(record.schema_version or 1 for record in records)
     newer = {

@@ -105,7 +105,7 @@ def labels(named: Sequence[Named]) -> list[str]:
         if item.file is None:
             result.append(str(item.node) if by_node else f"record {number}")
             continue
-        label = item.label or (item.file.stem if by_stem else str(item.file))
+        label = item.label or (item.file.stem if by_stem and item.file.name else str(item.file))
         if by_node and len(named) > 2 and str(item.node) not in label:
             label += f" ({item.node})"
         result.append(label + (" (refused)" if was_refused(item.file) else ""))

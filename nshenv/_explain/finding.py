@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._storage.archive import RECORD
 from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number
+from .._storage.formats import is_tracked_run, may_be_tracked_run
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
 
@@ -78,10 +79,18 @@ def _walk(top: str, links: list[str], walked: set[str]) -> Iterator[Run]:
             continue
         files = {entry.name: entry for entry in entries if not entry.is_dir(follow_symlinks=False)}
         runs = list(_runs_in(folder, files))
+        is_tracked = (
+            not runs
+            and may_be_tracked_run([entry.name for entry in entries])
+            and is_tracked_run(Path(folder))
+        )
+        runs += [Run(folder, folder)] if is_tracked else []
         yield from runs
         is_in_run = is_in_run or any(run.name == folder for run in runs)
         for entry in entries:
-            is_copy = is_in_run and _COPY_IN_CHECKPOINT.fullmatch(entry.name)
+            is_copy = (is_in_run and _COPY_IN_CHECKPOINT.fullmatch(entry.name)) or (
+                is_tracked and entry.name == "files"
+            )
             if is_copy or entry.name.startswith(".") or entry.name in _NEVER_RUNS:
                 continue
             if entry.name not in files:

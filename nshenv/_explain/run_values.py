@@ -139,7 +139,7 @@ def outcome_of(document: Document) -> dict[str, Any]:
     """Return a run's status, start, duration in seconds, commit, exit code and error."""
     run = {} if "run" in unknown_in(document) else document.get("run") or {}
     started, ended, code = (
-        run.get("started_at") or document["captured_at"],
+        run.get("started_at") or document.get("captured_at"),
         run.get("ended_at"),
         run.get("exit_code"),
     )
@@ -150,7 +150,9 @@ def outcome_of(document: Document) -> dict[str, Any]:
     return {
         "status": status,
         "start": _moment(started).isoformat(timespec="seconds") if started else None,
-        "duration": round((_moment(ended) - _moment(started)).total_seconds(), 3) if ended else None,
+        "duration": round((_moment(ended) - _moment(started)).total_seconds(), 3)
+        if started and ended
+        else None,
         "commit": (document.get("git") or {}).get("commit_hash"),
         "exit_code": code,
         "error": run.get("error"),

@@ -17,6 +17,11 @@ VERSION_SUFFIXES = "python_packages.*.version.<suffix>"
 """Versions were cut to X.Y.Z."""
 UNLISTED_PACKAGES = "python_packages.<unlisted>"
 """Only some of the packages were listed."""
+NOTES_ON_PACKAGES = {
+    VERSION_SUFFIXES: "the record's versions were cut to X.Y.Z, so builds and pre-releases are lost",
+    UNLISTED_PACKAGES: "the record lists only some of its packages",
+}
+"""How an exported list says so, in a comment that is read back."""
 
 _RECORDED_ON_REQUEST = (Kind.PARAMS.value, Kind.INPUTS.value, Kind.BUILDS.value)
 

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
 from .._git.code_rule import EXPORT_HEADER
-from .._model.knowledge import UNLISTED_PACKAGES, VERSION_SUFFIXES, failed_paths
+from .._model.knowledge import NOTES_ON_PACKAGES, failed_paths
 from .._probes.distributions import local_path
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig, version_number
@@ -140,8 +140,10 @@ def requirement_of(name: str, package: EnvironmentPackageConfig, torch_version: 
         return Requirement(
             name, None, note="the system's package manager installed it, and an index may have another"
         )
+    if version is None:
+        return Requirement(name, None, note="the record does not give its version")
     try:
-        parsed = Version(version or "")
+        parsed = Version(version)
     except ValueError:
         return Requirement(name, None, note=f"no installer accepts its version, {version}")
     line = f"{name}=={version}"
@@ -171,10 +173,7 @@ def notes_of(record: EnvironmentConfig, requirements: list[Requirement]) -> list
     notes += (
         f"{path} could not be read" for path in failed_paths(record) if path.startswith("python_packages")
     )
-    if VERSION_SUFFIXES in (record.not_recorded or ()):
-        notes.append("the record's versions were cut to X.Y.Z, so builds and pre-releases are lost")
-    if UNLISTED_PACKAGES in (record.not_recorded or ()):
-        notes.append("the record lists only some of its packages")
+    notes += (note for mark, note in NOTES_ON_PACKAGES.items() if mark in (record.not_recorded or ()))
     return [printable(note) for note in notes]
 
 
@@ -189,12 +188,22 @@ def _file(header: str, notes: list[str], lines: list[str]) -> Export:
     return Export("\n".join([f"{EXPORT_HEADER}. {header}", *comments, *lines, ""]), notes)
 
 
+def _with_version_comment(item: Requirement, record: EnvironmentConfig) -> Requirement:
+    """Return a requirement by URL under a comment that gives its version, as `pip freeze` does for some."""
+    package = (record.python_packages or {})[item.name]
+    if not (item.line and package.url and package.version):
+        return item
+    kind = "Editable install" if package.editable else "Install"
+    return replace(item, line=f"# {kind} ({item.name}=={package.version})\n{item.line}")
+
+
 def as_requirements(record: EnvironmentConfig) -> Export:
     requirements = requirements_of(record)
     notes = notes_of(record, requirements)
     if record.conda is not None:
         notes.append("this is a conda environment, some of whose packages no index has; see --format conda")
-    return _file("Install with: pip install --no-deps -r FILE", notes, pip_lines(requirements))
+    described = [_with_version_comment(item, record) for item in requirements]
+    return _file("Install with: pip install --no-deps -r FILE", notes, pip_lines(described))
 
 
 def _channel(url: str) -> str:

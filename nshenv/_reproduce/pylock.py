@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from .._sections.root import EnvironmentConfig, version_number
+from .._storage.formats.pylock import parsed
 from .._system.errors import NshenvError
 from .._system.redaction import redact_address
 from .._system.text import listing
@@ -51,18 +52,12 @@ def _command(record: EnvironmentConfig) -> list[str]:
 
 def _require_valid(text: str, versions: dict[str, str | None]) -> None:
     """Raise unless a lock is valid, and has each package at its recorded version."""
-    try:
-        from packaging.pylock import Pylock, PylockValidationError
-    except ImportError:
-        raise NshenvError("writing a pylock needs packaging 26 or later; upgrade packaging") from None
     from packaging.version import Version
 
     try:
-        locked = {
-            str(canonicalize_name(item.name)): item.version for item in Pylock.from_dict(loads(text)).packages
-        }
-    except (PylockValidationError, ValueError) as error:
-        raise NshenvError(f"the installer did not give a valid pylock: {error}") from None
+        locked = {str(canonicalize_name(item.name)): item.version for item in parsed(loads(text)).packages}
+    except (NshenvError, ValueError) as error:
+        raise NshenvError(f"the installer's lock cannot be used: {error}") from None
     wrong = [
         name
         for name, version in versions.items()

@@ -1,4 +1,4 @@
-"""Reading JSON, YAML, TOML or a checkpoint into plain data, within limits."""
+"""Reading JSON, YAML, TOML, other text or a checkpoint into plain data, within limits."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ import select
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -96,13 +97,13 @@ def parse(data: bytes) -> Any:
         raise MalformedError("there is not enough memory to read it") from None
 
 
-def _parse_yaml(data: bytes) -> Any:
+def parse_yaml(data: bytes) -> Any:
     from . import yaml_text  # PyYAML is slow to import, and most commands never need it.
 
     return yaml_text.parse(_decoded(data, "YAML", _MAX_CONFIG_SIZE))
 
 
-def _parse_toml(data: bytes) -> Any:
+def parse_toml(data: bytes) -> Any:
     from .._system.toml import loads
 
     try:
@@ -113,13 +114,22 @@ def _parse_toml(data: bytes) -> Any:
         raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
 
 
-_PARSERS = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": _parse_toml}
+_PARSERS = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": parse_toml}
 _ZIP_START = b"PK\x03\x04"
 _LEGACY_CHECKPOINT_START = b"\x80\x02\x8a\x0a"
 
 
 class Checkpoint(dict[str, Any]):
     """The plain data of a checkpoint that has no record as JSON text."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file that is not JSON, and may be what another tool printed."""
+
+    content: str
+    fault: MalformedError
+    """What is wrong with it as JSON."""
 
 
 def _read_pack(path: Path) -> Any:
@@ -157,14 +167,17 @@ def _open(path: Path) -> BinaryIO:
     return file
 
 
-def _parsed(path: Path, data: bytes) -> Any:
-    parser = _PARSERS.get(path.suffix.lower())
-    if parser is None:
-        return parse(data)
-    # `save` and `write_lock` write JSON under any name.
-    with contextlib.suppress(MalformedError):
-        return parse(data)
-    return parser(data)
+def _parsed(data: bytes, suffix: str = "") -> Any:
+    try:
+        return parse(data)  # `save` and `write_lock` write JSON under any name.
+    except MalformedError as error:
+        fault = error
+    if suffix in _PARSERS:
+        return _PARSERS[suffix](data)
+    text = data[:_MAX_CONFIG_SIZE].decode(json.detect_encoding(data), errors="replace")
+    if suffix == ".json" or len(data) > _MAX_CONFIG_SIZE or text.lstrip()[:1] in ("", "{"):
+        raise fault
+    return Text(text, fault)
 
 
 def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
@@ -180,7 +193,7 @@ def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
             if start == _LEGACY_CHECKPOINT_START:
                 raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
             data = _bytes_within_limit(file, start)
-        return _parsed(path, data)
+        return _parsed(data, path.suffix.lower())
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from error
 
@@ -218,13 +231,13 @@ def read(path: PathLike) -> Any:
 
 
 def read_standard_input() -> Any:
-    """Return the JSON on standard input."""
+    """Return the JSON or the text on standard input."""
     if sys.stdin is None:
         raise UnreadableError("it is closed")
     data = _bytes_within_limit(sys.stdin.buffer)
     if data.startswith(_ZIP_START):
         raise UnreadableError("a checkpoint cannot be read from a pipe; name its file")
-    return parse(data)
+    return _parsed(data)
 
 
 @contextlib.contextmanager

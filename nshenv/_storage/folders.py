@@ -7,6 +7,7 @@ from .._system.errors import NshenvError
 from .._system.text import natural_key
 from .checkpoints import is_sharded_checkpoint
 from .documents import UnreadableError, in_time, naming
+from .formats import is_tracked_run
 
 DEFAULT_FILENAME = "environment.json"
 REFUSED_SUFFIX = ".refused"
@@ -14,9 +15,15 @@ REFUSED_SUFFIX = ".refused"
 
 
 def is_folder_of_records(path: Path) -> bool:
-    """Return whether a path is a folder, other than one that is a single checkpoint."""
+    """Return whether a path is a folder, other than one that is a single checkpoint or another tool's run."""
+
+    def is_one_record() -> bool:
+        return is_sharded_checkpoint(path) or (
+            is_tracked_run(path) and not (path / DEFAULT_FILENAME).exists()
+        )
+
     with naming(path):
-        return in_time(lambda: path.is_dir() and not is_sharded_checkpoint(path))
+        return in_time(lambda: path.is_dir() and not is_one_record())
 
 
 def json_files_in(folder: Path) -> list[Path]:
@@ -39,7 +46,7 @@ def attempts_in(folder: Path) -> list[Path]:
 
 def was_refused(record: Path) -> bool:
     """Return whether a record is of an attempt that was not allowed to run."""
-    return record.with_suffix(REFUSED_SUFFIX).exists()
+    return bool(record.name) and record.with_suffix(REFUSED_SUFFIX).exists()
 
 
 def last_attempt_in(path: Path) -> Path | None:

@@ -160,7 +160,7 @@ class Loader:
     def load(self, path: PathLike, cls: type[_Record]) -> _Record:
         """Return the record in a file. An error names the file."""
         with documents.naming(path):
-            return self.from_document(documents.read(path), printable(str(path)), cls)
+            return self.from_document(formats.read(path), printable(str(path)), cls)
 
 
 def _subclass_values_under_our_names(fields: dict[str, Any], cls: type[EnvironmentConfig]) -> list[str]:

@@ -218,3 +218,12 @@ def test_an_argument_is_not_blamed_for_what_the_data_did(venv, repo):
     test = 'eval "$NSHENV_COMMAND" && python ../check.py'
     finished = cli("bisect", "../good.zip", "../bad.zip", "-y", "--", "sh", "-c", test)
     assert "run.arguments.#1" in finished.stdout and "#2" not in finished.stderr
+
+
+def test_two_lists_of_packages_and_a_test(venv, repo):
+    for name, version in (("good", "1"), ("bad", "2")):
+        install(venv, version, ["aa", "bb", "cc"])
+        write("..", {name: run(UV, "pip", "freeze", "--python", venv.python).stdout})
+    write(repo, {"check.py": "import aa, bb, cc\nexit(bb.V != 1)"})
+    assert bisect("python", "check.py")[0] == {"python_packages.bb.version": ["1", "2"]}
+    assert "give a test after --" in cli("bisect", "../good", "../bad", status=2).stderr

@@ -1,24 +1,31 @@
 """What the converters of other tools' records share."""
 
 import re
+import textwrap
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from typing import Any
 
 from ..._model.fields import templates_of
 from ..._model.paths import dotted
+from ..._probes.params import flatten
 from ..._sections.root import SCHEMA_VERSION, EnvironmentConfig
+from ..._system.redaction import redact_address
 
 Fields = dict[str, Any]
 
+_KEYED = (".python_packages", ".conda.packages", ".params")
+_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)^[ \t]*\1")
+
 
 def _filled(value: Any, path: str) -> Iterable[str]:
-    """Yield the paths that hold a value, with `*` for a package's name or an index."""
-    if isinstance(value, dict):
+    """Yield the paths that hold a value, with `*` for a name that is a key, or an index."""
+    if isinstance(value, dict) and not path.startswith(".params."):
         for key, item in value.items():
-            yield from _filled(item, f"{path}.{'*' if path == '.python_packages' else key}")
+            yield from _filled(item, f"{path}.{'*' if path in _KEYED else key}")
     elif path == ".hardware.gpus" and value:
         yield from (inner for item in value for inner in _filled(item, f"{path}.*"))
-    elif value is not None:
+    elif value is not None or path == ".params.*":
         yield path[1:]
 
 
@@ -44,3 +51,52 @@ def parse_platform(text: str) -> Fields:
         libc = f"glibc {match[3]}" if match[3] else None
         return {"system": "Linux", "release": match[1], "machine": match[2], "libc": libc}
     return {"system": {"macOS": "Darwin", "Windows": "Windows", "Linux": "Linux"}.get(text.partition("-")[0])}
+
+
+def pasted(text: str) -> str:
+    """Return what a tool printed, without the Markdown, quoting and indentation that people paste it in."""
+    unquoted = re.sub(r"(?m)^(> ?)+", "", "\n".join(text.splitlines())).replace("\xa0", " ")
+    blocks = [block for _, block in _FENCED.findall(unquoted)]
+    return "\n".join(map(textwrap.dedent, blocks or [unquoted]))
+
+
+def in_utc(text: str | None) -> datetime | None:
+    """Return a time in ISO 8601. Trackers leave out the zone, and mean UTC."""
+    if not text:
+        return None
+    moment = datetime.fromisoformat(text.removesuffix("Z"))
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+def parameters(config: Fields | None) -> Fields | None:
+    """Return a tracker's hyperparameters as a record has them, with credentials masked."""
+    return flatten(config)[0] or None if config else None
+
+
+def checkout(commit: str | None, remote: str | None, **more: Any) -> Fields | None:
+    """Return the `git` section for a commit; None if a tool names none."""
+    fields = {"is_git_repo": True, "commit_hash": commit, "remote_url": redact_address(remote or "") or None}
+    return fields | more if commit else None
+
+
+def outcome(tool: str, started: datetime | None, ended: datetime | None, failure: str | None) -> Fields:
+    """Return the `run` section for a tracker's run. One that failed, in whichever way, gets exit code 1."""
+    exit_code = 1 if failure else 0 if ended else None
+    unseen = [f"only {tool} recorded it"]
+    return {
+        "started_at": started,
+        "ended_at": ended,
+        "exit_code": exit_code,
+        "error": failure,
+        "unseen": unseen,
+    }
+
+
+def host_gpus(gpus: list[Fields]) -> tuple[Fields, list[str]]:
+    """Return `hardware` fields for all of a host's GPUs, and those of them that cannot be compared.
+
+    The run may have seen only some. If all are of one model, the first one's name holds all the same.
+    """
+    is_one_model = len({gpu["name"] for gpu in gpus}) == 1
+    unusable = ["hardware.gpu_count", "hardware.gpus.[1-9]*" if is_one_model else "hardware.gpus"]
+    return ({"gpu_count": len(gpus), "gpus": gpus}, unusable) if gpus else ({}, [])

@@ -4,10 +4,12 @@ import re
 
 from packaging.utils import canonicalize_name
 
-from ..._model.knowledge import UNLISTED_PACKAGES
 from ..._probes.variables import masked
+from ..._system.errors import NshenvError
 from ..._system.redaction import redact, redact_address
 from .conversion import Fields, parse_platform, with_gaps_named
+from .package_list import INSTALLERS_OWN, PackageList
+from .requirements import packages_in
 
 NAME = "stable-pretraining record"
 
@@ -17,24 +19,18 @@ def recognises(document: Fields) -> bool:
     return all(isinstance(document.get(key), dict) for key in ("python", "system", "packages"))
 
 
-def _frozen_packages(text: str) -> dict[str, Fields]:
-    """Return the packages in the output of `pip freeze`; none if it is an error's text."""
-    packages: dict[str, Fields] = {}
-    for line in (line.strip()[:2000] for line in text.splitlines()):
-        pinned = re.fullmatch(r"(?:# Editable .*\()?([\w.-]+)===?([^\s()]+)\)?", line)
-        from_url = re.fullmatch(r"([\w.-]+) @ (?:git\+(\S+)@([0-9a-f]{40,64})\S*|(\S+))", line)
-        editable = re.match(r"-e .*#egg=([\w.-]+)", line)
-        if pinned:
-            packages[canonicalize_name(pinned[1])] = {"version": pinned[2]}
-        elif from_url:
-            name, repository, commit, other_url = from_url.groups()
-            packages[canonicalize_name(name)] = {
-                "url": redact_address(repository or other_url),
-                "commit": commit,
-            }
-        elif editable:
-            packages.setdefault(canonicalize_name(editable[1]), {})
-    return packages
+def _packages(section: Fields) -> PackageList:
+    """Return the packages that `pip freeze` gave, which may be an error's text, and the few that are always there."""
+    try:
+        found = packages_in(section.get("pip_freeze") or "")
+    except NshenvError:
+        found = PackageList()
+    found.is_partial = not found.packages
+    for name, version in (section.get("key_packages") or {}).items():
+        package = found.packages.setdefault(canonicalize_name(name), {})
+        package["version"] = package.get("version") or version
+    found.may_omit(INSTALLERS_OWN)
+    return found
 
 
 def _smi_gpus(text: str) -> list[Fields]:
@@ -46,15 +42,9 @@ def convert(document: Fields) -> Fields:
     """Return the fields of a record."""
     system, git, cuda, slurm = (document.get(name) or {} for name in ("system", "git", "cuda", "slurm"))
     variables = document.get("environment_variables") or {}
-    packages = _frozen_packages(document["packages"].get("pip_freeze") or "")
+    found = _packages(document["packages"])
     # Its list of variables is not ours, so that one is missing says nothing.
-    unusable = ["environment_variables", "python_packages.*.url", *([] if packages else [UNLISTED_PACKAGES])]
-    for name, version in (document["packages"].get("key_packages") or {}).items():
-        packages.setdefault(canonicalize_name(name), {}).setdefault("version", version)
-    unusable += (f"python_packages.{name}" for name in {"pip", "setuptools", "wheel"} - packages.keys())
-    unusable += (
-        f"python_packages.{name}.version" for name, item in packages.items() if "version" not in item
-    )
+    unusable = ["environment_variables", *found.unusable()]
     if "CUDA_VISIBLE_DEVICES" in variables:
         unusable += ["hardware.gpus", "hardware.gpu_count"]  # nvidia-smi ignores that variable.
     gpus = _smi_gpus(cuda.get("nvidia_smi_output") or "")
@@ -67,7 +57,7 @@ def convert(document: Fields) -> Fields:
     fields = {
         "python_version": document["python"]["version"],
         "python_executable": document["python"].get("executable"),
-        "python_packages": packages,
+        "python_packages": found.packages,
         "linux": parse_platform(system.get("platform") or "")
         | {name: system[name] for name in ("system", "release", "machine", "hostname") if system.get(name)},
         "hardware": hardware if gpus else None,

@@ -1,0 +1,61 @@
+"""The output of `conda env export`, and of mamba's and micromamba's."""
+
+import re
+
+from ..._system.errors import NshenvError
+from ..._system.redaction import redact_address
+from ..documents import Text, parse_yaml
+from .conversion import Fields, pasted, with_gaps_named
+from .requirements import packages_in
+
+NAME = "conda export"
+
+_PINNED = re.compile(r"(?:(\S+)::)?([\w.+-]+)==?([\w.+!]+)(?:=(\S+))?")
+# Any environment with Python has one of these, and hardly any list that was written by hand.
+_BENEATH_PYTHON = {"openssl", "ca-certificates", "tzdata"}
+
+
+def recognises(document: Fields | Text) -> bool:
+    """Return whether a document, or text that was not read as YAML, lists an environment's dependencies."""
+    if isinstance(document, Text):
+        return bool(re.search(r"(?m)^dependencies:\s*\n\s*[-#]", pasted(document.content)))
+    return isinstance(document.get("dependencies"), list) and not {"name", "channels"}.isdisjoint(document)
+
+
+def _packages(specs: list[str]) -> dict[str, Fields]:
+    matches = [_PINNED.fullmatch(spec) for spec in specs]
+    packages = {
+        match[2]: {"version": match[3], "build": match[4], "channel": match[1] and redact_address(match[1])}
+        for match in filter(None, matches)
+    }
+    has_builds = all(package["build"] for package in packages.values())
+    if not packages or not all(matches) or not (has_builds or _BENEATH_PYTHON & packages.keys()):
+        raise NshenvError(
+            "it says what to ask conda for, and not what was installed; "
+            "give the output of `conda env export`, without --from-history"
+        )
+    return packages
+
+
+def convert(document: Fields | Text) -> Fields:
+    """Return the fields of a record."""
+    table = parse_yaml(pasted(document.content).encode()) if isinstance(document, Text) else document
+    packages = _packages([item for item in table["dependencies"] if isinstance(item, str)])
+    by_pip = (line for item in table["dependencies"] if isinstance(item, dict) for line in item["pip"] or ())
+    found = packages_in("\n".join(by_pip))
+    found.is_partial = True  # conda's names for its Python packages are its own.
+    python = packages.get("python", {})
+    is_free_threaded = re.search(r"_cp3[0-9]+t$", python.get("build") or "")
+    fields = {
+        "python_version": f"{python['version']} free-threading"
+        if is_free_threaded
+        else python.get("version"),
+        "conda": {
+            "name": str(table.get("name") or "") or None,
+            "prefix": table.get("prefix"),
+            "packages": packages,
+        },
+        "python_packages": found.packages,
+    }
+    buildless = (f"conda.packages.{name}.build" for name, item in packages.items() if not item["build"])
+    return with_gaps_named(fields, unusable=[*found.unusable(), *buildless])

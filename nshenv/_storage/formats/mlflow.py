@@ -1,0 +1,74 @@
+"""A run in MLflow's file store, which has a file for each tag and each parameter."""
+
+import ast
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ..._model.knowledge import VERSION_SUFFIXES
+from ..._system.files import read_start, read_text
+from .. import documents
+from .conversion import Fields, checkout, outcome, parameters, with_gaps_named
+from .requirements import packages_in
+
+NAME = "mlflow run"
+FILES = ("meta.yaml",)
+
+_FAILURES = {4: "mlflow's status is FAILED", 5: "mlflow's status is KILLED"}
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether a folder is a run's. Experiments and models have a `meta.yaml` too."""
+    meta = folder / "meta.yaml"
+    return meta.is_file() and bool(re.search(rb"(?m)^run_(id|uuid): ", read_start(meta) or b""))
+
+
+def _as_logged(text: str) -> Any:
+    """Return a parameter's value. mlflow keeps `str(value)`."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+
+
+def _moment(milliseconds: int | None) -> datetime | None:
+    return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
+
+
+def _model_folders(folder: Path) -> list[Path]:
+    """Return the folders of the models that a run logged: beside the runs in mlflow 3, and within it before."""
+    beside = (
+        folder.absolute().parent / "models" / output.name / "artifacts" for output in folder.glob("outputs/*")
+    )
+    within = (file.parent for file in folder.glob("artifacts/*/MLmodel"))
+    return sorted(path for path in (*beside, *within) if (path / "requirements.txt").is_file())
+
+
+def convert_run(folder: Path) -> Fields:
+    """Return the fields of a record."""
+    meta, models = documents.read(folder / "meta.yaml"), _model_folders(folder)
+
+    def tag(name: str) -> str | None:
+        return read_text(folder / "tags" / f"mlflow.{name}") or None
+
+    found = packages_in("\n".join(read_text(model / "requirements.txt") or "" for model in models))
+    found.is_partial = True  # A few, which mlflow inferred from loading the model.
+    found.leave_open(["mlflow"])  # It is listed also where mlflow-skinny was installed.
+    settings = [documents.read(file) for model in models for file in model.glob("python_env.yaml")]
+    files = (file for file in sorted(folder.glob("params/**/*")) if file.is_file())
+    logged = {
+        file.relative_to(folder / "params").as_posix(): _as_logged(read_text(file) or "") for file in files
+    }
+    started = _moment(meta.get("start_time"))
+    fields = {
+        "captured_at": started,
+        "python_version": str(settings[0]["python"]) if settings else None,
+        "git": checkout(tag("source.git.commit"), tag("source.git.repoURL"), branch=tag("source.git.branch")),
+        "linux": {"user": tag("user")},
+        "python_packages": found.packages or None,
+        "params": parameters(logged),
+        "run": outcome("mlflow", started, _moment(meta.get("end_time")), _FAILURES.get(meta.get("status"))),
+    }
+    # mlflow drops a version's local part, such as `+cu121`.
+    return with_gaps_named(fields, unusable=[*found.unusable(), VERSION_SUFFIXES] if found.packages else [])

@@ -1,0 +1,152 @@
+"""A run of Weights & Biases: `files/wandb-metadata.json`, with the requirements, config and patch beside it."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+from ..._system.errors import NshenvError
+from ..._system.files import read_start
+from ..._system.redaction import redact, redact_arguments
+from ..._system.text import printable
+from .. import documents
+from .conversion import Fields, checkout, host_gpus, in_utc, parameters, parse_platform, with_gaps_named
+from .package_list import PackageList
+
+NAME = "wandb run"
+METADATA = "wandb-metadata.json"
+FILES = (METADATA, "run-*.wandb", "files")
+
+_log = logging.getLogger("nshenv")
+
+
+def _files_of(folder: Path) -> Path:
+    return folder if (folder / METADATA).is_file() or not (folder / "files").is_dir() else folder / "files"
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether a folder is a run's, or the `files` within one."""
+    return (_files_of(folder) / METADATA).is_file() or any(folder.glob("run-*.wandb"))
+
+
+def patch_of(path: Path) -> bytes | None:
+    """Return a run's changes to tracked files, given its folder or main file; None if it did not save its code."""
+    files = _files_of(path if path.is_dir() else path.parent)
+    return read_start(files / "diff.patch", documents.MAX_SIZE) or (
+        b"" if (files / "code").is_dir() else None
+    )
+
+
+def recognises(document: Fields) -> bool:
+    """Return whether a document is a run's metadata."""
+    return {"os", "python", "startedAt"} <= document.keys()
+
+
+def _folder_above(program: str, relative: str | None) -> str | None:
+    """Return the folder from which a relative path leads to the program."""
+    return program.removesuffix(f"/{relative}") if relative and program.endswith(f"/{relative}") else None
+
+
+def _command(metadata: Fields) -> list[str] | None:
+    program = metadata.get("program") or "<unknown>"
+    if program.startswith("<") or program.endswith(".ipynb"):
+        return None
+    start = (
+        program.split(maxsplit=1) if program.startswith("-m ") else [metadata.get("codePathLocal") or program]
+    )
+    return redact_arguments([*start, *(metadata.get("args") or ())])
+
+
+def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
+    """Return the fields that a run's metadata gives, and the paths among them that cannot be compared."""
+    program, git, slurm = (
+        metadata.get("program") or "",
+        metadata.get("git") or {},
+        metadata.get("slurm") or {},
+    )
+    implementation, _, version = metadata["python"].rpartition(" ")
+    devices = metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ()
+    memories = (int(item.get("memoryTotal") or item.get("memory_total") or 0) or None for item in devices)
+    hardware, unusable = host_gpus(
+        [
+            {"name": item["name"], "total_memory": memory}
+            for item, memory in zip(devices, memories, strict=True)
+        ]
+    )
+    memory = (metadata.get("memory") or {}).get("total")
+    hardware |= {
+        # Up to version 0.17 it is a number of GiB.
+        "ram_total": int(memory) if isinstance(memory, str) else None,
+        "cpu_count_logical": metadata.get("cpu_count_logical"),
+    }
+    root = _folder_above(program, metadata.get("codePath")) or metadata.get("root")
+    job = {"job_id": "job_id", "job_name": "job_name", "partition": "job_partition"}
+    fields = {
+        "captured_at": in_utc(metadata["startedAt"]),
+        "cwd": _folder_above(program, metadata.get("codePathLocal")),
+        "argv": _command(metadata),
+        "python_version": version,
+        "python_implementation": implementation or None,
+        "python_executable": metadata.get("executable"),
+        "git": checkout(git.get("commit"), git.get("remote"), root=root),
+        "linux": parse_platform(metadata["os"])
+        | {"hostname": metadata.get("host"), "user": metadata.get("username")},
+        "hardware": hardware,
+        "slurm": {field: redact(str(slurm[name])) for field, name in job.items() if slurm.get(name)} or None,
+    }
+    return fields, unusable
+
+
+def convert(document: Fields) -> Fields:
+    """Return the fields of a record, from the metadata alone."""
+    fields, unusable = _from_metadata(document)
+    return with_gaps_named(fields, unusable=unusable)
+
+
+def _packages(files: Path) -> PackageList:
+    """Return the packages, which are in the order of `sys.path`, and have lost their URLs."""
+    found, text = (
+        PackageList(),
+        (read_start(files / "requirements.txt", documents.MAX_SIZE) or b"").decode("utf-8-sig"),
+    )
+    for line in filter(None, map(str.strip, text.splitlines())):
+        name, equals, version = line.partition("==")
+        if not equals and not line.startswith("#"):
+            raise NshenvError(
+                f"its requirements.txt has a line that wandb does not write: {redact(line[:200])!r}"
+            )
+        if equals and not line.startswith("#") and not found.has(name):
+            found.add(name, version)
+    return found
+
+
+def _config(files: Path) -> Fields | None:
+    file = files / "config.yaml"
+    table = documents.read(file) if file.is_file() and os.path.getsize(file) else {}
+    items = ((key, item) for key, item in table.items() if isinstance(item, dict) and key != "_wandb")
+    return parameters({key: item.get("value") for key, item in items})
+
+
+def convert_run(folder: Path) -> Fields:
+    """Return the fields of a record, from all that a run's folder holds as text."""
+    files = _files_of(folder)
+    found, patch = _packages(files), patch_of(folder)
+    if (files / METADATA).is_file():
+        fields, unusable = _from_metadata(documents.read(files / METADATA))
+    elif found.packages:
+        fields, unusable = {"git": None}, []
+        _log.warning(
+            "%s has no %s, which newer wandb does not write offline: its Python, commit and host are unknown",
+            printable(str(folder)),
+            METADATA,
+        )
+    else:
+        raise NshenvError(f"a {NAME} with neither {METADATA} nor requirements.txt")
+    if fields["git"] and patch is not None:
+        # The patch lacks untracked files, so an empty one does not show that the checkout was clean.
+        fields["git"] |= {
+            "partial_changes_sha256": hashlib.sha256(patch).hexdigest(),
+            "is_dirty": bool(patch) or None,
+        }
+    fields |= {"python_packages": found.packages or None, "params": _config(files)}
+    return with_gaps_named(fields, unusable=[*unusable, *found.unusable()])

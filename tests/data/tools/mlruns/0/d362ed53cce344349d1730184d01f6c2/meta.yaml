@@ -1,0 +1,14 @@
+artifact_uri: file:///home/user/project/mlruns/0/d362ed53cce344349d1730184d01f6c2/artifacts
+end_time: 1798275520263
+entry_point_name: ''
+experiment_id: '0'
+lifecycle_stage: active
+run_id: d362ed53cce344349d1730184d01f6c2
+run_name: smiling-hog-477
+source_name: ''
+source_type: 4
+source_version: ''
+start_time: 1798275496277
+status: 3
+tags: []
+user_id: user

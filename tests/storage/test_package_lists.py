@@ -1,0 +1,190 @@
+"""Lists of packages and pasted reports, as their tools wrote them and as people save them."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import nshenv
+from nshenv import EnvironmentConfig
+from support import DATA, UV, Venv, changed, cli, commit, pyproject, run, wheel, write
+
+TOOLS = DATA / "tools"
+LISTS = ["pip-freeze.txt", "pip-list.json", "requirements_frozen.txt", "requirements_frozen-1.txt"]
+TEXTS = ["pip-freeze.txt", "requirements_frozen.txt", "collect_env.txt", "conda-export.yml", "pylock.toml"]
+FROM_GIT = "96df86d77957c46e668604df7cfc6a798070c09a"
+
+
+def ours(**changes):
+    """The virtualenv of the samples, as nshenv records it."""
+    versions = {"six": "1.16.0", "typing-extensions": "4.16.0", "packaging": "26.4", "pip": "26.3.1"}
+    versions |= {"setuptools": "84.2.1", "wheel": "0.48.0", "edproj": "1.5", "plainproj": "1.5"}
+    packages = {name: {"version": version} for name, version in versions.items()}
+    packages["gitproj"] = {"version": "1.5", "commit": FROM_GIT}
+    packages["edgitproj"] = {
+        "version": "1.5",
+        "git": {"commit_hash": "bf43616814522e7043870d107042034c1cd3ec5f"},
+    }
+    packages = {name: item for name, item in (packages | changes).items() if item}
+    return EnvironmentConfig(schema_version=2, python_version="3.11.7", python_packages=packages, seed=1)
+
+
+def text_as_record(text):
+    return nshenv.load(write(".", {"list.txt": text}) / "list.txt")
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_whole_list_shows_each_real_change_and_no_other(name):
+    nshenv.save(nshenv.load(TOOLS / name), "converted.json")
+    for source in (TOOLS / name, "converted.json"):
+        assert changed(nshenv.diff(source, ours())) == {}
+        nshenv.check(source, ours())
+        other = ours(six={"version": "1.17.0"}, packaging=None, late={"version": "1"})
+        assert changed(nshenv.diff(source, other)) == {
+            "python_packages.late.version": [None, "1"],
+            "python_packages.packaging.version": ["26.4", None],
+            "python_packages.six.version": ["1.16.0", "1.17.0"],
+        }
+
+
+@pytest.mark.parametrize(
+    "name", ["pip-freeze.txt", "uv-freeze.txt", "requirements_frozen.txt", "pylock.toml"]
+)
+def test_the_commit_of_an_install_from_git_counts(name):
+    found = nshenv.diff(TOOLS / name, ours(gitproj={"version": "1.5", "commit": "f" * 40}), only="*.gitproj")
+    assert changed(found) == {"python_packages.gitproj.commit": [FROM_GIT, "f" * 40]}
+
+
+def test_a_package_without_a_version_is_said_to_be_not_compared():
+    found = nshenv.diff(TOOLS / "conda-freeze.txt", TOOLS / "conda-freeze.txt")
+    assert not found and "python_packages.toolz.version" in str(found)
+
+
+def test_each_installers_list_passes_in_its_own_environment(tmp_path):
+    write("folder", {"pyproject.toml": pyproject("named-otherwise")})
+    commit("folder")
+    venv = Venv(tmp_path / "venv").add("small", "1.0").install("-e", "folder", wheel("w", "byurl", "2.0"))
+    nshenv.save(venv.capture(), "record.json")
+    pip = [sys.executable, "-m", "pip", "--python", venv.python]
+    commands = [
+        [UV, "pip", "freeze", "-p", venv.python],
+        [*pip, "freeze"],
+        [*pip, "list", "--format", "json"],
+    ]
+    for text in [*(run(*command).stdout for command in commands), cli("export", "record.json").stdout]:
+        assert set(text_as_record(text).python_packages) == {"small", "byurl", "named-otherwise"}
+        assert text_as_record(text).python_packages["byurl"].version == "2.0"
+        cli("check", "list.txt", "--python", venv.python)
+    assert "3 installed" in cli("show", "-", input=text).stdout
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: f"# As of Monday\n\n{text}\n\n".encode(),
+        lambda text: f"It broke, voilà. Python version: 3.9\n\n```text\n{text}```\nThanks!".encode("cp1252"),
+        lambda text: f"Alex wrote:\n> ```\n{textwrap.indent(text, '> ')}> ```\n".encode(),
+    ],
+    ids=["BOM", "PowerShell", "comment", "fenced", "quoted"],
+)
+def test_text_as_people_save_it_gives_the_same_record(name, saved):
+    Path("pasted.md").write_bytes(saved((TOOLS / name).read_text()))
+    assert nshenv.load("pasted.md") == nshenv.load(TOOLS / name)
+
+
+def test_a_requirements_file_that_is_no_freeze():
+    record = text_as_record("""
+        --extra-index-url https://example.invalid/simple
+        Six[extra] == 1.16.0  # pinned
+        idna==3.7 \\
+            --hash=sha256:00
+        colorama==0.4; os_name == "nt"
+        numpy>=1.20
+        private @ https://me:hunter2secret@example.invalid/private-1.0%2Bcpu-py3-none-any.whl
+    """)
+    versions = {name: item.version for name, item in record.python_packages.items()}
+    assert versions == {"six": "1.16.0", "idna": "3.7", "colorama": None, "numpy": None, "private": "1.0+cpu"}
+    assert "hunter2" not in record.model_dump_json()
+    assert list(changed(nshenv.diff(record, ours(private={"version": "1.0+cpu"})))) == [
+        "python_packages.idna.version"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("six==1.16.0\nnumpy 2.0 please\n", "this line is none: 'numpy 2.0 please'"),
+        ("Dear all,\nit broke.\n", "nor is it the output of pip freeze"),
+        ("name: x\ndependencies:\n  - python=3.11\n  - numpy=1.26\n", "what to ask conda for"),
+        ('lock-version = "9.0"\ncreated-by = "x"\npackages = []\n', "not a valid pylock"),
+        ('[{"name": "libffi", "version": "3.7", "channel": "conda-forge"}]', "holds no environment record"),
+        (
+            "PyTorch version: 1\nIs debug build: No\n\nPyTorch version: 2\nIs debug build: No",
+            "several reports",
+        ),
+    ],
+)
+def test_what_would_be_misread_is_refused(text, message):
+    with pytest.raises(nshenv.NshenvError, match=message):
+        text_as_record(text)
+
+
+def test_conda_exports():
+    first, second = (nshenv.load(TOOLS / name) for name in ("conda-export.yml", "micromamba-export.yml"))
+    assert (first.python_version, first.conda.packages["toolz"].build) == ("3.11.17", "pyh5ded981_0")
+    assert (second.conda.name, second.python_packages["six"].version) == (None, "1.16.0")
+    assert not nshenv.diff(first, second) and not nshenv.diff(first, TOOLS / "conda-freeze.txt")
+    lines = (TOOLS / "conda-export.yml").read_text().replace("toolz=1.2.0", "toolz=1.3.0").splitlines()
+    without_builds = text_as_record(
+        "\n".join("=".join(line.split("=")[: 2 + ("==" in line)]) for line in lines)
+    )
+    assert changed(nshenv.diff(first, without_builds)) == {"conda.packages.toolz.version": ["1.2.0", "1.3.0"]}
+
+
+def test_a_lock_with_markers_and_upload_times():
+    text = (
+        (TOOLS / "pylock.toml")
+        .read_text()
+        .replace('name = "six"', 'name = "six"\nmarker = "os_name == \'nt\'"')
+    )
+    text = text.replace('any.whl"\nurl', 'any.whl"\nupload-time = 2024-01-01T00:00:00Z\nurl')
+    record = nshenv.load(write(".", {"pylock.toml": text}) / "pylock.toml")
+    assert (record.python_packages["six"].version, record.python_packages["typing-extensions"].version) == (
+        None,
+        "4.16.0",
+    )
+
+
+def test_a_collect_env_report_lists_only_some_packages_and_the_systems_cuda():
+    record = nshenv.load(TOOLS / "collect_env.txt")
+    assert (record.torch.version, record.hardware.cuda.version, record.linux.libc) == (
+        "2.13.0+cpu",
+        None,
+        "glibc 2.36",
+    )
+    same = json.loads(record.model_dump_json()) | {
+        "not_recorded": [],
+        "python_version": "3.11.7 (another build)",
+    }
+    same["python_packages"] |= {"six": {"version": "1.16.0"}}
+    for pair in ((record, EnvironmentConfig(**same)), (EnvironmentConfig(**same), record)):
+        assert not nshenv.diff(*pair) and "the packages that it does not list" in str(nshenv.diff(*pair))
+
+    def with_gpus(name, count, cuda):
+        text = (
+            (TOOLS / "collect_env.txt").read_text().replace("PyTorch: Could not collect", f"PyTorch: {cuda}")
+        )
+        gpus = "".join(f"\nGPU {index}: {name}" for index in range(count))
+        return text_as_record(text.replace("configuration: Could not collect", f"configuration: {gpus}"))
+
+    found = nshenv.diff(with_gpus("NVIDIA A100", 8, "12.1"), with_gpus("NVIDIA H100", 1, "12.4"))
+    assert changed(found) == {
+        "hardware.cuda.version": ["12.1", "12.4"],
+        "hardware.gpus.0.name": ["NVIDIA A100", "NVIDIA H100"],
+    }
+    assert "hardware.gpu_count (record 1)" in found.not_compared
