@@ -54,6 +54,8 @@ class Patch:
     """Those of `left_out` that hold a credential. The others were too large."""
     widest_mode: int = 0o777
     """The permissions that the patch's file may have, so that it shows no file to more people."""
+    is_plain: bool = False
+    """Whether another tool made it. Its digest is then that of its text, and not of the code that it gives."""
 
     def as_file(self, path: Path) -> Content:
         """Return the patch as a file to write."""
@@ -88,7 +90,8 @@ class Patch:
                 raise NshenvError(f"{path} is from a newer nshenv; upgrade nshenv")
             if header["sha256"] == hashlib.sha256(body).hexdigest():
                 secrets = tuple(map(str, header.get("secrets", ())))
-                return cls(header["changes_sha256"], dict(header["left_out"]), body, secrets, mode)
+                is_plain = header["changes_sha256"] == header["sha256"]
+                return cls(header["changes_sha256"], dict(header["left_out"]), body, secrets, mode, is_plain)
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
         raise NshenvError(

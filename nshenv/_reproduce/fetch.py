@@ -177,7 +177,7 @@ def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     deadline = deadline_in(_TIME_FOR_A_COMMAND)
     changes = read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
     require_all_read(changes)
-    if digest_of(changes.states() | patch.left_out) != patch.changes_sha256:
+    if not patch.is_plain and digest_of(changes.states() | patch.left_out) != patch.changes_sha256:
         raise NshenvError(
             "the patch does not give the code that the record describes, so it was altered; "
             "give the original with --patch, or restore the commit alone with --no-patch"

@@ -14,6 +14,10 @@ from .._system.redaction import redact
 from .._system.toml import loads
 from .untrusted import require_safe_value
 
+ReadFile = Callable[[str], bytes | None]
+"""Gives one of the project's files by its name."""
+
+_NAME_IN_SETUP = re.compile(r"""\bname *= *["']?([\w.-]+)""")
 _PUBLIC = re.compile(r"https://pypi\.(python\.)?org/simple/?")
 _REQUIREMENTS_OPTION = re.compile(r"(?m)^\s*(--index-url|-i|--extra-index-url|--find-links|-f)[ =]+(\S+)")
 
@@ -54,17 +58,31 @@ def _below(table: Any, *keys: str) -> Any:
     return table
 
 
-def indexes_of(read: Callable[[str], bytes | None], roots: list[Path]) -> ProjectIndexes:
+def _text(read: ReadFile, name: str) -> str:
+    return (read(name) or b"").decode("utf-8-sig", errors="replace")
+
+
+def _toml(read: ReadFile, name: str) -> dict[str, Any]:
+    try:
+        return loads(_text(read, name))
+    except ValueError:
+        return {}  # Its own tool could not have used it either.
+
+
+def project_name(read: ReadFile) -> str | None:
+    """Return the normalised name under which a project installs, if one of its files spells that out."""
+    table = _toml(read, "pyproject.toml")
+    in_setup = _NAME_IN_SETUP.search(_text(read, "setup.cfg") + _text(read, "setup.py"))
+    name = (
+        _below(table, "project", "name")
+        or _below(table, "tool", "poetry", "name")
+        or (in_setup and in_setup[1])
+    )
+    return canonicalize_name(str(name)) if name else None
+
+
+def indexes_of(read: ReadFile, roots: list[Path]) -> ProjectIndexes:
     """Return a project's indexes, given a reader of its files. A relative one lies in the first root that has it."""
-
-    def text(name: str) -> str:
-        return (read(name) or b"").decode("utf-8-sig", errors="replace")
-
-    def toml(name: str) -> dict[str, Any]:
-        try:
-            return loads(text(name))
-        except ValueError:
-            return {}  # Its own tool could not have used it either.
 
     def index_at(location: Any, is_flat: bool = False) -> Index | None:
         if not isinstance(location, str) or _PUBLIC.fullmatch(location):
@@ -78,8 +96,8 @@ def indexes_of(read: Callable[[str], bytes | None], roots: list[Path]) -> Projec
         folder = next(filter(os.path.isdir, folders), folders[0])
         return Index(folder.as_uri(), is_flat or any(folder.glob("*.whl")) or any(folder.glob("*.tar.gz")))
 
-    tools = toml("pyproject.toml").get("tool")
-    declared = [*_tables(_below(tools, "uv", "index")), *_tables(toml("uv.toml").get("index"))]
+    tools = _toml(read, "pyproject.toml").get("tool")
+    declared = [*_tables(_below(tools, "uv", "index")), *_tables(_toml(read, "uv.toml").get("index"))]
     declared += _tables(_below(tools, "poetry", "source"))
     by_name = {item.get("name"): index_at(item.get("url"), item.get("format") == "flat") for item in declared}
     flat = {index.location for index in by_name.values() if index and index.is_flat}
@@ -91,10 +109,10 @@ def indexes_of(read: Callable[[str], bytes | None], roots: list[Path]) -> Projec
         for name, sources in table.items() if isinstance(table, dict) else ():
             named = [source[key] for source in _tables(sources) if key in source]
             pinned[name] = by_name.get(str(named[0])) if named else None
-    for package in _tables(toml("uv.lock").get("package")):
+    for package in _tables(_toml(read, "uv.lock").get("package")):
         location = _below(package, "source", "registry")
         pinned[package.get("name")] = index_at(location, location in flat) or pinned.get(package.get("name"))
-    for package in _tables(toml("poetry.lock").get("package")):
+    for package in _tables(_toml(read, "poetry.lock").get("package")):
         if _below(package, "source", "type") == "legacy":
             pinned[package.get("name")] = index_at(_below(package, "source", "url"))
     others = [
@@ -104,7 +122,7 @@ def indexes_of(read: Callable[[str], bytes | None], roots: list[Path]) -> Projec
     ]
     others += (
         index_at(url, option in ("--find-links", "-f"))
-        for option, url in _REQUIREMENTS_OPTION.findall(text("requirements.txt"))
+        for option, url in _REQUIREMENTS_OPTION.findall(_text(read, "requirements.txt"))
     )
     return ProjectIndexes(
         {canonicalize_name(str(name)): index for name, index in pinned.items() if index},

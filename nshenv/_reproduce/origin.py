@@ -1,5 +1,6 @@
 """A record to restore, with the pack that holds it or the files that lie beside it."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from .._sections.root import EnvironmentConfig
 from .._storage import documents, folders, formats
 from .._storage.any_record import AnyRecord
 from .._storage.archive import Archive, is_archive
+from .._storage.formats import wandb
 from .._storage.load import load
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike
@@ -37,6 +39,7 @@ class Origin:
         if isinstance(source, EnvironmentConfig):
             return cls(formats.upgraded(source), None)
         file = folders.last_attempt_in(Path(source)) or Path(source)
+        file = file if file.name else file.absolute()
         record = load(file, cls=AnyRecord)
         with documents.naming(file):
             pack = Archive(file) if is_archive(file) else None
@@ -56,6 +59,9 @@ class Origin:
 
     def patch(self, digest: str, given: PathLike | None) -> Patch:
         """Return the patch with this digest, or raise an error that says how to go on without."""
+        plain = wandb.patch_of(self.file) if self.file and not given else None
+        if plain is not None and hashlib.sha256(plain).hexdigest() == digest:
+            return Patch(digest, {}, plain, is_plain=True)
         data = self.pack.read(PATCH, _MAX_PATCH) if self.pack and not given else None
         own = patch_path_for(self.file) if self.file else Path(PATCH)
         snapshot = self.record.snapshot.snapshot_dir if self.record.snapshot is not None else None

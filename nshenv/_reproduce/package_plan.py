@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._model.annotations import our_value
+from .._model.knowledge import is_unknown
 from .._probes.distributions import local_path
 from .._probes.interpreter import is_site_folder
 from .._sections.packages import EnvironmentPackageConfig
@@ -115,6 +116,11 @@ def own_projects(record: EnvironmentConfig, root: Path, code: Path) -> dict[str,
         ):
             projects[name] = code / within, bool(package.editable)
     return projects
+
+
+def has_lost_origins(record: EnvironmentConfig) -> bool:
+    """Return whether a record gives versions alone, also of packages that came from no index, as wandb's does."""
+    return is_unknown(record, "python_packages", "*", "commit")
 
 
 def _system_sites(record: EnvironmentConfig) -> list[str]:
@@ -226,6 +232,10 @@ def plan_packages(
     plan.system_sites = [] if record.conda is not None else _system_sites(record)
     lacking = [item for item in plan.requirements if not item.line]
     plan.notes += export.notes_of(record, lacking)
+    if has_lost_origins(record):
+        plan.notes.append(
+            "The record does not say where its packages came from, so they are asked of your index"
+        )
     plan.requirements = [item for item in plan.requirements if item.line]
     if record.conda is not None:
         lines = {name: "-e " * editable + path.as_uri() for name, (path, editable) in plan.projects.items()}

@@ -1,7 +1,7 @@
 """What a restore will do. Making the plan checks the whole record and changes nothing."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,11 +20,11 @@ from .._system.time_limit import deadline_in
 from . import export
 from .command import Command, Mover
 from .fetch import Code
-from .indexes import indexes_of
+from .indexes import indexes_of, project_name
 from .layout import Layout, project_root
 from .needs import needs_of
 from .origin import Origin
-from .package_plan import PackagePlan, plan_packages
+from .package_plan import PackagePlan, has_lost_origins, plan_packages
 from .record_patch import patch_digest
 from .saved_code import has_no_repository
 from .untrusted import require_safe_value
@@ -100,6 +100,16 @@ class Plan:
         )
         return list(map(printable, steps))
 
+    def learn_from_project(self, read: Callable[[str], bytes | None], roots: list[Path]) -> None:
+        """Take the project's indexes from its files, and its own name if the record has lost where that came from."""
+        assert self.packages is not None
+        self.packages.indexes = indexes_of(read, roots)
+        name = project_name(read) if has_lost_origins(self.record) else None
+        # An index may well have a stranger's package of that name.
+        if name and any(item.name == name for item in self.packages.requirements):
+            self.packages.requirements = [item for item in self.packages.requirements if item.name != name]
+            self.packages.projects[name] = self.layout.code, True
+
     def project_file(self, name: str) -> bytes | None:
         """Return a file of the commit, if that can be had without fetching."""
         if self.archive and self.has_packed_commit:
@@ -145,7 +155,9 @@ def _code_of(origin: Origin, repo: PathLike | None) -> Code | None:
 def _note_what_is_lost(plan: Plan) -> None:
     record, facts = plan.record, plan.archive.facts if plan.archive else {}
     lost = [f"In the run, {warning}" for warning in live_code_warnings(record)]
-    if has_unknown_changes(record):
+    if plan.patch and plan.patch.is_plain:
+        plan.notes.append("The run's patch holds tracked files only, so any untracked code is not restored")
+    elif has_unknown_changes(record):
         lost.append("The run's checkout may have had uncommitted changes, which the record does not hold")
     if facts.get("incomplete"):
         lost.append(f"This code was not saved: {listing(map(str, facts['incomplete']))}")
@@ -190,7 +202,7 @@ def make_plan(
         packed = origin.pack.facts if origin.pack else {}
         code = plan.code or Code(None, [], None)
         plan.packages = plan_packages(record, layout.root, folder, code, packed, python, installer)
-        plan.packages.indexes = indexes_of(plan.project_file, [layout.root])
+        plan.learn_from_project(plan.project_file, [layout.root])
         plan.layout = Layout(layout.root, folder, {**layout.moves, **plan.packages.moves})
         plan.notes += plan.packages.notes
     return plan

@@ -23,7 +23,6 @@ from .._system.files import PathLike, read_bytes, require_empty_folder
 from .._system.text import encodable, printable
 from . import fetch, frozen_commit
 from .environment import Builder, Progress, capture_of, is_other_build
-from .indexes import indexes_of
 from .layout import OWN_PARTS
 from .needs import needs_of
 from .plan import Plan, make_plan
@@ -132,6 +131,16 @@ def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
     return [path for path in lacking if not rule.in_output_folder(path)]
 
 
+def _absent_script(plan: Plan) -> list[str]:
+    """Return a message if another tool's patch did not bring back the script that was run."""
+    command = plan.command(None) if plan.patch and plan.patch.is_plain else None
+    if command is None or not command.argv[1].endswith(".py") or (command.cwd / command.argv[1]).exists():
+        return []
+    return [
+        f"The script {command.argv[1]} was not tracked by git; wandb keeps a copy in the run's files/code"
+    ]
+
+
 def _compare(plan: Plan, result: EnvironmentConfig, has_packages: bool) -> tuple[Diff, bool, list[str]]:
     """Return what differs from the record, whether all that must match does, and notes on what was let go."""
     record, packages, notes = plan.record, plan.packages, []
@@ -180,7 +189,7 @@ def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     result = None
     if plan.packages:
         # Only now are the project's files sure to be at hand, and patched.
-        plan.packages.indexes = indexes_of(
+        plan.learn_from_project(
             lambda name: read_bytes(code / name) if (code / name).is_file() else None,
             [code, plan.layout.root],
         )
@@ -197,6 +206,7 @@ def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     )
     site = next((path for path in sites if path.is_relative_to(plan.dest)), None)
     missing = list(replace(supply, site=site).bring_all(plan.packages is not None, on_progress))
+    missing += _absent_script(plan)
     uncached = list(uncached_revisions(record)) if plan.packages else []
     notes += [*remarks, *missing, *uncached, *untracked_notes(_not_restored(plan, patched))]
     if python:
