@@ -14,6 +14,15 @@ PEAK = (
 )
 
 
+class Median(float):
+    """The median of some times, in seconds, which also knows their range."""
+
+    def __new__(cls, times):
+        median = super().__new__(cls, statistics.median(times))
+        median.range = f" ({min(times) * 1000:.0f} to {max(times) * 1000:.0f})"
+        return median
+
+
 def medians(rounds, *works, between=lambda: None):
     times = [[] for _ in works]
     for _ in range(rounds + 1):
@@ -22,7 +31,7 @@ def medians(rounds, *works, between=lambda: None):
             work()
             taken.append(time.perf_counter() - start)
             between()
-    return [statistics.median(taken[1:]) for taken in times]
+    return [Median(taken[1:]) for taken in times]
 
 
 def command(*arguments, status=0):
@@ -39,7 +48,8 @@ def peak_mib(*arguments):
 
 def row(work, ours, peer, theirs):
     ratio = f"{theirs / ours:.1f} times faster" if ours < theirs else f"{ours / theirs:.1f} times as long"
-    print(f"{work}: {ours * 1000:.1f} ms; {peer}: {theirs * 1000:.1f} ms; {ratio}", flush=True)
+    texts = [f"{seconds * 1000:.1f} ms{getattr(seconds, 'range', '')}" for seconds in (ours, theirs)]
+    print(f"{work}: {texts[0]}; {peer}: {texts[1]}; {ratio}", flush=True)
 
 
 def repository(folder, files):
