@@ -5,6 +5,7 @@ import graphlib
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import shutil
 from pathlib import Path
@@ -143,6 +144,29 @@ def source(tmp_path_factory):
     return folder
 
 
+def a_run_is_compared_packed_and_repeated(command, python):
+    commit(".", {"train.py": "import sys; open('out.txt', 'w').write(sys.argv[2])"})
+    for rate in ("1", "2"):
+        run(
+            command,
+            "run",
+            "-o",
+            f"../lr{rate}",
+            "--output",
+            "out.txt",
+            "--",
+            python,
+            "train.py",
+            "--lr",
+            rate,
+        )
+    assert "run.arguments.--lr" in run(command, "diff", "../lr1", "../lr2", status=1).stdout
+    run(command, "pack", "../lr2", "-o", "../lr2.zip")
+    with_uv = {"PATH": f"{os.environ['PATH']}{os.pathsep}{os.path.dirname(UV)}"}
+    again = run(command, "rerun", "../lr2.zip", "../again", "--yes", "--python", python, env=with_uv)
+    assert "The run repeated" in again.stdout and Path("../again/code/out.txt").read_text() == "2"
+
+
 @pytest.mark.parametrize(
     ("series", "origin", "resolution"),
     [
@@ -183,5 +207,8 @@ def test_an_install_without_extras_works_outside_the_checkout(
     venv.add("late", "1.0")
     for arguments in ("diff a.json", "check env.lock"):
         assert "python_packages.late.version" in run(command, *arguments.split(), status=1).stdout
+    assert not re.search(r"<list|\{[A-Z]", run(command, "diff", "--help").stdout)
+    if resolution == "highest":
+        a_run_is_compared_packed_and_repeated(command, Venv(tmp_path / "bare", other_python(series)).python)
     for extra in ("lightning", "submitit", "transformers"):
         assert f"nshenv[{extra}]" in run(venv.python, "-c", f"import nshenv.{extra}", status=1).stderr
