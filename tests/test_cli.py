@@ -1,10 +1,14 @@
 import json
 import os
 import re
+import shlex
 
 import pytest
+import typer.main
+from typer.testing import CliRunner
 
 import nshenv
+from nshenv._cli.app import app
 from support import BIN, DATA, Venv, capture, cli, git, on_terminal, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
@@ -115,3 +119,14 @@ def test_at_80_columns_a_diff_is_an_aligned_table_in_colour():
     assert "\x1b[31m12.1.105" in output and max(map(len, lines)) <= 80
     assert lines[0].index("after") == lines[1].index("12.4.127") == lines[-1].rindex("...")
     assert lines[-1].endswith("/after") and "nvidia-cuda-runtime-cu12" in output
+
+
+def test_each_commands_help_names_no_python_type_and_has_an_example_that_parses():
+    commands = typer.main.get_command(app).commands
+    assert len(commands) == 16
+    for name, command in commands.items():
+        text = CliRunner().invoke(app, [name, "--help"], prog_name="nshenv").output
+        assert not re.search(r"<(list|path|str|int|float)|\{[A-Z]", text), text
+        example = shlex.split(text.partition("Example:")[2].partition(">")[0])
+        assert example[:2] == ["nshenv", name]
+        assert command.make_context(name, example[2:]).args == []

@@ -1,10 +1,12 @@
 """The `nshenv` program. A command imports what it needs when it runs, since imports are most of its time."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
 from . import clusters, comparing, explaining, records, reproducing, restoring, running
+from .help import Command
 
 app = Typer(
     add_completion=False,
@@ -36,23 +38,26 @@ def _top(
     """
 
 
-# What follows the command's first word is the command's, also without `--`.
-app.command(context_settings={"allow_interspersed_args": False})(running.run)
-for command in (
-    records.show,
-    records.capture,
-    records.validate,
-    records.schema,
-    explaining.ls,
-    comparing.diff,
-    explaining.bisect,
-    comparing.lock,
-    comparing.check,
-    reproducing.export,
-    reproducing.snapshot,
-    reproducing.pack,
-    restoring.restore,
-    restoring.rerun,
-    clusters.resume,
-):
-    app.command()(command)
+# Each command, with the arguments of its example.
+_COMMANDS: dict[Callable[..., None], str] = {
+    running.run: "-o runs/monday --output model.pt -- python train.py --lr 0.1",
+    records.show: "runs/monday",
+    records.capture: "-o environment.json",
+    records.validate: "--strict runs/monday",
+    records.schema: "--plain > environment.schema.json",
+    explaining.ls: "runs --where status=failed --column slurm.job_id",
+    comparing.diff: "runs/monday runs/friday --ignore context",
+    explaining.bisect: "runs/monday runs/friday -- python check_loss.py",
+    comparing.lock: "env.lock --ignore python_packages.ipython",
+    comparing.check: "env.lock",
+    reproducing.export: "runs/monday > requirements.txt",
+    reproducing.snapshot: "../frozen -- sbatch job.sh",
+    reproducing.pack: "runs/monday -o monday.zip",
+    restoring.restore: "runs/monday ../restored",
+    restoring.rerun: "monday.zip ../again",
+    clusters.resume: "checkpoints",
+}
+for command, example in _COMMANDS.items():
+    # What follows the first word of the command that `run` is given is that command's, also without `--`.
+    settings = {"allow_interspersed_args": command is not running.run}
+    app.command(cls=Command, epilog=example, context_settings=settings)(command)

@@ -11,7 +11,8 @@ from typer import Argument, Exit, Option
 def resume(
     folder: Annotated[Path, Argument(metavar="DIR", help="The checkpoints' folder, or the run's root.")],
     pipeline_stages: Annotated[
-        int | None, Option(min=1, help="Number of pp<k> folders; by default the most that any has.")
+        int | None,
+        Option(min=1, metavar="N", help="Number of pp<k> folders; by default the most that any has."),
     ] = None,
 ) -> None:
     """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if none is usable."""

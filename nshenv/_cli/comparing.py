@@ -32,7 +32,10 @@ def _diff_code(records: list[Path], format: Format) -> int:
 
 
 def diff(
-    records: Annotated[list[Path], Argument(metavar="RECORD", help="Records, checkpoints or folders.")],
+    records: Annotated[
+        list[Path],
+        Argument(metavar="RECORD", help="Records, runs, packs, checkpoints or other tools' files."),
+    ],
     only: Only = None,
     ignore: Ignore = None,
     include: Annotated[

@@ -51,7 +51,8 @@ def snapshot(
         Argument(metavar="COMMAND", help="After --, a command to run in the snapshot."),
     ] = None,
     root: Annotated[
-        Path | None, Option(help="A path in the repository; by default the working directory.")
+        Path | None,
+        Option(metavar="PATH", help="A path in the repository; by default the working directory."),
     ] = None,
     submodules: Annotated[bool, Option(help="Copy submodules too.")] = True,
     include: Annotated[list[str] | None, Option(metavar="PATTERN", help="Copy these files too.")] = None,

@@ -54,7 +54,9 @@ def restore(
     repo: Repo = None,
     python: BasePython = None,
     installer: Installer = None,
-    patch: Annotated[Path | None, Option(help="The patch, if it is not beside the record.")] = None,
+    patch: Annotated[
+        Path | None, Option(metavar="FILE", help="The patch, if it is not beside the record.")
+    ] = None,
     no_patch: Annotated[bool, Option("--no-patch", help="Restore the commit without its changes.")] = False,
 ) -> None:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
