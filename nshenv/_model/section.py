@@ -151,7 +151,8 @@ class Section(nshconfig.Config):
     @model_validator(mode="after")
     def _validate_draft(self) -> Self:
         """Validate a draft that is put in a config. It alone may hold values that were never checked."""
-        if not self._is_draft_config:
+        # This runs for every package of every record, and pydantic is slow to find a private attribute by name.
+        if not (self.__pydantic_private__ or {}).get("_is_draft_config"):
             return self
         given = {
             name: value

@@ -52,13 +52,13 @@ def parse_headers(data: bytes) -> Headers:
     found: dict[str, str] = {}
     requires = []
     for key, folded in _HEADER.findall(text):
-        key, lines = key.lower(), [line.strip() for line in folded.split("\n")]
-        if key == "requires-dist":
-            requirement = " ".join(filter(None, lines))
-            if "extra" not in requirement.partition(";")[2]:
-                requires.append(_requirement(requirement))
-        elif lines[0] and lines[0] != "UNKNOWN":
-            found.setdefault(key, lines[0][:_MAX_LINE])
+        key = key.lower()
+        if key != "requires-dist":
+            first_line = folded.partition("\n")[0].strip()
+            if first_line and first_line != "UNKNOWN":
+                found.setdefault(key, first_line[:_MAX_LINE])
+        elif "extra" not in folded.partition(";")[2]:
+            requires.append(_requirement(" ".join(filter(None, map(str.strip, folded.split("\n"))))))
     if "name" not in found or "version" not in found:
         raise NshenvError("its metadata gives no name or no version")
     license_ = found.get("license-expression") or found.get("license")
