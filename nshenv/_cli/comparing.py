@@ -34,7 +34,7 @@ def _diff_code(records: list[Path], format: Format) -> int:
 def diff(
     records: Annotated[
         list[Path],
-        Argument(metavar="RECORD", help="Records, runs, packs, checkpoints or other tools' files."),
+        Argument(metavar="RECORD", help="Records, runs, or other tools' files."),
     ],
     only: Only = None,
     ignore: Ignore = None,

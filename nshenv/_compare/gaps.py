@@ -42,7 +42,7 @@ def blind_spots(
 
 def _has(record: EnvironmentConfig, path: str) -> bool:
     if path in BUILD_PATHS:
-        return bool(options_to_match(record).get("builds"))
+        return path not in (record.not_recorded or ()) and bool(options_to_match(record).get("builds"))
     return bool(our_value(record, path))
 
 
@@ -77,12 +77,10 @@ def _masked_paths(record: EnvironmentConfig) -> list[str]:
 def _unseen_note(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
     """Return why a record's watch is not complete, if it is not and that bears on what is selected."""
     run = our_value(record, "run")
+    if run is None or not run.unseen:
+        return []
     is_selected = any(selection.beneath(table, top, selection.counts) for top in ("run", "inputs"))
-    return (
-        [f"some of what the run used, as {' and '.join(run.unseen)}"]
-        if run is not None and run.unseen and is_selected
-        else []
-    )
+    return [f"some of what the run used, as {' and '.join(run.unseen)}"] if is_selected else []
 
 
 def _gaps_in_use(
@@ -92,13 +90,12 @@ def _gaps_in_use(
     held = [path for path in _ON_REQUEST if any(_has(record, path) for record in records)]
     glimpsed, gaps = sorted(glimpsed_by_some(records)), []
     for record in records:
-        is_unknown = unknown_test(record, table)
         # An older record lacks each field below the top one, and no path names that itself.
         is_older = (record.schema_version or 1) < table.newest_format
         lacked = [
             path
             for path in held
-            if not _has(record, path) and (is_older or is_unknown(tuple(path.split("."))))
+            if not _has(record, path) and (is_older or unknown_test(record, table)(tuple(path.split("."))))
         ]
         in_part = [
             path for path in record.not_recorded or () if path.startswith(("inputs.", "params.", "run."))

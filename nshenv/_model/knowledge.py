@@ -43,7 +43,8 @@ def lacked_paths(record: Record, table: FieldTable) -> list[str]:
     This is the whole migration from older formats. A value that someone put there all the same counts.
     """
     record_format = record.schema_version or 1
-    newer = {template: leaf for template, leaf in table.ours.items() if leaf.since > record_format}
+    ours = table.ours.items() if record_format < table.newest_format else ()
+    newer = {template: leaf for template, leaf in ours if leaf.since > record_format}
     held = custom.with_values(record, newer).union(custom.held_templates(record) if table.custom else ())
     added = [template for template in table.custom if template not in table.ours]
     lacked = [dotted(template) for template in (*newer, *added) if template not in held]

@@ -36,6 +36,7 @@ _deadline: ContextVar[float] = ContextVar("nshenv_reading_deadline", default=mat
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_ESCAPE = re.compile(r"\\.")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -53,7 +54,7 @@ class NoRecordError(NshenvError):
 
 def _is_too_deep(text: str) -> bool:
     """Judge JSON's depth from its brackets alone, since parsing a large file takes far more time and memory."""
-    data = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    data = (_ESCAPE.sub("", text) if "\\" in text else text).encode()
     marks = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(marks.split(b'"')[::2])
     for depth in range(MAX_DEPTH + 1):

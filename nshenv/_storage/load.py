@@ -23,6 +23,8 @@ from .search import find_record
 
 _MOST_SHARED_PACKAGES = 20_000
 _FAULTS_NAMED = 3
+_OFTEN_ALIKE = ("python_packages", "python_path", "conda", "git", "torch")
+"""The large fields in which the nodes of one job, or the runs of one sweep, seldom differ."""
 _LATER_NAMES = ("params", "inputs", "run")
 _NO_SUCH_FIELD = "the record has no such field"
 _PACKAGES = EnvironmentConfig.model_fields["python_packages"].annotation
@@ -66,12 +68,14 @@ def _refusal(faults: list[str]) -> NshenvError:
 
 
 class Loader:
-    """Loads records. Those from one loader share their equal packages, which saves most of the work."""
+    """Loads records. Those from one loader share their equal parts, which saves most of the work."""
 
     def __init__(self, *, strict: bool = False) -> None:
         """`strict` refuses what the schema does, such as `"2"` for a number or an undeclared field."""
         self._strict = strict
         self._packages: dict[tuple[str, str, str], tuple[Any, EnvironmentPackageConfig]] = {}
+        self._last: dict[str, tuple[Any, Any]] = {}
+        """The JSON and the value of each of `_OFTEN_ALIKE` in the last record."""
 
     def _shared(self, name: str, fields: Any) -> Any:
         """Return a package's model, which is an earlier one if that had the same fields."""
@@ -114,20 +118,33 @@ class Loader:
                 raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {_NO_SUCH_FIELD}"]) from None
         return self._validate_known(fields, cls, prefix)[0], unknown
 
+    def _validate_sharing(
+        self, fields: dict[str, Any], cls: type[_Record], prefix: str
+    ) -> tuple[_Record, dict[Place, Any]]:
+        """As `_validate_known`, with what earlier records had too taken from them. A subclass sees every field."""
+        may_share = cls is AnyRecord and not self._strict
+        last = self._last if may_share else {}
+        alike = {name: value for name, (raw, value) in last.items() if fields.get(name) == raw}
+        rest = {name: value for name, value in fields.items() if name not in alike}
+        packages, has_our_packages = (
+            rest.get("python_packages"),
+            cls.model_fields["python_packages"].annotation == _PACKAGES,
+        )
+        if not self._strict and isinstance(packages, dict) and has_our_packages:
+            rest["python_packages"] = {key: self._shared(key, item) for key, item in packages.items()}
+        record, unknown = self._validate_known(rest, cls, prefix)
+        record = record.model_copy(update=alike) if alike else record
+        if may_share and not unknown:
+            self._last = {name: (fields.get(name), getattr(record, name)) for name in _OFTEN_ALIKE}
+        return record, unknown
+
     def from_document(self, document: Any, name: str, cls: type[_Record]) -> _Record:
         """Return the record in a file's data. `name` is what warnings call the file."""
         prefix, fields = find_record(document, name)
         is_newer = (documents.format_version(fields) or 0) > SCHEMA_VERSION
-        packages = fields.get("python_packages")
-        has_our_packages = cls.model_fields["python_packages"].annotation == _PACKAGES
-        if not self._strict and isinstance(packages, dict) and has_our_packages:
-            fields = {
-                **fields,
-                "python_packages": {key: self._shared(key, item) for key, item in packages.items()},
-            }
         theirs = _subclass_values_under_our_names(fields, cls)
         ours = {key: value for key, value in fields.items() if key not in theirs} if theirs else fields
-        record, unknown = self._validate_known(ours, cls, prefix)
+        record, unknown = self._validate_sharing(ours, cls, prefix)
         unknown |= {(key,): fields[key] for key in theirs}
         declared = _declared_among(record, unknown)
         undeclared = [place for place in unknown if place not in declared]

@@ -66,17 +66,22 @@ def is_tracked_run(folder: Path) -> bool:
     return any(tool.is_run(folder) for tool in _TRACKERS)
 
 
+def _has_files_of(tool: Any, names: list[str]) -> bool:
+    return any(fnmatch.filter(names, pattern) for pattern in tool.FILES)
+
+
 def may_be_tracked_run(names: list[str]) -> bool:
     """Return whether a folder with entries of these names is worth a look by `is_tracked_run`."""
-    return any(fnmatch.filter(names, pattern) for tool in _TRACKERS for pattern in tool.FILES)
+    return any(_has_files_of(tool, names) for tool in _TRACKERS)
 
 
 def _tracked_run_at(path: Path) -> Fields | None:
-    for tool in _TRACKERS:
-        folder = path.parent if any(map(path.match, tool.FILES)) and path.is_file() else path
-        if folder.is_dir() and tool.is_run(folder):
-            return _Converted(_converted(tool.NAME, tool.convert_run, folder))
-    return None
+    if path.is_dir():
+        folder, tools = path, _TRACKERS
+    else:
+        folder, tools = path.parent, tuple(tool for tool in _TRACKERS if _has_files_of(tool, [path.name]))
+    tool = next((tool for tool in tools if path.exists() and tool.is_run(folder)), None)
+    return None if tool is None else _Converted(_converted(tool.NAME, tool.convert_run, folder))
 
 
 def read(path: PathLike) -> Any:
