@@ -53,7 +53,8 @@ def run(
     from .._compare.gate import MismatchError
     from .._probes.inputs import as_paths
     from .._runs.policy import Policy
-    from .._runs.watch_command import Job, run_command
+    from .._runs.watch_command import run_command
+    from .._runs.watching.of_command import Job
     from .._system.foreground import exit_as
     from .._system.text import printable
 

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ..._git.patch import Limits
-from ..._model import capture
 from ..._observer import observer
 from ..._observer.variables import for_watch
-from ..._probes.inputs import Project
 from ..._probes.invocation import python_command
 from ..._sections.root import EnvironmentConfig
 from ..._system import environ
@@ -23,20 +21,13 @@ from . import report
 from .logs import Ranks
 from .processes import Process
 from .report import Ending
-from .watch import Subject, Watch
+from .watch import Subject, Watch, project_of
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)
 
 _FAILURE = "The run is not watched"
 _TIME_TO_BEGIN = 10.0
 _START_TIME_FIELD = 19
-
-
-def project_of(record: EnvironmentConfig | None) -> Project:
-    """Return the folders from which a record's paths are relative."""
-    root = record.git.root if record is not None and record.git is not None else None
-    with capture.join():
-        return Project.find(root) if root and root.exists() else Project((os.getcwd(),))
 
 
 def _process_start_ns() -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..._git.patch import Limits
+from ..._model import capture
 from ..._model.annotations import our_value
 from ..._observer.log import GUARD_VARIABLE
 from ..._probes.digests import BUDGET_SECONDS, Budget
@@ -47,6 +48,13 @@ _TIME_TO_FINISH = 20.0
 _log = logging.getLogger("nshenv")
 
 
+def project_of(record: EnvironmentConfig | None) -> Project:
+    """Return the folders from which a record's paths are relative."""
+    root = record.git.root if record is not None and record.git is not None else None
+    with capture.join():
+        return Project.find(root) if root and root.exists() else Project((os.getcwd(),))
+
+
 @dataclass
 class Subject:
     """What is watched, and where its record goes."""
@@ -58,8 +66,8 @@ class Subject:
     history: History
     file: Path | None
     project: Project
-    outputs: Sequence[str] = ()
-    limits: Limits | None = None
+    outputs: Sequence[str]
+    limits: Limits | None
     """Those of the patch; None if no code is to be saved."""
 
 
