@@ -96,11 +96,8 @@ def thaw(unpacked: Path, repositories: dict[str, Any], into: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         is_sha256 = bool(re.match(rb"tree [0-9a-f]{64}", commit))
         _git(folder, "init", "--quiet", *(["--object-format=sha256"] if is_sha256 else []))
-        inner = [
-            other.removeprefix(f"{name}/" if name else "")
-            for other in repositories
-            if other != name and other.startswith(name)
-        ]
+        prefix = f"{name}/" if name else ""
+        inner = [other.removeprefix(prefix) for other in repositories if other and other.startswith(prefix)]
         paths = _files_of(tree, inner)
         listed = output.quoted_lines([str(tree / path) for path in paths])
         blobs = (

@@ -178,3 +178,11 @@ def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path, caplog):
     assert "not fully anonymous: these name the user, host or home: code/LICENSE.py" in caplog.text
     shutil.rmtree(home)
     assert nshenv.rerun("run.zip", "again")
+
+
+def test_a_submodule_keeps_a_folder_that_is_named_as_its_neighbour(repo):
+    commit(repo / "flash", {"flash_attn/api.py": "one"})
+    commit(repo / "flash_attn", {"setup.py": "two"})
+    commit(repo)
+    nshenv.pack(nshenv.record_run("../run", skip="python_packages"), "../run.zip")
+    assert tree(nshenv.restore("../run.zip", "../again", code_only=True).code) == tree(repo)
