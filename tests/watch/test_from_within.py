@@ -124,6 +124,13 @@ def test_record_run_for_another_folder_writes_its_own_record(repo):
     assert own.run is None and "PYTHONPATH" not in own.environment_variables
 
 
+def test_record_run_under_another_filename_writes_its_own_record(repo):
+    with nshenv.watch("../run", skip="python_packages"):
+        nshenv.record_run("../run", filename="env.json", seed=5, skip="python_packages")
+    seeds = {file.name: nshenv.load(file).seed for file in Path("../run").glob("*.json")}
+    assert (seeds.pop("environment.json"), list(seeds.values())) == (None, [5])
+
+
 class Reading(Tiny):
     def __init__(self, width=2):
         super().__init__()

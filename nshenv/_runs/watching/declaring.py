@@ -53,9 +53,11 @@ def declare(params: object = None, inputs: Paths = (), outputs: Paths = ()) -> N
 
 def observer_of(folder: Path, filename: str) -> Any:
     """Return the observer of the enclosing watch that records into this folder under this name, if there is one."""
+    from ..._storage.folders import attempt_number  # Here for the reason that `_as_note` gives.
+
     for observer in observers():
         record = observer.setting.record
-        is_same_name = os.path.basename(record).startswith(filename.removesuffix(".json"))
-        if record and is_same_name and os.path.realpath(os.path.dirname(record)) == os.path.realpath(folder):
+        is_same_name = attempt_number(os.path.basename(record), filename) is not None
+        if is_same_name and os.path.realpath(os.path.dirname(record)) == os.path.realpath(folder):
             return observer
     return None
