@@ -154,7 +154,7 @@ def sources_as_saved(
 def _loaded_sources(record: EnvironmentConfig, limits: Limits) -> dict[str, bytes]:
     """Return the user's files that this process has imported so far, but for those of editable installs."""
     installs = [
-        str(item.git.root)
+        item.git.root
         for item in (record.python_packages or {}).values()
         if item.git is not None and item.git.root
     ]
@@ -162,7 +162,9 @@ def _loaded_sources(record: EnvironmentConfig, limits: Limits) -> dict[str, byte
     files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
     paths = {os.path.abspath(file) for file in files if isinstance(file, str) and file.endswith(".py")}
     own = (
-        path for path in sorted(paths) if is_users_file(Path(path)) and not path.startswith(tuple(installs))
+        path
+        for path in sorted(paths)
+        if is_users_file(Path(path)) and not any(map(Path(path).is_relative_to, installs))
     )
     # Of a file that is too large, enough is read to show that.
     return {path: read_start(path, limits.untracked_file + 1) or b"" for path in own if os.path.isfile(path)}

@@ -1,5 +1,6 @@
 """Neither `restore` nor `rerun` says yes while something that the record knows of differs."""
 
+import json
 import os
 import shutil
 import sys
@@ -198,3 +199,14 @@ def test_an_argument_that_an_anonymous_pack_masks_is_not_rerun_as_another(venv):
     nshenv.pack(record(venv, "", "--notify", "test@example.invalid"), "../run.zip", anonymous=True)
     with pytest.raises(nshenv.NshenvError, match="was masked"):
         nshenv.rerun("../run.zip", "../again")
+
+
+def test_a_script_is_saved_though_its_folder_is_named_like_an_editable_install(tmp_path):
+    commit(tmp_path / "net", {"net.py": ""})
+    url = json.dumps({"url": (tmp_path / "net").as_uri(), "dir_info": {"editable": True}})
+    metadata = {"net-1.dist-info/METADATA": "Name: net\nVersion: 1", "net-1.dist-info/direct_url.json": url}
+    site = write(tmp_path / "site", metadata)
+    script = "import nshenv; assert nshenv.record_run('../run').python_packages['net'].git.root"
+    folder = write(tmp_path / "net-trials", {"train.py": script})
+    run(sys.executable, "train.py", cwd=folder, env={"PYTHONPATH": site})
+    assert tree(nshenv.restore(tmp_path / "run", tmp_path / "again", code_only=True).code) == tree(folder)
