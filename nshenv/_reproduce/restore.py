@@ -134,11 +134,12 @@ def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
 def _absent_script(plan: Plan) -> list[str]:
     """Return a message if another tool's patch did not bring back the script that was run."""
     command = plan.command(None) if plan.patch and plan.patch.is_plain else None
-    if command is None or not command.argv[1].endswith(".py") or (command.cwd / command.argv[1]).exists():
+    if command is None or len(command.argv) < 2:
         return []
-    return [
-        f"The script {command.argv[1]} was not tracked by git; wandb keeps a copy in the run's files/code"
-    ]
+    script = command.argv[1]
+    if not script.endswith(".py") or (command.cwd / script).exists():
+        return []
+    return [f"The script {script} was not tracked by git; wandb keeps a copy in the run's files/code"]
 
 
 def _compare(plan: Plan, result: EnvironmentConfig, has_packages: bool) -> tuple[Diff, bool, list[str]]:

@@ -182,3 +182,21 @@ def test_a_plain_install_of_the_project_is_rebuilt_and_its_build_folder_is_no_ch
     commit(repo, {"pyproject.toml": pyproject("train")})
     nshenv.save(Venv(tmp_path / "venv").install(repo).capture(), "../record.json")
     assert "plain install" in restore("--yes", status=0).stderr
+
+
+def test_a_wandb_run_of_a_console_script_with_no_arguments(repo, tmp_path):
+    write(repo, {"train.py": "edited\n"})
+    metadata = {
+        "os": "Linux",
+        "python": "CPython 3.11.7",
+        "startedAt": "2026-01-02T03:04:05Z",
+        "executable": str(tmp_path / "venv/bin/python"),
+        "program": str(tmp_path / "venv/bin/fit"),
+        "args": [],
+        "root": str(repo),
+        "git": {"commit": git(repo, "rev-parse", "HEAD"), "remote": str(repo)},
+    }
+    write(tmp_path, {"venv/pyvenv.cfg": ""})
+    files = {"wandb-metadata.json": json.dumps(metadata), "diff.patch": f"{git(repo, 'diff')}\n".encode()}
+    restored = nshenv.restore(write(tmp_path / "run/files", files).parent, "../again", code_only=True)
+    assert (restored.argv, (restored.code / "train.py").read_text()) == (["fit"], "edited\n")
