@@ -13,10 +13,10 @@ from .._git.patch import Limits
 from .._model.markers import Kind
 from .._model.selection import Selection
 from .._probes.kept_code import keeping_code
-from .._reproduce.environment import Progress
 from .._reproduce.layout import SITE_PREFIX
 from .._reproduce.needs import Need, clear_way_to, find, needs_of
 from .._reproduce.plan import Plan, has_unknown_changes, make_plan
+from .._reproduce.progress import Progress
 from .._reproduce.record_patch import save_with_patch
 from .._reproduce.restore import carry_out
 from .._sections.root import EnvironmentConfig

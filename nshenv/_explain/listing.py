@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from .._model.fields import FieldTable
 from .._model.selection import Terms
+from .._reproduce.progress import Progress
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.load import Loader
@@ -147,7 +148,7 @@ def table_of_runs(
     paths: Iterable[PathLike],
     where: Sequence[tuple[str, object]],
     columns: Terms,
-    on_progress: Callable[[str], None],
+    on_progress: Progress,
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
     asked = [name.strip() for item in as_list(columns) for name in item.split(",")]

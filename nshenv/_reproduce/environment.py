@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from .._model.annotations import our_value
@@ -15,8 +15,8 @@ from .export import Requirement
 from .indexes import Index
 from .installer import Installer
 from .package_plan import PackagePlan
+from .progress import Progress
 
-Progress = Callable[[str], None]
 Packages = dict[str, EnvironmentPackageConfig]
 
 # The variables by which build back ends take a version, in place of what git describes.

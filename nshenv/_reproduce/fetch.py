@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from .._system.errors import NshenvError
 from .._system.files import read_start
 from .._system.redaction import redact, redact_address
 from .._system.time_limit import deadline_in
+from .progress import Progress
 from .untrusted import require_safe_value
 
 _TIME_FOR_A_COMMAND = 3600
@@ -72,7 +73,7 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
 
 
-def _check_out(folder: Path, code: Code, on_progress: Callable[[str], None]) -> None:
+def _check_out(folder: Path, code: Code, on_progress: Progress) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
     if code.commit:
@@ -83,9 +84,7 @@ def _check_out(folder: Path, code: Code, on_progress: Callable[[str], None]) -> 
         _git(folder, "remote", "add", "--", "origin", code.remote)
 
 
-def _check_out_from_any(
-    folder: Path, commit: str, sources: list[str], on_progress: Callable[[str], None]
-) -> None:
+def _check_out_from_any(folder: Path, commit: str, sources: list[str], on_progress: Progress) -> None:
     failures = []
     for source in sources:
         on_progress(f"Fetching {commit[:12]} from {redact(source)}")
@@ -116,7 +115,7 @@ def _submodule_url(parent: Path, path: str) -> str | None:
         return None
 
 
-def rebuild(folder: Path, code: Code, on_progress: Callable[[str], None]) -> None:
+def rebuild(folder: Path, code: Code, on_progress: Progress) -> None:
     _check_out(folder, code, on_progress)
     for path, commit in code.submodules.items():
         if os.path.realpath(folder / path) != os.path.join(os.path.realpath(folder), *path.split("/")):

@@ -23,12 +23,12 @@ from .._system.text import listing
 from .._system.time_limit import deadline_in
 from . import frozen_commit, packed_packages
 from .anonymous import NOBODY, Identity, anonymous_fields
-from .environment import Progress
 from .layout import SITE_PREFIX, member_of
 from .needs import Found, Need, find, hub_revisions, needs_of, original_places
 from .origin import PATCH, Origin
 from .plan import Plan, make_plan
-from .restore import log_progress, restore_code_alone
+from .progress import Progress, log_progress
+from .restore import restore_code_alone
 
 MAX_INPUT_SIZE = 100 * MIB
 

@@ -10,7 +10,6 @@ from .._system.files import PathLike
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.text import listing, printable
 from .command import Command, outside_outputs
-from .environment import Progress
 from .launch import (
     holds_files,
     output_places,
@@ -22,8 +21,9 @@ from .launch import (
 )
 from .needs import needs_of
 from .plan import Plan, make_plan
+from .progress import Progress, log_progress
 from .repetition import basis_of, differences
-from .restore import Restored, carry_out, log_progress
+from .restore import Restored, carry_out
 
 _log = logging.getLogger("nshenv")
 

@@ -22,10 +22,11 @@ from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_bytes, require_empty_folder
 from .._system.text import encodable, printable
 from . import fetch, frozen_commit
-from .environment import Builder, Progress, capture_of, is_other_build
+from .environment import Builder, capture_of, is_other_build
 from .layout import OWN_PARTS
 from .needs import needs_of
 from .plan import Plan, make_plan
+from .progress import Progress, log_progress
 from .supply import Supply, uncached_revisions
 from .untrusted import require_safe_value
 from .wheels import OWN_NAME
@@ -238,10 +239,6 @@ def carry_out(plan: Plan, on_progress: Progress) -> Outcome:
             return _carry_out(plan, on_progress, is_new)
     except OSError as error:
         raise NshenvError(f"cannot restore into {plan.dest}: {describe(error)}") from error
-
-
-def log_progress(step: str) -> None:
-    _log.info("%s", printable(step))
 
 
 def restore(

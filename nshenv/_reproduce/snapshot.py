@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from typing_extensions import Self
@@ -34,6 +34,7 @@ from .._system.files import (
 from .._system.text import as_list, listing
 from .._system.time_limit import deadline_in
 from . import import_hook, snapshot_files
+from .progress import Progress
 
 _log = logging.getLogger("nshenv")
 _TIME_FOR_GIT = 600
@@ -139,7 +140,7 @@ def _fill(
     include: list[str],
     exclude: list[str],
     limits: Limits,
-    on_progress: Callable[[str], None],
+    on_progress: Progress,
 ) -> None:
     deadline, repository = capture.current().deadline, _repository(root)
     changes = shared(repository.changes)
@@ -218,7 +219,7 @@ def take(
     *,
     outputs: PathLike | None = None,
     limits: Limits = Limits(),
-    on_progress: Callable[[str], None] = lambda _: None,
+    on_progress: Progress = lambda _: None,
 ) -> None:
     """Build a snapshot beside `dest`, then rename it. `outputs` is a folder that holds no code."""
     require_empty_folder(dest)

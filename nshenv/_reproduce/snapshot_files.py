@@ -19,6 +19,7 @@ from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS
 from .._system.own_secrets import own_secrets
 from .._system.secret_forms import file_holds_credential, holds_credential
+from .progress import Progress
 
 _log = logging.getLogger("nshenv")
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -147,7 +148,7 @@ def _make_folders(root: Path, paths: list[str], into: Path) -> None:
 
 
 def copy(
-    changes: Changes, paths: list[str], into: Path, on_progress: Callable[[str], None]
+    changes: Changes, paths: list[str], into: Path, on_progress: Progress
 ) -> dict[str, tuple[int, int, int]]:
     """Copy files and links with their modes and times; returns the manifest's `files`."""
     root, files = changes.rule.root, {}

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from .._model.annotations import our_value
 from .._sections.root import EnvironmentConfig
 from .layout import SITE_PREFIX, Layout, member_of
 from .needs import Need, clear_way_to, find, hub_revisions, needs_of, original_places, put
+from .progress import Progress
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Supply:
         put(need, found, target, self.layout.dest, may_link=may_link)
         return None if find(need, [target], self.record) else f"is not as recorded once it is in {target}"
 
-    def bring_all(self, with_inputs: bool, on_progress: Callable[[str], None]) -> Iterator[str]:
+    def bring_all(self, with_inputs: bool, on_progress: Progress) -> Iterator[str]:
         """Put the sources, and perhaps the inputs, in place. Yield a message for each that is not as recorded."""
         for need in needs_of(self.record, self.layout):
             target = self._target_of(need)

@@ -12,8 +12,7 @@ from ..._compare import report
 from ..._compare.change import Change
 from ..._compare.changes import Diff, as_dict
 from ..._compare.sources import Source
-from ..._reproduce.environment import Progress
-from ..._reproduce.restore import log_progress
+from ..._reproduce.progress import Progress, log_progress
 from ..._system import unfinished
 from ..._system.errors import NshenvError, describe
 from ..._system.files import PathLike

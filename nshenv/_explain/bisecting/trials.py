@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ..._model.annotations import our_value
-from ..._reproduce.environment import Progress
 from ..._reproduce.launch import output_places
+from ..._reproduce.progress import Progress
 from ..._reproduce.repetition import output_differences
 from ..._system import process
 from ..._system.errors import NshenvError

@@ -11,10 +11,10 @@ from typing import IO
 from ..._model.annotations import our_value
 from ..._reproduce import launch
 from ..._reproduce.command import Command, Mover
-from ..._reproduce.environment import Progress
 from ..._reproduce.layout import OWN_PARTS, SITE_PREFIX
 from ..._reproduce.needs import needs_of
 from ..._reproduce.plan import Plan, make_plan
+from ..._reproduce.progress import Progress
 from ..._reproduce.restore import carry_out
 from ..._reproduce.supply import Supply
 from ..._sections.root import EnvironmentConfig
