@@ -13,6 +13,7 @@ from .._sections.packages import BUILD_PATHS
 from .._sections.root import EnvironmentConfig
 from .._system.own_secrets import MASK
 from .here import options_to_match
+from .run_fields import run_field
 
 MAIN_SECTIONS = {"python_packages": Kind.PACKAGES, "git": Kind.CODE, "hardware": Kind.ACCELERATOR}
 
@@ -64,7 +65,7 @@ def _masked_paths(record: EnvironmentConfig) -> list[str]:
     """Return the parameters and arguments whose values look equal only because they are masked."""
     tables = {
         "params": our_value(record, "params"),
-        "run.arguments": getattr(our_value(record, "run"), "arguments", None),
+        "run.arguments": run_field(record, "arguments"),
     }
     return [
         f"{path}.{key}"

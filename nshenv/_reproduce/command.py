@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._compare.commands import command_of
+from .._compare.run_fields import run_field
 from .._model.annotations import our_value
 from .._model.markers import Kind
 from .._probes.variables import VARIABLE_KINDS
@@ -49,8 +50,7 @@ class Command:
 
 def outside_outputs(record: EnvironmentConfig, layout: Layout) -> list[Path]:
     """Return the files and folders outside the checkout that the run is known to have written."""
-    run = our_value(record, "run")
-    names = [*(run.written_outside or ()), *(run.outputs or ())] if run is not None else []
+    names = [*(run_field(record, "written_outside") or ()), *(run_field(record, "outputs") or ())]
     return [path for path in map(layout.original, dict.fromkeys(names)) if not layout.within_project(path)]
 
 
@@ -133,8 +133,7 @@ class Mover:
 
     def variables(self, cwd: Path) -> dict[str, str]:
         """Return the recorded variables that change results, and the search paths that lead to the run's files."""
-        record, run = self._record, our_value(self._record, "run")
-        recorded = record.environment_variables or {}
+        recorded = self._record.environment_variables or {}
         values = {name: value for name, value in recorded.items() if name in VARIABLE_KINDS.kinds}
         for name in _SEARCH_PATHS:
             entries = [
@@ -146,7 +145,7 @@ class Mover:
                 if self.path(entry) != entry and entry.name != ".nshenv"
             ]
             values |= {name: ":".join(dict.fromkeys(moved))} if moved else {}
-        for name, value in (run.variables or {}).items() if run is not None else ():
+        for name, value in (run_field(self._record, "variables") or {}).items():
             is_in_project = (
                 not os.path.isabs(value) and "/" in value and self._layout.original(value) in self._needs
             )

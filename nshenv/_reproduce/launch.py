@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from .._model.annotations import our_value
+from .._compare.run_fields import run_field
 from .._observer import guard
 from .._observer.log import GUARD_VARIABLE
 from .._probes.variables import VARIABLE_KINDS
@@ -35,7 +35,7 @@ def holds_files(path: Path) -> bool:
 
 def runnable_command(plan: Plan) -> Command:
     """Return the run's command for the restored folders, or raise if the record does not hold it whole."""
-    command = plan.command(str(plan.dest / "venv/bin/python"))
+    command = plan.command(plan.layout.python)
     if command is None:
         raise NshenvError(
             "the record has no command, as `nshenv capture` wrote it; record a run with `nshenv run`"
@@ -50,9 +50,9 @@ def runnable_command(plan: Plan) -> Command:
 
 def output_places(plan: Plan, python: str | None) -> dict[str, list[Path]]:
     """Return where each declared output may turn up: where it is sent now, or where the code has it written."""
-    run, mover = our_value(plan.record, "run"), Mover(plan.record, plan.layout, plan.given, python)
+    mover = Mover(plan.record, plan.layout, plan.given, python)
     places = {}
-    for name in (run.outputs or ()) if run is not None else ():
+    for name in run_field(plan.record, "outputs") or ():
         old = plan.layout.original(name)
         places[name] = [mover.path(old), *([] if plan.layout.within_project(old) else [old])]
     return places
@@ -60,10 +60,9 @@ def output_places(plan: Plan, python: str | None) -> dict[str, list[Path]]:
 
 def prepare_folders(plan: Plan, command: Command, outputs: Mapping[str, list[Path]]) -> None:
     """Make the folders that the run expects, and remove outputs that came with the code."""
-    run, mover = our_value(plan.record, "run"), Mover(plan.record, plan.layout, plan.given, None)
+    mover = Mover(plan.record, plan.layout, plan.given, None)
     expected = [
-        mover.path(plan.layout.original(name))
-        for name in (run.expected_folders or () if run is not None else ())
+        mover.path(plan.layout.original(name)) for name in run_field(plan.record, "expected_folders") or ()
     ]
     for folder in (command.cwd, *expected):
         if folder.is_relative_to(plan.dest) and not folder.is_dir():
@@ -82,7 +81,7 @@ def protected_paths(plan: Plan) -> Iterator[str]:
     folders = (layout.root, record.base_dir, record.log_dir, record.checkpoint_dir, *layout.moves)
     needs = (layout.original(need.name) for need in needs_of(record, layout))
     paths = [*filter(None, folders), *(path for path in needs if not layout.within_project(path))]
-    paths += (path for old, path in plan.given.items() if holds_files(path))
+    paths += filter(holds_files, plan.given.values())
     paths += filter(holds_files, outside_outputs(record, layout))
     broad = (Path("/"), Path.home(), Path("/tmp"))
     return (str(path) for path in paths if path.exists() and path not in broad)
@@ -92,7 +91,7 @@ def under_watch(
     plan: Plan, command: Command, outputs: Mapping[str, list[Path]], protected: Iterable[str]
 ) -> tuple[list[str], dict[str, str]]:
     """Return the arguments and the variables of a `nshenv run` of the command, which records into the destination."""
-    venv = plan.dest / "venv"
+    venv = plan.layout.venv
     variables = {name: value for name, value in clean_variables().items() if name not in VARIABLE_KINDS.kinds}
     variables |= command.variables
     variables |= {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._model.annotations import our_value
+from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
 from .._storage.archive import is_plain_path
 from .._system.errors import NshenvError
@@ -21,12 +21,7 @@ _OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
 
 def project_root(record: EnvironmentConfig) -> Path:
     """Return the folder from which a record's names are relative: its checkout, or else where it was started."""
-    run = our_value(record, "run")
-    roots = (
-        record.git.root if record.git is not None else None,
-        run.cwd if run is not None else None,
-        record.cwd,
-    )
+    roots = (record.git.root if record.git is not None else None, run_field(record, "cwd"), record.cwd)
     return next((root for root in roots if root), Path("/"))
 
 
@@ -58,6 +53,19 @@ class Layout:
     @property
     def code(self) -> Path:
         return self.dest / "code"
+
+    @property
+    def venv(self) -> Path:
+        return self.dest / "venv"
+
+    @property
+    def python(self) -> str:
+        return str(self.venv / "bin" / "python")
+
+    @property
+    def unpacked(self) -> Path:
+        """Where a pack, or the code that was saved with an attempt, lies while a restore is built."""
+        return self.dest / ".unpacked"
 
     def original(self, name: str) -> Path:
         """Return where a recorded name lay."""

@@ -16,7 +16,11 @@ from .._system.errors import NshenvError
 from .._system.files import MIB
 from .layout import SITE_PREFIX, Layout, member_of
 
+THE_REST = "(the rest)"
+"""In a record, the name of the entry that stands for those past a limit."""
+
 _LARGEST_COPIED = 256 * MIB
+_SLOW_TO_CHECK = 16 * MIB
 _COMPILED = (".so", ".pyd", ".dylib")
 
 
@@ -34,7 +38,11 @@ class Need:
     @property
     def is_known(self) -> bool:
         """Whether there is a digest by which to recognise it."""
-        return bool(self.sha256 or self.sample_sha256) and self.name != "(the rest)"
+        return bool(self.sha256 or self.sample_sha256) and self.name != THE_REST
+
+    @property
+    def is_slow_to_check(self) -> bool:
+        return (self.size or 0) >= _SLOW_TO_CHECK
 
     @property
     def is_compiled(self) -> bool:

@@ -109,10 +109,10 @@ class _Packer:
             restored = [] if need.name.startswith(SITE_PREFIX) else [plan.layout.place_of(need.name)]
             if plan.code and find(need, restored, record):
                 continue
-            if (need.size or 0) >> 24:
+            if need.is_slow_to_check:
                 self._say(f"Checking {need.name}")
             places = [
-                plan.dest / ".unpacked" / member_of(need.name),
+                plan.layout.unpacked / member_of(need.name),
                 *original_places(need, record, plan.layout),
             ]
             is_too_large = not need.is_source and (need.size or 0) > room
@@ -130,7 +130,7 @@ class _Packer:
 
     def add_unlisted_sources(self) -> None:
         """Add the saved sources of a run that had no repository and no watch."""
-        unpacked = self._plan.dest / ".unpacked"
+        unpacked = self._plan.layout.unpacked
         for file in (
             file for part in ("files", "outside") for file in (unpacked / part).rglob("*") if file.is_file()
         ):

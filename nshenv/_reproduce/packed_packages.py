@@ -36,7 +36,7 @@ def _add_wheel(name: str, package: EnvironmentPackageConfig, plan: Plan, packer:
     files = wheels.installed_files(name, package)
     earlier = (plan.archive.facts.get("wheels", {}) if plan.archive else {}).get(name)
     source = (
-        plan.dest / ".unpacked" / "wheels" / os.path.basename(earlier) if earlier else local_path(package.url)
+        plan.layout.unpacked / "wheels" / os.path.basename(earlier) if earlier else local_path(package.url)
     )
     if files:
         for path, (content, _) in files.items():
@@ -54,7 +54,7 @@ def _folder_as_recorded(
     name: str, package: EnvironmentPackageConfig, folder: Path, plan: Plan
 ) -> Path | None:
     """Return a folder with an editable install's code as it was: the live one, or a checkout of its commit."""
-    recorded, earlier = package.git, plan.dest / ".unpacked" / "projects" / name
+    recorded, earlier = package.git, plan.layout.unpacked / "projects" / name
     if earlier.is_dir():
         return earlier
     if recorded is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .._compare.diff import compare
+from .._compare.run_fields import run_field
 from .._model.annotations import our_value
 from .._model.markers import Kind
 from .._model.selection import Selection
@@ -125,11 +126,7 @@ def basis_of(first: EnvironmentConfig, again: EnvironmentConfig) -> list[str]:
     inexact += (name for name, digest in outputs.items() if digest.startswith("inexact"))
     if inexact:
         basis.append(f"Known only by samples or a listing: {listing(inexact)}.")
-    unseen = {
-        reason
-        for record in (first, again)
-        for reason in getattr(our_value(record, "run"), "unseen", None) or ()
-    }
+    unseen = {reason for record in (first, again) for reason in run_field(record, "unseen") or ()}
     basis += (f"A watch missed some of its run: {reason}." for reason in sorted(unseen))
     rounding = compare([first, again], ["recorded", "rerun"], Selection((Kind.ROUNDING.value,))).changes
     if rounding:

@@ -116,7 +116,7 @@ def _restore_code(plan: Plan, unpacked: Path, on_progress: Progress, is_new: boo
 def restore_code_alone(plan: Plan, on_progress: Progress) -> None:
     """Build the checkout in a new destination, and leave the archive unpacked beside it."""
     plan.dest.mkdir()
-    _fetch_code(plan, plan.dest / ".unpacked", on_progress)
+    _fetch_code(plan, plan.layout.unpacked, on_progress)
 
 
 def _not_restored(plan: Plan, patched: list[str]) -> list[str]:
@@ -178,12 +178,12 @@ def _link_projects_virtualenv(plan: Plan) -> None:
     is_free = not os.path.lexists(place) and not place.is_relative_to(plan.dest / "outside")
     if is_free and place.parent.resolve().is_relative_to(plan.dest.resolve()):
         place.parent.mkdir(parents=True, exist_ok=True)
-        place.symlink_to(plan.dest / "venv")
+        place.symlink_to(plan.layout.venv)
 
 
 def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     record, code, notes = plan.record, plan.layout.code, list(plan.notes)
-    unpacked = plan.dest / ".unpacked"
+    unpacked = plan.layout.unpacked
     patched = _restore_code(plan, unpacked, on_progress, is_new)
     supply = Supply(record, plan.layout, unpacked if plan.archive else None, None, plan.given)
     if plan.code is None and not any(need.is_source for need in needs_of(record, plan.layout)):
@@ -217,7 +217,7 @@ def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     command = plan.command(python)
     restored = Restored(
         code,
-        plan.dest / "venv" if python else None,
+        plan.layout.venv if python else None,
         is_same and not missing and not uncached,
         diff,
         list(map(printable, notes)),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._model.annotations import our_value
+from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
 from .layout import SITE_PREFIX, Layout, member_of
 from .needs import Need, clear_way_to, find, hub_revisions, needs_of, original_places, put
@@ -35,10 +35,8 @@ class Supply:
         return [new / old.relative_to(path) for path, new in self.given.items() if old.is_relative_to(path)]
 
     def _was_written_to(self, need: Need) -> bool:
-        run, old = our_value(self.record, "run"), self.layout.original(need.name)
-        folders = [
-            self.layout.original(name) for name in (run.written_folders or () if run is not None else ())
-        ]
+        old = self.layout.original(need.name)
+        folders = map(self.layout.original, run_field(self.record, "written_folders") or ())
         return any(folder.is_relative_to(old) for folder in folders)
 
     def bring(self, need: Need, target: Path) -> str | None:
@@ -69,7 +67,7 @@ class Supply:
             target = self._target_of(need)
             if target is None or not (need.is_source or with_inputs):
                 continue
-            if not need.is_source and (need.size or 0) >> 24:
+            if not need.is_source and need.is_slow_to_check:
                 on_progress(f"Checking the input {need.name}")
             fault = self.bring(need, target)
             if fault and need.is_source:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..._compare.causes import COMMIT, EDITS
 from ..._compare.change import Change
 from ..._compare.diff import compare
-from ..._model.annotations import our_value
+from ..._compare.run_fields import run_field
 from ..._model.flags import grouped, values_of
 from ..._model.knowledge import is_unknown
 from ..._model.markers import Kind
@@ -20,7 +20,7 @@ from ..._reproduce import export
 from ..._reproduce.command import OUTPUT, VARIABLE_NAME, Command, Mover
 from ..._reproduce.export import Requirement
 from ..._reproduce.plan import Plan
-from ..._runs.watching.arguments import CONTEXT_VARIABLE
+from ..._runs.watching.arguments import CONTEXT_VARIABLE, RUN_FOLDER
 from ..._system.own_secrets import MASK
 from ..._system.text import printable
 
@@ -52,10 +52,6 @@ class Difference:
         # A position counts from the program in a record, and from the interpreter here.
         name = self.change.path.removeprefix("run.arguments.") if self.name.startswith("#") else self.name
         return printable(name + "'" * self.repeat)
-
-
-def python_in(plan: Plan) -> str:
-    return str(plan.dest / "venv/bin/python")
 
 
 def requirement_in(plan: Plan, name: str) -> Requirement | None:
@@ -93,13 +89,15 @@ def variables_of(plan: Plan) -> dict[str, str]:
         for name, value in (record.environment_variables or {}).items()
         if VARIABLE_NAME.fullmatch(name) and not CONTEXT_VARIABLE.fullmatch(name) and not os.path.isabs(value)
     }
-    moved = Mover(record, plan.layout, plan.given, python_in(plan)).variables(record.cwd or plan.layout.root)
+    moved = Mover(record, plan.layout, plan.given, plan.layout.python).variables(
+        record.cwd or plan.layout.root
+    )
     return {name: value for name, value in (others | moved).items() if MASK not in value}
 
 
 def _variables(good: Plan, bad: Plan) -> Iterator[Difference]:
     tables = [variables_of(plan) for plan in (good, bad)]
-    watched = [getattr(our_value(plan.record, "run"), "variables", None) or {} for plan in (good, bad)]
+    watched = [run_field(plan.record, "variables") or {} for plan in (good, bad)]
     for name in sorted(tables[0] | tables[1]):
         values = [table.get(name) for table in tables]
         is_known = not any(is_unknown(plan.record, "environment_variables", name) for plan in (good, bad))
@@ -143,7 +141,7 @@ def _recorded_name(flag: str, command: Command, python: str, recorded: Collectio
 
 
 def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
-    commands = [plan.command(python_in(plan)) for plan in (good, bad)]
+    commands = [plan.command(plan.layout.python) for plan in (good, bad)]
     if commands[0] is None or commands[1] is None:
         return
     if commands[0].cwd != commands[1].cwd:
@@ -152,13 +150,13 @@ def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
         yield Difference(Sort.ARGUMENT, "the command", Change("run.command", Kind.PARAMS, texts))
         return
     tables = [_by_key(command) for command in filter(None, commands)]
-    recorded = [getattr(our_value(plan.record, "run"), "arguments", None) or {} for plan in (good, bad)]
+    recorded = [run_field(plan.record, "arguments") or {} for plan in (good, bad)]
     for flag, repeat in tables[0] | tables[1]:
         values = [_shown(flag, table.get((flag, repeat)), good.layout.code) for table in tables]
-        name = _recorded_name(flag, commands[0], python_in(good), recorded[0])
+        name = _recorded_name(flag, commands[0], good.layout.python, recorded[0])
         as_recorded = [table.get(name) for table in recorded]
         names_output = OUTPUT in as_recorded or (
-            str(as_recorded[0]).startswith("(run folder)") and as_recorded[0] == as_recorded[1]
+            str(as_recorded[0]).startswith(RUN_FOLDER) and as_recorded[0] == as_recorded[1]
         )
         if values[0] != values[1] and not names_output:
             yield Difference(
@@ -168,7 +166,7 @@ def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
 
 def mixed_command(good: Plan, bad: Plan, applied: Collection[Difference]) -> Command | None:
     """Return the good run's command with these of the bad run's arguments; None if it has no command."""
-    first, second = (plan.command(python_in(plan)) for plan in (good, bad))
+    first, second = (plan.command(plan.layout.python) for plan in (good, bad))
     keys = {(item.name, item.repeat) for item in applied if item.sort is Sort.ARGUMENT}
     if first is None or second is None or not keys:
         return first

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..._compare.change import Change
+from ..._compare.run_fields import run_field
 from ..._model.annotations import our_value
 from ..._system.errors import NshenvError
 from ..._system.text import listing
@@ -90,17 +91,14 @@ class Inquiry:
         takes_arguments = not self._task.test or any(COMMAND_VARIABLE in text for text in self._task.test)
         if not takes_arguments and any(item.sort is Sort.ARGUMENT for item in self._all):
             return f" The runs' arguments reach a test only through ${COMMAND_VARIABLE}."
-        has_outputs = getattr(our_value(self._task.good.record, "run"), "outputs", None)
+        has_outputs = run_field(self._task.good.record, "outputs")
         if not self._task.test and not has_outputs:
             return " No output was declared, so only exit codes are compared; give a test after --."
         return ""
 
     def _require_outputs_of_bad(self, seen: Observation) -> None:
         """Raise if BAD is bad only by its outputs, and these are not the bad run's either."""
-        good, bad = (
-            getattr(our_value(plan.record, "run"), "outputs", None) or {}
-            for plan in (self._task.good, self._task.bad)
-        )
+        good, bad = (run_field(plan.record, "outputs") or {} for plan in (self._task.good, self._task.bad))
         ends_like_good = self._trials.of_good is not None and self._trials.of_good.ending == seen.ending
         if (
             self._task.test

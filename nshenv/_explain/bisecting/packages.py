@@ -24,7 +24,7 @@ class Packages:
         """`names` are the packages that may be switched, and `code` is what the project was installed from."""
         assert good.packages is not None
         self._good, self._bad, self._first_code = good, bad, code
-        self._installer = Installer(good.dest / "venv")
+        self._installer = Installer(good.layout.venv)
         self._tool = good.packages.tools[0]  # uv, where it is there, switches far faster.
         self._installed: dict[str, Plan | None] = dict.fromkeys(names, good)
         """Whose copy of each package is there; None after a failure, when that is not known."""

@@ -20,7 +20,7 @@ from ..._system import unfinished
 from ..._system.errors import NshenvError
 from ..._system.files import PathLike, require_empty_folder
 from ..._system.text import listing, printable
-from .differences import Difference, Sort, differences_between, python_in, requirement_in
+from .differences import Difference, Sort, differences_between, requirement_in
 
 JOURNAL = "trials.jsonl"
 SCRATCH = "scratch-"
@@ -62,7 +62,7 @@ class Task:
             steps += (
                 f"Ask the bad run's index {item}" for item in {*indexes.pinned.values(), *indexes.others}
             )
-        commands = (plan.command(python_in(plan)) for plan in (self.good, self.bad))
+        commands = (plan.command(plan.layout.python) for plan in (self.good, self.bad))
         texts = (
             [shlex.join(self.test)] if self.test else [command.as_text() for command in commands if command]
         )

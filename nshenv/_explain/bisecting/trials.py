@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from ..._compare.run_fields import run_field
 from ..._model.annotations import our_value
 from ..._reproduce.launch import output_places
 from ..._reproduce.progress import Progress
@@ -18,7 +19,7 @@ from ..._system.files import MIB
 from ..._system.text import listing, printable
 from ..._system.time_limit import deadline_in
 from . import import_check
-from .differences import Difference, Sort, python_in
+from .differences import Difference, Sort
 from .search import Verdict
 from .task import JOURNAL, Task
 from .trees import Tree
@@ -103,9 +104,7 @@ class Trials:
         self._packages = {item.name for item in task.differences if item.sort is Sort.PACKAGE}
         self.count = 0
         self.used = {
-            name
-            for plan in (task.good, task.bad)
-            for name in getattr(our_value(plan.record, "run"), "packages", None) or ()
+            name for plan in (task.good, task.bad) for name in run_field(plan.record, "packages") or ()
         }
         """The packages that a run or a trial has loaded."""
         self.of_good: Observation | None = None
@@ -139,7 +138,7 @@ class Trials:
 
     def _unimportable(self, variables: dict[str, str]) -> list[str]:
         names = sorted(self._packages & self.used)
-        command = [python_in(self._task.good), "-I", import_check.__file__, *names]
+        command = [self._task.good.layout.python, "-I", import_check.__file__, *names]
         try:
             finished = process.run(
                 command, deadline_in(_TIME_TO_IMPORT), env=variables, cwd=self._task.good.dest
@@ -176,7 +175,7 @@ class Trials:
             self._packages if run.packages is None or run.unseen else self._packages & {*run.packages}
         )
         self.used.update(loaded)
-        places = output_places(good, python_in(good))
+        places = output_places(good, good.layout.python)
         outputs = (
             [] if self._task.test or recorded is None else list(output_differences(recorded, record, places))
         )

@@ -21,7 +21,7 @@ from ..._sections.root import EnvironmentConfig
 from ..._system.errors import NshenvError
 from ..._system.text import listing
 from ..history import git_in
-from .differences import Difference, Sort, mixed_command, mixed_variables, python_in
+from .differences import Difference, Sort, mixed_command, mixed_variables
 from .packages import Packages
 from .task import Task, files_named_by
 from .trees import Store, Tree
@@ -135,7 +135,7 @@ class Workshop:
             if name and not is_installed and not (name in self.good_code and name in self.bad_code):
                 self._fixed[name] = self.store.add(file)
         for plan in (task.good, task.bad):
-            mover = Mover(plan.record, plan.layout, {}, python_in(plan))
+            mover = Mover(plan.record, plan.layout, {}, plan.layout.python)
             argv = [text if str(plan.dest) in text else mover.argument(text, here) for text in argv]
         return Command(argv, cwd, {})
 
@@ -158,7 +158,7 @@ class Workshop:
         if self._test:
             variables |= self._test.variables | ({COMMAND_VARIABLE: shlex.join(own.argv)} if own else {})
         command = replace(command, variables=variables)
-        outputs = launch.output_places(good, python_in(good))
+        outputs = launch.output_places(good, good.layout.python)
         for plan in (good, bad) if self._task.has_code else ():
             launch.prepare_folders(plan, command, outputs)
         protected = [

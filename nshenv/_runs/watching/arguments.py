@@ -12,10 +12,14 @@ from ..._probes.inputs import Project
 from ..._probes.params import bounded
 from ..._probes.variables import VARIABLE_KINDS
 from ..._reproduce.command import OUTPUT
+from ..._reproduce.needs import THE_REST
 from ..._system.redaction import redact, redact_arguments
 from ..._system.secret_names import holds_secret
 from .places import is_within
 from .processes import Process, Role, is_python
+
+RUN_FOLDER = "(run folder)"
+"""In a recorded argument, stands for the folder of the run's own records."""
 
 _MOST_ARGUMENTS = 1000
 # `--model resnet` is no output even if the run makes a folder of that name.
@@ -64,7 +68,7 @@ class Arguments:
         if may_be_output and not _NAMES_INPUT.fullmatch(flag) and (is_run_dir or self._is_output(path)):
             return OUTPUT
         if "/" in value and has_own_folder and is_within(path, (self._run_dir,)):
-            return f"(run folder)/{path[len(self._run_dir) + 1 :]}"
+            return f"{RUN_FOLDER}/{path[len(self._run_dir) + 1 :]}"
         return self._project.name_of(os.path.normpath(value)) if os.path.isabs(value) else value
 
     def _of_command(self, argv: Sequence[str], cwd: str) -> tuple[str, dict[str, Any]]:
@@ -101,7 +105,7 @@ class Arguments:
                 name += "'"
             values |= {name: count} | {f"{name} {flag}": value for flag, value in flags.items()}
         items = list(values.items())
-        rest = {"(the rest)": bounded(items[_MOST_ARGUMENTS:], 0)} if items[_MOST_ARGUMENTS:] else {}
+        rest = {THE_REST: bounded(items[_MOST_ARGUMENTS:], 0)} if items[_MOST_ARGUMENTS:] else {}
         return dict(items[:_MOST_ARGUMENTS]) | rest
 
     def variables(self, names: Iterable[str], main: Process) -> dict[str, str]:

@@ -8,6 +8,7 @@ from ..._model.annotations import our_value
 from ..._probes.digests import Budget, Digest
 from ..._probes.distributions import local_path
 from ..._probes.inputs import Project, digest_input
+from ..._reproduce.needs import THE_REST
 from ..._sections.inputs import EnvironmentInputConfig
 from ..._sections.root import EnvironmentConfig
 from ..._system.errors import NshenvError, describe
@@ -16,7 +17,6 @@ from .collector import Collector
 from .hashing import CHANGED_TOO_SOON, Result
 from .places import Place, ancestors, is_within, package_file
 
-_THE_REST = "(the rest)"
 _MOST_INPUTS = 1000
 _MOST_SOURCES = 3000
 _MOST_FOLDERS = 100
@@ -66,7 +66,7 @@ class Files:
             (name, _as_text(result)) for name, result in sorted(results.items()) if isinstance(result, Digest)
         ]
         rest = known[_MOST_SOURCES:]
-        return dict(known[:_MOST_SOURCES]) | ({_THE_REST: _digest_of_all(rest)} if rest else {})
+        return dict(known[:_MOST_SOURCES]) | ({THE_REST: _digest_of_all(rest)} if rest else {})
 
     def sources(self) -> dict[str, str]:
         """Return the digest of each source that the run did not itself write, and of a notebook's cells."""
@@ -131,7 +131,7 @@ class Files:
             [(name, item.sha256, item.sample_sha256) for name, item in items[_MOST_INPUTS:]],
         )
         if rest:
-            inputs[_THE_REST] = EnvironmentInputConfig._of(
+            inputs[THE_REST] = EnvironmentInputConfig._of(
                 Digest("rest", None, len(rest), _digest_of_all(rest)), "open"
             )
         self.not_recorded += [

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._compare.run_fields import run_field
 from ..._git.patch import Limits
 from ..._model import capture
 from ..._model.annotations import our_value
@@ -178,7 +179,7 @@ class Watch:
             base, run, subject.command, subject.cwd, ending, budget or Budget(deadline_in(0))
         )
         subject.history.replace(subject.file, whole, self.refusal_text())
-        outputs = getattr(our_value(whole, "run"), "outputs", None) or {}
+        outputs = run_field(whole, "outputs") or {}
         absent = [name for name, digest in outputs.items() if digest == "missing"]
         if absent and ending and not ending.exit_code and not os.environ.get(GUARD_VARIABLE):
             _log.warning("These declared outputs are not there: %s", printable(listing(absent)))
