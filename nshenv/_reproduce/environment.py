@@ -218,7 +218,7 @@ class Builder:
             try:
                 fetch.rebuild(folder, code, self._say)
             except NshenvError as error:
-                self.notes.append(str(error).removesuffix(", or name that clone with --repo"))
+                self.notes.append(str(error).removesuffix(fetch.REPO_ADVICE))
 
     def build(self) -> EnvironmentConfig | None:
         """Build the environment and return its record; None if a conda environment could not be made."""

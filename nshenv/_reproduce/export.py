@@ -239,6 +239,12 @@ def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
     return list(channels or ["conda-forge"]), specs
 
 
+def token_notes(record: EnvironmentConfig) -> list[str]:
+    """Return a note on each of a record's conda channels whose token was masked."""
+    channels, _ = conda_specs(record)
+    return [f"the channel {url} needs its token" for url in channels if MASK in url]
+
+
 def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
     """Return a file for `conda env create`. `restored` has the lines for packages that come from restored code."""
     by_pip = [
@@ -248,9 +254,7 @@ def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = Non
     ]
     channels, specs = conda_specs(record)
     specs += ["pip"] if by_pip and not any(spec.startswith("pip=") for spec in specs) else []
-    notes = notes_of(record, by_pip) + [
-        f"the channel {url} needs its token" for url in channels if MASK in url
-    ]
+    notes = notes_of(record, by_pip) + token_notes(record)
     name = Path((record.conda.name if record.conda is not None else None) or "restored").name
     # JSON strings are valid YAML, whatever they hold.
     lines = [

@@ -19,6 +19,9 @@ from .._system.time_limit import deadline_in
 from .progress import Progress
 from .untrusted import require_safe_value
 
+REPO_ADVICE = ", or name that clone with --repo"
+"""Ends the error for a commit that cannot be fetched. It holds for the run's own checkout only."""
+
 _TIME_FOR_A_COMMAND = 3600
 _ENV = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
 
@@ -100,7 +103,7 @@ def _check_out_from_any(folder: Path, commit: str, sources: list[str], on_progre
     raise NshenvError(
         f"cannot fetch commit {commit} for {folder.name} "
         f"({'; '.join(failures) or 'the checkout is gone, and there is no remote'}). "
-        "Push it from a clone that has it, or name that clone with --repo"
+        f"Push it from a clone that has it{REPO_ADVICE}"
     )
 
 

@@ -239,9 +239,8 @@ def plan_packages(
     plan.requirements = [item for item in plan.requirements if item.line]
     if record.conda is not None:
         lines = {name: "-e " * editable + path.as_uri() for name, (path, editable) in plan.projects.items()}
-        conda = export.as_conda(record, lines)
-        plan.conda, plan.conda_file = installer.find_conda(), conda.text
-        plan.notes += (note for note in conda.notes if "channel" in note)
+        plan.conda, plan.conda_file = installer.find_conda(), export.as_conda(record, lines).text
+        plan.notes += export.token_notes(record)
         plan.tools = _available_tools(record, "python", tool) if plan.conda else []
         return plan
     if not (python or record.python_version):
