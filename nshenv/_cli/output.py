@@ -75,13 +75,14 @@ def print_styled(parts: Sequence[tuple[str, str]]) -> None:
     _console().print(line, soft_wrap=True)
 
 
-def print_table(headers: Sequence[str] | None, lines: Sequence[Line]) -> None:
+def print_table(lines: Sequence[Line]) -> None:
+    """Print lines in aligned columns, with no header."""
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, show_header=headers is not None, header_style="bold")
-    for index, _ in enumerate(lines[0].cells):
-        table.add_column(Text(printable(headers[index])) if headers else "", overflow="fold")
+    table = Table(box=None, pad_edge=False, show_header=False)
+    for _ in lines[0].cells:
+        table.add_column(overflow="fold")
     for line in lines:
         table.add_row(*map(Text, line.texts("\n")), style=line.style or None)
     with _console().capture() as captured:

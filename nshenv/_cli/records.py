@@ -52,7 +52,7 @@ def show(
     if format is Format.markdown:
         print_markdown(["Field", "Value"], lines)
     elif lines:
-        print_table(None, lines)
+        print_table(lines)
 
 
 def capture(

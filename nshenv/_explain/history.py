@@ -9,13 +9,8 @@ from .._reproduce.plan import Plan
 from .._system.time_limit import deadline_in
 
 _TIME_FOR_A_COMMAND = 3600
-# A scratch repository commits under its own name, whatever the user's settings ask for.
-_SETTINGS = (
-    "user.name=nshenv",
-    "user.email=nshenv@invalid",
-    "commit.gpgSign=false",
-    "log.showSignature=false",
-)
+# Signatures would be printed among the commits that `log` parses.
+_SETTINGS = ("log.showSignature=false",)
 
 
 class Commit(NamedTuple):

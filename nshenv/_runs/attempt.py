@@ -83,7 +83,7 @@ class Attempt:
     def patch(self, record: EnvironmentConfig) -> Patch | None:
         """Return the patch of the record that `capture` gave, and let go of what was kept for it."""
         kept, self._kept = self._kept, None
-        return patch_or_warning(record, kept, share_of(self.deadline, _PATCH_SHARE)) if kept else None
+        return patch_or_warning(record, kept, share_of(self.deadline, _PATCH_SHARE))
 
     def code(self, record: EnvironmentConfig) -> UnsharedCode:
         """Return the patch and the code that no remote has. Both wait for git, so they are made side by side."""

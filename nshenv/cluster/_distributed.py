@@ -45,7 +45,8 @@ class TorchDistributedEnvironment:
                     f"already set: {conflicts}. If they are stale, unset them. Also, {error}"
                 ) from None
             raise
-        self.master_port = _first(integer("MASTER_PORT"), _job_port(self.world_size)) or 0
+        given_port, job_port = integer("MASTER_PORT"), _job_port(self.world_size)
+        self.master_port = job_port if given_port is None else given_port
         if not 0 <= self.master_port <= _HIGHEST_PORT:
             raise NshenvError(
                 f"MASTER_PORT={self.master_port} is not a port; choose one from 1 to {_HIGHEST_PORT}"
@@ -165,5 +166,5 @@ def _job_port(world_size: int) -> int:
     if not job:
         return _FIRST_PORT + os.getpid() % _PORTS if world_size == 1 else _TORCH_DEFAULT_PORT
     index = integer("SLURM_ARRAY_TASK_ID", "LSB_JOBINDEX", "PBS_ARRAY_INDEX", "PBS_ARRAYID") or 0
-    step = _first(slurm.step_id(), -1) or 0
-    return _FIRST_PORT + (int(job[0]) * 101 + index * 7919 + step) % _PORTS
+    step = slurm.step_id()
+    return _FIRST_PORT + (int(job[0]) * 101 + index * 7919 + (-1 if step is None else step)) % _PORTS

@@ -55,8 +55,8 @@ class Sighting(NamedTuple):
 class Ranks:
     """This process's place among those that each watch their own part of one attempt."""
 
-    own: int = 0
-    count: int = 1
+    own: int
+    count: int
 
 
 class LogFolder:
