@@ -105,7 +105,8 @@ class EnvironmentDumpCallback(TrainerCallback):
         recording.begin(watch=self._watches)
         _unfinished[self._filename] = recording
         saved.pop(CHECKPOINT_KEY, None)
-        saved.update({CHECKPOINT_KEY: recording.tagged_record} if recording.tagged_record else {})
+        if recording.tagged_record:
+            saved[CHECKPOINT_KEY] = recording.tagged_record
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any

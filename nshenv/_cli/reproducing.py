@@ -1,4 +1,4 @@
-"""The commands that get a run back."""
+"""The commands that keep a run for later: its list of packages, a snapshot, a pack."""
 
 import enum
 import os

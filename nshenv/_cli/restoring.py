@@ -1,4 +1,4 @@
-"""The commands that bring a run back."""
+"""The commands that bring a run back, and asking before they do."""
 
 import enum
 import sys

@@ -24,7 +24,9 @@ _COLOURS = {"failed": "red", "killed": "red", "damaged": "red", "refused": "yell
 
 
 def _as_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _csv_cell(value: Any) -> str:

@@ -78,9 +78,8 @@ def _varies(column: list[Any]) -> bool:
 
 def _rank(path: FieldPath) -> tuple[int, list[tuple[int, str]]]:
     text = dotted(path)
-    return next(
-        (rank for rank, start in enumerate(_FIRST) if text.startswith(start)), len(_FIRST)
-    ), natural_key(text)
+    ranks = (rank for rank, start in enumerate(_FIRST) if text.startswith(start))
+    return next(ranks, len(_FIRST)), natural_key(text)
 
 
 def differing_columns(runs: Sequence[Cells]) -> dict[str, list[Any]]:

@@ -88,7 +88,8 @@ def _collect(section: Document, fields: list[tuple[str, Field, Any]], above: Fie
 
 def _collect_custom(value: Any, steps: list[str], path: FieldPath, into: Values) -> None:
     if not steps:
-        into.update({} if value is None else {path: value})
+        if value is not None:
+            into[path] = value
     elif isinstance(value, dict | list):
         items = _by_key(value)
         for key in items if steps[0] == ANY_KEY else items.keys() & {steps[0]}:
@@ -138,21 +139,19 @@ def _moment(text: str) -> datetime:
 def outcome_of(document: Document) -> dict[str, Any]:
     """Return a run's status, start, duration in seconds, commit, exit code and error."""
     run = {} if "run" in unknown_in(document) else document.get("run") or {}
-    started, ended, code = (
-        run.get("started_at") or document.get("captured_at"),
-        run.get("ended_at"),
-        run.get("exit_code"),
-    )
+    started = run.get("started_at") or document.get("captured_at")
+    ended, code = run.get("ended_at"), run.get("exit_code")
     if code is None:
         status = "unfinished" if run else "recorded"
+    elif code < 0:
+        status = "killed"
     else:
-        status = "killed" if code < 0 else "failed" if code else "ok"
+        status = "failed" if code else "ok"
+    duration = (_moment(ended) - _moment(started)).total_seconds() if started and ended else None
     return {
         "status": status,
         "start": _moment(started).isoformat(timespec="seconds") if started else None,
-        "duration": round((_moment(ended) - _moment(started)).total_seconds(), 3)
-        if started and ended
-        else None,
+        "duration": None if duration is None else round(duration, 3),
         "commit": (document.get("git") or {}).get("commit_hash"),
         "exit_code": code,
         "error": run.get("error"),

@@ -100,14 +100,10 @@ class Mover:
             return None
         if _PYTHON.fullmatch(path.name):
             return self._python or "python"
-        new = Path(self._python).with_name(path.name) if self._python else None
-        return (
-            str(new)
-            if new and new.exists()
-            else path.name
-            if (old.parents[1] / "pyvenv.cfg").exists()
-            else None
-        )
+        if self._python and Path(self._python).with_name(path.name).exists():
+            return str(Path(self._python).with_name(path.name))
+        was_in_virtualenv = (old.parents[1] / "pyvenv.cfg").exists()
+        return path.name if was_in_virtualenv else None
 
     def _value(self, text: str, cwd: Path) -> str:
         path = Path(os.path.normpath(cwd / text)) if text and "\0" not in text else None

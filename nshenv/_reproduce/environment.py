@@ -53,7 +53,9 @@ def install_project(
     variables = dict.fromkeys(_VERSION_VARIABLES, recorded.version) if recorded.version else None
     target = ["--editable" if is_editable else "--", str(folder)]
     complaint = into.install(tool, target, variables)
-    return complaint if complaint and into.install(tool, [_NO_ISOLATION, *target], variables) else None
+    if complaint and into.install(tool, [_NO_ISOLATION, *target], variables) is None:
+        return None
+    return complaint
 
 
 class Builder:
@@ -67,13 +69,8 @@ class Builder:
         unpacked: Path | None,
         on_progress: Progress,
     ) -> None:
-        self._record, self._plan, self._dest, self._unpacked, self._say = (
-            record,
-            plan,
-            dest,
-            unpacked,
-            on_progress,
-        )
+        self._record, self._plan, self._dest = record, plan, dest
+        self._unpacked, self._say = unpacked, on_progress
         self._recorded: Packages = record.python_packages or {}
         self._folder = dest / "venv"
         self._installer: Installer

@@ -79,10 +79,9 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
 def _check_out(folder: Path, code: Code, on_progress: Progress) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
+    bundles = [str(code.bundles[""])] if "" in code.bundles else []
     if code.commit:
-        _check_out_from_any(
-            folder, code.commit, [*code.sources, *map(str, filter(None, [code.bundles.get("")]))], on_progress
-        )
+        _check_out_from_any(folder, code.commit, [*code.sources, *bundles], on_progress)
     if code.remote:
         _git(folder, "remote", "add", "--", "origin", code.remote)
 
@@ -119,6 +118,7 @@ def _submodule_url(parent: Path, path: str) -> str | None:
 
 
 def rebuild(folder: Path, code: Code, on_progress: Progress) -> None:
+    """Check out a commit and its submodules into a folder."""
     _check_out(folder, code, on_progress)
     for path, commit in code.submodules.items():
         if os.path.realpath(folder / path) != os.path.join(os.path.realpath(folder), *path.split("/")):
@@ -149,7 +149,7 @@ def _without_conversions(repository: Path) -> Iterator[None]:
 
 
 def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
-    """The patch leads from the commit's blobs to the bytes that were on disk, so neither may be converted."""
+    """Apply a patch with no conversions, since it leads from the commit's blobs to the bytes that were on disk."""
     touched = output.parse_patched_paths(_git(folder, *output.PATCHED_PATHS, stdin=body))
     for prefix in ("", *(f"{path}/" for path in submodules)):
         index = output.parse_index(_git(folder / prefix, *output.INDEX))

@@ -155,10 +155,8 @@ class _Planner:
         self._own_projects = own_projects(record, root, dest / "code")
         # A repository may lie within another, and be no submodule of it.
         self._own_roots = {root, *(root / path for path in code.submodules)}
-        self._packed_wheels, self._packed_projects = (
-            dict(packed.get("wheels", {})),
-            list(packed.get("projects", ())),
-        )
+        self._packed_wheels = dict(packed.get("wheels", {}))
+        self._packed_projects = list(packed.get("projects", ()))
 
     def _add_other_repository(self, name: str, package: EnvironmentPackageConfig) -> bool:
         other, plan = package.git, self.plan
@@ -170,11 +168,9 @@ class _Planner:
         code = Code.of(other, f"python_packages.{name}.git")
         same = (folder for folder, known in plan.dependencies.items() if known == code)
         folder = next(same, self._dest / "editable" / name)
-        plan.dependencies[folder], plan.moves[other.root], plan.projects[name] = (
-            code,
-            folder,
-            (folder / inner, True),
-        )
+        plan.dependencies[folder] = code
+        plan.moves[other.root] = folder
+        plan.projects[name] = folder / inner, True
         if other.changes_sha256:
             plan.notes.append(f"{name} had uncommitted changes in its own repository, which are in no patch")
         return True

@@ -93,11 +93,10 @@ class Plan:
         steps += self._code_steps()
         steps += self.packages.steps(self.record, self.dest) if self.packages else ()
         needs = [need.name for need in needs_of(self.record, self.layout) if need.is_source or self.packages]
-        steps += (
-            [f"Check the sources and inputs, and copy in those that are not there: {listing(needs)}"]
-            if needs
-            else []
-        )
+        if needs:
+            steps.append(
+                f"Check the sources and inputs, and copy in those that are not there: {listing(needs)}"
+            )
         return list(map(printable, steps))
 
     def learn_from_project(self, read: Callable[[str], bytes | None], roots: list[Path]) -> None:

@@ -154,11 +154,8 @@ def _compare(plan: Plan, result: EnvironmentConfig, has_packages: bool) -> tuple
     for name, package in (record.python_packages or {}).items() if has_packages else ():
         if name == OWN_NAME and packages and packages.needs_own_copy and name in found:
             ignore.append(f"python_packages.{name}")
-            notes += (
-                []
-                if found[name].code_build == package.code_build
-                else ["nshenv is the copy that made this restore"]
-            )
+            if found[name].code_build != package.code_build:
+                notes.append("nshenv is the copy that made this restore")
         elif not is_other_build(name, package, found.get(name)):
             ignore.append(f"python_packages.{name}.build")
     needed = tuple(map(str, _MUST_MATCH)) if has_packages else ("git.commit_hash", "git.changes_sha256")

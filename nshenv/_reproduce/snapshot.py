@@ -86,7 +86,7 @@ class CodeSnapshot:
 
 
 def enter(snapshot: Path, *, chdir: bool) -> contextlib.ExitStack:
-    """Closing the result restores PYTHONPATH and the working directory."""
+    """Have child processes import a snapshot. Closing the result restores PYTHONPATH and the working directory."""
     manifest = frozen.read_manifest(snapshot)
     folders = [str(snapshot / name) for name in (*manifest.import_roots, frozen.OWN_FOLDER)]
     python_path = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
@@ -107,7 +107,7 @@ def enter(snapshot: Path, *, chdir: bool) -> contextlib.ExitStack:
 
 
 def _import_roots(root: Path, copy: Path) -> list[str]:
-    """The project's own, and those of the editable installs within it."""
+    """Return a snapshot's folders for PYTHONPATH: the project's own, and those of editable installs within it."""
     editables = (copies[0].editable_folder() for copies in installed().copies.values())
     inside = (folder.resolve() for folder in editables if folder and folder.resolve().is_relative_to(root))
     roots = []
@@ -126,9 +126,12 @@ def _modules(folders: Iterable[Path]) -> list[str]:
 
 
 def _repository(path: PathLike | None) -> Repository:
-    if (checkout := locate(path)) and checkout.within is not None:
+    """Return the repository that holds a path, or raise if there is none or this process runs from a snapshot."""
+    checkout = locate(path)
+    if checkout and checkout.within is not None:
         raise NshenvError(f"this process already runs from the snapshot {checkout.folder}; use that one")
-    if checkout and shared((repository := shared(Repository, checkout.folder)).root):
+    repository = shared(Repository, checkout.folder) if checkout else None
+    if repository is not None and shared(repository.root):
         return repository
     raise NshenvError(f"{path or Path.cwd()} is not in a git repository, which is what tells code from data")
 

@@ -120,7 +120,7 @@ class History:
                     continue
 
     def add(self, record: EnvironmentConfig, code: UnsharedCode, refusal: Exception | None) -> None:
-        """Write an attempt's files, or hand it to the watch that has. Only a failure to write the record is raised."""
+        """Write an attempt's files, or pass it to the enclosing watch. Patch and saved code fail with a warning."""
         for warning in live_code_warnings(record):
             _log.warning("%s", printable(f"In this run, {warning}"))
         if self.observer:

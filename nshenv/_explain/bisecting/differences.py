@@ -176,7 +176,8 @@ def mixed_command(good: Plan, bad: Plan, applied: Collection[Difference]) -> Com
     order, place = list(ours), 0
     for key in theirs:
         # What only the bad run has comes after what it followed there.
-        order[place:place] = [] if key in order else [key]
+        if key not in order:
+            order.insert(place, key)
         place = order.index(key) + 1
     argv = [argument for key in order for argument in (theirs if key in keys else ours).get(key, ())]
     return Command(argv, first.cwd, first.variables, first.programs)

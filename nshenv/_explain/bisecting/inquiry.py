@@ -164,7 +164,8 @@ class Inquiry:
         self._findings.cause += (
             in_code.change if in_code and item is code else item.change for item in blamed
         )
-        self._claims += [] if in_code else [_Claim(needed, self._label(needed), Verdict.BAD)]
+        if not in_code:
+            self._claims.append(_Claim(needed, self._label(needed), Verdict.BAD))
         names = listing(map(str, blamed))
         if needed != blamed:
             self._findings.notes.append(

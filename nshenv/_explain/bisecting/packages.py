@@ -1,10 +1,12 @@
 """Switching the packages of one scratch environment between those of two runs."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._reproduce.environment import install_project
+from ..._reproduce.indexes import Index
 from ..._reproduce.installer import Installer
 from ..._reproduce.plan import Plan
 from ..._storage.archive import MAX_SIZE
@@ -15,6 +17,18 @@ from .trees import Tree, differing
 _BUILD_FILE = re.compile(
     r".*(\.(c|cc|cpp|cxx|h|hpp|cu|cuh|pyx|pxd|rs|f90)|/setup\.(py|cfg)|/pyproject\.toml)"
 )
+
+
+class _Way(NamedTuple):
+    """One way to install a requirement."""
+
+    tool: str
+    source: Index | None
+    """None for the user's own indexes."""
+    line: str
+
+    def arguments(self) -> list[str]:
+        return [*(self.source.options() if self.source else ()), "--", self.line]
 
 
 class Packages:
@@ -30,8 +44,8 @@ class Packages:
         """Whose copy of each package is there; None after a failure, when that is not known."""
         self._built_code: Tree | None = code
 
-    def _ways_to(self, plan: Plan, name: str) -> Iterator[tuple[str, list[str]]]:
-        """Yield each installer, with its arguments, by which a run's copy of a package may be had."""
+    def _ways_to(self, plan: Plan, name: str) -> list[_Way]:
+        """Return each way in which a run's copy of a package may be had, the likeliest first."""
         assert plan.packages is not None
         item, package = requirement_in(plan, name), (plan.record.python_packages or {})[name]
         assert item is not None
@@ -42,20 +56,20 @@ class Packages:
                 str(item.line), plan.archive.read(f"wheels/{wheel}", MAX_SIZE) or b"", overwrite=True
             )
         ways = plan.packages.ways_to(item, package.model_copy(update={"installer": self._tool}))
-        yield from (
-            (tool, [*(index.options() if index else ()), "--", str(item.line)]) for tool, index in ways
-        )
+        return [_Way(tool, index, str(item.line)) for tool, index in ways]
 
     def _install(self, wanted: dict[str, Plan]) -> str | None:
         """Install packages, together where the usual index has them and else one by one."""
-        ways = {name: list(self._ways_to(plan, name)) for name, plan in wanted.items()}
-        usual = [name for name in ways if ways[name][0][1][0] == "--" and "==" in ways[name][0][1][-1]]
-        if usual and not self._installer.install(
-            self._tool, ["--", *(ways[name][0][1][-1] for name in usual)]
-        ):
+        ways = {name: self._ways_to(plan, name) for name, plan in wanted.items()}
+        usual = {
+            name: first.line
+            for name, (first, *_) in ways.items()
+            if first.source is None and "==" in first.line
+        }
+        if usual and not self._installer.install(self._tool, ["--", *usual.values()]):
             ways = {name: ways[name] for name in ways if name not in usual}
         for name, tries in ways.items():
-            complaints = (self._installer.install(tool, arguments, again=True) for tool, arguments in tries)
+            complaints = (self._installer.install(way.tool, way.arguments(), again=True) for way in tries)
             first = next(complaints)
             if first and all(complaints):
                 return f"{name} would not install: {first}"
@@ -71,7 +85,8 @@ class Packages:
         complaint = complaint or self._install(
             {name: changed[name] for name in changed if name not in absent}
         )
-        self._installed |= {} if complaint else changed
+        if not complaint:
+            self._installed |= changed
         return complaint
 
     def _remove_build_folder(self, project: Path, code: Tree) -> None:

@@ -137,7 +137,8 @@ class Collector:
     def _glimpse(self, process_id: int) -> None:
         for path, is_written in (mapped_files(process_id) | open_files(process_id)).items():
             if not is_written and path not in self._glimpsed:
-                self._glimpsed = self._glimpsed if len(self._glimpsed) < _MOST_GLIMPSED else set()
+                if len(self._glimpsed) >= _MOST_GLIMPSED:
+                    self._glimpsed.clear()
                 self._glimpsed.add(path)
                 with contextlib.suppress(OSError):
                     self.usage.add_read(Sighting.now(path), "glimpse")

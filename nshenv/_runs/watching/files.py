@@ -36,12 +36,8 @@ class Files:
     """Turns one collector's files into fields, and keeps what could not be known of them."""
 
     def __init__(self, collector: Collector, project: Project, secrets: list[str]) -> None:
-        self._collector, self._usage, self._project, self._secrets = (
-            collector,
-            collector.usage,
-            project,
-            secrets,
-        )
+        self._collector, self._usage = collector, collector.usage
+        self._project, self._secrets = project, secrets
         self.problems: dict[str, str] = {}
         self.not_recorded: list[str] = []
         produced = self._usage.writes.produced
@@ -126,10 +122,8 @@ class Files:
                 else EnvironmentInputConfig._of(result, how)
             )
         items = sorted(inputs.items(), key=lambda item: (item[1].type == "file", item[0]))
-        inputs, rest = (
-            dict(items[:_MOST_INPUTS]),
-            [(name, item.sha256, item.sample_sha256) for name, item in items[_MOST_INPUTS:]],
-        )
+        inputs = dict(items[:_MOST_INPUTS])
+        rest = [(name, item.sha256, item.sample_sha256) for name, item in items[_MOST_INPUTS:]]
         if rest:
             inputs[THE_REST] = EnvironmentInputConfig._of(
                 Digest("rest", None, len(rest), _digest_of_all(rest)), "open"
@@ -155,7 +149,8 @@ class Files:
         for name, package in (record.python_packages or {}).items():
             folder = local_path(package.url) if package.editable else None
             is_used = is_run_from(os.path.realpath(folder)) if folder else our_value(package, "build") is None
-            used |= {name} if is_used else set()
+            if is_used:
+                used.add(name)
         return sorted(used)
 
     def written_folders(self) -> list[str]:
@@ -169,14 +164,13 @@ class Files:
             and not places.is_temporary(folder)
             and os.path.isdir(folder)
         }
-        inner = (
+        outermost = (
             folder
             for folder in folders
             if not any(above in folders and not places.is_broad(above) for above in ancestors(folder))
         )
-        return sorted(map(self._name_of, inner), key=lambda name: (not os.path.isabs(name), name))[
-            :_MOST_FOLDERS
-        ]
+        names = sorted(map(self._name_of, outermost), key=lambda name: (not os.path.isabs(name), name))
+        return names[:_MOST_FOLDERS]
 
     def _is_left_behind(self, path: str) -> bool:
         places = self._usage.places

@@ -81,11 +81,9 @@ class Report:
             for state in (*workers, *self._collector.forked_torch.values())
             if state and state["seed"] is not None
         ]
-        return (
-            own
-            if (own and own["seed"] is not None) or not seeded
-            else min(seeded, key=lambda state: state["seed"])
-        )
+        if own and own["seed"] is not None:
+            return own
+        return min(seeded, key=lambda state: state["seed"]) if seeded else own
 
     def _torch_fields(self) -> dict[str, Any]:
         state = self._torch_state()

@@ -76,9 +76,10 @@ class Usage:
     def add_source(self, sighting: Sighting, loaded_after_ns: int = 0) -> Place:
         """Note code that was loaded. `loaded_after_ns` is for code that was loaded before the watch began."""
         place, within = self.places.place_of(sighting.path), package_file(sighting.path)
-        if (
-            place is Place.PACKAGE and within and not self.packages.add(*within, sighting, is_code=True)
-        ) or place is Place.USER:
+        is_source = place is Place.USER
+        if place is Place.PACKAGE and within:
+            is_source = not self.packages.add(*within, sighting, is_code=True)
+        if is_source:
             self._keep(self.sources, sighting, "open")
         used = self.sources.get(sighting.path)
         if used and used.result is None and 0 < loaded_after_ns < sighting.modified_ns:
