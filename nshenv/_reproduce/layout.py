@@ -29,8 +29,10 @@ def member_of(name: str) -> str:
     """Return where a pack holds the file or folder of a recorded name, or refuse one that leads outside."""
     if name.startswith("/"):
         member = f"outside{name}"
+    elif name.startswith(SITE_PREFIX):
+        member = name
     else:
-        member = name if name.startswith(SITE_PREFIX) else f"files/{name}"
+        member = f"files/{name}"
     if not is_plain_path(member.removesuffix("/.")):
         raise NshenvError(
             f"refusing the record: its path {name[:200]!r} is not plain, and could lead elsewhere"
