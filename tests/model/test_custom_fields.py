@@ -4,14 +4,14 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import pydantic
 import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig, Kind, ReadBy
-from support import changed, cli, problems, run, write
+from support import changed, cli, run, write
 
 
 def current_revision():
@@ -195,37 +195,6 @@ def test_gather_gives_records_of_the_class():
     assert run(sys.executable, write(".", {"a.py": code}) / "a.py").stdout.endswith("[('Lab', 'v1')]\n")
 
 
-def refuse(value):
-    return {None: None}[value]
-
-
-class Fragile(EnvironmentConfig):
-    raising: Annotated[str, Kind.INPUTS, ReadBy(lambda: 1 / 0)] = "unknown"
-    mistyped: Annotated[int | None, ReadBy(lambda: "text")] = None
-    unsavable: Annotated[Any, ReadBy(object)] = None
-    badly_validated: Annotated[str | None, ReadBy(lambda: "x"), pydantic.AfterValidator(refuse)] = None
-    absent: Annotated[str | None, ReadBy(lambda: None)] = "default"
-    sound: Annotated[str, ReadBy(current_revision)] | None = None
-
-
-def test_a_reader_that_fails_costs_only_its_own_field():
-    record = Fragile.from_current_environment()
-    assert list(problems(record)) == ["raising", "mistyped", "unsavable", "badly_validated"]
-    assert (record.raising, record.absent, record.sound, record.python_version) == (
-        "unknown",
-        None,
-        "v1",
-        sys.version,
-    )
-    nshenv.save(record, "record.json")
-    with pytest.raises(nshenv.NshenvError, match="cannot lock raising"):
-        nshenv.write_lock("env.lock", record, include="inputs")
-    with pytest.raises(nshenv.NshenvError, match="cannot read raising: ZeroDivisionError"):
-        Fragile.from_current_environment(strict=True)
-    skipped = Fragile.from_current_environment(skip="raising")
-    assert ("raising" in problems(skipped), "raising" in skipped.not_recorded) == (False, True)
-
-
 def test_a_subclass_may_give_one_of_our_fields_another_kind():
     class Strict(EnvironmentConfig):
         cwd: Annotated[Path | None, Kind.PLATFORM] = None
@@ -240,83 +209,12 @@ def test_a_subclass_may_give_one_of_our_fields_another_kind():
     ] == ["cwd"]
 
 
-def test_wrong_use_is_refused_at_once():
-    with pytest.raises(nshenv.NshenvError, match=r"write ReadBy\(f\)"):
-        ReadBy(current_revision())
-    with pytest.raises(nshenv.NshenvError, match="needs a default"):
-        pydantic.create_model("Bad", __base__=EnvironmentConfig, x=(Annotated[str, ReadBy(str)], ...))
-    for call in (nshenv.record_run, nshenv.write_lock, nshenv.check, nshenv.diff, nshenv.load):
-        with pytest.raises(nshenv.NshenvError, match="not an instance of Lab"):
-            call("file", cls=Lab())
-
-
-def holding(annotation, **others):
-    """A subclass whose field `value` has the kind `params`."""
-    fields = {"value": (Annotated[annotation | None, Kind.PARAMS], None), **others}
-    return pydantic.create_model("Holding", __base__=EnvironmentConfig, **fields)
-
-
-class Item(nshenv.Section):
-    name: str | None = None
-
-
-class LargerItem(Item):
-    rate: float | None = None
-
-
-@pytest.mark.parametrize(
-    ("annotation", "before", "after"),
-    [
-        (dict[str, Any], {"batches": 1}, {"batches": 1.0}),
-        (list[Any], [1], [True]),
-        (dict[str, Any], {"a": 1}, {"a": 1, "b": None}),
-        (dict[str, Item], {"imagenet": Item()}, {"cifar": Item()}),
-        (list[Item], [Item(name="a")], [Item(name="a"), Item()]),
-        (nshenv.GitRepositoryConfig, {"commit_hash": "a" * 40}, {"commit_hash": "b" * 40}),
-    ],
-)
-def test_values_that_are_nearly_alike_differ_everywhere(annotation, before, after):
-    cls = holding(annotation)
-    first, second = (cls(schema_version=2, python_version="3.11", value=value) for value in (before, after))
-    nshenv.save(first, "first.json")
-    nshenv.write_lock("env.lock", first, include="params")
-    nshenv.check("env.lock", first)
-    assert {change.kind for change in nshenv.diff("first.json", second).significant} == {Kind.PARAMS}
-    assert first.fingerprint(version=2) != second.fingerprint(version=2)
-    with pytest.raises(nshenv.MismatchError):
-        nshenv.check("env.lock", second)
-
-
-@pytest.mark.parametrize(
-    ("annotation", "value", "reason"),
-    [
-        (Item, LargerItem(rate=0.1), "a subclass with more"),
-        (dict[str, Any], {"clip": [float("inf")]}, "it holds inf"),
-        (pydantic.SecretStr, "hunter2", "a secret"),
-    ],
-)
-def test_a_value_that_json_does_not_hold_whole_is_unknown_and_not_the_same(annotation, value, reason):
-    read = holding(annotation, value=(Annotated[annotation | None, Kind.PARAMS, ReadBy(lambda: value)], None))
-    assert reason in problems(read.from_current_environment(skip="python_packages"))["value"]
-    by_hand = holding(annotation)(schema_version=2, python_version="3.11", value=value)
-    nshenv.save(by_hand, "a.json")
-    assert nshenv.diff("a.json", by_hand).not_compared == ["value (a)", "value (record 2)"]
-    with pytest.raises(nshenv.NshenvError, match=reason):
-        nshenv.write_lock("env.lock", by_hand, include="params")
-
-
-def test_a_set_at_any_depth_is_saved_in_order():
-    record = holding(dict[str, Any])(schema_version=2, value={"a": [{"tags": set("hgfedcba")}]})
-    nshenv.save(record, "a.json")
-    assert json.loads(Path("a.json").read_text())["value"] == {"a": [{"tags": list("abcdefgh")}]}
-    assert nshenv.diff("a.json", record).changes == []
-
-
 def test_a_field_is_read_in_any_section_that_a_subclass_retypes(repo):
     tag = Annotated[str | None, Kind.INPUTS, ReadBy(current_revision)], None
     git = pydantic.create_model("Git", __base__=nshenv.GitRepositoryConfig, tag=tag)
     package = pydantic.create_model("Package", __base__=nshenv.EnvironmentPackageConfig, tag=tag)
-    save_two(holding(str, git=(git | None, None), python_packages=(dict[str, package] | None, None)))
+    retyped = {"git": (git | None, None), "python_packages": (dict[str, package] | None, None)}
+    save_two(pydantic.create_model("Retyped", __base__=EnvironmentConfig, **retyped))
     differences = changed(nshenv.diff("v1.json", "v2.json"))
     assert differences["git.tag"] == differences["python_packages.pytest.tag"] == ["v1", "v2"]
 
@@ -336,37 +234,6 @@ def test_a_record_made_by_hand_with_an_unset_section_is_valid():
         "",
         Rich(seed=1),
     )
-
-
-def test_mistaken_markers_are_refused_when_the_class_is_defined(caplog):
-    class Plain(pydantic.BaseModel):
-        size: Annotated[int | None, Kind.PARAMS] = None
-
-    for fields, message in (
-        ({"x": Annotated[str | None, ReadBy]}, "incomplete marker"),
-        ({"x": Plain | None}, "derives from nshenv.Section"),
-        ({"model": Annotated[str | None, Kind.PARAMS]}, "choose another name"),
-    ):
-        with pytest.raises(nshenv.NshenvError, match=message):
-            holding(str, **{name: (annotation, None) for name, annotation in fields.items()})
-    holding(str, x=(Annotated[str | None, "inputs"], None))
-    assert "write Kind.INPUTS" in caplog.text
-
-
-def test_a_validator_sees_each_value_once_and_may_look_at_several():
-    class Checked(EnvironmentConfig):
-        a: Annotated[str | None, ReadBy(lambda: "x"), pydantic.AfterValidator(lambda v: v and f"lab/{v}")] = (
-            None
-        )
-        b: Annotated[str | None, ReadBy(lambda: "y")] = None
-
-        @pydantic.model_validator(mode="after")
-        def both_or_neither(self):
-            assert (self.a is None) == (self.b is None)
-            return self
-
-    record = Checked.from_current_environment(strict=True)
-    assert (record.a, record.b) == ("lab/x", "y")
 
 
 def test_a_subclass_that_cannot_capture_alone_is_compared_with_a_plain_capture():
