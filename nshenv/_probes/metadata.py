@@ -12,6 +12,8 @@ _HEADER = re.compile(
     r"(.*(?:\n[ \t].*)*)"
 )
 _LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(.+)")
+# The marker's variable, and not the same letters in a quoted value or in a URL.
+_EXTRA = re.compile(r"extra(?=[\s=!)]|$)")
 _MAX_LINE = 200
 
 
@@ -57,8 +59,9 @@ def parse_headers(data: bytes) -> Headers:
             first_line = folded.partition("\n")[0].strip()
             if first_line and first_line != "UNKNOWN":
                 found.setdefault(key, first_line[:_MAX_LINE])
-        elif "extra" not in folded.partition(";")[2]:
-            requires.append(_requirement(" ".join(filter(None, map(str.strip, folded.split("\n"))))))
+        elif folded.strip() and not _EXTRA.search(folded.partition(";")[2]):
+            lines = filter(None, map(str.strip, folded.split("\n")))
+            requires.append(_requirement(" ".join(lines)))
     if "name" not in found or "version" not in found:
         raise NshenvError("its metadata gives no name or no version")
     license_ = found.get("license-expression") or found.get("license")
