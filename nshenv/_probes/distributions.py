@@ -17,6 +17,7 @@ from .._system.files import MIB, READ_FLAGS, read_start, read_text
 from . import metadata, record_files
 from .interpreter import interpreter, is_site_folder
 from .metadata import Headers, Origin
+from .record_files import ListedFile
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _SOURCE_FOLDERS = ("src", "lib", "python")
@@ -28,6 +29,8 @@ _MAX_INSTALLER_LENGTH = 100
 _TIME_SHARE = 0.8
 _MOST_STALLS = 2
 _FILES_TO_TELL_THE_WINNER = 50
+# Just below the whole, so that a copy with no RECORD wins only if some of the other's files are not there.
+_SHARE_WITHOUT_RECORD = 0.99
 
 Reader = Callable[[str], bytes | None]
 """Gives the start of a file in a package's metadata folder; for "", of the entry itself."""
@@ -254,23 +257,29 @@ def _distribution_or_error(
         return error
 
 
+def _listed_files(copy: Distribution) -> set[ListedFile]:
+    """Return the files in a copy's RECORD; none if it has no RECORD that can be read."""
+    try:
+        return set(record_files.parsed(record_files.lines_of(copy.metadata_folder) or ()))
+    except OSError:
+        return set()
+
+
 def _put_winner_first(copies: list[Distribution]) -> None:
     """Reorder the copies that were installed over each other in one folder, by whose files are on disk."""
     rivals = [copy for copy in copies if copy.location == copies[0].location]
-    listed = [set(record_files.parsed(record_files.lines_of(copy.metadata_folder) or ())) for copy in rivals]
+    listed = [_listed_files(copy) for copy in rivals]
 
     def share_on_disk(index: int) -> float:
         # Files that only the loser had stay behind, so those with a rival of the same path tell most.
         others = {file for number, files in enumerate(listed) if number != index for file in files}
         own = [file for file in listed[index] - others if file.path.endswith(".py")]
         contested = {file.path for file in others}
-        telling = sorted(own, key=lambda file: (file.path not in contested, file.path))[
-            :_FILES_TO_TELL_THE_WINNER
-        ]
-        # A copy with no RECORD wins only if the other's files are not there.
-        return (
-            sum(file.is_on_disk(copies[0].location) for file in telling) / len(telling) if telling else 0.99
-        )
+        own.sort(key=lambda file: (file.path not in contested, file.path))
+        telling = own[:_FILES_TO_TELL_THE_WINNER]
+        if not telling:
+            return _SHARE_WITHOUT_RECORD
+        return sum(file.is_on_disk(copies[0].location) for file in telling) / len(telling)
 
     order = sorted(range(len(rivals)), key=share_on_disk, reverse=True)
     copies[: len(rivals)] = [rivals[index] for index in order]

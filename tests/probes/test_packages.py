@@ -78,6 +78,14 @@ def test_the_copy_that_python_would_import_wins(venv, tmp_path):
     assert (package.version, package.shadowed) == ("2.0", [f"1.0 in {venv.site}"])
 
 
+def test_an_unreadable_record_among_two_copies_costs_no_package(venv):
+    (dist_info(venv.site, "twice", "1.0") / "RECORD").mkdir()
+    dist_info(venv.site, "twice", "2.0")
+    dist_info(venv.site, "other", "1.0")
+    record = venv.capture(strict=False)
+    assert (set(record.python_packages), problems(record)) == ({"twice", "other"}, {})
+
+
 def test_importing_setuptools_changes_nothing():
     setup = "import setuptools, sys; assert any(entry.endswith('_vendor') for entry in sys.path)"
     assert capture_in_child(setup).python_packages == capture_in_child().python_packages
