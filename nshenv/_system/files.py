@@ -105,18 +105,6 @@ class Content(NamedTuple):
     """The permissions that it may have at most. The umask, or the file that it replaces, may narrow them."""
 
 
-def _write_temporary(temporary: Path, content: Content, replaced: Path | None) -> None:
-    temporary.parent.mkdir(parents=True, exist_ok=True)
-    mode = 0o666 & content.widest_mode
-    with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        if replaced:
-            with contextlib.suppress(OSError):
-                os.chmod(temporary, stat.S_IMODE(os.stat(replaced).st_mode) & content.widest_mode)
-        file.write(content.data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 @contextlib.contextmanager
 def _naming_failure(path: Path) -> Iterator[None]:
     try:
@@ -126,19 +114,37 @@ def _naming_failure(path: Path) -> Iterator[None]:
         raise NshenvError(f"cannot write {path}: {cause}") from error
 
 
+def _target_of(path: Path, overwrite: bool) -> Path:
+    """Return the file that a write to `path` makes or replaces. A link is written through, and stays."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
+    return Path(os.path.realpath(path)) if overwrite else path
+
+
+@contextlib.contextmanager
+def _filling(temporary: Path, replaced: Path | None, widest_mode: int = 0o777) -> Iterator[BinaryIO]:
+    """Give a new file, with the permissions of the one that it is to replace, and then put it on the disk."""
+    temporary.parent.mkdir(parents=True, exist_ok=True)
+    with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o666 & widest_mode)) as file:
+        if replaced:
+            with contextlib.suppress(OSError):
+                os.chmod(temporary, stat.S_IMODE(os.stat(replaced).st_mode) & widest_mode)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> None:
     """Write files that belong together, creating their folders. None appears until all are on the disk."""
     written = []
     with contextlib.ExitStack() as cleanup:
         for content in contents:
-            path = content.path
-            if os.path.exists(path) and not os.path.isfile(path):
-                raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
-            with _naming_failure(path):
-                target = Path(os.path.realpath(path)) if overwrite else path
+            with _naming_failure(content.path):
+                target = _target_of(content.path, overwrite)
                 temporary = temporary_sibling(target)
                 cleanup.callback(_remove_if_there, temporary)
-                _write_temporary(temporary, content, target if overwrite else None)
+                with _filling(temporary, target if overwrite else None, content.widest_mode) as file:
+                    file.write(content.data)
             written.append((temporary, target))
         for temporary, target in written:
             with _naming_failure(target):
@@ -148,21 +154,17 @@ def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> N
 @contextlib.contextmanager
 def writing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     """Give a file to fill, which appears under its name only when the block has ended without an error."""
-    if os.path.exists(path) and not path.is_file():
-        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
-    if os.path.lexists(path) and not overwrite:
-        raise AlreadyExistsError(path)
-    temporary = temporary_sibling(path)
-    try:
-        with _naming_failure(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(temporary, "xb") as file:
+    with _naming_failure(path):
+        target = _target_of(path, overwrite)
+        if os.path.lexists(path) and not overwrite:
+            raise AlreadyExistsError(path)
+        temporary = temporary_sibling(target)
+        try:
+            with _filling(temporary, target if overwrite else None) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-            (os.replace if overwrite else _publish_new)(temporary, path)
-    finally:
-        _remove_if_there(temporary)
+            (os.replace if overwrite else _publish_new)(temporary, target)
+        finally:
+            _remove_if_there(temporary)
 
 
 def _remove_if_there(path: Path) -> None:

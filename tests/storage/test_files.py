@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
+from nshenv._system import files
 from support import DATA, capture, cli, python, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
@@ -32,6 +33,21 @@ def test_save_honours_the_umask_and_replaces_nothing_unless_asked():
     nshenv.save(nshenv.EnvironmentConfig.empty(), "new/record.json", overwrite=True)
     assert nshenv.load("new/record.json") == nshenv.EnvironmentConfig.empty()
     assert os.listdir("new") == ["record.json"]
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions_and_its_link():
+    def fill(path):
+        with files.writing(path, overwrite=True) as file:
+            file.write(b"new")
+
+    private = write(".", {"private": "old"}) / "private"
+    private.chmod(0o600)
+    os.symlink("private", "link")
+    for replace in (fill, lambda path: files.write_atomically(path, b"new", overwrite=True)):
+        private.write_text("old")
+        replace(Path("link"))
+        assert (private.read_text(), private.stat().st_mode & 0o777) == ("new", 0o600)
+        assert sorted(os.listdir()) == ["link", "private"]
 
 
 def test_save_on_a_file_system_without_hard_links(monkeypatch):
