@@ -12,6 +12,8 @@ from pydantic import BaseModel
 
 from .markers import Kind, ReadBy, Since
 
+_UNIONS = (typing.Union, types.UnionType)
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -23,15 +25,20 @@ class Holding:
     """`dict`, `list` or `set`, whichever the collection is most like."""
 
 
+def _sole_option(annotation: Any) -> Any:
+    """Return the `T` of `T | None`; None for a union of more types, and for what is no union."""
+    if typing.get_origin(annotation) not in _UNIONS:
+        return None
+    options = [option for option in typing.get_args(annotation) if option is not type(None)]
+    return options[0] if len(options) == 1 else None
+
+
 def without_none(annotation: Any) -> Any:
-    """Return the `T` of `T | None` or `Annotated[T, ...]`."""
+    """Return the `T` of `T | None` or `Annotated[T, ...]`; None for a union of more types."""
     origin = typing.get_origin(annotation)
     if origin is typing.Annotated:
         return without_none(typing.get_args(annotation)[0])
-    if origin not in (typing.Union, types.UnionType):
-        return annotation
-    options = [option for option in typing.get_args(annotation) if option is not type(None)]
-    return without_none(options[0]) if len(options) == 1 else None
+    return without_none(_sole_option(annotation)) if origin in _UNIONS else annotation
 
 
 def _is_class(annotation: Any) -> bool:
@@ -91,10 +98,9 @@ def hidden_fields(model: type[BaseModel]) -> frozenset[str]:
     for name, ours in our_base(model).model_fields.items():
         field = model.model_fields[name]
         is_later = any(isinstance(item, Since) for item in metadata_of(ours))
-        is_marked = any(isinstance(item, Kind | ReadBy) for item in metadata_of(field))
         section, our_section = holding_of(field.annotation).model, holding_of(ours.annotation).model
         extends_ours = section and our_section and issubclass(section, our_section)
-        if is_later and not is_marked and not extends_ours:
+        if is_later and not is_marked(field) and not extends_ours:
             hidden.add(name)
     return frozenset(hidden)
 
@@ -107,10 +113,13 @@ def our_value(record: Any, name: str) -> Any:
 
 def metadata_of(field: Any) -> list[Any]:
     """Return a field's markers, also those in `Annotated[T, ...] | None`, where pydantic does not look."""
-    options = [option for option in typing.get_args(field.annotation) if option is not type(None)]
-    is_optional = typing.get_origin(field.annotation) in (typing.Union, types.UnionType) and len(options) == 1
-    inner = getattr(options[0], "__metadata__", ()) if is_optional else ()
+    inner = getattr(_sole_option(field.annotation), "__metadata__", ())
     return [*inner, *field.metadata]
+
+
+def is_marked(field: Any) -> bool:
+    """Return whether a field has a kind or a reader."""
+    return any(isinstance(item, Kind | ReadBy) for item in metadata_of(field))
 
 
 @functools.cache

@@ -114,7 +114,7 @@ class Capture:
         key = (source, arguments)
         if key not in self._results:
             # This stays if the source stalls, so that the next field does not wait for it again.
-            self._results[key] = (None, TimeLimitError("there was no answer within the time limit"))
+            self._results[key] = (None, TimeLimitError(time_limit.NO_ANSWER))
             try:
                 self._results[key] = (source(*arguments), None)
             except Exception as error:

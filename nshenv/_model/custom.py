@@ -81,9 +81,14 @@ def _as_dict(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _document_for(record: Record, templates: Mapping[FieldPath, Field]) -> dict[str, Any]:
+    """Return the JSON of the top fields under which these templates lie."""
+    return record._json_values({template[0] for template in templates}) if templates else {}
+
+
 def json_values(record: Record, templates: Mapping[FieldPath, Field]) -> dict[FieldPath, tuple[Field, Any]]:
     """Return a record's values at these templates, nulls left out, each with its field."""
-    document = record._json_values({template[0] for template in templates}) if templates else {}
+    document = _document_for(record, templates)
     declared, values = declared_templates(record), dict[FieldPath, tuple[Field, Any]]()
     for template, leaf in templates.items():
         stored = declared.get(template, leaf)
@@ -106,7 +111,7 @@ def _predates_declarations(record: Record, leaf: Field) -> bool:
 
 def with_values(record: Record, templates: Mapping[FieldPath, Field]) -> set[FieldPath]:
     """Return those of the templates at which a record has a value."""
-    document = record._json_values({template[0] for template in templates}) if templates else {}
+    document = _document_for(record, templates)
     return {
         template
         for template, leaf in templates.items()
@@ -131,7 +136,7 @@ def held_templates(record: Record) -> dict[FieldPath, Field]:
     if not declared and not of_class:
         return {}
     # A config that types the record as the base class drops the values, and keeps the declaration.
-    keys = record._json_values({template[0] for template in declared}).keys()
+    keys = _document_for(record, declared).keys()
     held = {path: leaf for path, leaf in declared.items() if not keys.isdisjoint((path[0], *leaf.alias[:1]))}
     declared_tops, filled = {template[0] for template in declared}, with_values(record, of_class)
     for template, leaf in of_class.items():
@@ -143,16 +148,19 @@ def held_templates(record: Record) -> dict[FieldPath, Field]:
     return held
 
 
+def _marked_top_fields(model: type[BaseModel]) -> set[str]:
+    """Return the top fields under which a class adds one with a kind that is more than context."""
+    templates = custom_templates_of(model).items()
+    return {path[0] for path, leaf in templates if leaf.since > 1 and leaf.kind not in NEVER_LOCKED}
+
+
 def class_that_captures(record: Record) -> Any:
     """Return the class with which to capture this environment, to compare it with a record.
 
     A subclass that marks no field may be older than `cls=`, and unable to capture without arguments.
     """
     model: Any = type(record)
-    is_marked = any(
-        leaf.since > 1 and leaf.kind not in NEVER_LOCKED for leaf in custom_templates_of(model).values()
-    )
-    return model if is_marked else our_base(model)
+    return model if _marked_top_fields(model) else our_base(model)
 
 
 def unsavable_fields(record: Any) -> dict[str, str]:
@@ -160,8 +168,7 @@ def unsavable_fields(record: Any) -> dict[str, str]:
     model: type[BaseModel] = type(record)
     if is_ours(model):
         return {}
-    templates = custom_templates_of(model).items()
-    names = {path[0] for path, leaf in templates if leaf.since > 1 and leaf.kind not in NEVER_LOCKED}
+    names = _marked_top_fields(model)
     losses = {
         name: dumped.loss_in(getattr(record, name), value)
         for name, value in record._json_values(names).items()

@@ -6,14 +6,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from .._system.errors import NshenvError
-from .annotations import classes_in, holding_of, metadata_of, our_base, without_none
+from .annotations import classes_in, holding_of, is_marked, metadata_of, our_base, without_none
 from .markers import Kind, ReadBy
 
 _log = logging.getLogger("nshenv")
-
-
-def _is_marked(field: FieldInfo) -> bool:
-    return any(isinstance(item, Kind | ReadBy) for item in metadata_of(field))
 
 
 def _fits(field: FieldInfo, ours: FieldInfo) -> bool:
@@ -31,11 +27,11 @@ def _fault_of(field: FieldInfo, ours: FieldInfo | None, section_class: type) -> 
         return "has an incomplete marker: write ReadBy(function), or a kind such as Kind.INPUTS"
     if field.is_required() and any(isinstance(item, ReadBy) for item in metadata):
         return "needs a default, such as None, for when its reader fails"
-    if ours is not None and _is_marked(field) and not _fits(field, ours):
+    if ours is not None and is_marked(field) and not _fits(field, ours):
         return "is already a field of the record, with another type; choose another name"
     for cls in classes_in(field.annotation):
         is_plain_model = issubclass(cls, BaseModel) and not issubclass(cls, section_class)
-        if is_plain_model and any(map(_is_marked, getattr(cls, "model_fields", {}).values())):
+        if is_plain_model and any(map(is_marked, getattr(cls, "model_fields", {}).values())):
             return f"holds {cls.__name__}, whose markers count only if it derives from nshenv.Section"
     return None
 

@@ -58,9 +58,6 @@ def record_as_html(record: Record, fields: FieldTable) -> str:
     headers = ("field", "value")
     parts = [table(headers, groups.pop(""))]
     for title, rows in groups.items():
-        parts += (
-            [f"<details><summary>{title} ({len(rows)})</summary>{table(headers, rows)}</details>"]
-            if rows
-            else []
-        )
+        if rows:
+            parts.append(f"<details><summary>{title} ({len(rows)})</summary>{table(headers, rows)}</details>")
     return display(parts)

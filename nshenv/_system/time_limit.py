@@ -20,6 +20,7 @@ POLL = 0.05
 """Seconds between two looks at something that is awaited."""
 LEAST_TIME = 1.0
 """Seconds that any step may take, even when the deadline has passed."""
+NO_ANSWER = "there was no answer within the time limit"
 _TIME_TO_CLEAN_UP = 1.0
 
 
@@ -151,7 +152,7 @@ def within(deadline: float, work: Callable[[], T]) -> T:
     """
     results = _Worker([work]).run(lambda _: not remaining(deadline))
     if not results:
-        raise TimeLimitError("there was no answer within the time limit")
+        raise TimeLimitError(NO_ANSWER)
     return results[0]
 
 
@@ -195,7 +196,7 @@ def each(
     while len(results) < len(steps) and stalls != most_stalls:
         results += _Worker(steps[len(results) :]).run(lambda silence: silence >= remaining(deadline))
         if len(results) < len(steps):
-            results.append(TimeLimitError("there was no answer within the time limit"))
+            results.append(TimeLimitError(NO_ANSWER))
             stalls += 1
     untried = TimeLimitError("it was not read, as others gave no answer within the time limit")
     return results + [untried] * (len(steps) - len(results))
