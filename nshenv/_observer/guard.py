@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
+from .open_files import opens_for_writing
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -26,8 +28,9 @@ class Guard:
         """Return the real paths that an event would change."""
         if event == "open":
             path, mode, flags = arguments
-            is_written = flags & (os.O_WRONLY | os.O_RDWR) or (mode or "r")[0] in "wax"
-            return [os.path.realpath(os.fsdecode(path))] if is_written and not isinstance(path, int) else []
+            if isinstance(path, int) or not opens_for_writing(mode, flags):
+                return []
+            return [os.path.realpath(os.fsdecode(path))]
         # The last argument is the folder from which a name is relative, as within `rmtree`, which is asked itself.
         if event != "os.truncate" and arguments[-1] not in (None, -1):
             return []
@@ -41,7 +44,9 @@ class Guard:
 
     def check(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Raise `PermissionError`, which stops the call, if it would change a protected path."""
-        for path in self._changed_by(event, arguments) if event in EVENTS else ():
+        if event not in EVENTS:
+            return
+        for path in self._changed_by(event, arguments):
             below = os.path.join(path, "")
             holds_one = event != "open" and any(item.startswith(below) for item in self._protected)
             if (below.startswith(self._protected) or holds_one) and not below.startswith(self._own):

@@ -27,7 +27,7 @@ from .log import (
     Setting,
     settings_in,
 )
-from .open_files import mapped_files, open_files
+from .open_files import mapped_files, open_files, opens_for_writing
 from .paths import PathLog
 
 TYPE_CHECKING = False
@@ -134,13 +134,13 @@ class Observer:
         try:
             state = self._torch.read(is_settled=is_last or now > self._began + _SECONDS_TO_SETTLE)
         finally:
-            self._next_sample = now + (self._samples > _FREE_SAMPLES)
+            self._next_sample = now + 1 if self._samples > _FREE_SAMPLES else now
         if state is not None and state != self._last_state:
             self._last_state = state
             self._log.note(torch=state, is_forked=os.getpid() != self._process)
 
     def _opened(self, path: Any, mode: str | None, flags: int) -> None:
-        is_written = bool(flags & (os.O_WRONLY | os.O_RDWR)) or (mode or "r")[0] in "wax"
+        is_written = opens_for_writing(mode, flags)
         if is_written and _is_folder(path):
             return  # `tempfile` opens its files so.
         is_updated = flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)

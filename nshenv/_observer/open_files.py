@@ -8,6 +8,11 @@ import stat
 _FIELDS_OF_A_MAPPING = 6
 
 
+def opens_for_writing(mode: str | None, flags: int) -> bool:
+    """Return whether the mode or the flags in an `open` audit event let the file be changed."""
+    return bool(flags & (os.O_WRONLY | os.O_RDWR)) or (mode or "r")[0] in "wax"
+
+
 def mapped_files(process: int | str) -> dict[str, bool]:
     """Return each mapped file, with whether the process writes to it. It is empty where there is no /proc."""
     found: dict[str, bool] = {}

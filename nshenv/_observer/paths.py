@@ -62,7 +62,8 @@ class PathLog:
             count = self._counts.get(group, 0)
             if count >= MOST_PER_FOLDER or (kind == READ and self._is_rolled_up(folder)):
                 return False
-            self._counts[group] = count + (kind != READ or os.access(path, os.F_OK))
+            is_failed_read = kind == READ and not os.access(path, os.F_OK)
+            self._counts[group] = count if is_failed_read else count + 1
         if len(self._seen) >= _MOST_REMEMBERED:
             self._forget()
         self._seen.add((kind, path))

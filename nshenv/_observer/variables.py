@@ -29,7 +29,8 @@ def unwatched(variables: Mapping[str, str]) -> dict[str, str]:
         entries = [
             entry for entry in result.pop("PYTHONPATH").split(os.pathsep) if not entry.endswith(_STARTUP)
         ]
-        result.update({"PYTHONPATH": os.pathsep.join(entries)} if entries else {})
+        if entries:
+            result["PYTHONPATH"] = os.pathsep.join(entries)
     return result
 
 
