@@ -38,7 +38,8 @@ def _widest_mode(changes: Changes, paths: Iterable[str]) -> int:
         location = changes.rule.root / folder
         folder_mode = os.stat(location).st_mode if os.path.isdir(location) else 0o777
         for entering, everything in ((stat.S_IXGRP, stat.S_IRWXG), (stat.S_IXOTH, stat.S_IRWXO)):
-            mode &= 0o777 if folder_mode & entering else ~everything
+            if not folder_mode & entering:
+                mode &= ~everything
     return mode
 
 

@@ -1,1 +1,1 @@
-"""What reads the machine. A probe returns plain values, and knows no model."""
+"""What reads the machine. A probe returns plain values, and imports none of the record's models."""

@@ -23,15 +23,20 @@ def lines_of(name: str) -> list[bytes] | None:
     return shared(record_files.lines_of, shared(installed).copies[name][0].metadata_folder)
 
 
+def _lines_of_build(name: str) -> list[bytes] | None:
+    """As `lines_of`, but None for an editable install, whose RECORD only points to the code."""
+    return None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
+
+
 def build_of(name: str) -> str | None:
-    """Return the digest of a package's RECORD; None if it has none, or is editable and so only points to code."""
-    lines = None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
+    """Return the digest of a package's RECORD; None if it has none, or is editable."""
+    lines = _lines_of_build(name)
     return None if lines is None else record_files.digest_of(lines)
 
 
 def code_build_of(name: str) -> str | None:
     """Return the digest of a package's RECORD without what a compiler or a build's back end writes."""
-    lines = None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
+    lines = _lines_of_build(name)
     if lines is None:
         return None
     digest = hashlib.sha256()
@@ -74,9 +79,9 @@ def overwriters() -> dict[str, list[str]]:
         lines = {name: record_files.starting_with(lines_of(name) or [], top) for name in names}
         paths = {name: {line.partition(b",")[0] for line in lines[name]} for name in names}
         for first, second in itertools.combinations(names, 2):
-            disputed = (
-                [] if paths[first].isdisjoint(paths[second]) else _disputed(lines[first], lines[second])
-            )
+            if paths[first].isdisjoint(paths[second]):
+                continue
+            disputed = _disputed(lines[first], lines[second])
             for of_first, of_second in disputed[:_FILES_TO_TELL_THE_WINNER]:
                 if of_first.is_on_disk(site):
                     found.setdefault(second, set()).add(first)

@@ -83,7 +83,7 @@ def digest_file(path: str, size: int, budget: Budget) -> Digest:
     """Return a file's digest, and for a large one that of its samples, which is all if the budget is spent."""
     if size <= SMALL_FILE:
         return Digest("file", size, sha256=sha256_of(path))
-    sample, whole = _sample_of(path, size), None
+    sample = _sample_of(path, size)
     try:
         whole = sha256_of(path, budget) if budget.take(size) else None
     except TimeLimitError:
@@ -136,7 +136,8 @@ def digest_folder(
         if counts(path, info):
             listing.add(path[start:], info.st_size)
             size, count = size + info.st_size, count + 1
-            paths += [path] if count <= _MOST_FILES_HASHED else []
+            if count <= _MOST_FILES_HASHED:
+                paths.append(path)
     whole = None
     if count <= _MOST_FILES_HASHED and budget.take(size):
         contents = _SetDigest()

@@ -94,12 +94,12 @@ def is_in_pod() -> bool:
 
 def pod_name() -> str | None:
     """Return the pod's name, which is also its host's unless the pod's spec says otherwise."""
-    return environ.text("POD_NAME") or hostname() if is_in_pod() else None
+    return (environ.text("POD_NAME") or hostname()) if is_in_pod() else None
 
 
 def pod_namespace() -> str | None:
     """Return the pod's namespace, from a variable or the service account's folder. The API server is not asked."""
-    return environ.text("POD_NAMESPACE") or read_text(NAMESPACE_FILE) if is_in_pod() else None
+    return (environ.text("POD_NAMESPACE") or read_text(NAMESPACE_FILE)) if is_in_pod() else None
 
 
 def container_runtime() -> str | None:

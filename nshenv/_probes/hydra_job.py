@@ -48,10 +48,9 @@ def _file_of_task() -> str | None:
     for innermost in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(innermost):
             caller = frame.f_back
-            if caller and (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
-                "hydra.core.utils",
-                "run_job",
-            ):
+            if caller is None or caller.f_code.co_name != "run_job":
+                continue
+            if caller.f_globals.get("__name__") == "hydra.core.utils":
                 return frame.f_globals.get("__file__")
     return None
 
@@ -97,5 +96,6 @@ def current_job() -> HydraJob | None:
         *(item for item in config.overrides.hydra if not _OF_THE_SWEEP.match(item)),
     ]
     # The config itself may ask for a sweep.
-    overrides += [] if is_by_flag and not config.sweeper.get("params") else ["hydra.mode=RUN"]
+    if not is_by_flag or config.sweeper.get("params"):
+        overrides.append("hydra.mode=RUN")
     return HydraJob(None if is_in_app else script, [*flags, *overrides], cwd, output_dir)

@@ -15,7 +15,8 @@ def arguments() -> list[str]:
     program = sys.argv[:1] if module == "__main__" else ["-m", re.sub(r"\.__main__$", "", module)]
     job, given = current_job(), sys.argv[1:]
     if job and job.arguments is not None:
-        program, given = [job.script] if job.script else program, job.arguments
+        program = [job.script] if job.script else program
+        given = job.arguments
     return redact_arguments(map(str, [*program, *given]))
 
 

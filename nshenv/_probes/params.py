@@ -118,8 +118,9 @@ class _Flattener:
             return value
         if isinstance(value, int | float):
             number = int(value) if isinstance(value, int) else float(value)
-            is_masked = holds_secret(key, str(number))
-            return MASK if is_masked else number if abs(number) < math.inf else str(number)
+            if holds_secret(key, str(number)):
+                return MASK
+            return number if abs(number) < math.inf else str(number)
         if isinstance(value, os.PathLike):
             text = os.fsdecode(value)
         elif hasattr(value, "__qualname__"):

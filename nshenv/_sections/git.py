@@ -100,7 +100,7 @@ class GitRepositoryConfig(Section):
     @classmethod
     def _describe(cls, checkout: Checkout | None) -> Self:
         if checkout is None:
-            commands.executable()
+            commands.executable()  # Without git this raises, and the section is unknown.
             return cls(is_git_repo=False)
         if checkout.within is not None:
             return cls._build(frozen_git_fields(checkout.folder, checkout.within))

@@ -91,20 +91,17 @@ class EnvironmentPackageConfig(Section):
             folder = copies[0].editable_folder()
             if folder:
                 start_reading(editable_checkout, folder)
-        return cls._collect_each(
-            {
-                name: functools.partial(cls._read_one, name if with_builds else None, *copies)
-                for name, copies in sorted(found.copies.items())
-            }
-        )
+        readers = {
+            key: functools.partial(cls._read_one, key, copies, with_builds)
+            for key, copies in sorted(found.copies.items())
+        }
+        return cls._collect_each(readers)
 
     @classmethod
-    def _read_one(cls, build_of: str | None, first: Distribution, *others: Distribution) -> Self:
-        """Describe the copy that Python would import. A reader per field would slow a capture noticeably.
-
-        `build_of` is the package's key, if its build is wanted.
-        """
+    def _read_one(cls, key: str, copies: list[Distribution], with_builds: bool) -> Self:
+        """Describe the copy that Python would import. A reader per field would slow a capture noticeably."""
         state = current()
+        first, *others = copies
         values: dict[str, Any] = {
             **vars(first.headers),
             "path": first.location,
@@ -118,10 +115,10 @@ class EnvironmentPackageConfig(Section):
             folder = first.editable_folder()
             if folder:
                 values["git"] = state.read("git", lambda: GitRepositoryConfig._of_editable(folder))
-        if build_of:
-            values["build"] = state.read("build", lambda: builds.build_of(build_of))
-            values["code_build"] = state.read("code_build", lambda: builds.code_build_of(build_of))
+        if with_builds:
+            values["build"] = state.read("build", lambda: builds.build_of(key))
+            values["code_build"] = state.read("code_build", lambda: builds.code_build_of(key))
             values["overwritten_by"] = state.read(
-                "overwritten_by", lambda: shared(builds.overwriters).get(build_of)
+                "overwritten_by", lambda: shared(builds.overwriters).get(key)
             )
         return cls._build(values)

@@ -35,9 +35,9 @@ from .._system.files import PathLike
 from .._system.text import as_list
 from .._system.time_limit import deadline_in, within
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
-from .bookkeeping import (
-    EnvironmentProblemConfig as EnvironmentProblemConfig,
-)  # Older pickles look for it here.
+
+# Older pickles look for `EnvironmentProblemConfig` in this module.
+from .bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
 from .bookkeeping import EnvironmentSubclassFieldConfig
 from .class_information import EnvironmentClassInformationConfig
 from .conda import EnvironmentCondaConfig
@@ -296,9 +296,9 @@ class EnvironmentConfig(Section):
         record = self.model_copy(
             update={"problems": problems, "not_recorded": not_recorded, "subclass_fields": declared or None}
         )
-        found = {doubt.field: doubt.message for doubt in doubts_about(record)} | custom.unsavable_fields(
-            record
-        )
+        found = {doubt.field: doubt.message for doubt in doubts_about(record)}
+        found |= custom.unsavable_fields(record)
+        # The record holds this same list, so it gains these too.
         problems += [EnvironmentProblemConfig(field=path, message=message) for path, message in found.items()]
         return record
 

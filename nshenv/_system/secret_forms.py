@@ -96,9 +96,8 @@ def _is_secret_setting(text: str, name: re.Match[str], needs_quotes: bool) -> bo
 
 
 def _has_secret_setting(text: str, needs_quotes: bool) -> bool:
-    lowered = (
-        text.encode("ascii", "replace").lower().decode()
-    )  # Of the same length, as `text.lower()` is not.
+    # Unlike `text.lower()`, this keeps each character at its index.
+    lowered = text.encode("ascii", "replace").lower().decode()
     for word in _TELLING_WORD.finditer(lowered):
         before = _NAME_START.search(text, max(word.start() - _LONGEST_NAME, 0), word.start())
         name = _NAME.match(text, before.start() if before else word.start())

@@ -105,14 +105,15 @@ def test_when_not_all_can_be_read_the_digest_is_unknown_and_the_edit_is_still_sa
 
 def test_a_neighbour_that_keeps_rewriting_its_results_costs_neither_patch_nor_snapshot(repo):
     write(repo, {"train.py": "edited", "results/metrics.json": "0"})
-    done = threading.Event()
+    done, fleeting = threading.Event(), repo / "results/gone.json"
 
     def rewrite():
         while not done.wait(0.002):
             Path(repo, "results/metrics.json").write_text(json.dumps(random.random()))
-            Path(repo, "results/gone.json").unlink() if Path(repo, "results/gone.json").exists() else write(
-                repo, {"results/gone.json": "1"}
-            )
+            if fleeting.exists():
+                fleeting.unlink()
+            else:
+                fleeting.write_text("1")
 
     neighbour = threading.Thread(target=rewrite)
     neighbour.start()
@@ -137,7 +138,10 @@ def test_a_neighbour_that_keeps_rewriting_its_results_costs_neither_patch_nor_sn
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
 def test_a_large_tracked_binary_is_left_out_by_its_size(repo, change):
     commit(repo, {"weights.bin": b"\0" * (120 << 20)})
-    os.truncate("weights.bin", 121 << 20) if change == "rewritten" else os.remove("weights.bin")
+    if change == "rewritten":
+        os.truncate("weights.bin", 121 << 20)
+    else:
+        os.remove("weights.bin")
     write(repo, {"train.py": "edited"})
     code = """
         import nshenv, tracemalloc
