@@ -20,7 +20,7 @@ from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of
 from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
 from . import archive, checkpoints
-from .objects import MAX_DEPTH, as_plain_data
+from .objects import MAX_DEPTH, TOO_DEEP, as_plain_data
 
 MAX_SIZE = 64 * MIB
 _MAX_CONFIG_SIZE = 4 * MIB
@@ -85,7 +85,7 @@ def parse(data: bytes) -> Any:
         text = _decoded(data, "JSON", MAX_SIZE)
         # A look at the start alone refuses most such files without copying all of their text.
         if (len(text) > MIB and _is_too_deep(text[:MIB])) or _is_too_deep(text):
-            raise MalformedError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise MalformedError(TOO_DEEP)
         document = json.loads(text)
         return encodable(document) if _SURROGATE_ESCAPE.search(text) else document
     except json.JSONDecodeError as error:
@@ -112,7 +112,7 @@ def parse_toml(data: bytes) -> Any:
     except ValueError as error:
         raise NshenvError(f"it is not TOML: {error}") from None
     except RecursionError:
-        raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
+        raise NshenvError(TOO_DEEP) from None
 
 
 _PARSERS = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": parse_toml}

@@ -126,10 +126,8 @@ class Loader:
         last = self._last if may_share else {}
         alike = {name: value for name, (raw, value) in last.items() if fields.get(name) == raw}
         rest = {name: value for name, value in fields.items() if name not in alike}
-        packages, has_our_packages = (
-            rest.get("python_packages"),
-            cls.model_fields["python_packages"].annotation == _PACKAGES,
-        )
+        packages = rest.get("python_packages")
+        has_our_packages = cls.model_fields["python_packages"].annotation == _PACKAGES
         if not self._strict and isinstance(packages, dict) and has_our_packages:
             rest["python_packages"] = {key: self._shared(key, item) for key, item in packages.items()}
         record, unknown = self._validate_known(rest, cls, prefix)
@@ -162,14 +160,9 @@ class Loader:
             _log.warning("%s has format %s, which is newer than this nshenv", name, record.schema_version)
         record = formats.upgraded(record)
         # So that saving this record again does not turn what it lost into "absent".
-        lost = {
-            *(
-                declared.get(place) or _as_template(place)
-                for place in unknown
-                if place[0] not in cls.model_computed_fields
-            ),
-            *_missing_values(record, fields),
-        }
+        dropped = [place for place in unknown if place[0] not in cls.model_computed_fields]
+        lost = {declared.get(place) or _as_template(place) for place in dropped}
+        lost |= _missing_values(record, fields)
         if lost:
             record = record.model_copy(update={"not_recorded": sorted({*(record.not_recorded or ()), *lost})})
         return record

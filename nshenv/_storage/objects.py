@@ -13,6 +13,7 @@ from .._system.files import MIB
 from .._system.text import encodable
 
 MAX_DEPTH = 100
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 _MAX_EXPANDED_SIZE = 256 * MIB
 _SIZE_OF_A_VALUE = 16
 
@@ -59,7 +60,7 @@ class _Flattener:
 
     def plain(self, value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise NshenvError(TOO_DEEP)
         if id(value) in self._done:
             result, size = self._done[id(value)]
             self._count(size)

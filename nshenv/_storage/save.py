@@ -86,11 +86,10 @@ def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
 def to_json(record: EnvironmentConfig) -> str:
     """Return JSON in ASCII, with a line per package and no nulls in it, so that it is small and suits grep."""
     fields = _as_json_values(record)
-    lines = (
-        f" {json.dumps(name)}: "
-        + (_line_per_package if name == "python_packages" and value else _indented)(value)
-        for name, value in fields.items()
-    )
+    lines = []
+    for name, value in fields.items():
+        text = _line_per_package(value) if name == "python_packages" and value else _indented(value)
+        lines.append(f" {json.dumps(name)}: {text}")
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 

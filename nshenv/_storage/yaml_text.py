@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from .._system.errors import NshenvError
-from .objects import MAX_DEPTH, Object, as_plain_data
+from .objects import TOO_DEEP, Object, as_plain_data
 
 _PYTHON_TAG = "tag:yaml.org,2002:python/"
 
@@ -63,4 +63,4 @@ def parse(text: str) -> Any:
             "it is not YAML: it holds a character or a value that YAML does not allow"
         ) from None
     except RecursionError:
-        raise NshenvError(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
+        raise NshenvError(TOO_DEEP) from None

@@ -1,5 +1,6 @@
 """What the converters of other tools' records share."""
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable
@@ -29,17 +30,21 @@ def _filled(value: Any, path: str) -> Iterable[str]:
         yield path[1:]
 
 
+def _prefixes(path: str) -> Iterable[str]:
+    """Yield `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return itertools.accumulate(path.split("."), lambda above, step: f"{above}.{step}")
+
+
 def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Iterable[str] = ()) -> Fields:
     """Return a record's fields, with every path that they do not fill listed in `not_recorded`.
 
     `absent` names the nulls that do mean absent; `unusable`, values that cannot be compared with ours.
     """
     held = {*_filled(fields, ""), *absent}
-    holds_something = {".".join(path.split(".")[:end]) for path in held for end in range(1, 6)}
+    holds_something = {prefix for path in held for prefix in _prefixes(path)}
     missing = set(unusable)
     for template in map(dotted, templates_of(EnvironmentConfig)):
-        prefixes = (".".join(template.split(".")[:end]) for end in range(1, 6))
-        missing.add(next((prefix for prefix in prefixes if prefix not in holds_something), ""))
+        missing.add(next((prefix for prefix in _prefixes(template) if prefix not in holds_something), ""))
     missing -= {"", "schema_version", "problems", "not_recorded", "subclass_fields"}
     return {**fields, "schema_version": SCHEMA_VERSION, "problems": [], "not_recorded": sorted(missing)}
 
@@ -70,7 +75,8 @@ def in_utc(text: str | None) -> datetime | None:
 
 def parameters(config: Fields | None) -> Fields | None:
     """Return a tracker's hyperparameters as a record has them, with credentials masked."""
-    return flatten(config)[0] or None if config else None
+    values, _failures = flatten(config or {})
+    return values or None
 
 
 def checkout(commit: str | None, remote: str | None, **more: Any) -> Fields | None:
@@ -81,12 +87,12 @@ def checkout(commit: str | None, remote: str | None, **more: Any) -> Fields | No
 
 def outcome(tool: str, started: datetime | None, ended: datetime | None, failure: str | None) -> Fields:
     """Return the `run` section for a tracker's run. One that failed, in whichever way, gets exit code 1."""
-    exit_code = 1 if failure else 0 if ended else None
+    exit_code = 0 if ended else None
     unseen = [f"only {tool} recorded it"]
     return {
         "started_at": started,
         "ended_at": ended,
-        "exit_code": exit_code,
+        "exit_code": 1 if failure else exit_code,
         "error": failure,
         "unseen": unseen,
     }

@@ -46,7 +46,8 @@ def convert(document: Fields | Text) -> Fields:
         # A lock serves many environments, and a marker need not have held in the one that was meant.
         if item.marker:
             found.add(item.name)
-            found.leave_open([f"{item.name}.commit"] if item.vcs else [])
+            if item.vcs:
+                found.leave_open([f"{item.name}.commit"])
         else:
             version, commit = item.version and str(item.version), item.vcs and item.vcs.commit_id
             found.add(item.name, version, source and source.url, commit=commit)

@@ -45,12 +45,18 @@ class _Reader:
     def _add_by_url(self, name: str | None, url: str, is_editable: bool) -> None:
         address, _, fragment = url.partition("#")
         options, comment = parse_qs(fragment), self._comment
-        name, version = (comment[2], comment[3]) if comment else (name or options.get("egg", [None])[0], None)
+        if comment:
+            name, version = comment[2], comment[3]
+        else:
+            name, version = name or options.get("egg", [None])[0], None
         with contextlib.suppress(InvalidWheelFilename):
             wheel = parse_wheel_filename(PurePosixPath(urlsplit(address).path.replace("%2B", "+")).name)
             name, version = name or wheel[0], version or str(wheel[1])
         folder = local_path(address) if ":" in address else Path(address)
-        name = name or (_project_name(folder) if folder and folder.is_absolute() else None)
+        if folder and folder.is_absolute():
+            name, location = name or _project_name(folder), folder.as_uri()
+        else:
+            location = address
         if not name:
             self.found.is_partial = True
             return
@@ -63,9 +69,9 @@ class _Reader:
         # Without a comment, nshenv's own list does not tell an editable install from one by URL.
         if vcs and (not vcs[2] or (self._is_ours and not comment)):
             self.found.leave_open([f"{canonicalize_name(name)}.commit"])
-        if "git" not in fields:
-            self.found.leave_open([f"{canonicalize_name(name)}.git"] if is_editable or not comment else [])
-        origin = vcs[1] if vcs else folder.as_uri() if folder and folder.is_absolute() else address
+        if "git" not in fields and (is_editable or not comment):
+            self.found.leave_open([f"{canonicalize_name(name)}.git"])
+        origin = vcs[1] if vcs else location
         subdirectory = options.get("subdirectory", [None])[0]
         self.found.add(
             name, version, origin, editable=is_editable or None, subdirectory=subdirectory, **fields

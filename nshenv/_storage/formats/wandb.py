@@ -32,9 +32,10 @@ def is_run(folder: Path) -> bool:
 def patch_of(path: Path) -> bytes | None:
     """Return a run's changes to tracked files, given its folder or main file; None if it did not save its code."""
     files = _files_of(path if path.is_dir() else path.parent)
-    return read_start(files / "diff.patch", documents.MAX_SIZE) or (
-        b"" if (files / "code").is_dir() else None
-    )
+    patch = read_start(files / "diff.patch", documents.MAX_SIZE)
+    if patch:
+        return patch
+    return b"" if (files / "code").is_dir() else None
 
 
 def recognises(document: Fields) -> bool:
@@ -105,10 +106,8 @@ def convert(document: Fields) -> Fields:
 
 def _packages(files: Path) -> PackageList:
     """Return the packages, which are in the order of `sys.path`, and have lost their URLs."""
-    found, text = (
-        PackageList(),
-        (read_start(files / "requirements.txt", documents.MAX_SIZE) or b"").decode("utf-8-sig"),
-    )
+    found = PackageList()
+    text = (read_start(files / "requirements.txt", documents.MAX_SIZE) or b"").decode("utf-8-sig")
     for line in filter(None, map(str.strip, text.splitlines())):
         name, equals, version = line.partition("==")
         if not equals and not line.startswith("#"):
