@@ -1,4 +1,4 @@
-"""Child processes that end by a deadline, use bounded memory, and do not mind a fork in another thread."""
+"""Child processes that end by a deadline. Most also use bounded memory, and do not mind a fork elsewhere."""
 
 import contextlib
 import io
@@ -171,7 +171,10 @@ class _Spawned:
 
 
 class _Opened:
-    """A child from `subprocess`: on Windows, and for one in another folder, which `posix_spawn` cannot give."""
+    """A child from `subprocess`: on Windows, and for one in another folder, which `posix_spawn` cannot give.
+
+    Its output is not held to a limit.
+    """
 
     def __init__(
         self,
