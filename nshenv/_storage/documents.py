@@ -21,6 +21,7 @@ from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
 from . import archive, checkpoints
 from .objects import MAX_DEPTH, TOO_DEEP, as_plain_data
+from .pasted import pasted
 
 MAX_SIZE = 64 * MIB
 _MAX_CONFIG_SIZE = 4 * MIB
@@ -173,9 +174,12 @@ def _parsed(data: bytes, suffix: str = "") -> Any:
         return parse(data)  # `save` and `write_lock` write JSON under any name.
     except MalformedError as error:
         fault = error
+    text = data[:_MAX_CONFIG_SIZE].decode(json.detect_encoding(data), errors="replace")
+    is_fenced = text.lstrip().startswith("```") and text.count("```") == 2 and len(data) <= _MAX_CONFIG_SIZE
+    if is_fenced and "```" not in pasted(text):
+        return _parsed(pasted(text).encode(), suffix)
     if suffix in _PARSERS:
         return _PARSERS[suffix](data)
-    text = data[:_MAX_CONFIG_SIZE].decode(json.detect_encoding(data), errors="replace")
     if suffix == ".json" or len(data) > _MAX_CONFIG_SIZE or text.lstrip()[:1] in ("", "{"):
         raise fault
     return Text(text, fault)

@@ -97,6 +97,13 @@ def test_text_as_people_save_it_gives_the_same_record(name, saved):
     assert nshenv.load("pasted.md") == nshenv.load(TOOLS / name)
 
 
+@pytest.mark.parametrize("name", ["pip-list.json", "pylock.toml", "conda-export.yml", "uv-freeze.txt"])
+def test_fences_and_colours_under_the_files_own_name(name):
+    text = (TOOLS / name).read_text()
+    Path(name).write_text(f"```\n\x1b[1m{text[:2]}\x1b[0m{text[2:]}\n```\n")
+    assert nshenv.load(name) == nshenv.load(TOOLS / name)
+
+
 def test_a_requirements_file_that_is_no_freeze():
     record = text_as_record("""
         --extra-index-url https://example.invalid/simple
@@ -182,7 +189,7 @@ def test_a_collect_env_report_lists_only_some_packages_and_the_systems_cuda():
         gpus = "".join(f"\nGPU {index}: {name}" for index in range(count))
         return text_as_record(text.replace("configuration: Could not collect", f"configuration: {gpus}"))
 
-    found = nshenv.diff(with_gpus("NVIDIA A100", 8, "12.1"), with_gpus("NVIDIA H100", 1, "12.4"))
+    found = nshenv.diff(with_gpus("NVIDIA A100", 8, "12.1"), with_gpus("NVIDIA H100", 1, "12.4 (I think)"))
     assert changed(found) == {
         "hardware.cuda.version": ["12.1", "12.4"],
         "hardware.gpus.0.name": ["NVIDIA A100", "NVIDIA H100"],

@@ -4,6 +4,7 @@ import re
 
 from ..._system.errors import NshenvError
 from ..documents import Text
+from ..pasted import unquoted
 from .conversion import Fields, host_gpus, parse_platform, with_gaps_named
 from .package_list import PackageList
 
@@ -23,6 +24,12 @@ def _value(text: str, label: str) -> str | None:
     return next((value for value in values if value not in _NOT_COLLECTED), None)
 
 
+def _version(text: str, label: str) -> str | None:
+    """Return the version after a label, without a remark that someone has put beside it."""
+    match = re.match(r"[0-9][\w.+-]*", _value(text, label) or "")
+    return match and match[0]
+
+
 def recognises(document: Text) -> bool:
     """Return whether text has the first two lines of a report."""
     return "PyTorch version" in document.content and "Is debug build" in document.content
@@ -30,24 +37,24 @@ def recognises(document: Text) -> bool:
 
 def convert(document: Text) -> Fields:
     """Return the fields of a record. The CUDA runtime and cuDNN that it names are the system's, and not torch's."""
-    text = "\n".join(document.content.replace("\xa0", " ").splitlines())
+    text = unquoted(document.content)
     # The text before a report often has lines such as `Python version: 3.10` of its own.
     text = text[text.rfind("PyTorch version", 0, text.index("Is debug build")) :]
     text = re.sub(r"(?s)(?<=\n)[>\s]*\[conda\](?!.*Is debug build).*", "", text)
     found = PackageList(is_partial=True)
     for name, version in re.findall(rf"{_START}\[pip3?\] +([\w.-]+)==([\w.+!-]+)", text):
         found.add(name, version)
-    torch, python = _value(text, "PyTorch version"), _value(text, "Python version") or ""
+    torch, python = _version(text, "PyTorch version"), _value(text, "Python version") or ""
     names = re.findall(r"GPU [0-9]+: *(.*\S)", text)
     hardware, unusable = host_gpus([{"name": name} for name in names])
     hardware["cpu_model"] = _value(text, "Model name")
     hardware["cuda"] = {
-        "version": _value(text, "CUDA used to build PyTorch"),
-        "hip_version": _value(text, "ROCM used to build PyTorch"),
+        "version": _version(text, "CUDA used to build PyTorch"),
+        "hip_version": _version(text, "ROCM used to build PyTorch"),
         "is_available": {"True": True, "Yes": True, "False": False, "No": False}.get(
             _value(text, "Is CUDA available") or ""
         ),
-        "driver_version": _value(text, "Nvidia driver version"),
+        "driver_version": _version(text, "Nvidia driver version"),
     }
     fields = {
         # Old reports give only X.Y.

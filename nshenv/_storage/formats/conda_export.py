@@ -5,7 +5,8 @@ import re
 from ..._system.errors import NshenvError
 from ..._system.redaction import redact_address
 from ..documents import Text, parse_yaml
-from .conversion import Fields, pasted, with_gaps_named
+from ..pasted import pasted
+from .conversion import Fields, with_gaps_named
 from .requirements import packages_in
 
 NAME = "conda export"

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import textwrap
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
@@ -16,7 +15,6 @@ from ..._system.redaction import redact_address
 Fields = dict[str, Any]
 
 _KEYED = (".python_packages", ".conda.packages", ".params")
-_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)^[ \t]*\1")
 
 
 def _filled(value: Any, path: str) -> Iterable[str]:
@@ -56,13 +54,6 @@ def parse_platform(text: str) -> Fields:
         libc = f"glibc {match[3]}" if match[3] else None
         return {"system": "Linux", "release": match[1], "machine": match[2], "libc": libc}
     return {"system": {"macOS": "Darwin", "Windows": "Windows", "Linux": "Linux"}.get(text.partition("-")[0])}
-
-
-def pasted(text: str) -> str:
-    """Return what a tool printed, without the Markdown, quoting and indentation that people paste it in."""
-    unquoted = re.sub(r"(?m)^(> ?)+", "", "\n".join(text.splitlines())).replace("\xa0", " ")
-    blocks = [block for _, block in _FENCED.findall(unquoted)]
-    return "\n".join(map(textwrap.dedent, blocks or [unquoted]))
 
 
 def in_utc(text: str | None) -> datetime | None:

@@ -8,22 +8,15 @@ from .package_list import PackageList
 
 NAME = "pip list"
 
-# `conda list --json` looks alike, and its packages are not Python's.
-_KEYS = {
-    "name",
-    "version",
-    "editable_project_location",
-    "location",
-    "installer",
-    "latest_version",
-    "latest_filetype",
-}
+_ONLY_CONDAS = {"channel", "build_string"}
+"""`conda list --json` looks alike, and its packages are not Python's."""
 
 
 def recognises(document: list[Any]) -> bool:
     """Return whether a list has packages, and nothing else."""
     return bool(document) and all(
-        isinstance(item, dict) and {"name", "version"} <= item.keys() <= _KEYS for item in document
+        isinstance(item, dict) and {"name", "version"} <= item.keys() and _ONLY_CONDAS.isdisjoint(item)
+        for item in document
     )
 
 

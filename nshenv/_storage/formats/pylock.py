@@ -5,7 +5,8 @@ from typing import Any
 
 from ..._system.errors import NshenvError
 from ..documents import Text, parse_toml
-from .conversion import Fields, pasted, with_gaps_named
+from ..pasted import pasted
+from .conversion import Fields, with_gaps_named
 from .package_list import INSTALLERS_OWN, PackageList
 
 NAME = "pylock"

@@ -13,7 +13,8 @@ from ..._probes.distributions import local_path
 from ..._system.errors import NshenvError
 from ..._system.redaction import redact
 from .. import documents
-from .conversion import Fields, pasted, with_gaps_named
+from ..pasted import pasted
+from .conversion import Fields, with_gaps_named
 from .package_list import INSTALLERS_OWN, PackageList
 
 NAME = "list of requirements"

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from pathlib import Path
 
 from ..._system.errors import NshenvError
@@ -16,6 +17,8 @@ from .package_list import PackageList
 NAME = "wandb run"
 METADATA = "wandb-metadata.json"
 FILES = (METADATA, "run-*.wandb", "files")
+
+_PYTHON = re.compile(r"(?:(\w+)\s+)?([0-9]+\.[0-9][\w.+]*)")
 
 _log = logging.getLogger("nshenv")
 
@@ -65,7 +68,9 @@ def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
         metadata.get("git") or {},
         metadata.get("slurm") or {},
     )
-    implementation, _, version = metadata["python"].rpartition(" ")
+    python = _PYTHON.fullmatch(metadata["python"].strip())
+    if python is None:
+        raise NshenvError(f"a {NAME} whose field 'python' is no version")
     devices = metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ()
     memories = (int(item.get("memoryTotal") or item.get("memory_total") or 0) or None for item in devices)
     hardware, unusable = host_gpus(
@@ -86,8 +91,8 @@ def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
         "captured_at": in_utc(metadata["startedAt"]),
         "cwd": _folder_above(program, metadata.get("codePathLocal")),
         "argv": _command(metadata),
-        "python_version": version,
-        "python_implementation": implementation or None,
+        "python_version": python[2],
+        "python_implementation": python[1],
         "python_executable": metadata.get("executable"),
         "git": checkout(git.get("commit"), git.get("remote"), root=root),
         "linux": parse_platform(metadata["os"])
