@@ -15,8 +15,15 @@ import regenerate
 from support import BIN, PROJECT, UV, commit, run, write
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
-# nshconfig and nshtrainer have no `py.typed`. The manual names this flag.
-MYPY_FLAGS = ["--ignore-missing-imports"]
+# Missing imports are ignored, as the manual advises: nshconfig and nshtrainer have no `py.typed`.
+# The examples use no type from the skipped modules, and reading them would double mypy's time.
+MYPY_SETTINGS = """
+[mypy]
+check_untyped_defs = True
+ignore_missing_imports = True
+[mypy-torch._dynamo.*,torch._inductor.*,torch.onnx.*,torchmetrics.*,transformers.models.*]
+follow_imports = skip
+"""
 
 
 def blocks(page):
@@ -78,9 +85,9 @@ def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_too
     mistakes = "import nshenv\nnshenv.cluster.gather(skipp='git')\nnshenv.record_run('run', seed='one')\n"
     # As installed, so that the checkers treat nshenv as a library.
     shutil.copytree(PROJECT / "nshenv", tmp_path / "site" / "nshenv")
-    folder = write(tmp_path / "examples", {**examples, "mistakes.py": mistakes})
+    folder = write(tmp_path / "examples", {**examples, "mistakes.py": mistakes, "mypy.ini": MYPY_SETTINGS})
     installed = {"PYTHONPATH": tmp_path / "site"}
-    mypy = run(BIN / "mypy", "--check-untyped-defs", *MYPY_FLAGS, ".", cwd=folder, env=installed, status=1)
+    mypy = run(BIN / "mypy", ".", cwd=folder, env=installed, status=1)
     pyright = run(
         node_tools / "pyright", "--pythonpath", sys.executable, ".", cwd=folder, env=installed, status=1
     )
