@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
+from .._system import environ
 from .layout import SITE_PREFIX, Layout, member_of
 from .needs import Need, clear_way_to, find, hub_revisions, needs_of, original_places, put
 from .progress import Progress
@@ -89,9 +90,8 @@ class Supply:
 
 def uncached_revisions(record: EnvironmentConfig) -> Iterator[str]:
     """Yield a message for each Hugging Face repository whose recorded revision is not in the cache here."""
-    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = os.environ.get("HF_HUB_CACHE") or Path(
-        os.environ.get("HF_HOME") or f"{cache_home}/huggingface", "hub"
+        os.environ.get("HF_HOME") or f"{environ.cache_home()}/huggingface", "hub"
     )
     for name, revision in hub_revisions(record).items():
         if not any(Path(cache).glob(f"*/snapshots/{os.path.basename(revision)}")):

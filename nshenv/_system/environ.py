@@ -23,6 +23,11 @@ def integer(*names: str) -> int | None:
     return None
 
 
+def cache_home() -> str:
+    """The folder in which this user's programs keep their caches."""
+    return text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def _assign(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:

@@ -16,7 +16,7 @@ from ..._reproduce.layout import split_option
 from ..._reproduce.origin import Origin
 from ..._reproduce.plan import Plan, make_plan, names_code
 from ..._storage.save import to_json
-from ..._system import unfinished
+from ..._system import environ, unfinished
 from ..._system.errors import NshenvError
 from ..._system.files import PathLike, require_empty_folder
 from ..._system.text import listing, printable
@@ -89,8 +89,7 @@ def _identity(origins: Sequence[Origin], test: list[str], options: object) -> st
 
 
 def _folder_for(identity: str, given: PathLike | None) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.path.realpath(given or Path(cache, "nshenv", f"bisect-{identity[:12]}")))
+    folder = Path(os.path.realpath(given or Path(environ.cache_home(), "nshenv", f"bisect-{identity[:12]}")))
     if not any((folder / name).is_file() for name in (JOURNAL, unfinished.MARKER)):
         require_empty_folder(folder)
     return folder
