@@ -21,8 +21,8 @@ from .._system.secret_names import holds_secret
 from .._system.text import encodable
 from .._system.time_limit import keep_alive
 
-OVERFLOW_KEY = "(the rest)"
-"""Holds the digest of the parameters for which there was no room."""
+THE_REST = "(the rest)"
+"""In a record, the name of the entry that stands for those past a limit."""
 
 _MOST_KEYS = 2000
 _MOST_VALUES = 200_000
@@ -194,7 +194,7 @@ def flatten(params: object) -> tuple[dict[str, Any], dict[str, Exception]]:
     items = sorted(flattener.values.items(), key=lambda item: (item[0].count("."), item[0]))
     values = dict(sorted(items[:_MOST_KEYS]))
     if items[_MOST_KEYS:]:
-        values[OVERFLOW_KEY] = f"{len(items) - _MOST_KEYS} values (sha256 {_digest(items[_MOST_KEYS:])})"
+        values[THE_REST] = f"{len(items) - _MOST_KEYS} values (sha256 {_digest(items[_MOST_KEYS:])})"
     return values, flattener.failures
 
 

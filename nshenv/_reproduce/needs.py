@@ -11,13 +11,11 @@ from .._model.annotations import our_value
 from .._model.knowledge import failed_paths
 from .._probes.digests import Budget, Digest, files_below
 from .._probes.inputs import digest_input, split_files_of_suffix, suffix_of
+from .._probes.params import THE_REST
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import MIB
 from .layout import SITE_PREFIX, Layout, member_of
-
-THE_REST = "(the rest)"
-"""In a record, the name of the entry that stands for those past a limit."""
 
 _LARGEST_COPIED = 256 * MIB
 _SLOW_TO_CHECK = 16 * MIB

@@ -9,10 +9,9 @@ from typing import Any
 
 from ..._model.flags import by_flag
 from ..._probes.inputs import Project
-from ..._probes.params import bounded
+from ..._probes.params import THE_REST, bounded
 from ..._probes.variables import VARIABLE_KINDS
 from ..._reproduce.command import OUTPUT
-from ..._reproduce.needs import THE_REST
 from ..._system.redaction import redact, redact_arguments
 from ..._system.secret_names import holds_secret
 from .places import is_within

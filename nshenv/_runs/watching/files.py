@@ -8,7 +8,7 @@ from ..._model.annotations import our_value
 from ..._probes.digests import Budget, Digest
 from ..._probes.distributions import local_path
 from ..._probes.inputs import Project, digest_input
-from ..._reproduce.needs import THE_REST
+from ..._probes.params import THE_REST
 from ..._sections.inputs import EnvironmentInputConfig
 from ..._sections.root import EnvironmentConfig
 from ..._system.errors import NshenvError, describe
