@@ -8,7 +8,6 @@ from .._git import commands
 from .._reproduce.plan import Plan
 from .._system.time_limit import deadline_in
 
-_TIME_FOR_A_COMMAND = 3600
 # Signatures would be printed among the commits that `log` parses.
 _SETTINGS = ("log.showSignature=false",)
 
@@ -23,7 +22,9 @@ class Commit(NamedTuple):
 
 def git_in(folder: Path, *arguments: str, statuses: Collection[int] = (0,)) -> bytes:
     """Run git in a scratch folder and return its output, or raise unless it exits with one of `statuses`."""
-    finished = commands.start(folder, *arguments, settings=_SETTINGS).finish(deadline_in(_TIME_FOR_A_COMMAND))
+    finished = commands.start(folder, *arguments, settings=_SETTINGS).finish(
+        deadline_in(commands.TIME_OUTSIDE_A_JOB)
+    )
     return finished.out if finished.code in statuses else finished.output()
 
 

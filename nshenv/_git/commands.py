@@ -8,6 +8,9 @@ from .._system import process
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 
+TIME_OUTSIDE_A_JOB = 3600
+"""Seconds for a command that the user waits for, such as a fetch."""
+
 _SETTINGS = (
     "core.fsmonitor=",
     f"core.hooksPath={os.devnull}",

@@ -22,7 +22,6 @@ from .untrusted import require_safe_value
 REPO_ADVICE = ", or name that clone with --repo"
 """Ends the error for a commit that cannot be fetched. It holds for the run's own checkout only."""
 
-_TIME_FOR_A_COMMAND = 3600
 _ENV = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
 
 
@@ -59,12 +58,12 @@ class Code:
 
 
 def _git(folder: Path, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> bytes:
-    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
     return commands.run(folder, *arguments, deadline=deadline, env=_ENV, settings=settings, stdin=stdin)
 
 
 def _fetch(folder: Path, source: str, commit: str) -> None:
-    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
     # Some servers give out only the commits that a branch or a tag names. Those are also what a bundle builds on.
     tries = [[f"{commit}:refs/nshenv/restored"], ["--tags", "+refs/heads/*:refs/remotes/origin/*"]]
     for wanted in [["HEAD:refs/nshenv/restored"]] if source.endswith(".bundle") else tries:
@@ -176,7 +175,7 @@ def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     # Every untracked file here came from the patch, and is code whatever its name.
     for repository in (".", *code.submodules):
         _git(folder / repository, "add", "--intent-to-add", "--force", "--", ".")
-    deadline = deadline_in(_TIME_FOR_A_COMMAND)
+    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
     changes = read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
     require_all_read(changes)
     if not patch.is_plain and digest_of(changes.states() | patch.left_out) != patch.changes_sha256:

@@ -17,7 +17,6 @@ from .untrusted import require_safe_value
 Add = Callable[[str, Iterator[bytes], bool], None]
 """Adds a file to a pack, given its path, its content and whether it is executable."""
 
-_TIME_FOR_A_COMMAND = 3600
 _BATCH = 32 * MIB
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
 _MODES = (*output.FILE_MODES, "120000", output.GITLINK)
@@ -26,7 +25,7 @@ _MODES = (*output.FILE_MODES, "120000", output.GITLINK)
 def _git(folder: Path, *arguments: str, stdin: bytes = b"", limit: int = 64 * MIB) -> bytes:
     return (
         commands.start(folder, *arguments, stdin=stdin)
-        .finish(deadline_in(_TIME_FOR_A_COMMAND), limit)
+        .finish(deadline_in(commands.TIME_OUTSIDE_A_JOB), limit)
         .output()
     )
 

@@ -32,7 +32,6 @@ from .restore import restore_code_alone
 
 MAX_INPUT_SIZE = 100 * MIB
 
-_TIME_FOR_GIT = 3600
 _OVERLAP = 512
 _NOBODYS_COMMIT = {
     f"GIT_{role}_{part}": value
@@ -51,7 +50,11 @@ def _as_one_commit(code: Path) -> str:
     def git(*arguments: str) -> str:
         settings = ("commit.gpgSign=false", "core.autocrlf=false")
         finished = commands.run(
-            code, *arguments, deadline=deadline_in(_TIME_FOR_GIT), env=_NOBODYS_COMMIT, settings=settings
+            code,
+            *arguments,
+            deadline=deadline_in(commands.TIME_OUTSIDE_A_JOB),
+            env=_NOBODYS_COMMIT,
+            settings=settings,
         )
         return finished.decode().strip()
 
