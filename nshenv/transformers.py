@@ -18,6 +18,7 @@ from ._model.selection import Terms
 from ._probes.inputs import as_paths
 from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
 from ._probes.torch import process_group
+from ._probes.training_setup import model_settings, optimizer_settings, scheduler_settings
 from ._runs.history import History
 from ._runs.policy import OnDrift
 from ._runs.recording import Settings, deadline_for
@@ -41,10 +42,10 @@ except ModuleNotFoundError as error:
 
 note_what_is_resolved(hub)
 
-# These say where a run's files are, what it is called, or which rank this is.
-_CONTEXT_ARGUMENTS = ("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank")
-# Saving a model adds these to its config, so they would differ after a resume.
-_CONTEXT_OF_CONFIG = ("transformers_version", "architectures", "_name_or_path")
+# These say where a run's files go, what it is called, or which rank this is.
+_CONTEXT_ARGUMENTS = (
+    "output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank", "hub_model_id", "hub_token",
+)  # fmt: skip
 
 _unfinished: dict[str, TrainerRecording] = {}
 """The trainings that have begun and not ended, by their record's name. A callback hears of no exception."""
@@ -93,7 +94,11 @@ class EnvironmentDumpCallback(TrainerCallback):
             failure = "The trainer's arguments and model are not recorded"
             is_first_rank = team.ranks.own == 0
             return (
-                or_warning(failure, deadline_for(given), lambda: _run_of(args, parts, given, is_first_rank))
+                or_warning(
+                    failure,
+                    deadline_for(given),
+                    lambda: _run_of(args, state.max_steps, parts, given, is_first_rank),
+                )
                 or {}
             )
 
@@ -153,19 +158,22 @@ def _team_of(args: TrainingArguments) -> Team:
     return Team(ranks, True, broadcast, distributed.barrier)
 
 
-def _parameters_of(args: TrainingArguments, model: object) -> dict[str, Any]:
-    """Return the training arguments, and the model's config under `model`."""
+def _parameters_of(args: TrainingArguments, steps: int, parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the training arguments, and the settings of the model, the optimizer and the scheduler."""
     names = (field.name for field in dataclasses.fields(args) if field.init)
-    values = {name: getattr(args, name) for name in names if name not in _CONTEXT_ARGUMENTS}
-    config = getattr(model, "config", None)
-    if config is not None and hasattr(config, "to_diff_dict"):
-        items = config.to_diff_dict().items()
-        values["model"] = {name: value for name, value in items if name not in _CONTEXT_OF_CONFIG}
-    return values
+    return {name: getattr(args, name) for name in names if name not in _CONTEXT_ARGUMENTS} | {
+        "model": model_settings(parts["model"]),
+        "optimizer": optimizer_settings(parts["optimizer"], args),
+        "scheduler": scheduler_settings(parts["lr_scheduler"], args, steps),
+    }
 
 
 def _run_of(
-    args: TrainingArguments, parts: Mapping[str, Any], given: Mapping[str, Any], is_first_rank: bool
+    args: TrainingArguments,
+    steps: int,
+    parts: Mapping[str, Any],
+    given: Mapping[str, Any],
+    is_first_rank: bool,
 ) -> dict[str, Any]:
     """Return the options of a capture. Only the first rank spends time on parameters and inputs."""
     model, folder = parts.get("model"), os.path.abspath(args.output_dir or ".")
@@ -177,4 +185,4 @@ def _run_of(
     own_params = {} if given.get("params") is None else {"": given["params"]}
     pretrained = pretrained_inputs(model, parts.get("processing_class") or parts.get("tokenizer"))
     inputs = [*pretrained, *as_paths(given.get("inputs") or ())]
-    return run | {"params": _parameters_of(args, model) | own_params, "inputs": inputs}
+    return run | {"params": _parameters_of(args, steps, parts) | own_params, "inputs": inputs}
