@@ -25,6 +25,7 @@ from .code_files import files_behind
 from .commands import command_changes
 from .gaps import glimpsed_by_some, not_compared
 from .here import options_to_match
+from .implied import has_patch_of_other_tool, implied_changes
 from .moved import moved_files
 from .sources import Named, Source
 from .unused import unused_among, were_watched_whole
@@ -55,18 +56,13 @@ def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentC
             _log.warning("No package is named %s, %s", name, effect)
 
 
-def _has_patch_of_other_tool(record: EnvironmentConfig) -> bool:
-    """Return whether a record's partial digest is that of a whole patch, as wandb saves it, and so comparable."""
-    return "git.changes_sha256" in (record.not_recorded or ())
-
-
 def _changes(
     records: Sequence[EnvironmentConfig], table: FieldTable, selection: Selection
 ) -> Iterator[tuple[FieldPath, Change]]:
     tests = [unknown_test(record, table) for record in records]
     is_cut = [VERSION_SUFFIXES in (record.not_recorded or ()) for record in records]
     for path, kind, _, values in leaves(records, table, differing=True):
-        if path == _PATCH and all(values) and all(map(_has_patch_of_other_tool, records)):
+        if path == _PATCH and all(map(has_patch_of_other_tool, records)):
             kind = Kind.CODE
         if not selection.holds(path, kind):
             continue
@@ -81,6 +77,9 @@ def _changes(
             unknown = tuple(index for index, test in enumerate(tests) if is_unknown[test])
             shown = [None if is_unknown[test] else value for test, value in zip(tests, values, strict=True)]
             yield path, Change(dotted(path), kind, shown, unknown, is_included=selection.includes(path, kind))
+    for path, change in implied_changes(records, table):
+        if selection.holds(path, change.kind):
+            yield path, change
 
 
 def _without_echoes(changes: dict[FieldPath, Change]) -> dict[FieldPath, Change]:

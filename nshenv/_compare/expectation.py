@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._model.custom import table_of
@@ -22,14 +23,16 @@ from .._model.selection import Selection, Terms, named_by, require_lockable
 from .._sections.root import EnvironmentConfig
 from .._storage import documents, formats
 from .._storage.any_record import AnyRecord
+from .._storage.folders import last_attempt_in
 from .._storage.load import Loader
 from .._storage.search import is_lock
 from .._system.errors import NshenvError
 from .._system.text import printable
 from .change import Change, in_order, is_package_version, release_only
 from .changes import Diff
-from .gaps import MAIN_SECTIONS, blind_spots
+from .gaps import MAIN_SECTIONS, blind_spots, gaps_in_other_format
 from .here import options_for
+from .implied import implied_changes
 from .lock import Lock, lock_selection
 from .sources import Source
 
@@ -84,6 +87,7 @@ class Expectation:
         """
         if isinstance(source, EnvironmentConfig):
             return cls._from_record("the record", formats.upgraded(source), only, ignore, include, model)
+        source = last_attempt_in(Path(source)) or source
         name = printable(str(source))
         with documents.naming(source):
             document = formats.read(source)
@@ -214,6 +218,14 @@ class Expectation:
                 changes[text] = Change(
                     text, leaf.kind, [None, *leaf.values], is_included=not leaf.kind.is_significant
                 )
+        if self.reference is None:
+            return Diff(["expected", "found"], in_order(changes.values()))
         scope = self.lock.scope()
-        gaps = [] if self.reference is None else blind_spots(self.reference, table, scope, scope.enforces)
+        for path, change in implied_changes([self.reference, record], table):
+            if scope.enforces(path, change.kind):
+                changes[change.path] = change
+        gaps = [
+            *gaps_in_other_format(self.reference, table, scope),
+            *blind_spots(self.reference, table, scope, scope.enforces),
+        ]
         return Diff(["expected", "found"], in_order(changes.values()), gaps)

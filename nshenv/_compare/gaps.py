@@ -101,6 +101,7 @@ def _gaps_in_use(
         in_part = [
             path for path in record.not_recorded or () if path.startswith(("inputs.", "params.", "run."))
         ]
+        in_part = [path for path in in_part if path.partition(".")[0] not in lacked]
         in_part += [dotted(path) for path in glimpsed if path[1] not in (record.inputs or ())]
         in_part += _masked_paths(record)
         unseen = _unseen_note(record, table, selection)
@@ -109,7 +110,7 @@ def _gaps_in_use(
     return gaps
 
 
-def _gaps_in_other_format(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
+def gaps_in_other_format(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
     """Return what another tool's file leaves open of the packages and GPUs that it lists."""
     unknown, listed = record.not_recorded or (), record.python_packages or {}
     of_packages = filter(None, map(_OF_ONE_PACKAGE.fullmatch, unknown))
@@ -128,7 +129,7 @@ def not_compared(
 ) -> list[str]:
     """Return each significant path that a record does not know, with that record's label."""
     gaps = [
-        _gaps_in_other_format(record, table, selection)
+        gaps_in_other_format(record, table, selection)
         + blind_spots(record, table, selection, selection.counts)
         for record in records
     ]

@@ -1,11 +1,14 @@
 """Refusing to go on in an environment that is not the one expected."""
 
+import logging
+
 from .._model.custom import class_that_captures
 from .._model.selection import Terms
 from .._sections.root import EnvironmentConfig
 from .._storage import formats
 from .._storage.load import require_record_class
 from .._system.errors import NshenvError
+from .._system.text import listing
 from .changes import Diff
 from .expectation import Expectation
 from .installed_files import with_edited_files
@@ -34,6 +37,9 @@ def enforce(expectation: Expectation, record: EnvironmentConfig, *, files: bool 
         violations = with_edited_files(violations, expectation.exemptions(), None, lambda _: None)
     if violations:
         raise MismatchError(f"the environment does not match {expectation.name}. {violations}", violations)
+    if violations.not_compared:
+        gaps = listing(violations.not_compared)
+        logging.getLogger("nshenv").warning("Unknown to %s, so not checked: %s", expectation.name, gaps)
 
 
 def check(

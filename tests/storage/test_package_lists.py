@@ -70,7 +70,9 @@ def test_each_installers_list_passes_in_its_own_environment(tmp_path):
     pip = [sys.executable, "-m", "pip", "--python", venv.python]
     commands = [
         [UV, "pip", "freeze", "-p", venv.python],
+        [UV, "pip", "list", "-p", venv.python],
         [*pip, "freeze"],
+        [*pip, "list"],
         [*pip, "list", "--format", "json"],
     ]
     for text in [*(run(*command).stdout for command in commands), cli("export", "record.json").stdout]:
@@ -117,9 +119,33 @@ def test_a_requirements_file_that_is_no_freeze():
     versions = {name: item.version for name, item in record.python_packages.items()}
     assert versions == {"six": "1.16.0", "idna": "3.7", "colorama": None, "numpy": None, "private": "1.0+cpu"}
     assert "hunter2" not in record.model_dump_json()
-    assert list(changed(nshenv.diff(record, ours(private={"version": "1.0+cpu"})))) == [
-        "python_packages.idna.version"
-    ]
+    assert changed(nshenv.diff(record, ours(private={"version": "1.0+cpu"}))) == {
+        "python_packages.idna.version": ["3.7", None],
+        "python_packages.numpy.version": ["(some version)", None],
+    }
+
+
+def test_a_check_names_what_a_list_leaves_open_and_misses_no_absent_package(caplog):
+    write(".", {"range.txt": "-r base.txt\nsix>=1.18\npackaging==26.4", "bare.txt": "six==1.16.0\nrequests"})
+    nshenv.check("range.txt", ours())
+    assert "the packages that it does not list, python_packages.six.version" in caplog.text
+    with pytest.raises(nshenv.MismatchError, match=r"requests.version: \(some version\) -> \(none\)"):
+        nshenv.check("bare.txt", ours())
+    nshenv.check("bare.txt", ours(), ignore="python_packages.requests")
+
+
+def test_an_editable_is_never_named_after_its_folder():
+    found = nshenv.diff(TOOLS / "pip-freeze.txt", TOOLS / "uv-freeze.txt")
+    assert not found and "the packages that it does not list (uv-freeze)" in found.not_compared
+    write("old", {"setup.py": "", "src/by_setup.egg-info/PKG-INFO": ""})
+    assert list(text_as_record(f"-e {Path('old').absolute().as_uri()}").python_packages) == ["by-setup"]
+
+
+def test_a_table_that_was_cut_or_is_of_outdated_packages_is_partial():
+    head = "Package Version{}\n------- ------- ---\nsix     1.16.0\n"
+    assert nshenv.diff(text_as_record(head.format("") + "\n[notice] A new pip is out\n"), ours())
+    for text in (head.format(" Latest"), head.format("") + "...\nwheel   0.48.0\n"):
+        assert not nshenv.diff(text_as_record(text), ours())
 
 
 @pytest.mark.parametrize(
@@ -151,6 +177,10 @@ def test_conda_exports():
         "\n".join("=".join(line.split("=")[: 2 + ("==" in line)]) for line in lines)
     )
     assert changed(nshenv.diff(first, without_builds)) == {"conda.packages.toolz.version": ["1.2.0", "1.3.0"]}
+    more = text_as_record(
+        (TOOLS / "conda-export.yml").read_text().replace("six==", "idna==3.7\n      - six==")
+    )
+    assert changed(nshenv.diff(first, more)) == {"python_packages.idna.version": [None, "3.7"]}
 
 
 def test_a_lock_with_markers_and_upload_times():

@@ -60,6 +60,18 @@ def test_a_wandb_run_without_metadata_says_so_and_gives_its_packages():
     finished = cli("show", TOOLS / "wandb-0.32", "--format", "json")
     assert "has no wandb-metadata.json" in finished.stderr
     assert json.loads(finished.stdout)["python_packages"]["wandb"]["version"] == "0.32.0"
+    assert "params.*" in str(nshenv.diff(TOOLS / "wandb-0.32", TOOLS / "wandb-0.32").not_compared)
+
+
+def test_a_wandb_run_with_a_patch_differs_from_a_clean_checkout():
+    clean = EnvironmentConfig(schema_version=2, git={"commit_hash": COMMIT, "is_dirty": False})
+    assert changed(nshenv.diff(TOOLS / "wandb-0.19", clean, only="code")) == {"git.is_dirty": [True, False]}
+
+
+def test_mlflow_parameters_that_are_spelled_apart_stay_apart():
+    for name in ("1.1", "1.10"):
+        write(shutil.copytree(MLFLOW, name), {"params/lr": name})
+    assert changed(nshenv.diff("1.1", "1.10")) == {"params.lr": [1.1, "1.10"]}
 
 
 def test_ls_lists_them_beside_our_own_runs_and_marks_a_failed_one(repo):

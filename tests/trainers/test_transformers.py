@@ -9,7 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+    get_scheduler,
+)
 
 import nshenv
 from nshenv._probes import pretrained
@@ -41,9 +48,11 @@ def tiny():
     return GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, n_positions=8))
 
 
-def train(callback, folder="out", *, model=None, resume=None, rows=ROWS, **options):
+def train(callback, folder="out", *, model=None, resume=None, rows=ROWS, optimizers=(None, None), **options):
     arguments = TrainingArguments(folder, **{**QUICK, "max_steps": 1, **options})
-    trainer = Trainer(model or tiny(), arguments, train_dataset=rows, callbacks=[callback])
+    trainer = Trainer(
+        model or tiny(), arguments, train_dataset=rows, callbacks=[callback], optimizers=optimizers
+    )
     trainer.train(resume_from_checkpoint=resume)
     return trainer
 
@@ -72,6 +81,37 @@ def test_only_the_arguments_that_matter_differ(tmp_path):
     same = nshenv.diff("a", "b")
     assert not same and "before training began" in str(same)
     assert changed(nshenv.diff("a/checkpoint-1", "c/checkpoint-1")) == {"params.learning_rate": [0.1, 0.3]}
+
+
+def test_what_the_trainer_is_given_beside_its_arguments_differs_too():
+    def difference(folder, model, rate=0.1, warm_up=0):
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        scheduler = get_scheduler("cosine", optimizer, warm_up, 1)
+        train(EnvironmentDumpCallback(watch=False), folder, model=model, optimizers=(optimizer, scheduler))
+        return changed(nshenv.diff("first", folder))
+
+    assert difference("first", tiny()) == {}
+    assert difference("rate", tiny(), rate=0.5) == {"params.optimizer.lr": [[0.1], [0.5]]}
+    assert difference("warm", tiny(), warm_up=3) == {"params.scheduler.num_warmup_steps": [None, 3]}
+    model = tiny().to(torch.bfloat16)
+    model.set_attn_implementation("eager")
+    model.transformer.wpe.requires_grad_(False)
+    assert difference("model", model) == {
+        "params.model.attn_implementation": ["sdpa", "eager"],
+        "params.model.dtype": ["float32", "bfloat16"],
+        "params.model.frozen": [[], ["transformer.wpe.weight"]],
+    }
+
+
+def test_a_resume_from_the_saved_model_is_no_drift_and_check_takes_the_folders(caplog):
+    options = {"max_steps": 3, "optim": "adamw_torch"}
+    train(EnvironmentDumpCallback(), **options)
+    model = AutoModelForCausalLM.from_pretrained("out/checkpoint-2")
+    train(EnvironmentDumpCallback(), model=model, resume="out/checkpoint-2", hub_token="abcd1234", **options)
+    assert not nshenv.diff("out/environment.json", "out/environment_v1.json", only="params")
+    for folder in ("out", "out/checkpoint-1"):
+        with pytest.raises(nshenv.MismatchError, match="python_version"):
+            nshenv.check(folder, nshenv.EnvironmentConfig(python_version="3.9.0"), only="python")
 
 
 def test_the_users_parameters_and_inputs_join_the_trainers(repo):

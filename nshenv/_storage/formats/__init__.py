@@ -28,7 +28,7 @@ from .nshtrainer import upgraded as upgraded
 _FORMATS: dict[type, tuple[Any, ...]] = {
     dict: (training_lock, stable_pretraining, wandb, sacred, pylock, conda_export),
     list: (pip_list,),
-    documents.Text: (collect_env, pylock, conda_export, requirements),
+    documents.Text: (collect_env, pylock, conda_export, pip_list, requirements),
 }
 # These keep a run in a folder. Each also has `FILES`, the names that mark one,
 # `is_run(folder)` and `convert_run(folder)`.
@@ -56,7 +56,7 @@ def convert(document: Any) -> Fields | None:
         return dict(document)
     tool = next((tool for tool in _FORMATS.get(type(document), ()) if tool.recognises(document)), None)
     if tool is None and isinstance(document, documents.Text):
-        others = "pip freeze, collect_env or conda env export"
+        others = "pip freeze, pip list, collect_env or conda env export"
         raise documents.MalformedError(f"{document.fault}; nor is it the output of {others}")
     return None if tool is None else _converted(tool.NAME, tool.convert, document)
 

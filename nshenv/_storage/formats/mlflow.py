@@ -25,9 +25,10 @@ def is_run(folder: Path) -> bool:
 
 
 def _as_logged(text: str) -> Any:
-    """Return a parameter's value. mlflow keeps `str(value)`."""
+    """Return a parameter's value. mlflow keeps `str(value)`, which for no number is `1.10`."""
     try:
-        return ast.literal_eval(text)
+        value = ast.literal_eval(text)
+        return value if str(value) == text else text
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return text
 

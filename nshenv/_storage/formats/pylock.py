@@ -47,8 +47,7 @@ def convert(document: Fields | Text) -> Fields:
         # A lock serves many environments, and a marker need not have held in the one that was meant.
         if item.marker:
             found.add(item.name)
-            if item.vcs:
-                found.leave_open([f"{item.name}.commit"])
+            found.leave_open([item.name])
         else:
             version, commit = item.version and str(item.version), item.vcs and item.vcs.commit_id
             found.add(item.name, version, source and source.url, commit=commit)

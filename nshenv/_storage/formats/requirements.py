@@ -30,11 +30,16 @@ _BY_LOCATION = re.compile(r"[\w+]+:/|\.|/")
 _FROM_VCS = re.compile(r"(?:git|hg|svn|bzr)\+(.+?)(?:@([0-9a-f]{40,64}))?")
 
 
-def _project_name(folder: Path) -> str:
-    """Return the name of a project that a list knows by its folder: its own if that is here, else the folder's."""
+def _project_name(folder: Path) -> str | None:
+    """Return the name of a project that a list knows only by its folder, if that folder is here and tells."""
     with contextlib.suppress(NshenvError, LookupError, TypeError):
-        return str(documents.read(folder / "pyproject.toml")["project"]["name"])
-    return folder.name
+        settings = documents.read(folder / "pyproject.toml")
+        return str((settings.get("project") or settings["tool"]["poetry"])["name"])
+    with contextlib.suppress(OSError):
+        # Installing a setup.py project leaves this folder in it.
+        built = [*folder.glob("*.egg-info"), *folder.glob("src/*.egg-info")]
+        return built[0].stem if len(built) == 1 else None
+    return None
 
 
 class _Reader:
@@ -87,10 +92,11 @@ class _Reader:
         ]
         if item.url:
             self._add_by_url(item.name, item.url, False)
-            return
-        # A range is written by hand, and so without the dependencies. A marker may not have held.
-        self.found.is_partial |= not pins
-        self.found.add(item.name, pins[0] if pins and not item.marker else None)
+        else:
+            self.found.is_partial |= not pins  # A range is written by hand, and so without the dependencies.
+            self.found.add(item.name, pins[0] if pins and not item.marker else None)
+        if item.marker:  # It may not have held.
+            self.found.leave_open([canonicalize_name(item.name)])
 
     def read(self, whole: str) -> None:
         """Take one line. Raise `ValueError` if it is no requirement."""

@@ -48,6 +48,8 @@ def _fields(document: Fields, config: Fields | None) -> Fields:
     # A package without a version is listed as `name==<unknown>`.
     found = packages_in("\n".join(item.removesuffix("==<unknown>") for item in experiment["dependencies"]))
     found.is_partial = True  # Only those that the experiment's own files import.
+    # Such a one may be a module of the project, and no package at all.
+    found.leave_open(name for name, item in found.packages.items() if not item.get("version"))
     smi = host.get("gpus") or {}
     hardware, unusable = host_gpus(
         [{"name": gpu["model"], "total_memory": gpu["total_memory"] << 20} for gpu in smi.get("gpus") or ()]

@@ -153,4 +153,6 @@ def convert_run(folder: Path) -> Fields:
             "is_dirty": bool(patch) or None,
         }
     fields |= {"python_packages": found.packages or None, "params": _config(files)}
+    if not (files / "config.yaml").is_file():
+        unusable.append("params.*")  # An offline run has them only in its binary log.
     return with_gaps_named(fields, unusable=[*unusable, *found.unusable()])
