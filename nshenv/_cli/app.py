@@ -47,7 +47,7 @@ _COMMANDS: dict[Callable[..., None], str] = {
     records.schema: "--plain > environment.schema.json",
     explaining.ls: "runs --where status=failed --column slurm.job_id",
     comparing.diff: "runs/monday runs/friday --ignore context",
-    explaining.bisect: "runs/monday runs/friday -- python check_loss.py",
+    explaining.bisect: "runs/monday runs/friday -- python -m pytest tests/test_model.py",
     comparing.lock: "env.lock --ignore python_packages.ipython",
     comparing.check: "env.lock",
     reproducing.export: "runs/monday > requirements.txt",

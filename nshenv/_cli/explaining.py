@@ -53,7 +53,9 @@ def bisect(
     test: Annotated[
         list[str] | None,
         Argument(
-            metavar="TEST", help="After --, a command that exits with 0 for good, and 125 if it cannot tell."
+            metavar="TEST",
+            help="After --, a command to run in place of the recorded one, which it finds in $NSHENV_COMMAND. "
+            "It exits with 0 for good, and 125 if it cannot tell.",
         ),
     ] = None,
     yes: Yes = False,

@@ -227,3 +227,5 @@ def test_two_lists_of_packages_and_a_test(venv, repo):
     write(repo, {"check.py": "import aa, bb, cc\nexit(bb.V != 1)"})
     assert bisect("python", "check.py")[0] == {"python_packages.bb.version": ["1", "2"]}
     assert "give a test after --" in cli("bisect", "../good", "../bad", status=2).stderr
+    write("..", {"bad": "aa==2\nbb>=2\ncc==1"})
+    assert "gives no version of them: bb" in str(bisect("python", "check.py", status=2)[1])

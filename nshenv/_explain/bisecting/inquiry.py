@@ -87,14 +87,30 @@ class Inquiry:
             self._require_repeat(_Claim(applied, self._label(applied), verdict))
         return seen, verdict is expected
 
+    def _runs_recorded_command(self) -> bool:
+        return not self._task.test or any(COMMAND_VARIABLE in text for text in self._task.test)
+
+    def _why_good_fails(self, seen: Observation) -> str:
+        if seen.obstacle or self._workshop.notes:
+            return ""
+        if not self._task.test:
+            return " If the run cannot repeat bit for bit, give a test after --."
+        if self._task.has_code and not self._runs_recorded_command():
+            return (
+                f' A test runs in place of the command; it gets its outputs by `eval "${COMMAND_VARIABLE}"`.'
+            )
+        return ""
+
     def _why_bad_passes(self) -> str:
-        takes_arguments = not self._task.test or any(COMMAND_VARIABLE in text for text in self._task.test)
-        if not takes_arguments and any(item.sort is Sort.ARGUMENT for item in self._all):
+        if not self._runs_recorded_command() and any(item.sort is Sort.ARGUMENT for item in self._all):
             return f" The runs' arguments reach a test only through ${COMMAND_VARIABLE}."
         has_outputs = run_field(self._task.good.record, "outputs")
         if not self._task.test and not has_outputs:
             return " No output was declared, so only exit codes are compared; give a test after --."
-        return ""
+        switched = {item.name for item in self._all if item.sort is Sort.PACKAGE}
+        packages = (self._task.bad.record.python_packages or {}).items()
+        unknown = listing(name for name, item in packages if not item.version and name not in switched)
+        return f" These were not switched, since BAD gives no version of them: {unknown}." if unknown else ""
 
     def _require_outputs_of_bad(self, seen: Observation) -> None:
         """Raise if BAD is bad only by its outputs, and these are not the bad run's either."""
@@ -116,10 +132,7 @@ class Inquiry:
         seen, is_good = self._check_end([], Verdict.GOOD)
         if not is_good:
             failure = "fails the test" if self._task.test else "does not repeat its record"
-            has_known_reason = self._task.test or seen.obstacle or self._workshop.notes
-            advice = (
-                "" if has_known_reason else " If the run cannot repeat bit for bit, give a test after --."
-            )
+            advice = self._why_good_fails(seen)
             raise NoCauseError(f"GOOD is not good here: it {failure} ({seen}); see {seen.log}.{advice}")
         self._trials.of_good = seen
         seen, is_bad = self._check_end(self._all, Verdict.BAD)
