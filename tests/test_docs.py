@@ -23,6 +23,8 @@ check_untyped_defs = True
 ignore_missing_imports = True
 [mypy-torch._dynamo.*,torch._inductor.*,torch.onnx.*,torchmetrics.*,transformers.models.*]
 follow_imports = skip
+[mypy-transformers.models,transformers.models.auto.*]
+follow_imports = normal
 """
 
 
