@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nshenv
-from support import BIN, cli, everything_in, run, wait_for, write
+from support import BIN, cli, everything_in, python, run, wait_for, write
 from watching import watched
 
 NSHENV_RUN = [BIN / "nshenv", "run", "-o", "../run", "--"]
@@ -190,6 +190,36 @@ def test_the_users_and_a_snapshots_sitecustomize_still_run(repo, order):
     record = nshenv.load("../run/environment.json")
     assert "_observer" not in record.model_dump_json(exclude={"python_packages"})
     assert "value.py" in record.run.sources
+
+
+@pytest.mark.parametrize("dest", ["../frozen", "../new/frozen", "../link/frozen"])
+@pytest.mark.parametrize("first_log", ["maker's", "user's"])
+def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest, first_log):
+    """A file system lists the logs of the snapshot's maker and of its user in either order."""
+    script = """
+        import os, value
+        generated = os.path.join(os.path.dirname(value.__file__), "generated")
+        os.mkdir(generated)
+        os.system(f"echo pass > {generated}/kernel.py")
+        import generated.kernel
+    """
+    write(repo, {"value.py": "", "train.py": script, "../disk/empty": ""})
+    (repo.parent / "link").symlink_to("disk")
+    with_logs_read_at_the_end = f"""
+        import runpy
+        from nshenv._runs.watching.logs import LogFolder
+        from nshenv._runs.watching.watch import Watch
+        new_entries = LogFolder.new_entries
+        def in_order(self):
+            entries = list(new_entries(self))
+            users = [log for log, _, body in entries if b"kernel.py" in body]
+            return sorted(entries, key=lambda entry: entry[0] in users, reverse={first_log == "user's"})
+        LogFolder.new_entries, Watch._follow = in_order, lambda self, top: self.on_started()
+        runpy.run_module("nshenv", run_name="__main__")
+    """
+    snapshot = [BIN / "nshenv", "snapshot", dest, "--no-chdir", "--"]
+    python(with_logs_read_at_the_end, *NSHENV_RUN[1:], *snapshot, sys.executable, "train.py")
+    assert sorted(nshenv.load("../run/environment.json").run.sources) == ["train.py", "value.py"]
 
 
 def test_if_watching_fails_the_command_runs_on_and_the_record_says_so(repo):

@@ -40,7 +40,6 @@ class Collector:
         self.joined: list[dict[str, Any]] = []
         """The notes of each `record_run` or callback that joined the attempt."""
         self.forked_torch: dict[str, dict[str, Any]] = {}
-        self.snapshots: list[str] = []
         self.peak_memory = 0
         self.loaded_after_ns = 0
         """For a watch from within, when its process started."""
@@ -59,10 +58,8 @@ class Collector:
         self.usage.places.add_python((note["interpreter"][3], note["base_prefix"]), process.variables)
         self.usage.places.add_working_folder(process.cwd)
         snapshot = frozen.snapshot_on(process.variables.get("PYTHONPATH", "").split(os.pathsep))
-        if snapshot and str(snapshot) not in self.snapshots:
-            # Though the command may have just made it, it holds the run's code and no product.
-            self.snapshots.append(str(snapshot))
-            self.usage.writes.own_folders.discard(str(snapshot))
+        if snapshot:
+            self.usage.writes.add_snapshot(str(snapshot))
         if len(self.processes) < _MOST_PROCESSES:
             self.processes[name] = process
         if process.role > Role.WORKER:

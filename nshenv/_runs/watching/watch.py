@@ -173,7 +173,8 @@ class Watch:
         record = self.described(subject.record, main)
         joined = self._carefully(lambda: self._with_joined(record))
         run = our_value(record, "run") or EnvironmentRunConfig()
-        report = Report(self.collector, Project((*self.collector.snapshots, *subject.project.folders)), main)
+        project = Project((*self.collector.usage.writes.snapshots, *subject.project.folders))
+        report = Report(self.collector, project, main)
         base = joined if isinstance(joined, EnvironmentConfig) else record
         whole = report.complete(
             base, run, subject.command, subject.cwd, ending, budget or Budget(deadline_in(0))

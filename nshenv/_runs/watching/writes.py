@@ -28,6 +28,8 @@ class Writes:
         self.made_folders: set[str] = set()
         self.own_folders: set[str] = set()
         """Folders that the run made, or that are declared as its output."""
+        self.snapshots: list[str] = []
+        """Each holds the run's code and is no product, even if the run made it or a folder above it."""
 
     def add_file(self, path: str) -> None:
         if len(self.files) < _MOST_REMEMBERED and path not in self.files:
@@ -40,8 +42,24 @@ class Writes:
         self.add_folder(path)
 
     def add_folder(self, path: str) -> None:
+        if path in self.snapshots:
+            return
         if len(self.own_folders) < _MOST_REMEMBERED and self.own_folders.isdisjoint(ancestors(path)):
             self.own_folders.add(path)
+
+    def add_snapshot(self, path: str) -> None:
+        """Note a snapshot. The log that tells of its making may be read before or after this."""
+        if path not in self.snapshots:
+            self.snapshots.append(path)
+            self.own_folders.discard(path)
+
+    def _is_in_own_folder(self, path: str) -> bool:
+        folders = [path, *ancestors(path)]
+        for depth, folder in enumerate(folders):
+            if folder in self.snapshots:
+                within = folders[:depth]
+                return not (self.own_folders.isdisjoint(within) and self.made_folders.isdisjoint(within))
+        return not self.own_folders.isdisjoint(folders)
 
     def produced(self, file: Sighting) -> bool:
         """Return whether a file, as it was when it was read, came from the run itself."""
@@ -51,7 +69,7 @@ class Writes:
             file.path in self.files
             or (file.path.endswith(_WRITTEN_NATIVELY) and file.modified_ns >= self._started_ns)
             or self.folders.get(os.path.dirname(file.path), 0) >= MOST_PER_FOLDER
-            or not self.own_folders.isdisjoint((file.path, *ancestors(file.path)))
+            or self._is_in_own_folder(file.path)
         )
 
     def _is_new(self, path: str) -> bool:
