@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ Verdict = tuple[str | None, NshenvError | None]
 _MERGED = ("params", "inputs")
 """Where a trainer finds these, what it found has the user's among them. Any other option of the user's wins."""
 _PARTLY_RECORDED = "The environment was not fully recorded"
+_PAUSE_BEFORE_STOPPING = 0.5
 
 _log = logging.getLogger("nshenv")
 
@@ -121,8 +123,11 @@ class TrainerRecording(Recording):
         text = None if record is None else or_warning(_PARTLY_RECORDED, math.inf, lambda: to_json(record))
         self.tagged_record, agreed = self._team.broadcast((text and CHECKPOINT_TAG + text, refusal))
         if agreed:
-            # A process that exits while gloo's thread still holds the broadcast's tensors aborts.
             self._team.barrier()
+            if self._team.ranks.count > 1:
+                # A process aborts if it exits while gloo's thread still holds a collective's tensors.
+                # That thread may need the GIL to let go of them, and torch offers no way to wait for it.
+                time.sleep(_PAUSE_BEFORE_STOPPING)
         return agreed
 
     def missed_by_watch(self) -> list[str]:
