@@ -7,6 +7,7 @@ must not import torch, so it tells torch at once if that is imported, and otherw
 """
 
 import contextlib
+import copyreg
 import importlib
 import sys
 from typing import Any
@@ -33,6 +34,15 @@ def allow(value: Any, name: str | None = None) -> None:
     # Given with its name, an entry also outlives someone else's `with torch.serialization.safe_globals(...)`.
     _waiting.append((value, name or f"{value.__module__}.{value.__qualname__}"))
     _tell_torch()
+
+
+def allow_enum(cls: Any) -> None:
+    """Let torch unpickle the members of an enum."""
+    allow(cls)
+    # Early releases of Python 3.11 pickle a member as a call of `getattr`, which torch must go on refusing.
+    # All others pickle it by value.
+    if sys.version_info[:2] == (3, 11) and getattr(cls.__reduce_ex__, "__module__", None) == "enum":
+        copyreg.pickle(cls, lambda member: (cls, (member.value,)))
 
 
 class _TorchWatcher:

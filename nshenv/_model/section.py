@@ -137,7 +137,7 @@ class Section(nshconfig.Config):
         require_sound_fields(cls, Section)
         for field in cls.model_fields.values():
             for enum in (item for item in classes_in(field.annotation) if issubclass(item, Enum)):
-                safe_globals.allow(enum)
+                safe_globals.allow_enum(enum)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
