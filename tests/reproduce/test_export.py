@@ -1,4 +1,5 @@
 import os
+import platform
 
 import yaml
 from packaging.pylock import Pylock
@@ -93,7 +94,8 @@ def test_only_torchs_own_packages_get_its_index_and_nshenv_is_never_asked_for():
 
 def test_a_pylock_has_files_and_hashes_and_installs_or_else_is_not_written(tmp_path):
     os.environ["PATH"] += f"{os.pathsep}{os.path.dirname(UV)}"
-    text = export("pylock", python_version="3.11.7", python_packages={"six": {"version": "1.16.0"}}).stdout
+    version = platform.python_version()
+    text = export("pylock", python_version=version, python_packages={"six": {"version": "1.16.0"}}).stdout
     (package,) = Pylock.from_dict(loads(text)).packages
     assert (package.name, str(package.version), len(package.wheels[0].hashes["sha256"])) == (
         "six",
@@ -106,5 +108,5 @@ def test_a_pylock_has_files_and_hashes_and_installs_or_else_is_not_written(tmp_p
         == "1.16.0"
     )
     for package in ({"version": "0.0.0.404"}, {"version": "1", "url": "file:///gone"}):
-        finished = export("pylock", status=2, python_version="3.11.7", python_packages={"six": package})
+        finished = export("pylock", status=2, python_version=version, python_packages={"six": package})
         assert finished.stdout == "" and "no pylock was written" in finished.stderr

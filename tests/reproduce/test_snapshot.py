@@ -81,7 +81,8 @@ def test_children_import_the_frozen_code_over_an_editable_install(repo, tmp_path
         },
     )
     venv = Venv(tmp_path / "venv").install("-e", repo)
-    write(venv.site, {"sitecustomize.py": "print('site', end=' ')"})
+    # Not in the virtualenv, where Debian's own sitecustomize would hide it.
+    os.environ["PYTHONPATH"] = str(write(tmp_path / "site", {"sitecustomize.py": "print('site', end=' ')"}))
     write(repo, {f"{layout}net/value.py": "print('frozen')", "scripts/go.py": "import net.value"})
     expected = venv.capture()
     snapshot = CodeSnapshot("snapshots/1", chdir=chdir)
