@@ -14,10 +14,12 @@ NODES = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
 _SEARCH = f"{os.environ['PATH']}:/usr/sbin"
 
 # Addresses serve as node names, so that MASTER_ADDR resolves.
+# MASTER_PORT follows from the job id, so the clusters of parallel test workers count from different ids.
 _CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
+FirstJobId={ports[0]}
 SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.sock
