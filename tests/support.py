@@ -135,6 +135,15 @@ def at(record, path):
     return value
 
 
+def contains(new, old):
+    """Whether all of the old JSON is in the new, and whatever the new adds is null."""
+    if isinstance(old, dict):
+        return all(contains(new[key], old.get(key)) for key in {*new, *old})
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    return new == old
+
+
 def changed(diff):
     return {change.path: change.values for change in diff.significant}
 

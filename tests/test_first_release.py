@@ -18,7 +18,21 @@ import torch
 
 import nshenv
 from nshenv.lightning import EnvironmentDumpCallback
-from support import DATA, PROJECT, Venv, capture, cli, commit, dist_info, git, python, run, tree, write
+from support import (
+    DATA,
+    PROJECT,
+    Venv,
+    capture,
+    cli,
+    commit,
+    contains,
+    dist_info,
+    git,
+    python,
+    run,
+    tree,
+    write,
+)
 from tiny import Tiny, make_trainer
 
 
@@ -39,15 +53,6 @@ def old(first_release):
 @pytest.fixture
 def old_cli(first_release):
     return lambda *arguments: run(sys.executable, "-m", "nshenv", *arguments, env=first_release).stdout
-
-
-def contains(new, old):
-    """Whether all of the old JSON is in the new, and whatever the new adds is null."""
-    if isinstance(old, dict):
-        return all(contains(new[key], old.get(key)) for key in {*new, *old})
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(contains, new, old))
-    return new == old
 
 
 def test_its_record_and_patch_open_whole_and_restore(repo, old_cli):
