@@ -180,6 +180,15 @@ def _torch_devices(torch: Any) -> list[dict[str, Any]]:
     return [_torch_device(torch, index) for index in range(torch.cuda.device_count())]
 
 
+def _cudnn_version(torch: Any) -> int | None:
+    """Return the version of the cuDNN that torch runs with; None in builds without it.
+
+    `cudnn.version()` checks only on its first call that the version suits torch, and that error is the job's to get.
+    """
+    binding = torch.backends.cudnn._cudnn
+    return None if binding is None else int(binding.getVersionInt())
+
+
 def _nccl_version(torch: Any) -> str | None:
     """Return the version of the NCCL that torch runs with; None in builds without it, as for Windows and Jetson."""
     if not hasattr(torch._C, "_nccl_version"):
@@ -199,7 +208,7 @@ def ask_torch() -> dict[str, Any]:
     torch = __import__("torch")
     return {
         "devices": _answer(lambda: _torch_devices(torch)),
-        "cudnn": _answer(lambda: torch.backends.cudnn.version()),
+        "cudnn": _answer(lambda: _cudnn_version(torch)),
         "nccl": _answer(lambda: _nccl_version(torch)),
     }
 

@@ -288,3 +288,22 @@ def test_a_child_that_cannot_be_killed_is_not_waited_for(monkeypatch):
         process.run(["sleep", "600"], process.deadline_in(0.1))
     os.kill(stuck[0], signal.SIGKILL)
     assert os.waitpid(stuck[0], 0)[1] == signal.SIGKILL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    ["nshenv.EnvironmentConfig.from_current_environment", "lambda **more: nshenv.record_run('run', **more)"],
+)
+def test_a_capture_leaves_torchs_one_check_of_cudnn_to_the_job(driver, call):
+    write(driver, {"libcudnn.so.9": ""})
+    code = f"""
+        import nshenv, torch
+        torch.cuda.init()
+        print(({call})({ONLY_GPUS}).hardware.cuda.cudnn_version)
+        try:
+            torch.backends.cudnn.version()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert python(code, env={"STANDIN_TORCH": "cudnn"}) == "90100\ncuDNN version incompatibility"

@@ -12,6 +12,7 @@ with open(os.environ["STANDIN_LOG"] + "-torch", "a") as _log:
 _FAULT = os.environ.get("STANDIN_TORCH")
 _driver = ctypes.CDLL(os.environ.get("STANDIN_ROCM", "libcuda.so.1"))
 _initialised = []
+_cudnn_calls = []
 
 
 def _integer(function, *arguments):
@@ -59,7 +60,9 @@ def _properties(index):
 
 
 def _cudnn_version():
-    if _FAULT == "cudnn":
+    """As in torch, only the first call checks that the version suits the build."""
+    _cudnn_calls.append(True)
+    if _FAULT == "cudnn" and len(_cudnn_calls) == 1:
         raise RuntimeError("cuDNN version incompatibility")
     return 90100
 
@@ -75,7 +78,13 @@ cuda = SimpleNamespace(
 )
 backends = SimpleNamespace(
     cuda=SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False)),
-    cudnn=SimpleNamespace(version=_cudnn_version, allow_tf32=True, benchmark=False, deterministic=False),
+    cudnn=SimpleNamespace(
+        version=_cudnn_version,
+        _cudnn=SimpleNamespace(getVersionInt=lambda: 90100),
+        allow_tf32=True,
+        benchmark=False,
+        deterministic=False,
+    ),
 )
 get_float32_matmul_precision = "highest".lower
 get_default_dtype = "torch.float32".lower
