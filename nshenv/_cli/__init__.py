@@ -23,7 +23,8 @@ def main() -> None:
     from .output import say
 
     logger = logging.getLogger("nshenv")
-    logger.addHandler(_StandardError())
+    if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
+        logger.addHandler(_StandardError())
     logger.setLevel(logging.INFO)
     logger.propagate = False
     # Python has None for a stream that is closed, as a daemon's may be.
