@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .._system.messages import harmless_writes
 from .._system.text import printable
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ def size_text(count: int | None) -> str | None:
 
 
 def say(message: str) -> None:
-    print(f"nshenv: {printable(message)}", file=sys.stderr)
+    with harmless_writes():
+        print(f"nshenv: {printable(message)}", file=sys.stderr)
 
 
 def markdown_text(text: str) -> str:

@@ -3,8 +3,12 @@
 import logging
 from typing import Any
 
+from .messages import protect
 from .redaction import redact
 from .text import encodable, printable
+
+# Here, since whatever logs has imported this module first.
+protect(logging.getLogger("nshenv"))
 
 
 class NshenvError(Exception):
