@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from .._system.errors import NshenvError, describe
 from .options import (
     Force,
     MaxFileSize,
@@ -65,20 +64,23 @@ def snapshot(
 ) -> None:
     """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
     from .._reproduce.snapshot import enter, take
-    from .._system.foreground import collecting_signals, run_in_foreground
+    from .._system import foreground
+    from .._system.inherited import Inherited, variables_for
 
+    inherited = Inherited.set_aside() if command else None
     dest, sizes = Path(os.path.realpath(dest)), limits(max_file_size, max_patch_size)
     with progress() as step:
         take(dest, root, submodules, include or (), exclude or (), limits=sizes, on_progress=step)
     if not command:
         print(dest)
         return
-    with enter(dest, chdir=chdir), collecting_signals() as received:
-        try:
-            status = run_in_foreground(command, received)
-        except OSError as error:
-            raise NshenvError(f"the snapshot is taken, but in {os.getcwd()}, {describe(error)}") from error
-    raise Exit(status if status >= 0 else 128 - status)
+    with enter(dest, chdir=chdir), foreground.collecting_signals(inherited) as relay:
+        status = foreground.status_if_not_runnable(command[0])
+        if status:
+            say(f"the snapshot is taken, and the command was looked for in {os.getcwd()}")
+        else:
+            status = foreground.run_as_a_shell_would(command, relay, variables_for(command[0]))
+    foreground.exit_as(status)
 
 
 def pack(

@@ -2,13 +2,13 @@
 
 import enum
 import logging
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from .._model.capture import DEFAULT_TIMEOUT
+from .._system.errors import NshenvError, warn
 from .options import Ignore, Inputs, MaxFileSize, MaxPatchSize, Timeout, Variables, limits
 
 
@@ -50,15 +50,28 @@ def run(
     """Run a command, unedited, and record what it used. Exits as the command did."""
     import gc
 
-    from .._compare.gate import MismatchError
-    from .._probes.inputs import as_paths
-    from .._runs.policy import Policy
-    from .._runs.watch_command import run_command
-    from .._runs.watching.of_command import Job
-    from .._system.foreground import exit_as
-    from .._system.text import printable
+    from .._system import foreground
+    from .._system.inherited import Inherited, require_memory_to_record, variables_for
 
     logging.getLogger("nshenv").setLevel(logging.WARNING)  # The streams are the command's.
+    inherited = Inherited.set_aside()
+    try:
+        require_memory_to_record()
+        from .._probes.inputs import as_paths
+        from .._runs.policy import Policy
+        from .._runs.watch_command import run_command
+        from .._runs.watching.of_command import Job
+    except (NshenvError, ImportError, MemoryError, OSError) as error:
+        # A job that is allowed little memory, or that has broken one of our dependencies, still runs.
+        if lock:
+            warn(f"{lock} could not be checked", error)
+            foreground.exit_as(1)
+        warn("The command runs unwatched", error)
+        status = foreground.status_if_not_runnable(command[0])
+        with foreground.collecting_signals(inherited) as relay:
+            status = status or foreground.run_as_a_shell_would(command, relay, variables_for(command[0]))
+        foreground.exit_as(status)
+
     gc.freeze()
     # This command may last for a week, so it must collect garbage, but not while the user's command waits.
     gc.set_threshold(100_000)
@@ -66,8 +79,5 @@ def run(
     policy = Policy.of(lock, on_drift.value, ignore or (), include or ())
     options = {"inputs": input or None, "variables": variable or ()}
     sizes = limits(max_file_size, max_patch_size) if patch else None
-    try:
-        exit_as(run_command(Job(command, run_dir, policy, sizes, timeout, as_paths(output or ()), options)))
-    except MismatchError as error:
-        print("nshenv:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
-        raise Exit(1) from None
+    job = Job(command, run_dir, policy, sizes, timeout, as_paths(output or ()), options)
+    foreground.exit_as(run_command(job, inherited))

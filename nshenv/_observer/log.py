@@ -29,21 +29,25 @@ GO_ON, REFUSED = ".go-on", ".refused"
 """The endings, after a log's name, of the file by which the watch answers a process that waits for its verdict."""
 
 _NONCE_SIZE = 16
-_FIELDS = ("tag", "key", "is_gated", "folder", "record")
+_FIELDS = ("tag", "key", "is_gated", "folder", "record", "signal_listener")
 
 
 class Setting:
     """What a process must know of one watch. `WATCH_VARIABLE` holds one for each watch that encloses it."""
 
-    def __init__(self, tag: str, key: str, is_gated: str, folder: str, record: str) -> None:
+    def __init__(
+        self, tag: str, key: str, is_gated: str, folder: str, record: str, signal_listener: str = ""
+    ) -> None:
         self.tag = tag
         """Starts the name of each log that `key` opens. The ranks of one launch share a folder."""
         self.key = key
         self.is_gated = is_gated
-        """Not empty if a process must wait for the watch's verdict before it runs."""
+        """Not empty if a process may have to wait for the watch's verdict before it runs."""
         self.folder = folder
         self.record = record
         """The path of the attempt's record; empty if this watch writes none."""
+        self.signal_listener = signal_listener
+        """The process ids of `nshenv run` and of its signal listener; empty for a watch from within."""
 
     def as_text(self) -> str:
         return ",".join(os.fsencode(getattr(self, name)).hex() for name in _FIELDS)
@@ -81,36 +85,22 @@ def file_body(path: str, info: os.stat_result) -> bytes:
 
 
 class Log:
-    """One process's log, which those forked from it append to as well."""
+    """One process's log, which those forked from it append to as well.
+
+    It is opened for each entry. A descriptor that stayed open would take a number from the program, such as that
+    of a closed standard input, and the program could close it or write to it.
+    """
 
     def __init__(self, setting: Setting) -> None:
         self.path = os.path.join(setting.folder, f"{setting.tag}-{os.getpid()}-{os.urandom(4).hex()}.log")
         self._key = setting.key
-        self._open()
-
-    def _open(self) -> None:
-        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._identity = os.fstat(self._descriptor)[1:3]
-
-    def _is_open(self) -> bool:
-        """Return whether the descriptor is still ours. A program may close them all, and open its own files."""
-        try:
-            return os.fstat(self._descriptor)[1:3] == self._identity
-        except OSError as error:
-            if error.errno is None:
-                raise  # It is a signal handler's.
-            return False
 
     def write(self, kind: bytes, body: bytes) -> None:
-        if not self._is_open():
-            self._open()
-        os.write(self._descriptor, kind + body + b"\0")
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            os.write(descriptor, kind + body + b"\0")
+        finally:
+            os.close(descriptor)
 
     def note(self, **note: object) -> None:
-        """Write a note, and hand it to the file system, so that a watch on another node sees it."""
         self.write(NOTE, seal(note, self._key))
-        os.close(os.dup(self._descriptor))
-
-    def close(self) -> None:
-        if self._is_open():
-            os.close(self._descriptor)

@@ -29,6 +29,7 @@ from .log import (
 )
 from .open_files import mapped_files, open_files, opens_for_writing
 from .paths import PathLog
+from .signals import report_handled_signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class Observer:
     def __init__(self, setting: Setting, command: list[str] | None, cwd: str | None) -> None:
         self.setting, self.start_variables = setting, dict(os.environ)
         self._log = Log(setting)
+        self.log_path = self._log.path
         self._paths = PathLog(self._log)
         self._torch = torch_state.TorchState()
         self._last_state: object = None
@@ -215,7 +217,6 @@ class Observer:
             observers().remove(self)
             self.carefully(self._sample_torch, is_last=True)
             self.carefully(self._last_words)
-            self.carefully(self._log.close)
 
 
 _guards: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -227,8 +228,12 @@ def _meet_torch() -> None:
 
 
 def _tell_observers(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and type(arguments[0]) is str and arguments[0].endswith(".pyc"):
-        return  # Its source is named when it is run.
+    if event == "open" and type(arguments[0]) is str:
+        if arguments[0].endswith(".pyc"):
+            return  # Its source is named when it is run.
+        for observer in observers():
+            if arguments[0] == observer.log_path:
+                return
     if event == "exec" and getattr(arguments[0], "co_filename", "<").startswith("<"):
         return  # Code that was made at run time, as for each dataclass.
     threading = sys.modules.get("threading")
@@ -280,5 +285,7 @@ def start_from_environment() -> None:
             observer = start(setting)
             observer.carefully(observer.add_standard_input)
             atexit.register(observer.stop)
+            if setting.signal_listener:
+                observer.carefully(report_handled_signals, *map(int, setting.signal_listener.split()))
             if setting.is_gated:
                 observer.carefully(observer.await_verdict)

@@ -1,26 +1,25 @@
 """Running a command as an attempt of a run, as `nshenv run` does."""
 
-import logging
 import os
-import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from .._compare.gate import MismatchError
 from .._observer.variables import for_watch
 from .._sections.root import EnvironmentConfig
-from .._system.errors import NshenvError, describe
-from .._system.foreground import collecting_signals, run_in_foreground
-from .._system.redaction import redact_arguments
-from .._system.text import encodable
+from .._system.errors import NshenvError
+from .._system.foreground import collecting_signals, run_as_a_shell_would, status_if_not_runnable
+from .._system.inherited import Inherited, variables_for
+from .._system.messages import harmless_writes
+from .._system.text import printable
 from .._system.time_limit import deadline_in, or_warning
 from .attempt import Attempt
 from .history import History, UnsharedCode
 from .ranks import own_rank, world_size
 from .watching import report
-from .watching.command_line import as_a_shell_runs, checkout_of, expected_process, files_named_by
+from .watching.command_line import checkout_of, expected_process, files_named_by
 from .watching.logs import Ranks
 from .watching.of_command import (
     UNKNOWN_WITHOUT_PYTHON,
@@ -34,9 +33,7 @@ from .watching.report import Ending
 from .watching.watch import Subject, project_of
 
 _DEFAULT_FOLDER = "runs"
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
-
-_log = logging.getLogger("nshenv")
+_MISMATCH = 1
 
 
 def _new_run_dir() -> Path:
@@ -107,42 +104,41 @@ def _begin(job: Job) -> WatchOfCommand | NshenvError:
     return watch
 
 
-def run_command(job: Job) -> int:
-    """Run a command under a watch and return its status, which is -N for signal N. Raise if it is refused."""
-    program = job.command[0]
-    if shutil.which(program) is None:
-        exists = "/" in program and os.path.exists(program)
-        _log.error(
-            "%s: %s",
-            encodable(redact_arguments([program])[0]),
-            "it is not executable" if exists else "no such command",
-        )
-        return _NOT_EXECUTABLE if exists else _NOT_FOUND
+def _say(mismatch: NshenvError) -> None:
+    with harmless_writes():
+        print("nshenv:", "\n".join(map(printable, str(mismatch).splitlines())), file=sys.stderr)
+
+
+def run_command(job: Job, inherited: Inherited) -> int:
+    """Run a command under a watch, and return the status to exit with, which is -N for signal N."""
+    status = status_if_not_runnable(job.command[0])
+    if status is not None:
+        return status
     watch = (
         or_warning("The command runs unwatched", deadline_in(job.timeout), lambda: _begin(job))
         or job.policy.unchecked_lock()
     )
     if isinstance(watch, NshenvError):
-        raise MismatchError(str(watch), watch.diff)
+        _say(watch)
+        return _MISMATCH
 
-    def on_start(process: "subprocess.Popen[bytes]") -> None:
-        if watch:
+    variables = variables_for(job.command[0])
+    with collecting_signals(inherited) as relay:
+        if watch is None:
+            return run_as_a_shell_would(job.command, relay, variables)
+
+        def on_start(process: "subprocess.Popen[bytes]") -> None:
             watch.command_process = process
             watch.start(process.pid)
 
-    variables = {**os.environ, **for_watch(watch.setting)} if watch else None
-    with collecting_signals() as received:
-        try:
-            status = run_in_foreground(as_a_shell_runs(job.command), received, variables, on_start)
-        except OSError as error:
-            _log.error("%s", describe(error))
-            status = _NOT_EXECUTABLE
-        if watch:
-            watch.finish(Ending(1 if watch.refusal else status))
-    if watch and watch.refusal:
-        raise MismatchError(str(watch.refusal), watch.refusal.diff)
-    if watch and job.policy.gate and not watch.is_judged:
-        _log.warning(
-            "%s was not checked, since no Python process of the command was observed", job.policy.gate.name
-        )
+        if relay.listener.id:
+            watch.setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
+        status = run_as_a_shell_would(job.command, relay, variables | for_watch(watch.setting), on_start)
+        watch.finish(Ending(_MISMATCH if watch.refusal else status))
+    if watch.refusal:
+        _say(watch.refusal)
+        return _MISMATCH
+    if job.policy.gate and not watch.is_judged:
+        name = job.policy.gate.name
+        _say(NshenvError(f"{name} was not checked, since no Python process of the command was observed"))
     return status

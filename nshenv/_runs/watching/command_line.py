@@ -2,13 +2,11 @@
 
 import os
 import platform
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..._probes.interpreter import KnownPython, is_site_folder
-from ..._system.files import read_start
 from .arguments import absolute, paths_named_by
 from .processes import Process, Role, as_python_command
 
@@ -53,10 +51,3 @@ def files_named_by(command: Sequence[str]) -> list[str]:
     """Return the files that a command names, and for `make` its makefile."""
     makefiles = ["Makefile", "makefile"] if os.path.basename(command[0]) == "make" else []
     return list(filter(os.path.isfile, paths_named_by([*command, *makefiles], os.getcwd())))
-
-
-def as_a_shell_runs(command: list[str]) -> list[str]:
-    """Return a command with `sh` before it if it is a script with no first line that names its interpreter."""
-    program = shutil.which(command[0]) or command[0]
-    start = (read_start(program, 128) if os.access(program, os.R_OK) else None) or b"\0"
-    return command if start.startswith(b"#!") or b"\0" in start else ["/bin/sh", program, *command[1:]]
