@@ -27,6 +27,10 @@ ROLLED_UP = "rolled-up"
 """The file in which the watch lists the folders whose reads it needs no more."""
 GO_ON, REFUSED = ".go-on", ".refused"
 """The endings, after a log's name, of the file by which the watch answers a process that waits for its verdict."""
+GATE = ".gate"
+"""The ending, after a watch's tag, of the file that it keeps locked while new processes must wait for a verdict."""
+WAIT_FOR_VERDICT = 120.0
+"""Seconds after which a process runs without one."""
 
 _NONCE_SIZE = 16
 _FIELDS = ("tag", "key", "is_gated", "folder", "record", "signal_listener")

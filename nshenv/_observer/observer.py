@@ -12,6 +12,7 @@ import time
 from . import torch_state
 from .log import (
     EARLIER_SOURCE,
+    GATE,
     GLIMPSE,
     GO_ON,
     GUARD_VARIABLE,
@@ -21,6 +22,7 @@ from .log import (
     READ,
     REFUSED,
     SOURCE,
+    WAIT_FOR_VERDICT,
     WATCH_VARIABLE,
     WRITTEN,
     Log,
@@ -39,7 +41,6 @@ if TYPE_CHECKING:
 _EVENTS = frozenset(
     ("open", "exec", "import", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", "sys.excepthook")
 )
-_WAIT_FOR_VERDICT = 120.0
 _SECONDS_TO_SETTLE = 30.0
 _FREE_SAMPLES = 200
 """torch's state is read at each of this many new files, and after that once a second at most."""
@@ -81,6 +82,23 @@ def _notebook_cells() -> list[str]:
     return [] if shell is None else [str(cell) for cell in shell.history_manager.input_hist_raw[1:]]
 
 
+def _is_gate_closed(setting: Setting) -> bool:
+    """Return whether a watch holds the lock on its gate. The system releases it if the watch is killed."""
+    if not setting.is_gated:
+        return False
+    try:
+        descriptor = os.open(os.path.join(setting.folder, setting.tag + GATE), os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        os.lockf(descriptor, os.F_TEST, 0)
+    except OSError:
+        return True  # It is locked, or this file system has no locks and the file alone must tell.
+    finally:
+        os.close(descriptor)
+    return False
+
+
 class Observer:
     """Logs, for one watch, what this process and those forked from it do."""
 
@@ -88,6 +106,7 @@ class Observer:
         self.setting, self.start_variables = setting, dict(os.environ)
         self._log = Log(setting)
         self.log_path = self._log.path
+        self.must_wait = _is_gate_closed(setting)
         self._paths = PathLog(self._log)
         self._torch = torch_state.TorchState()
         self._last_state: object = None
@@ -103,6 +122,7 @@ class Observer:
             variables=self.start_variables,
             interpreter=(sys.executable, sys.version, sys.implementation.name, sys.prefix, list(sys.path)),
             is_piped=os.access("/dev/stdin", os.F_OK) and stat.S_ISFIFO(os.stat("/dev/stdin").st_mode),
+            is_waiting=self.must_wait,
             base_prefix=sys.base_prefix,
             flags=["-O"] * sys.flags.optimize
             + [f"-X{name}={value}" for name, value in sorted(sys._xoptions.items())],
@@ -193,15 +213,18 @@ class Observer:
     def await_verdict(self) -> None:
         """Wait until the watch has checked this interpreter against its lock, and exit if it is refused."""
         folder, name = os.path.split(self._log.path)
-        given_up = time.monotonic() + _WAIT_FOR_VERDICT
+        given_up = time.monotonic() + WAIT_FOR_VERDICT
         while time.monotonic() < given_up:
+            is_closed = _is_gate_closed(self.setting)
             # A listing, since a network file system remembers for a while that a name was not there.
             names = os.listdir(folder)
             if name + REFUSED in names:
                 os._exit(1)
-            if name + GO_ON in names:
+            if name + GO_ON in names or not is_closed:
                 return
             time.sleep(0.02)
+        # The watch does not answer, so spare the next process the wait.
+        os.unlink(os.path.join(folder, self.setting.tag + GATE))
 
     def _last_words(self) -> None:
         for path, is_written in {**mapped_files("self"), **open_files("self")}.items():
@@ -287,5 +310,5 @@ def start_from_environment() -> None:
             atexit.register(observer.stop)
             if setting.signal_listener:
                 observer.carefully(report_handled_signals, *map(int, setting.signal_listener.split()))
-            if setting.is_gated:
+            if observer.must_wait:
                 observer.carefully(observer.await_verdict)

@@ -138,7 +138,8 @@ def run_command(job: Job, inherited: Inherited) -> int:
     if watch.refusal:
         _say(watch.refusal)
         return _MISMATCH
-    if job.policy.gate and not watch.is_judged:
-        name = job.policy.gate.name
-        _say(NshenvError(f"{name} was not checked, since no Python process of the command was observed"))
+    late_mismatch = watch.late_mismatch or watch.unchecked_lock()
+    if late_mismatch:
+        _say(late_mismatch)
+        return status or _MISMATCH
     return status

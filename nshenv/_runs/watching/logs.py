@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._observer.log import GO_ON, REFUSED, ROLLED_UP, Setting, unseal
+from ..._observer.log import GATE, GO_ON, REFUSED, ROLLED_UP, Setting, unseal
 from ..._system.files import MIB, TEMPORARY_SUFFIX, write_atomically
 from ..._system.time_limit import keep_alive
 
@@ -65,6 +65,7 @@ class LogFolder:
     def __init__(self, parent: Path, ranks: Ranks) -> None:
         self._ranks, self.tag, self._key = ranks, os.urandom(4).hex(), os.urandom(32).hex()
         self._offsets: dict[str, int] = {}
+        self._gate: int | None = None
         launch = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
         name = hashlib.sha256(launch.encode()).hexdigest()[:8] if ranks.count > 1 else self.tag
         self.path = Path(os.path.abspath(parent), f".watch-{name}{TEMPORARY_SUFFIX}")
@@ -87,8 +88,24 @@ class LogFolder:
         """Return what the observers must know, and the present time by the file system's clock."""
         marker = self.path / (self.tag + _BEGUN)
         marker.touch()
+        if is_gated:
+            self._close_gate()
         setting = Setting(self.tag, self._key, "yes" if is_gated else "", str(self.path), str(record or ""))
         return setting, marker.stat().st_mtime_ns
+
+    def _close_gate(self) -> None:
+        """Have each new Python process wait for `answer`, for as long as this process lives."""
+        self._gate = os.open(self.path / (self.tag + GATE), os.O_WRONLY | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            os.lockf(self._gate, os.F_TLOCK, 0)
+
+    def open_gate(self) -> None:
+        """Let every process run, now and from now on."""
+        gate, self._gate = self._gate, None
+        if gate is not None:
+            os.close(gate)
+            with contextlib.suppress(OSError):
+                (self.path / (self.tag + GATE)).unlink()
 
     def is_own(self, log: str) -> bool:
         """Return whether a log is from this rank's processes, whose notes it can open."""

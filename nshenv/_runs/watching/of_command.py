@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..._git.patch import Limits
 from ..._model.annotations import our_value
+from ..._observer.log import WAIT_FOR_VERDICT
 from ..._observer.variables import unwatched
 from ..._probes.interpreter import KnownPython, is_site_folder
 from ..._reproduce.saved_code import saved_or_warning, saved_path_for
@@ -24,7 +26,7 @@ from ..policy import Policy
 from . import report
 from .editing import edited, merged
 from .logs import Ranks
-from .processes import Process, Role
+from .processes import Process, Role, is_helper
 from .watch import Subject, Watch
 
 _OF_INTERPRETER = (
@@ -74,7 +76,11 @@ def without_later_seed(record: EnvironmentConfig) -> EnvironmentConfig:
 
 
 class WatchOfCommand(Watch):
-    """A watch that learns which interpreter runs the user's code, describes it, and may refuse it."""
+    """A watch that learns which interpreter runs the user's code, describes it, and may refuse it.
+
+    A gate decides once: before the command starts if that names its Python, and otherwise while the first Python
+    program waits to run its first line. What is found later is a `late_mismatch`, and stops nothing.
+    """
 
     def __init__(
         self,
@@ -86,10 +92,13 @@ class WatchOfCommand(Watch):
         is_judged: bool,
     ) -> None:
         """`first` is the record from before the command started, and `is_judged` whether it had its verdict."""
-        super().__init__(subject, logs_in, ranks, is_gated=job.policy.can_refuse)
+        super().__init__(subject, logs_in, ranks, is_gated=job.policy.can_refuse and not is_judged)
         self.refusal: NshenvError | None = None
+        self.late_mismatch: NshenvError | None = None
         self.command_process: subprocess.Popen[bytes] | None = None
-        self.is_judged = is_judged
+        self._judged = first if is_judged else None
+        """The description of the interpreter that has had the verdict."""
+        self._is_decided = is_judged
         self._job, self._first = job, first
         self._by_state: dict[object, EnvironmentConfig] = {}
         self._by_process: dict[int, EnvironmentConfig] = {}
@@ -135,7 +144,7 @@ class WatchOfCommand(Watch):
         )
         return edited(record, {"run": run}, now_known=["run.world_size"])
 
-    def _judge(self, process: Process) -> None:
+    def _verdict(self, process: Process, policy: Policy) -> NshenvError | None:
         record = self.described(self._first, process)
         run = report.started(
             record,
@@ -145,13 +154,35 @@ class WatchOfCommand(Watch):
             self.subject.project,
             our_value(record, "run").world_size,
         )
-        attempt = Attempt(self._job.policy, None, deadline_in(self._job.timeout))
-        self.refusal = attempt.verdict(
+        attempt = Attempt(policy, None, deadline_in(self._job.timeout))
+        return attempt.verdict(
             without_later_seed(run), self.subject.history, writes=self.subject.file is not None
         )
-        self.is_judged = True
-        if self.refusal and self.command_process:
-            self.command_process.terminate()
+
+    def _note_late(self, process: Process, mismatch: NshenvError | None) -> None:
+        if mismatch and not self.late_mismatch:
+            self.late_mismatch = NshenvError(
+                f"the command was not stopped, as its work had begun when it started {process.python}. "
+                f"There, {mismatch}"
+            )
+
+    def _decide(self, process: Process) -> None:
+        """Judge the first Python program, and refuse the command if none of its work has begun."""
+        try:
+            mismatch = self._verdict(process, self._job.policy)
+            self._judged = self._by_process[id(process)]
+            # Well before the process gives up, since the answer takes a while to reach another node.
+            is_waiting = process.is_waiting and time.time() < process.started + WAIT_FOR_VERDICT * 0.75
+            if mismatch and is_waiting and not is_helper(process):
+                self.refusal = mismatch
+                if self.command_process:
+                    self.command_process.terminate()
+            else:
+                self._note_late(process, mismatch)
+        finally:
+            if not self.refusal:
+                self._is_decided = True
+                self.logs.open_gate()
 
     def may_run(self, process: Process) -> bool:
         # A shell script may ask some other Python a question or two before it starts the run.
@@ -168,8 +199,11 @@ class WatchOfCommand(Watch):
         if state in self._by_state:
             self._by_process[id(process)] = self._by_state[state]
         is_run = process.role is Role.PROGRAM or process.argv[-1:] == self._job.command[-1:]
-        if is_run and (not self.is_judged or (is_new and self._job.policy.can_refuse)):
-            self._judge(process)
+        if is_run and not self._is_decided:
+            self._decide(process)
+        elif is_run and is_new and self._job.policy.gate:
+            # Earlier attempts describe only their main interpreter, so drift waits until ours is known.
+            self._note_late(process, self._verdict(process, replace(self._job.policy, on_drift="ignore")))
         if is_new and is_run:
             self.save()
         return not self.refusal
@@ -180,6 +214,24 @@ class WatchOfCommand(Watch):
         if subject.record is not None and subject.file and subject.limits:
             saved = saved_or_warning(subject.record, subject.limits, deadline_in(self._job.timeout))
             write_together([saved.as_file(saved_path_for(subject.file))] if saved else [])
+
+    def on_ended(self) -> None:
+        """Judge the interpreter that the record describes, if the verdict was on another or there was none."""
+        main = self.main_process()
+        if main is None or main.role < Role.SNIPPET or self.refusal or not self._job.policy.can_refuse:
+            return
+        if self._judged is None or self._by_process.get(id(main)) is not self._judged:
+            self._note_late(main, self._verdict(main, self._job.policy))
+            self._judged = self._by_process[id(main)]
+
+    def unchecked_lock(self) -> NshenvError | None:
+        """Return the error for a lock that no interpreter was checked against. Rank 0 answers for all ranks."""
+        gate = self._job.policy.gate
+        if gate is None or self._judged is not None or self.subject.record is None:
+            return None
+        return NshenvError(
+            f"{gate.name} was not checked, since no Python process of the command was observed"
+        )
 
     def refusal_text(self) -> str | None:
         return str(self.refusal) if self.refusal else super().refusal_text()

@@ -1,5 +1,6 @@
 """The Python processes of a run, and which of them runs the user's code."""
 
+import contextlib
 import enum
 import os
 import re
@@ -19,6 +20,13 @@ _TOOL = re.compile(
     r"""(?x) torchrun | torch\.distributed\.(run|launch) | accelerate(-launch|\.commands\..*)?
     | deepspeed(\.launcher\..*)? | composer | nshenv | poetry | pdm | hatch | pipenv | conda | mamba | uv | tox | nox
     | pip[0-9.]* | venv | virtualenv | ensurepip | _in_process\.py | __pip-runner__\.py | wandb | lsb_release"""
+)
+# Programs other than Python that start a job's work, and do none of it.
+_LAUNCHER = re.compile(
+    r"""(?x) (a|ba|c|da|fi|k|tc|z)?sh
+    | env | time | timeout | nohup | nice | setsid | stdbuf | flock | xargs | numactl | taskset | sudo
+    | uvx? | pixi | (micro)?mamba | g?make | just | srun | mpi(run|exec)(\..*)? | prterun | orterun | [op]rted
+    | hydra_pmi_proxy | singularity | apptainer | (Singularity|Apptainer)\ runtime\ parent.* | nsys"""
 )
 _WORKER_MODULE = re.compile(r"(joblib|loky|multiprocessing|torch\._inductor)\..*")
 _UV_BUILD = re.compile(r"/builds-v[0-9]+/")
@@ -66,6 +74,29 @@ def role_of(executable: str, argv: Sequence[str]) -> Role:
     return Role.WORKER if is_of_library else Role.PROGRAM
 
 
+def _only_launches(command: Sequence[str]) -> bool:
+    if not command:
+        return True  # It has ended.
+    if is_python(command[0]):
+        return role_of(command[0], program_in(command)) is Role.TOOL
+    return bool(_LAUNCHER.fullmatch(os.path.basename(command[0])))
+
+
+def is_helper(process: "Process") -> bool:
+    """Return whether a process was started by a working program of our command, and not just by launchers."""
+    import psutil
+
+    if process.host != os.uname().nodename:
+        return False
+    is_below_work = False
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process(process.id).parents():
+            if parent.pid == os.getpid():
+                return is_below_work
+            is_below_work = is_below_work or not _only_launches(parent.cmdline())
+    return False  # A daemon has started it, as for `srun`.
+
+
 def reaches_observer(command: Sequence[str], variables: Mapping[str, str]) -> bool:
     """Return whether a Python that is started so looks where the observer lies."""
     options = command[1 : len(command) - len(program_in(command))]
@@ -99,6 +130,8 @@ class Process:
     flags: list[str] | None = None
     is_piped: bool = False
     """Whether its standard input is a pipe."""
+    is_waiting: bool = False
+    """Whether it began by waiting for the watch's verdict."""
     has_sources: bool = False
     package_files: int = 0
     torch: dict[str, Any] | None = None
@@ -125,6 +158,7 @@ class Process:
             python,
             note["flags"],
             note["is_piped"],
+            note["is_waiting"],
         )
 
     @property

@@ -99,6 +99,9 @@ class Watch:
         """Learn of a new Python process, and return whether it may run."""
         return True
 
+    def on_ended(self) -> None:
+        """Do what must wait until all the logs are read."""
+
     def main_process(self) -> Process | None:
         """Return the process that stands for the run."""
         return main_among([*self.collector.processes.values(), *self.collector.unobserved.values()])
@@ -118,7 +121,7 @@ class Watch:
         try:
             may_run = self.may_run(process)
         finally:
-            if log and self._is_gated:
+            if log and process.is_waiting:
                 self.logs.answer(log, may_run)
 
     def _carefully(self, step: Callable[[], object]) -> object:
@@ -150,6 +153,8 @@ class Watch:
         """Begin to follow the process `top` and its descendants."""
         if self.subject.file or self._is_gated:
             self._thread = in_background(lambda: self._follow(top), or_now=False)
+        if self._thread is None:
+            self.logs.open_gate()  # Nobody would answer.
 
     # Writing
 
@@ -208,6 +213,7 @@ class Watch:
             self._carefully(lambda: self._await_other_ranks(ending))
             self._carefully(self.collector.read_logs)
             self.collector.settle_suspects()
+            self._carefully(self.on_ended)
             end_of_hashing = self.collector.usage.hasher.finish()
             self.save(ending, Budget(max(end_of_hashing, deadline_in(BUDGET_SECONDS / 5))))
 
