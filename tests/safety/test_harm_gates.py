@@ -45,8 +45,16 @@ def _project(repo, locked):
         "{locked} -c 'print(\"epoch 1\")' > ../log; cat ../log; {locked} empty.py; {other} helper.py; echo epoch 3",
         """awk 'BEGIN {{ system("echo epoch 1"); system("{other} helper.py"); print "epoch 3" }}'""",
         "echo epoch 1; {other} -I slow.py; echo epoch 3",
+        "echo epoch 1; {locked} -c 'import empty'; {other} helper.py; echo epoch 3",
     ],
-    ids=["a helper", "of a snippet", "a later step", "of a program that is no Python", "unobserved"],
+    ids=[
+        "a helper",
+        "of a snippet",
+        "a later step",
+        "of a program that is no Python",
+        "unobserved",
+        "after a snippet that ran the user's code",
+    ],
 )
 def test_a_python_that_breaks_the_lock_midway_stops_nothing_and_fails_the_run_at_its_end(locked, other, job):
     write(".", {"empty.py": "", "slow.py": "import time; time.sleep(2); print('helped')"})

@@ -113,7 +113,8 @@ class LogFolder:
 
     def new_entries(self) -> Iterator[tuple[str, bytes, bytes]]:
         """Yield the log's name, the kind and the body of each entry that was written since the last call."""
-        for entry in list(os.scandir(self.path)):
+        # Known logs first, so that a new process is judged with all that came before it.
+        for entry in sorted(os.scandir(self.path), key=lambda entry: entry.name not in self._offsets):
             is_wanted = entry.name.endswith(".log") and (self._ranks.own == 0 or self.is_own(entry.name))
             if not is_wanted or entry.stat().st_size == self._offsets.get(entry.name, 0):
                 continue

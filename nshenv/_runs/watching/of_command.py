@@ -166,14 +166,22 @@ class WatchOfCommand(Watch):
                 f"There, {mismatch}"
             )
 
+    def _has_work_begun(self, process: Process) -> bool:
+        """Return whether the first Python program, or something before it, may already be doing the job's work."""
+        # Well before the process gives up, since the answer takes a while to reach another node.
+        if not process.is_waiting or time.time() > process.started + WAIT_FOR_VERDICT * 0.75:
+            return True
+        # As in `python -c "import train; train.main()"`.
+        if any(earlier.has_sources for earlier in self.collector.processes.values()):
+            return True
+        return is_helper(process)
+
     def _decide(self, process: Process) -> None:
         """Judge the first Python program, and refuse the command if none of its work has begun."""
         try:
             mismatch = self._verdict(process, self._job.policy)
             self._judged = self._by_process[id(process)]
-            # Well before the process gives up, since the answer takes a while to reach another node.
-            is_waiting = process.is_waiting and time.time() < process.started + WAIT_FOR_VERDICT * 0.75
-            if mismatch and is_waiting and not is_helper(process):
+            if mismatch and not self._has_work_begun(process):
                 self.refusal = mismatch
                 if self.command_process:
                     self.command_process.terminate()
