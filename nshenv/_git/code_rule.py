@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
 from .._system.own_output import is_own_output
-from .._system.secret_names import is_secret_name
+from .._system.secret_names import ends_like_secret_name
 from .._system.time_limit import keep_alive
 from .frozen import MANIFEST
 
@@ -71,11 +71,19 @@ _PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 
 
 def looks_secret(path: str) -> bool:
-    """Return whether a file's path suggests that it holds credentials. The file is not read."""
+    """Return whether an untracked file is named like a secret, and so is no code.
+
+    This is part of the definition of `changes_sha256`. What may be saved is for `secret_check` to decide.
+    """
     stem, suffix = posixpath.splitext(posixpath.basename(path))
-    if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and is_secret_name(stem):
+    if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and ends_like_secret_name(stem):
         return True
     return bool(_SECRET_FILE.search(path))
+
+
+def is_named_like_secret(path: str) -> bool:
+    """Return whether a file that a run reads is to have no digest in its record, from which it could be guessed."""
+    return looks_secret(path) or posixpath.basename(path) in ("token", "stored_tokens")
 
 
 class CodeRule:

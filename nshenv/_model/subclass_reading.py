@@ -1,16 +1,20 @@
 """Filling a user's subclass of a section, whose readers, validators and serializers may raise anything."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import AnyUrl, BaseModel, ValidationError
 
 from .._system import time_limit
 from .._system.errors import NshenvError
 from .._system.own_secrets import mask_within, own_secrets
+from .._system.redaction import redact_arguments, redact_value
 from .._system.text import encodable
 from . import capture
 from .annotations import by_alias, fields_read_by_user, holding_of, is_ours
@@ -51,10 +55,41 @@ def _retyped(model: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return retyped
 
 
+def _masked(name: str, value: Any) -> Any:
+    """Return what a user's reader gave with its credentials masked, as they are in parameters."""
+    if isinstance(value, str | PurePath | AnyUrl) and not isinstance(value, Enum):
+        masked = redact_value(name, str(value), capture.shared(own_secrets))
+        if masked == str(value):
+            return value
+        return masked if isinstance(value, str) else type(value)(masked)
+    if isinstance(value, BaseModel):
+        if is_ours(type(value)):
+            return value
+        return value.model_copy(update={key: _masked(key, item) for key, item in vars(value).items()})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{key: _masked(key, getattr(value, key)) for key in fields})
+    if isinstance(value, Mapping):
+        return {_masked("", key): _masked(f"{name}.{key}", item) for key, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        items = [_masked(name, item) for item in value]
+        # A list of strings may be a command line.
+        is_command = isinstance(value, list | tuple) and all(type(item) is str for item in items)
+        return type(value)(redact_arguments(items) if is_command else items)
+    return value
+
+
+def _read_masked(name: str, reader: Callable[[], Any]) -> Any:
+    return _masked(name, reader())
+
+
 def _read_users_fields(model: Any) -> dict[str, Any]:
     """Run the user's readers. A field that failed or was skipped is left out, and so keeps its default."""
     state, names = capture.current(), fields_read_by_user(model)
-    values = state.read_each({name: reader for name, reader in model._readers(None).items() if name in names})
+    readers = {name: reader for name, reader in model._readers(None).items() if name in names}
+    values = state.read_each(
+        {name: functools.partial(_read_masked, name, reader) for name, reader in readers.items()}
+    )
     return {name: value for name, value in values.items() if value is not None or not state.is_unknown(name)}
 
 

@@ -22,20 +22,21 @@ _SURE_ENDINGS = tuple(
         authkey authorization apitoken authtoken accesstoken hftoken connectionstring"""
     )
 )
-_SERVICES = _words(
+SERVICES = _words(
     """hf huggingface hub wandb comet neptune mlflow clearml openai anthropic claude gemini google azure aws gcp
     github gh gitlab slack discord telegram kaggle cohere mistral groq together replicate roboflow ngc nvidia
     databricks swanlab modelscope openrouter deepseek dashscope serpapi pinecone pypi npm sentry vault"""
 )
 _SURE_BEFORE = {
     "signature": _words("amz goog"),
-    "key": _SERVICES
+    "key": SERVICES
     | _words(
         "api access private auth license encryption master account subscription app client consumer signing"
     ),
-    "token": _SERVICES
+    "token": SERVICES
     | _words("api access private auth refresh bearer oauth bot sas security personal deploy"),
 }
+_OTHER_OWNERS = _words("api auth access db database mysql postgres redis mongo smtp ftp proxy")
 _DOUBTFUL_LAST_WORDS = _words("pass pw pwd auth sig signature pat bearer dsn webhook creds key token")
 _HARMLESS_BEFORE = _words(
     """
@@ -85,8 +86,8 @@ def _has_sure_pair(words: list[str]) -> bool:
     return words[-2:] == ["key", "id"]
 
 
-@functools.lru_cache(maxsize=4096)
-def _verdict_on(name: str) -> _Verdict:
+def _verdict_on_ending(name: str) -> _Verdict:
+    """Judge a name that says last what it holds, as most do."""
     *groups, leaf = name.rstrip(".").split(".")
     own = [word.lower() for word in _WORD.findall(leaf)]
     words = [word.lower() for word in _WORD.findall(".".join(groups))] + own
@@ -110,6 +111,22 @@ def _verdict_on(name: str) -> _Verdict:
         return _Verdict.HARMLESS
     may_name_something = (last == "key" and before and not name.isupper()) or last == "signature"
     return _Verdict.DOUBTFUL_KEY if may_name_something else _Verdict.DOUBTFUL
+
+
+@functools.lru_cache(maxsize=4096)
+def _verdict_on(name: str) -> _Verdict:
+    verdict = _verdict_on_ending(name)
+    words = [word.lower() for word in _WORD.findall(name.rpartition(".")[2])]
+    # `token_hf` and `key_for_wandb` say first what they hold, and last whose it is.
+    ends_with_owner = len(words) > 1 and (words[-1] in SERVICES or words[-1] in _OTHER_OWNERS)
+    if verdict is _Verdict.HARMLESS and ends_with_owner and words[0] in _DOUBTFUL_LAST_WORDS:
+        return _verdict_on_ending(f"{words[-1]}_{words[0]}")
+    return verdict
+
+
+def ends_like_secret_name(name: str) -> bool:
+    """As `is_secret_name`, going by the name's ending alone. `changes_sha256` is defined by this."""
+    return _verdict_on_ending(name) is not _Verdict.HARMLESS
 
 
 def is_secret_name(name: str) -> bool:

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..._git.code_rule import looks_secret
 from ..._probes.inputs import hub_entry
 from ..._system.files import TEMPORARY_SUFFIX
 
@@ -64,11 +63,6 @@ def package_file(path: str) -> tuple[str, str] | None:
 
 def is_library(path: str) -> bool:
     return bool(_LIBRARY.search(path))
-
-
-def is_secret(path: str) -> bool:
-    """Return whether a file is named as those that hold credentials are."""
-    return looks_secret(path) or os.path.basename(path) in ("token", "stored_tokens")
 
 
 class Places:

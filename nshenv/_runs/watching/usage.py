@@ -7,6 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from ..._git.code_rule import is_named_like_secret
 from ..._probes.digests import SMALL_FILE, Budget, Digest
 from ..._probes.inputs import add_hub_entry, files_of_suffix, hub_entry, suffix_of
 from ..._system.files import MIB, read_bytes
@@ -16,7 +17,7 @@ from .data_sets import MANY_FILES, data_sets_among
 from .hashing import CHANGED_TOO_SOON, Hasher, Result, digest_of_sighting
 from .logs import Sighting
 from .package_files import PackageFiles
-from .places import Place, Places, ancestors, is_library, is_secret, is_within, package_file
+from .places import Place, Places, ancestors, is_library, is_within, package_file
 from .writes import Writes
 
 _CERTAINTY = ("glimpse", "argument", "open", "declaration")
@@ -118,7 +119,7 @@ class Usage:
             self._add_library(sighting, place)
         elif place is Place.HUB:
             self.add_hub_path(path)
-        elif found_by == "declaration" or (place is Place.USER and not is_secret(path)):
+        elif found_by == "declaration" or (place is Place.USER and not is_named_like_secret(path)):
             self._keep(self.reads, sighting, found_by)
         elif (
             place is Place.USER
