@@ -157,7 +157,9 @@ def test_a_fit_that_it_began_resumes_under_error_and_its_checkpoint_opens(old):
         from nshenv.lightning import EnvironmentDumpCallback
         logging.getLogger("nshenv").addHandler(logging.StreamHandler(sys.stdout))
         resumed = "a.ckpt" if os.path.exists("a.ckpt") else None
-        trainer = tiny.make_trainer(EnvironmentDumpCallback(on_drift="error"), max_steps=4 if resumed else 2)
+        # The model's checkout is this project's, and a patch of it would warn of the tests' made-up passwords.
+        callback = EnvironmentDumpCallback(on_drift="error", patch=False)
+        trainer = tiny.make_trainer(callback, max_steps=4 if resumed else 2)
         trainer.fit(tiny.Tiny(), ckpt_path=resumed)
         trainer.save_checkpoint("b.ckpt" if resumed else "a.ckpt")
         print(trainer.global_step)

@@ -92,10 +92,16 @@ def pack(
     max_input_size: Annotated[
         float, Option(metavar="MIB", min=0, max=4096, help="Most inputs to include, in MiB.")
     ] = 100,
+    inputs: Annotated[
+        list[Path] | None,
+        Option(
+            "--input", metavar="PATH", help="Add this too: a folder, or a file even if it holds a credential."
+        ),
+    ] = None,
     force: Force = False,
 ) -> None:
     """Put a run's record, code, local packages and inputs into one zip."""
     from .._reproduce.pack import write_pack
 
     with progress() as step:
-        write_pack(record, output, anonymous, int(max_input_size * 2**20), force, step)
+        write_pack(record, output, anonymous, int(max_input_size * 2**20), inputs or (), force, step)

@@ -175,6 +175,17 @@ def quoted_lines(paths: list[str]) -> bytes:
     return os.fsencode("".join(f'"{path.translate(escapes)}"\n' for path in paths))
 
 
+FILTERS = ("check-attr", "-z", "--stdin", "filter")
+
+
+def parse_filters(data: bytes) -> dict[str, str]:
+    """Return the name of the filter of each path that has one, from the output of `FILTERS`."""
+    # Each path is followed by the attribute's name and its value.
+    items = os.fsdecode(data).split("\0")
+    values = zip(items[::3], items[2::3], strict=False)
+    return {path: value for path, value in values if value not in ("unspecified", "unset", "set", "")}
+
+
 OBJECT_SIZES = ("cat-file", "--batch-check=%(objectsize)")
 
 

@@ -14,6 +14,7 @@ from .._system.errors import NshenvError
 from .._system.files import MIB, Content, read_bytes, read_start
 from .._system.text import listing
 from .code_rule import looks_secret
+from .secret_check import held_back_note
 
 _HEADER = b"# nshenv patch "
 _SCHEMA_VERSION = 1
@@ -51,7 +52,7 @@ class Patch:
     """The state of each changed file that the diff lacks, by path."""
     body: bytes
     secrets: tuple[str, ...] = ()
-    """Those of `left_out` that hold a credential. The others were too large."""
+    """Those of `left_out` that `secret_check` held back. The others were too large."""
     widest_mode: int = 0o777
     """The permissions that the patch's file may have, so that it shows no file to more people."""
     is_plain: bool = False
@@ -116,13 +117,7 @@ def left_out_notes(patch: Patch) -> Iterator[str]:
         names = listing(_collapse_crowded_folders(too_large, _MAX_TOO_LARGE_NAMES), _MAX_TOO_LARGE_NAMES)
         yield f"Too large for the patch (see --max-file-size and --max-patch-size): {names}"
     if patch.secrets:
-        yield credentials_note(patch.secrets)
-
-
-def credentials_note(paths: Iterable[str]) -> str:
-    """Return a message that names the untracked files which are left out for what they hold."""
-    names = listing(paths, _MAX_SECRET_NAMES)
-    return f"Untracked files left out, as they hold credentials (`git add` lets one in): {names}"
+        yield held_back_note(patch.secrets)
 
 
 def bulk_data_note(data_sets: Mapping[str, int]) -> str:

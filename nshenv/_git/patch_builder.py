@@ -1,25 +1,22 @@
-"""Making a patch from one reading of a working tree, with five git commands for each repository."""
+"""Making a patch from one reading of a working tree, with a fixed number of git commands for each repository."""
 
-import logging
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .._system.own_secrets import own_secrets
-from .._system.secret_forms import holds_credential
-from .._system.text import listing
 from .._system.time_limit import keep_alive, remaining, share_of
+from .blobs import read_blobs
 from .changes import Changes, digest_of, urgency
-from .code_rule import looks_secret
 from .output import ABSENT, GITLINK
 from .patch import Limits, Patch
 from .scratch_index import ScratchIndex, Span
+from .secret_check import Candidate, held_back
 
-_log = logging.getLogger("nshenv")
 _BYTES_TO_TELL_BINARY = 8000
-# The share of the time after which no more files are added, so that git has time for those that were.
+# The shares of the time after which no more files are checked or added, so that git has time for those that were.
+_CHECKING_SHARE = 0.25
 _STAGING_SHARE = 0.5
 
 
@@ -44,13 +41,13 @@ def _widest_mode(changes: Changes, paths: Iterable[str]) -> int:
 
 
 class _Builder:
-    def __init__(self, changes: Changes, limits: Limits, deadline: float) -> None:
+    def __init__(self, changes: Changes, limits: Limits, deadline: float, allowed: Collection[str]) -> None:
         self._changes, self._limits, self._deadline = changes, limits, deadline
-        self._own_secrets = own_secrets()
+        self._allowed = allowed
         self._committed_room = 2 * limits.edited_bytes
         self.parts: dict[str, tuple[Path, Span]] = {}
         """Where the diff of each file lies."""
-        self.with_credentials: list[str] = []
+        self.held_back: set[str] = set()
 
     def _may_fit(self, path: str, committed_size: int | None) -> bool:
         """Decide by sizes whether a file is worth a diff, which holds its old content as well as its new."""
@@ -64,18 +61,37 @@ class _Builder:
 
     def diff_repository(self, prefix: str, paths: Sequence[str], scratch: Path) -> None:
         """Diff those of one repository's files that may go into the patch."""
-        changes, last_call = self._changes, share_of(self._deadline, _STAGING_SHARE)
-        commit = changes.tree.statuses[prefix].commit
-        index = ScratchIndex(changes.rule.root, prefix, commit, scratch, self._deadline)
+        changes = self._changes
+        root = changes.rule.root
+        last_check = share_of(self._deadline, _CHECKING_SHARE)
+        last_staging = share_of(self._deadline, _STAGING_SHARE)
+        index = ScratchIndex(root, prefix, changes.tree.statuses[prefix].commit, scratch, self._deadline)
         committed_sizes = index.committed_sizes({path: changes.found[path] for path in paths})
-        for path in paths:
-            change, content = changes.found[path], changes.contents.get(path, b"")
-            if urgency(path, change.is_tracked) and not remaining(last_call):
+        chosen: list[str] = []
+
+        def candidates() -> Iterator[Candidate]:
+            """Choose the files that there is time and room for, and yield all that their diffs could show."""
+            for path in paths:
+                if urgency(path, changes.found[path].is_tracked) and not remaining(last_check):
+                    break
+                if self._may_fit(path, committed_sizes.get(path, 0)):
+                    chosen.append(path)
+                    yield Candidate(path, changes.contents.get(path, b""), [root / path])
+            # A diff also shows lines of the committed file: those that were removed, and their neighbours.
+            paths_by_blob: dict[str, list[str]] = {}
+            for path in chosen:
+                if blob := changes.found[path].head_id:
+                    paths_by_blob.setdefault(blob, []).append(path)
+            sizes = {blob: committed_sizes[same[0]] or 0 for blob, same in paths_by_blob.items()}
+            for blob, content in read_blobs(root / prefix, sizes, self._deadline):
+                yield from (Candidate(path, content) for path in paths_by_blob[blob])
+
+        self.held_back |= set(held_back(candidates(), self._deadline)).difference(self._allowed)
+        for path in chosen:
+            if urgency(path, changes.found[path].is_tracked) and not remaining(last_staging):
                 break
-            if not change.is_tracked and holds_credential(path, content, self._own_secrets):
-                self.with_credentials.append(path)
-            elif self._may_fit(path, committed_sizes.get(path, 0)):
-                index.stage(path, change, content)
+            if path not in self.held_back:
+                index.stage(path, changes.found[path], changes.contents.get(path, b""))
         self.parts |= {path: (index.diff_file, span) for path, span in index.diff().items()}
 
     def fitting_parts(self) -> dict[str, bytes]:
@@ -94,43 +110,27 @@ class _Builder:
                     chosen[path] = diff.read(size)
         return chosen
 
-    def warn_of_tracked_secrets(self, parts: dict[str, bytes]) -> None:
-        """Name the tracked files whose diff shows a credential, or that are named as secrets are."""
-        found = self._changes.found
-        secrets = [
-            path
-            for path, diff in sorted(parts.items())
-            if found[path].is_tracked
-            and (
-                (looks_secret(path) and found[path].mode != ABSENT)
-                or holds_credential(path, diff, self._own_secrets)
-            )
-        ]
-        if secrets:
-            _log.warning(
-                "The patch holds, as plain text, edits to tracked files that look like secrets: %s",
-                listing(secrets),
-            )
 
+def build(changes: Changes, limits: Limits, deadline: float, allowed: Collection[str] = ()) -> Patch:
+    """Return a patch of as many of `changes` as fit within `limits`; the rest are in its `left_out`.
 
-def build(changes: Changes, limits: Limits, deadline: float) -> Patch:
-    """Return a patch of as many of `changes` as fit within `limits`; the rest are in its `left_out`."""
+    The paths in `allowed` go in even if they hold a credential.
+    """
     # A submodule's commit is in the record, not in the patch.
     files = {path: change for path, change in changes.found.items() if change.mode != GITLINK}
     candidates = [path for path, change in files.items() if path in changes.contents or change.mode == ABSENT]
     candidates.sort(key=lambda path: (urgency(path, files[path].is_tracked), files[path].size))
-    builder = _Builder(changes, limits, deadline)
+    builder = _Builder(changes, limits, deadline, allowed)
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         for number, prefix in enumerate(changes.tree.statuses):
             paths = [path for path in candidates if files[path].repository == prefix]
             if paths:
                 builder.diff_repository(prefix, paths, Path(scratch, str(number)))
         parts = builder.fitting_parts()
-    builder.warn_of_tracked_secrets(parts)
     return Patch(
         changes_sha256=str(digest_of(changes.states())),
         left_out={path: files[path].state for path in sorted(files.keys() - parts.keys())},
         body=b"".join(parts[path] for path in builder.parts if path in parts),
-        secrets=tuple(sorted(builder.with_credentials)),
+        secrets=tuple(sorted(builder.held_back)),
         widest_mode=_widest_mode(changes, parts),
     )

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from .._probes.variables import VARIABLE_KINDS
+from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
 from .._system.own_secrets import MASK
 
@@ -16,16 +17,24 @@ _DROPPED = (
     "linux.version", "git.author", "git.remote_url", "git.branch", "git.commit_message", "git.commit_date",
     "git.is_pushed", "hardware.disk_path", "run.error",
 )  # fmt: skip
+# A message may end with `Signed-off-by` and an address.
+_OF_COMMITS_AUTHOR = ("author", "commit_message")
 _KEPT_VARIABLES = (*VARIABLE_KINDS.kinds, "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 # These say nothing of a person, and are ordinary words besides.
 _COMMON_NAMES = ("root", "user", "admin", "ubuntu", "runner", "test", "localhost", NOBODY)
 _HOME = re.compile(r"/(home[0-9]*|Users)/[^/\s:'\"]+")
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.~-])/[^\s:'\"]+")
 _SHORTEST_NAME = 3
+_LONG_NAME = 6
 
 
 def _word(text: str) -> str:
     return rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])"
+
+
+def _sign(name: str) -> str:
+    """Return a pattern for a name within a file, where a number may follow it. `max(` is a call and no name."""
+    return rf"(?<![A-Za-z]){re.escape(name)}(?![A-Za-z(])"
 
 
 class Identity:
@@ -55,8 +64,13 @@ class Identity:
         self._home = os.path.expanduser("~").rstrip("/")
         self._in_paths = re.compile("|".join(map(_word, longest_first)))
         self._anywhere = re.compile("|".join(map(_word, telling)) or "(?!)")
-        signs = [self._anywhere.pattern, *([re.escape(f"{self._home}/")] if self._home else [])]
-        self._signs = re.compile(os.fsencode("|".join(signs)))
+        # A long name is also known in another case. Chance spells any short one in enough binary data.
+        long_signs = [f"(?i:{_sign(name)})" for name in telling if len(name) >= _LONG_NAME]
+        short_signs = [_sign(name) for name in telling if len(name) < _LONG_NAME]
+        if self._home:
+            long_signs.append(re.escape(f"{self._home}/"))
+        self._signs_in_binary = re.compile(os.fsencode("|".join(long_signs) or "(?!)"))
+        self._signs_in_text = re.compile(os.fsencode("|".join(long_signs + short_signs) or "(?!)"))
 
     def path(self, path: str) -> str:
         """Return an absolute path without the home folder, the user or the host."""
@@ -64,8 +78,12 @@ class Identity:
             path = f"/home/{NOBODY}{path.removeprefix(self._home)}"
         return self._in_paths.sub(NOBODY, _HOME.sub(f"/home/{NOBODY}", path))
 
+    def paths_in(self, text: str) -> str:
+        """Return text in which each absolute path is as `path` gives it."""
+        return _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), text)
+
     def _text(self, text: str) -> str:
-        text = _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), text)
+        text = self.paths_in(text)
         # A relative path names a file of the project, which keeps its name.
         is_relative_path = (
             "/" in text and "://" not in text and not _ABSOLUTE_PATH.search(text)
@@ -76,17 +94,15 @@ class Identity:
     def scrubbed(self, value: Any) -> Any:
         """Return JSON in which no text names the author. Of keys, only absolute paths are changed."""
         if isinstance(value, dict):
-            return {
-                _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), key): self.scrubbed(item)
-                for key, item in value.items()
-            }
+            return {self.paths_in(key): self.scrubbed(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.scrubbed, value))
         return self._text(value) if isinstance(value, str) else value
 
     def is_in(self, content: bytes) -> bool:
         """Return whether a file's content names the author."""
-        return bool(self._signs.search(content))
+        signs = self._signs_in_binary if b"\0" in content else self._signs_in_text
+        return bool(signs.search(content))
 
 
 def anonymous_fields(fields: dict[str, Any], identity: Identity, commit: str | None) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._git import commands, output, worktree
 from .._git.change_reader import read_changes
-from .._git.changes import digest_of, require_all_read
+from .._git.changes import Changes, digest_of, require_all_read
 from .._git.code_rule import CodeRule
 from .._git.patch import Patch
 from .._sections.git import GitRepositoryConfig
@@ -16,6 +16,7 @@ from .._system.errors import NshenvError
 from .._system.files import read_start
 from .._system.redaction import redact, redact_address
 from .._system.time_limit import deadline_in
+from .frozen_commit import FrozenCommit
 from .progress import Progress
 from .untrusted import require_safe_value
 
@@ -35,7 +36,11 @@ class Code:
     remote: str | None
     submodules: dict[str, str] = field(default_factory=dict)
     bundles: dict[str, Path] = field(default_factory=dict)
-    """The unpushed commits that were saved with the run, for the checkout ("") and for each submodule."""
+    """The unpushed commits that a zip of format 1 holds, for the checkout ("") and for each submodule."""
+    frozen: dict[str, FrozenCommit] = field(default_factory=dict)
+    """Likewise, the commits that a pack or a newer zip holds."""
+    is_packed: bool = False
+    """Whether those are a pack's, so that nothing is to be fetched."""
 
     @classmethod
     def of(cls, section: GitRepositoryConfig, path: str, override: str | None = None) -> "Code":
@@ -75,32 +80,53 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
 
 
-def _check_out(folder: Path, code: Code, on_progress: Progress) -> None:
+def _check_out(folder: Path, code: Code, on_progress: Progress) -> str | None:
+    """Check out one repository's commit. Return the id of its stand-in, if only that could be made."""
     folder.mkdir(parents=True, exist_ok=True)
     _git(folder, "init", "--quiet", *(["--object-format=sha256"] if len(code.commit or "") == 64 else []))
-    bundles = [str(code.bundles[""])] if "" in code.bundles else []
-    if code.commit:
-        _check_out_from_any(folder, code.commit, [*code.sources, *bundles], on_progress)
+    commit = _check_out_commit(folder, code, on_progress) if code.commit else None
     if code.remote:
         _git(folder, "remote", "add", "--", "origin", code.remote)
+    return None if commit == code.commit else commit
 
 
-def _check_out_from_any(folder: Path, commit: str, sources: list[str], on_progress: Progress) -> None:
+def _switch_to(folder: Path, commit: str, origin: str | None) -> None:
+    # Git LFS asks `origin` for its files, and those not yet pushed are only where the commit is.
+    options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
+    _git(folder, "checkout", *options, commit, settings=[f"remote.origin.url={origin}"] if origin else ())
+
+
+def _check_out_commit(folder: Path, code: Code, on_progress: Progress) -> str:
+    """Check out a commit from the first source that has it, or else from the zip. Return the id of HEAD."""
+    assert code.commit is not None
+    frozen = code.frozen.get("")
+    sources = [] if code.is_packed and frozen else code.sources
     failures = []
-    for source in sources:
-        on_progress(f"Fetching {commit[:12]} from {redact(source)}")
-        try:
-            _fetch(folder, source, commit)
-            # Git LFS asks `origin` for its files, and those not yet pushed are only where the commit is.
-            options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
-            origin = sources[-2] if source.endswith(".bundle") and sources[1:] else source
-            _git(folder, "checkout", *options, commit, settings=[f"remote.origin.url={origin}"])
-            return
-        except NshenvError as error:
-            failures.append(f"{redact(source)}: {error}")
+
+    def fetch_from_any(commit: str, places: list[str]) -> bool:
+        for source in places:
+            on_progress(f"Fetching {commit[:12]} from {redact(source)}")
+            try:
+                _fetch(folder, source, commit)
+                if commit == code.commit:
+                    _switch_to(folder, commit, source if source in sources else code.remote)
+                return True
+            except NshenvError as error:
+                failures.append(f"{redact(source)}: {error}")
+        return False
+
+    bundles = [str(code.bundles[""])] if "" in code.bundles else []
+    if fetch_from_any(code.commit, [*sources, *bundles]):
+        return code.commit
+    if frozen and (frozen.base is None or fetch_from_any(frozen.base, sources)):
+        commit = frozen.write_into(folder)
+        if frozen.text is not None and commit != code.commit:
+            raise NshenvError("refusing the pack: its commit is not the record's, so it was altered")
+        _switch_to(folder, commit, sources[-1] if sources else None)
+        return commit
     raise NshenvError(
-        f"cannot fetch commit {commit} for {folder.name} "
-        f"({'; '.join(failures) or 'the checkout is gone, and there is no remote'}). "
+        f"cannot fetch commit {code.commit} for {folder.name} "
+        f"({'; '.join(dict.fromkeys(failures)) or 'the checkout is gone, and there is no remote'}). "
         f"Push it from a clone that has it{REPO_ADVICE}"
     )
 
@@ -116,9 +142,12 @@ def _submodule_url(parent: Path, path: str) -> str | None:
         return None
 
 
-def rebuild(folder: Path, code: Code, on_progress: Progress) -> None:
-    """Check out a commit and its submodules into a folder."""
-    _check_out(folder, code, on_progress)
+def rebuild(folder: Path, code: Code, on_progress: Progress) -> dict[str, str]:
+    """Check out a commit and its submodules into a folder.
+
+    Return the stand-in of each commit that could not be made whole, by its submodule's path or "".
+    """
+    stand_ins = {"": _check_out(folder, code, on_progress)}
     for path, commit in code.submodules.items():
         if os.path.realpath(folder / path) != os.path.join(os.path.realpath(folder), *path.split("/")):
             raise NshenvError(f"refusing the record: its submodule {path} lies behind a link")
@@ -128,10 +157,11 @@ def rebuild(folder: Path, code: Code, on_progress: Progress) -> None:
         copies = (os.path.join(source, path) for source in code.sources)
         sources = [copy for copy in copies if os.path.lexists(os.path.join(copy, ".git"))]
         bundles = {"": code.bundles[path]} if path in code.bundles else {}
-        _check_out(
-            folder / path, Code(commit, sources + ([url] if url else []), url, bundles=bundles), on_progress
-        )
+        frozen = {"": code.frozen[path]} if path in code.frozen else {}
+        own_code = Code(commit, sources + ([url] if url else []), url, {}, bundles, frozen, code.is_packed)
+        stand_ins[path] = _check_out(folder / path, own_code, on_progress)
         _git(parent, "update-index", "--add", "--replace", "--cacheinfo", output.GITLINK, commit, inner)
+    return {name: commit for name, commit in stand_ins.items() if commit}
 
 
 @contextlib.contextmanager
@@ -168,6 +198,19 @@ def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
         _git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=body)
 
 
+def _undo_stand_ins(changes: Changes, submodules: dict[str, str]) -> None:
+    """Have each submodule that is at a stand-in count as being at its recorded commit."""
+    for path, commit in submodules.items():
+        change = changes.found.get(path)
+        if change is None or change.digest == commit:
+            continue
+        entry = changes.tree.statuses[change.repository].entries[path.removeprefix(change.repository)]
+        if entry.head_id == commit:
+            del changes.found[path]
+        else:
+            changes.found[path] = replace(change, digest=commit)
+
+
 def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     """Apply a patch, and see that the result is the code that the record names. Returns the changed paths."""
     if patch.body:
@@ -178,6 +221,7 @@ def apply(folder: Path, code: Code, patch: Patch) -> list[str]:
     deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
     changes = read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
     require_all_read(changes)
+    _undo_stand_ins(changes, code.submodules)
     if not patch.is_plain and digest_of(changes.states() | patch.left_out) != patch.changes_sha256:
         raise NshenvError(
             "the patch does not give the code that the record describes, so it was altered; "

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._git.code_rule import is_named_like_secret
 from .._model.annotations import our_value
 from .._model.knowledge import failed_paths
 from .._probes.digests import Budget, Digest, files_below
@@ -89,6 +90,13 @@ def needs_of(record: EnvironmentConfig, layout: Layout) -> list[Need]:
     for need in needs:
         member_of(need.name)
     return needs
+
+
+def secrets_read_by(record: EnvironmentConfig) -> list[str]:
+    """Return the files, such as `.env`, that the run read and that its record names without a digest."""
+    paths = (path for path in record.not_recorded or () if path.startswith("inputs."))
+    names = (path.removeprefix("inputs.") for path in paths if not path.endswith(".sha256"))
+    return [name for name in names if is_named_like_secret(name)]
 
 
 def hub_revisions(record: EnvironmentConfig) -> dict[str, str]:

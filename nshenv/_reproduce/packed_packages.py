@@ -1,12 +1,13 @@
 """The packages that a pack must hold, since they came from the author's own disk."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
 from .._git import commands
 from .._git.code_rule import CodeRule
+from .._git.secret_check import Candidate
 from .._probes.distributions import local_path
 from .._sections.git import GitRepositoryConfig
 from .._sections.packages import EnvironmentPackageConfig
@@ -24,11 +25,18 @@ class Packer(Protocol):
     """What this file needs of the pack that is being filled."""
 
     left_out: list[str]
+    incomplete: list[str]
 
-    def add(self, member: str, chunks: Iterable[bytes], is_executable: bool = False) -> None: ...
+    def add(self, member: str, content: bytes | Path, is_executable: bool = False) -> None: ...
     def add_file(self, member: str, file: Path) -> None: ...
-    def is_secret(self, file: Path) -> bool: ...
-    def look_for_author(self, name: str, chunks: Iterable[bytes]) -> Iterator[bytes]: ...
+    def hold_back(self, candidates: Iterable[Candidate], owner: str = "") -> set[str]: ...
+
+
+def _without_secrets(name: str, files: wheels.Files, packer: Packer) -> wheels.Files:
+    candidates = (Candidate(path, content) for path, (content, _) in files.items())
+    held = packer.hold_back(candidates, owner=name)
+    packer.incomplete += (f"{path} of {name}" for path in sorted(held))
+    return {path: file for path, file in files.items() if path not in held}
 
 
 def _add_wheel(name: str, package: EnvironmentPackageConfig, plan: Plan, packer: Packer) -> str | None:
@@ -39,14 +47,16 @@ def _add_wheel(name: str, package: EnvironmentPackageConfig, plan: Plan, packer:
         plan.layout.unpacked / "wheels" / os.path.basename(earlier) if earlier else local_path(package.url)
     )
     if files:
-        for path, (content, _) in files.items():
-            list(packer.look_for_author(f"{name}: {path}", [content]))
-        wheel, content = wheels.wheel_of(files)
+        wheel, content = wheels.wheel_of(_without_secrets(name, files, packer))
     elif source and source.suffix == ".whl" and source.is_file():
         wheel, content = source.name, read_bytes(source)
+        files = wheels.files_in(source)
+        kept = _without_secrets(name, files, packer)
+        if len(kept) < len(files):
+            wheel, content = wheels.wheel_of(kept)
     else:
         return None
-    packer.add(f"wheels/{wheel}", [content])
+    packer.add(f"wheels/{wheel}", content)
     return wheel
 
 
@@ -93,10 +103,15 @@ def _project_files(folder: Path) -> list[str]:
 
 
 def _add_project(name: str, folder: Path, packer: Packer) -> None:
+    paths = []
     for path in _project_files(folder):
-        if (folder / path).stat().st_size > _MAX_PROJECT_FILE or packer.is_secret(folder / path):
-            packer.left_out.append(f"{path} of {name} (too large, or it holds a credential)")
+        if (folder / path).stat().st_size > _MAX_PROJECT_FILE:
+            packer.left_out.append(f"{path} of {name} (too large)")
         else:
+            paths.append(path)
+    held = packer.hold_back((Candidate(path, folder / path, [folder / path]) for path in paths), owner=name)
+    for path in paths:
+        if path not in held:
             packer.add_file(f"projects/{name}/{path}", folder / path)
 
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._git import commands
 from .._git.patch import Patch, left_out_notes
+from .._git.secret_check import held_back_note
 from .._model.knowledge import is_unknown
 from .._probes.snapshot import live_code_warnings
 from .._sections.root import EnvironmentConfig
@@ -22,7 +23,7 @@ from .command import Command, Mover
 from .fetch import Code
 from .indexes import indexes_of, project_name
 from .layout import Layout, project_root
-from .needs import needs_of
+from .needs import needs_of, secrets_read_by
 from .origin import Origin
 from .package_plan import PackagePlan, has_lost_origins, plan_packages
 from .record_patch import patch_digest
@@ -51,6 +52,8 @@ class Plan:
     """What is known beforehand not to come back."""
     is_incomplete: bool = False
     """Whether some of that is code, so that the result cannot match."""
+    stand_ins: dict[str, list[str]] = field(default_factory=dict)
+    """Once the code is fetched: what each commit lacks that could not be made whole, by its submodule's path."""
 
     @property
     def dest(self) -> Path:
@@ -59,6 +62,13 @@ class Plan:
     @property
     def has_packed_commit(self) -> bool:
         return self.archive is not None and bool(self.archive.facts.get("repositories"))
+
+    def names_in_manifest(self, key: str) -> list[str]:
+        """Return one of the archive's lists of files; an empty one if it has no such list."""
+        names = self.archive.facts.get(key, []) if self.archive else []
+        if not isinstance(names, list):
+            raise NshenvError("refusing the pack: its manifest is damaged")
+        return list(map(str, names))
 
     def command(self, python: str | None) -> Command | None:
         """Return the run's command for the restored folders and this interpreter; None if the record has none."""
@@ -152,16 +162,25 @@ def _code_of(origin: Origin, repo: PathLike | None) -> Code | None:
 
 
 def _note_what_is_lost(plan: Plan) -> None:
-    record, facts = plan.record, plan.archive.facts if plan.archive else {}
+    record = plan.record
     lost = [f"In the run, {warning}" for warning in live_code_warnings(record)]
     if plan.patch and plan.patch.is_plain:
         plan.notes.append("The run's patch holds tracked files only, so any untracked code is not restored")
     elif has_unknown_changes(record):
         lost.append("The run's checkout may have had uncommitted changes, which the record does not hold")
-    if facts.get("incomplete"):
-        lost.append(f"This code was not saved: {listing(map(str, facts['incomplete']))}")
+    added = set(plan.names_in_manifest("added"))
+    incomplete = [name for name in plan.names_in_manifest("incomplete") if name not in added]
+    if incomplete:
+        lost.append(f"This code was not saved: {listing(incomplete, 50)}")
     plan.is_incomplete = bool(lost)
-    plan.notes += [*(left_out_notes(plan.patch) if plan.patch else ()), *lost]
+    if plan.patch:
+        left_out = {path: state for path, state in plan.patch.left_out.items() if path not in added}
+        secrets = tuple(path for path in plan.patch.secrets if path not in added)
+        plan.notes += left_out_notes(replace(plan.patch, left_out=left_out, secrets=secrets))
+    held = {*plan.names_in_manifest("held_back"), *secrets_read_by(record)} - added
+    if held:
+        plan.notes.append(held_back_note(sorted(held)))
+    plan.notes += lost
 
 
 def make_plan(

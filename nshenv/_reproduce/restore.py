@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,11 +21,12 @@ from .._sections.root import EnvironmentConfig
 from .._system import unfinished
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_bytes, require_empty_folder
-from .._system.text import encodable, printable
-from . import fetch, frozen_commit
+from .._system.text import encodable, listing, printable
+from . import fetch
 from .environment import Builder, capture_of, is_other_build
-from .layout import OWN_PARTS
-from .needs import needs_of
+from .frozen_commit import FrozenCommit
+from .layout import OWN_PARTS, member_of
+from .needs import clear_way_to, needs_of
 from .plan import Plan, make_plan
 from .progress import Progress, log_progress
 from .supply import Supply, uncached_revisions
@@ -87,17 +89,28 @@ def _fetch_code(plan: Plan, unpacked: Path, on_progress: Progress) -> list[str]:
         plan.layout.code.mkdir()
         return []
     try:
-        if plan.has_packed_commit:
-            frozen_commit.thaw(unpacked, facts["repositories"], unpacked / "commits")
-            code = replace(code, sources=[str(unpacked / "commits")])
-        bundles = facts.get("bundles", {}).items()
-        paths = {
-            path: unpacked / require_safe_value(name, "subdirectory", "a bundle") for path, name in bundles
+        # A pack has its commits under one key, and the code that was saved with an attempt under another.
+        frozen = FrozenCommit.all_in(unpacked, facts.get("repositories") or facts.get("commits", {}))
+        bundles = {
+            path: unpacked / require_safe_value(name, "subdirectory", "a bundle")
+            for path, name in facts.get("bundles", {}).items()
         }
     except (KeyError, TypeError, AttributeError, ValueError):
         raise NshenvError("refusing the pack: its manifest is damaged") from None
-    fetch.rebuild(plan.layout.code, replace(code, bundles=paths), on_progress)
+    with_archive = replace(code, bundles=bundles, frozen=frozen, is_packed=plan.has_packed_commit)
+    stand_ins = fetch.rebuild(plan.layout.code, with_archive, on_progress)
+    plan.stand_ins = {name: frozen[name].missing for name in stand_ins}
+    plan.code = replace(code, commit=stand_ins.get("", code.commit))
     return fetch.apply(plan.layout.code, code, plan.patch) if plan.patch else []
+
+
+def _put_added_files(plan: Plan, names: Iterable[str]) -> None:
+    """Put files in place that a pack holds beside its code, whether or not the record has their digests."""
+    for name in names:
+        packed, target = plan.layout.unpacked / member_of(name), plan.layout.place_of(name)
+        clear_way_to(target, plan.dest)
+        target.unlink(missing_ok=True)
+        shutil.copy(packed, target)
 
 
 def _restore_code(plan: Plan, unpacked: Path, on_progress: Progress, is_new: bool) -> list[str]:
@@ -182,6 +195,15 @@ def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     record, code, notes = plan.record, plan.layout.code, list(plan.notes)
     unpacked = plan.layout.unpacked
     patched = _restore_code(plan, unpacked, on_progress, is_new)
+    lacking = [name for names in plan.stand_ins.values() for name in names]
+    if lacking:
+        notes.append(
+            f"The saved commit lacks {listing(lacking, 50)}, so a new commit of the rest stands in for it"
+        )
+    # Those that the patch lacks belong to the code. The others come later, or they could count as changes to it.
+    added = set(plan.names_in_manifest("added"))
+    added_code = added.intersection(plan.patch.left_out if plan.patch else ())
+    _put_added_files(plan, added_code)
     supply = Supply(record, plan.layout, unpacked if plan.archive else None, None, plan.given)
     if plan.code is None and not any(need.is_source for need in needs_of(record, plan.layout)):
         supply.bring_unlisted_sources()
@@ -199,11 +221,13 @@ def _carry_out(plan: Plan, on_progress: Progress, is_new: bool) -> Outcome:
     diff, is_same, remarks = _compare(
         plan, capture_of(None, code) if result is None else result, python is not None
     )
-    is_same = is_same and not plan.is_incomplete and (python is not None or plan.packages is None)
+    is_same = is_same and not plan.is_incomplete and not plan.stand_ins
+    is_same = is_same and (python is not None or plan.packages is None)
     sites = (
         path for path in (result.python_path or () if result is not None else ()) if is_site_folder(path)
     )
     site = next((path for path in sites if path.is_relative_to(plan.dest)), None)
+    _put_added_files(plan, added - added_code)
     missing = list(replace(supply, site=site).bring_all(plan.packages is not None, on_progress))
     missing += _absent_script(plan)
     uncached = list(uncached_revisions(record)) if plan.packages else []

@@ -1,5 +1,6 @@
-"""Saving with an attempt the code that no remote has: unpushed commits, or a script with no repository."""
+"""Saving with an attempt the code that no remote has: an unpushed commit, or a script with no repository."""
 
+import contextlib
 import io
 import logging
 import os
@@ -8,12 +9,11 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .._compare.commands import command_of
 from .._git import commands
-from .._git.code_rule import looks_secret
-from .._git.patch import Limits, credentials_note
+from .._git.patch import Limits
+from .._git.secret_check import Candidate, held_back, held_back_note
 from .._model.annotations import our_value
 from .._probes.checkout import is_users_file
 from .._probes.inputs import Project
@@ -21,18 +21,14 @@ from .._sections.root import EnvironmentConfig
 from .._storage.archive import ArchiveWriter
 from .._system.errors import NshenvError
 from .._system.files import MIB, Content, read_start
-from .._system.own_secrets import own_secrets
-from .._system.process import TooMuchOutputError
-from .._system.secret_forms import holds_credential
 from .._system.text import listing
-from .._system.time_limit import or_warning
+from .._system.time_limit import deadline_in, or_warning
+from .frozen_commit import Freezer
 from .layout import member_of, project_root
 
 SAVED_SUFFIX = ".code.zip"
 
-_UNPUSHED = ("HEAD", "--not", "--remotes")
-# One thread and no search for new deltas, since this runs beside the job.
-_GENTLE = ("pack.threads=1", "pack.window=0", "pack.compression=1")
+_TIME_FOR_GIT = 10
 
 _log = logging.getLogger("nshenv")
 
@@ -65,90 +61,78 @@ def has_no_repository(record: EnvironmentConfig) -> bool:
     return record.git is not None and record.git.is_git_repo is False
 
 
-def _zipped(
-    record: EnvironmentConfig, files: Mapping[str, bytes], facts: dict[str, Any], mode: int
-) -> SavedCode | None:
-    if not files:
-        return None
-    buffer = io.BytesIO()
-    writer = ArchiveWriter(buffer)
-    for name, content in files.items():
-        writer.add(name, [content])
-    writer.close({"owner": owner_of(record), **facts})
-    return SavedCode(buffer.getvalue(), mode | stat.S_IRWXU)
-
-
-def _bundle_of(folder: Path, commit: str, limit: int, deadline: float) -> bytes | None:
-    """Return a git bundle of the commits that no remote has; None if there are none."""
-    finished = commands.start(folder, "bundle", "create", "-", *_UNPUSHED, settings=_GENTLE).finish(
-        deadline, limit
-    )
-    if finished.code and not commands.run(
-        folder, "rev-list", "--max-count=1", *_UNPUSHED, "--", deadline=deadline
-    ):
-        return None
-    bundle = finished.output()
-    header = bundle.partition(b"\n\n")[0]
-    # Under a snapshot, the checkout may have moved on. The bundle then serves if the commit is an ancestor.
-    is_ancestor = ("merge-base", "--is-ancestor", commit, "HEAD")
-    if commit.encode() not in header and commands.start(folder, *is_ancestor).finish(deadline).code:
-        raise NshenvError("the checkout has moved to another commit")
-    return bundle
+def _last_pushed(folder: Path, commit: str, deadline: float) -> str | None:
+    """Return the newest commit in the history of `commit` that a remote has, which may be that one itself."""
+    unpushed = ("rev-list", "--boundary", commit, "--not", "--remotes", "--")
+    lines = commands.run(folder, *unpushed, deadline=deadline).decode().split()
+    if not lines:
+        return commit
+    # A dash marks the pushed commits on which the others build.
+    return next((line[1:] for line in lines if line.startswith("-")), None)
 
 
 def _unpushed_commits(record: EnvironmentConfig, limits: Limits, deadline: float) -> SavedCode | None:
+    """Return a zip of the files in which the run's commits differ from what a remote has. It holds no history."""
     git = record.git
     assert git is not None and git.root is not None and git.commit_hash is not None
     commits = ({} if git.is_pushed else {"": git.commit_hash}) | (git.submodules or {})
-    files, names = dict[str, bytes](), {}
-    for path, commit in commits.items():
-        try:
-            bundle = _bundle_of(
-                git.root / path, commit, limits.patch - sum(map(len, files.values())), deadline
-            )
-        except NshenvError as error:
-            cause = (
-                f"they take over {limits.patch / MIB:g} MiB"
-                if isinstance(error, TooMuchOutputError)
-                else error
-            )
-            _log.warning(
-                "The unpushed commits of %s were not saved with the run (%s); push them to keep it restorable",
-                git.root / path,
-                cause,
-            )
-            continue
-        if bundle:
-            names[path] = f"commits/{len(files)}.bundle"
-            files[names[path]] = bundle
-    modes = (
-        stat.S_IMODE(os.stat(folder).st_mode) for folder in (git.root, git.root / ".git") if folder.exists()
-    )
-    return _zipped(record, files, {"bundles": names}, min(modes, default=0))
+    buffer = io.BytesIO()
+    with contextlib.closing(ArchiveWriter(buffer)) as writer:
+        # The patch's limit is on the zip, in which source code takes much less room than it is given here.
+        freezer = Freezer(git.root, writer.add, deadline, room=limits.edited_bytes)
+        frozen = {}
+        for name, commit in commits.items():
+            base = _last_pushed(git.root / name, commit, deadline)
+            if base != commit:
+                frozen[name] = freezer.freeze(name, commit, base)
+        if not frozen:
+            return None
+        writer.finish({"owner": owner_of(record), "commits": frozen})
+    advice = "push them to keep the run restorable"
+    if buffer.tell() > limits.patch:
+        raise NshenvError(
+            f"the unpushed commits of {git.root} take over {limits.patch / MIB:g} MiB; {advice}"
+        )
+    if freezer.too_large:
+        _log.warning("Too large to save of the unpushed commits (%s): %s", advice, listing(freezer.too_large))
+    if freezer.held_back:
+        _log.warning("%s", held_back_note(freezer.held_back))
+    folders = [folder for folder in (git.root, git.root / ".git") if folder.exists()]
+    mode = min((stat.S_IMODE(folder.stat().st_mode) for folder in folders), default=0)
+    return SavedCode(buffer.getvalue(), mode | stat.S_IRWXU)
 
 
 def sources_as_saved(
     record: EnvironmentConfig, contents: Mapping[str, bytes], limits: Limits
 ) -> SavedCode | None:
     """Return a zip of the sources of a run with no repository, given their contents by absolute path."""
-    project, secrets, room = Project((str(project_root(record)),)), own_secrets(), limits.patch
-    files, mode, too_large, with_credentials = {}, 0o777, [], []
-    for path, content in contents.items():
-        name = project.name_of(path)
-        if looks_secret(name) or holds_credential(name, content, secrets):
-            with_credentials.append(name)
-        elif len(content) > min(room, limits.untracked_file):
-            too_large.append(name)
-        else:
-            files[member_of(name)], room = content, room - len(content)
-            mode &= stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else mode
+    if not contents:
+        return None
+    project = Project((str(project_root(record)),))
+    names = {path: project.name_of(path) for path in contents}
+    candidates = (Candidate(names[path], content, [Path(path)]) for path, content in contents.items())
+    held = held_back(candidates, deadline_in(_TIME_FOR_GIT))
+    room, mode, too_large = limits.patch, 0o777, []
+    buffer = io.BytesIO()
+    with contextlib.closing(ArchiveWriter(buffer)) as writer:
+        for path, content in contents.items():
+            if names[path] in held:
+                continue
+            if len(content) > min(room, limits.untracked_file):
+                too_large.append(names[path])
+                continue
+            writer.add(member_of(names[path]), content)
+            room -= len(content)
+            with contextlib.suppress(FileNotFoundError):
+                mode &= stat.S_IMODE(os.stat(path).st_mode)
+        writer.finish({"owner": owner_of(record), "incomplete": sorted(too_large + held)})
     if too_large:
         _log.warning(
             "There is no repository, and these are too large to save with the run: %s", listing(too_large)
         )
-    if with_credentials:
-        _log.warning("%s", credentials_note(with_credentials))
-    return _zipped(record, files, {"incomplete": sorted(too_large + with_credentials)}, mode)
+    if held:
+        _log.warning("%s", held_back_note(held))
+    return SavedCode(buffer.getvalue(), mode | stat.S_IRWXU)
 
 
 def _loaded_sources(record: EnvironmentConfig, limits: Limits) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing_extensions import Self
 from .._git import frozen, patch_builder, worktree
 from .._git.change_reader import read_changes
 from .._git.changes import Changes, require_all_read
-from .._git.patch import Limits, bulk_data_note, credentials_note, left_out_notes, untracked_notes
+from .._git.patch import Limits, bulk_data_note, left_out_notes, untracked_notes
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._probes.checkout import locate
@@ -155,10 +156,14 @@ def _fill(
     }
     patch = patch_builder.build(changes, limits, deadline) if changes.found else None
     paths, included = snapshot_files.choose(rule, changes.found, submodules, include, exclude, deadline)
-    untracked = {*included, *(path for path, change in changes.found.items() if not change.is_tracked)}
-    secrets = snapshot_files.with_credentials(changes, untracked.intersection(paths))
-    paths, included = (sorted(set(names).difference(secrets)) for names in (paths, included))
+    linked = snapshot_files.untracked_secrets(changes, included, submodules, exclude)
+    paths = sorted(set(paths).difference(linked))
+    included = sorted(set(included).difference(linked))
     files = snapshot_files.copy(changes, paths, copy, on_progress)
+    snapshot_files.link_to_checkout(source, linked, copy)
+    # The job needs the code that the patch may not hold. Its copy is for the owner's eyes alone.
+    for path in files.keys() & (patch.secrets if patch else ()):
+        os.chmod(copy / path, os.stat(copy / path).st_mode & stat.S_IRWXU)
     _require_same_code(changes, deadline)
     (copy / frozen.OWN_FOLDER).mkdir(parents=True)
     roots = _import_roots(source, copy)
@@ -170,18 +175,20 @@ def _fill(
     if patch:
         write_together([patch.as_file(copy / frozen.PATCH)])
     (copy / frozen.MANIFEST).write_bytes(manifest.to_bytes())
-    for note in untracked_notes(filter(rule.may_be_missed, sorted({*changes.other_untracked} - {*paths}))):
+    absent = sorted(set(changes.other_untracked).difference(paths, linked))
+    for note in untracked_notes(filter(rule.may_be_missed, absent)):
         _log.info("%s", note)
+    if linked:
+        _log.info("Linked and not copied, as they look like secrets: %s", listing(linked, 50))
     if changes.bulk_data:
         _log.warning("%s", bulk_data_note(changes.bulk_data))
-    missing = listing(snapshot_files.missing_modules(source, [*paths, *secrets], roots, exclude), 10)
+    missing = listing(snapshot_files.missing_modules(source, [*paths, *linked], roots, exclude), 10)
     if missing:
         _log.warning(
             "The frozen code cannot import %s; add what it needs with `include` or `git add`", missing
         )
-    notes = [*(left_out_notes(patch) if patch else ()), *([credentials_note(secrets)] if secrets else ())]
-    for note in dict.fromkeys(notes):
-        _log.warning("%s", note)
+    for note in left_out_notes(patch) if patch else ():
+        _log.warning("The snapshot has all the code, but its patch does not. %s", note)
 
 
 def _require_same_code(before: Changes, deadline: float) -> None:

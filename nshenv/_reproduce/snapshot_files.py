@@ -17,8 +17,6 @@ from .._git.code_rule import CodeRule, looks_secret
 from .._git.output import ABSENT, GITLINK
 from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS
-from .._system.own_secrets import own_secrets
-from .._system.secret_forms import file_holds_credential, holds_credential
 from .progress import Progress
 
 _log = logging.getLogger("nshenv")
@@ -41,11 +39,9 @@ def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline
         matches = list(filter(_matcher(pattern), others))
         if not matches and not os.path.lexists(rule.root / pattern):
             raise NshenvError(f"include {pattern!r} matches no untracked file; patterns start at {rule.root}")
-        allowed = {path for path in matches if not looks_secret(path) and not rule.in_output_folder(path)}
+        allowed = {path for path in matches if not rule.in_output_folder(path)}
         if matches and not allowed:
-            _log.warning(
-                "include %r matches only secrets and run outputs, which only `git add` lets in", pattern
-            )
+            _log.warning("include %r matches only run outputs, which only `git add` lets in", pattern)
         chosen |= allowed
     return chosen
 
@@ -77,17 +73,27 @@ def choose(
     return sorted(paths), sorted(included & paths)
 
 
-def with_credentials(changes: Changes, untracked: Iterable[str]) -> list[str]:
-    """Return those of the untracked files that hold a credential."""
-    secrets = own_secrets()
+def untracked_secrets(
+    changes: Changes, included: list[str], submodules: list[str], exclude: list[str]
+) -> list[str]:
+    """Return the untracked files that would be frozen, as code or by `include`, but are named like secrets."""
+    absent = tuple(prefix for prefix in changes.tree.statuses if prefix and prefix[:-1] not in submodules)
+    unwanted = list(map(_matcher, exclude))
+    return [
+        path
+        for path in sorted({*filter(changes.rule.has_code_name, changes.other_untracked), *included})
+        if looks_secret(path)
+        and not path.startswith(absent)
+        and not changes.rule.in_output_folder(path)
+        and not any(matches(path) for matches in unwanted)
+    ]
 
-    def has_one(path: str) -> bool:
-        location = changes.rule.root / path
-        if path in changes.contents:
-            return holds_credential(path, changes.contents[path], secrets)
-        return location.is_file() and not location.is_symlink() and file_holds_credential(location, secrets)
 
-    return sorted(filter(has_one, untracked))
+def link_to_checkout(root: Path, paths: list[str], into: Path) -> None:
+    """Give a snapshot links to files such as `credentials.py`, which its job needs and which are not to be copied."""
+    _make_folders(root, paths, into)
+    for path in paths:
+        (into / path).symlink_to(root / path)
 
 
 def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:

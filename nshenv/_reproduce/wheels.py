@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from .._probes import record_files
 from .._sections.packages import EnvironmentPackageConfig
 from .._storage.archive import is_plain_path
+from .._system.errors import NshenvError
 from .._system.files import read_bytes, read_text
 
 OWN_NAME = "nshenv"
@@ -44,6 +45,19 @@ def wheel_of(files: Mapping[str, tuple[bytes, bool]]) -> tuple[str, bytes]:
         rows.writerow([f"{info}/RECORD", "", ""])
         wheel.writestr(zipfile.ZipInfo(f"{info}/RECORD"), record.getvalue())
     return f"{info.removesuffix('.dist-info')}-{tag}.whl", buffer.getvalue()
+
+
+def files_in(wheel: Path) -> Files:
+    """Return the files of a wheel, without its RECORD."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return {
+                entry.filename: (archive.read(entry), bool(entry.external_attr >> 16 & 0o100))
+                for entry in archive.infolist()
+                if not entry.is_dir() and not re.fullmatch(r"[^/]+\.dist-info/RECORD", entry.filename)
+            }
+    except zipfile.BadZipFile as error:
+        raise NshenvError(f"the wheel {wheel} is damaged") from error
 
 
 def own_wheel() -> tuple[str, bytes]:

@@ -24,7 +24,8 @@ RECORD = "record.json"
 MOST_FILES = 50_000
 MAX_SIZE = 4096 * MIB
 
-_FORMAT = 1
+_FORMAT = 2
+"""Since 2, a commit may lack files or build on another, and no zip holds a git bundle."""
 _MAX_DIRECTORY = 7 * MIB
 _MAX_MANIFEST = 24 * MIB
 _KEPT_IN_NAMES = "/ !#$&'()+,;=@[]^{}"
@@ -52,7 +53,7 @@ def is_plain_path(path: str) -> bool:
 
 
 class ArchiveWriter:
-    """Adds files to a zip, and the manifest when it is closed."""
+    """Adds files to a zip, and at last the manifest."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._zip = zipfile.ZipFile(file, "w")
@@ -79,21 +80,26 @@ class ArchiveWriter:
                 size += len(chunk)
         return size, digest.hexdigest()
 
-    def add(self, path: str, chunks: Iterable[bytes], *, is_executable: bool = False) -> None:
-        """Add a file, unless one of that path is there."""
+    def add(self, path: str, content: bytes | Path, is_executable: bool = False) -> None:
+        """Add a file, given its bytes or where they lie, unless one of that path is there."""
         if path not in self:
             name = _member_name(path)
-            self._members[name] = self._write(name, chunks, is_executable, path.endswith((".bundle", ".whl")))
+            with io.BytesIO(content) if isinstance(content, bytes) else open_regular(content) as stream:
+                self._members[name] = self._write(
+                    name, chunks_of(stream), is_executable, path.endswith(".whl")
+                )
             self.size += self._members[name][0]
             if not self.has_room(0, 0):
                 raise NshenvError(f"a pack holds {MOST_FILES:,} files and {MAX_SIZE // MIB:,} MiB at most")
 
-    def close(self, facts: dict[str, Any]) -> None:
+    def finish(self, facts: dict[str, Any]) -> None:
+        """Add the manifest, which makes the zip whole."""
         manifest = {"schema_version": _FORMAT, **facts, "members": self._members}
         self._write(MANIFEST, [json.dumps(manifest).encode()], False, False)
         self._zip.close()
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Let go of the zip, finished or not."""
         with contextlib.suppress(OSError, ValueError):
             self._zip.close()
 

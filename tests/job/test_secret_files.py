@@ -1,6 +1,7 @@
 """Credentials in the files that would enter a patch or a snapshot."""
 
 import json
+import math
 import os
 import random
 import re
@@ -10,8 +11,8 @@ import string
 import pytest
 
 import nshenv
-from nshenv._system.secret_forms import holds_credential
-from support import capture, commit, everything_in, git, tree, write
+from nshenv._git.secret_check import Candidate, held_back
+from support import capture, everything_in, tree, write
 
 SECRET = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=34))
 PRIVATE_KEY = f"-----BEGIN PRIVATE {'KEY'}-----\n{SECRET * 4}\n-----END PRIVATE KEY-----\n"
@@ -27,8 +28,8 @@ WITH_CREDENTIALS = {
 }
 
 
-def everything_written():
-    return "".join(everything_in("../run", "../frozen")).encode()
+def holds_credential(name, text):
+    return held_back([Candidate(name, text.encode())], math.inf) == [name]
 
 
 def test_untracked_files_with_credentials_are_left_out_and_named_but_still_count(repo, caplog):
@@ -37,42 +38,26 @@ def test_untracked_files_with_credentials_are_left_out_and_named_but_still_count
     record = nshenv.record_run("../run")
     of_patch = caplog.text
     caplog.clear()
-    snapshot = nshenv.CodeSnapshot("../frozen")
+    nshenv.CodeSnapshot("../frozen")
     result = nshenv.restore("../run/environment.json", "../again", code_only=True)
     for messages in (of_patch, caplog.text, "\n".join(result.notes)):
-        assert f"as they hold credentials (`git add` lets one in): {min(WITH_CREDENTIALS)}" in messages
+        assert f"(`pack --input` takes one): {min(WITH_CREDENTIALS)}" in messages
         assert all(name in messages for name in WITH_CREDENTIALS) and "Too large" not in messages
-    written = everything_written().replace(b"\0", b"").decode()
+    written = "".join(everything_in("../run", "../frozen/.nshenv")).replace("\0", "")
     assert SECRET not in written and SECRET[::-1] not in written
-    assert set(tree(snapshot)) == set(tree(result.code)) == {"train.py", "new.py"}
+    assert set(tree(result.code)) == {"train.py", "new.py"}
     assert not result.matches
     write(repo, {"client.py": WITH_CREDENTIALS["client.py"] + "lr = 2"})
     assert capture().git.changes_sha256 != record.git.changes_sha256
 
 
-def test_a_snapshot_looks_inside_large_and_included_files_too(repo):
-    commit(repo, {".gitignore": "*.cfg"})
-    write(
-        repo,
-        {
-            "large.json": b" " * (3 << 20) + f"hf_{SECRET}".encode(),
-            "site.cfg": f"hf_{SECRET}",
-            "plain.cfg": "1",
-        },
-    )
-    assert set(tree(nshenv.CodeSnapshot("../frozen", include="*.cfg"))) == {
-        ".gitignore",
-        "train.py",
-        "plain.cfg",
-    }
+def test_a_token_is_found_far_into_a_file_and_across_two_of_its_pieces():
+    assert holds_credential("large.json", " " * ((3 << 20) - 10) + f"hf_{SECRET}")
 
 
-def test_a_tracked_file_with_a_credential_stays_and_warns(repo, caplog):
-    write(repo, {"train.py": f"login('hf_{SECRET}')\n", "added.sh": WITH_CREDENTIALS["env.sh"]})
-    git(repo, "add", "added.sh")
-    nshenv.record_run("../run")
-    assert "edits to tracked files that look like secrets: added.sh, train.py" in caplog.text
-    assert nshenv.restore("../run/environment.json", "../again", code_only=True).matches
+def test_a_variable_that_holds_a_placeholder_holds_no_code_back():
+    os.environ["OPENAI_API_KEY"] = "dummy-key"
+    assert not holds_credential("serve.py", 'OpenAI(api_key="dummy-key")')
 
 
 def test_hydras_run_folders_are_output(repo):
@@ -107,7 +92,7 @@ def test_hydras_run_folders_are_output(repo):
     ],
 )
 def test_files_that_only_speak_of_credentials_are_code(name, text):
-    assert not holds_credential(name, text.encode(), [])
+    assert not holds_credential(name, text)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +120,7 @@ def test_files_that_only_speak_of_credentials_are_code(name, text):
     ],
 )
 def test_the_ways_in_which_files_hold_a_credential(name, text):
-    assert holds_credential(name, re.sub(r"\bS\b", "Zq7vK2mXp9Lw4Rt8", text).encode(), [])
+    assert holds_credential(name, re.sub(r"\bS\b", "Zq7vK2mXp9Lw4Rt8", text))
 
 
 @pytest.mark.parametrize(("closed", "mode"), [("private/a.py", 0o600), ("private", 0o700), (None, None)])

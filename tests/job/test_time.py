@@ -41,7 +41,7 @@ def test_the_number_of_git_commands_does_not_grow_with_the_files(repo, tmp_path,
     few = git_commands_of_record_run(tmp_path, "few")
     write(repo, {f"results/{number}.json": "1" * 3000 for number in range(4000)} | {"z/new.py": "2" * 9000})
     write(repo, {"z/new.yaml": "3" * 9000})
-    assert git_commands_of_record_run(tmp_path, "run") == few <= 12
+    assert git_commands_of_record_run(tmp_path, "run") == few <= 16
     assert "Too large for the patch (see --max-file-size and --max-patch-size): results/ (" in caplog.text
     assert not restored().matches
     assert [

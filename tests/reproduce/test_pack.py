@@ -120,7 +120,7 @@ def test_what_is_too_large_or_holds_a_credential_is_left_out_and_named(repo, cap
     write(repo, {"small.bin": "1", "large.bin": "1" * 2000, "hub.txt": "hf_" + "aB3" * 11})
     nshenv.record_run("../run", inputs=["small.bin", "large.bin", "hub.txt"], skip="python_packages")
     assert nshenv.pack("../run", "../run.zip", max_input_size=1000) == [
-        "hub.txt (hub.txt holds a credential)",
+        "hub.txt (it holds a credential, or is encrypted in git; --input takes it)",
         "large.bin (too large; see --max-input-size)",
     ]
     with zipfile.ZipFile("../run.zip") as archive:
@@ -140,7 +140,7 @@ def test_git_lfs_files_are_in_the_pack(repo, tmp_path):
     assert tree(nshenv.restore("run.zip", "again", code_only=True).code) == files
 
 
-def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path, caplog):
+def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path):
     home = tmp_path / "home" / "mkowalska"
     os.environ.update(
         HOME=str(home), LOGNAME="mkowalska", PATH=f"{os.environ['PATH']}:{os.path.dirname(UV)}:{home}/bin"
@@ -172,10 +172,9 @@ def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path, caplog):
         f'"{socket.gethostname()}"',
     ]
     assert [trace for trace in (*traces, f'"{getpass.getuser()}"') if trace in text.lower()] == []
-    assert "not fully anonymous" not in caplog.text
     write(project, {"LICENSE.py": "# Copyright Maja Kowalska"})
-    nshenv.pack(nshenv.record_run(home / "second", git_root=project), "second.zip", anonymous=True)
-    assert "not fully anonymous: these name the user, host or home: code/LICENSE.py" in caplog.text
+    with pytest.raises(nshenv.NshenvError, match="name the user, host or home: code/LICENSE"):
+        nshenv.pack(nshenv.record_run(home / "second", git_root=project), "second.zip", anonymous=True)
     shutil.rmtree(home)
     assert nshenv.rerun("run.zip", "again")
 

@@ -122,7 +122,7 @@ def test_an_edited_tracked_secret_and_a_module_in_an_output_folder_are_named(rep
     write(repo, {"env/pyvenv.cfg": "", "env/lib/wandb/api.py": ""})
     for command in (["capture", "-o", "../record.json"], ["snapshot", "../frozen"]):
         messages = cli(*command).stderr
-        assert "tracked files that look like secrets: secrets.yaml\n" in messages
+        assert "(`pack --input` takes one): secrets.yaml\n" in messages
         assert "changes that): net/outputs/head.py\n" in messages
 
 

@@ -29,7 +29,8 @@ def test_a_snapshot_holds_the_code_as_it_is_now_and_nothing_else(repo, tmp_path)
     other = CodeSnapshot(
         "../other", repo, with_submodules=False, include=["*.so", ".e*", "*.yaml"], exclude="*.bin"
     )
-    assert set(tree(other)) == {".gitignore", ".gitmodules", "ext/fast.so", "link", "new.sh", "train.py"}
+    kept = {".env", ".gitignore", ".gitmodules", "ext/fast.so", "link", "new.sh", "train.py"}
+    assert set(tree(other)) == kept and tree(other)[".env"] == str(repo / ".env")
     assert "look like secrets: .env" in cli("snapshot", "../third").stderr
 
 
@@ -136,7 +137,7 @@ def test_modules_that_the_frozen_code_lacks_and_an_idle_exclude_are_warnings(rep
     assert caplog.messages == []
     write(repo, {"outputs/a.yaml": ""})
     CodeSnapshot("../frozen", include="outputs", exclude="dcos")
-    assert "'outputs' matches only secrets and run outputs" in caplog.text
+    assert "'outputs' matches only run outputs" in caplog.text
     assert "'dcos' matches no file" in caplog.text
     assert "cannot import fast.so, net/_version.py" in caplog.text
 
