@@ -105,7 +105,7 @@ class EnvironmentDumpCallback(TrainerCallback):
         # The trainer saves its callbacks' states with each checkpoint, and has them back after a resume.
         saved: Any = state.stateful_callbacks
         resumed = Resumed(saved.get(CHECKPOINT_KEY)) if state.global_step else None
-        history = History(args.output_dir or ".", self._filename)
+        history = History(args.output_dir or ".", self._filename, may_be_uploaded=True)
         recording = TrainerRecording(self._settings, history, team, resumed, find_options)
         recording.begin(watch=self._watches)
         _unfinished[self._filename] = recording

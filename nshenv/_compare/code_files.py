@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from .._git import commands, output
-from .._git.patch import Patch, digest_in, patch_path_for
+from .._git.patch import Patch, digest_in, not_uploaded, patch_path_for
 from .._model.paths import dotted
 from .._system.errors import NshenvError
 from .._system.time_limit import deadline_in
@@ -38,10 +38,14 @@ def _edits_by_file(item: Named) -> dict[str, object] | None:
     digest = None if item.record.git is None else item.record.git.changes_sha256
     if digest is None:
         return {}
-    if item.file is None or digest_in(patch_path_for(item.file)) != digest:
+    if item.file is None:
+        return None
+    beside = patch_path_for(item.file)
+    file = next((file for file in (beside, not_uploaded(beside)) if digest_in(file) == digest), None)
+    if file is None:
         return None
     try:
-        patch = Patch.read(patch_path_for(item.file))
+        patch = Patch.read(file)
         parts = re.split(rb"(?m)^(?=diff --git )", patch.body)[1:]
         return {output.parse_diff_start(part.partition(b"\n")[0]): part for part in parts} | patch.left_out
     except (NshenvError, ValueError):

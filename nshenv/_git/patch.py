@@ -157,3 +157,8 @@ def untracked_notes(left_out: Iterable[str]) -> Iterator[str]:
 def patch_path_for(record: Path) -> Path:
     """Return the path of the patch that belongs beside a record."""
     return record.with_suffix(".patch")
+
+
+def not_uploaded(path: Path) -> Path:
+    """Return a path under a name that `Trainer.push_to_hub` leaves out."""
+    return path.with_name(f"_{path.name}")

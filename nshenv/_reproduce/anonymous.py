@@ -133,3 +133,24 @@ def anonymous_fields(fields: dict[str, Any], identity: Identity, commit: str | N
     for gpu in (fields.get("hardware") or {}).get("gpus") or ():
         gpu["uuid"] = None
     return dict(identity.scrubbed(fields))
+
+
+def _without_author(git: GitRepositoryConfig | None) -> GitRepositoryConfig | None:
+    return None if git is None else git.model_copy(update=dict.fromkeys(_OF_COMMITS_AUTHOR))
+
+
+def without_authors(record: EnvironmentConfig) -> EnvironmentConfig:
+    """Return a record without the names and addresses of those who wrote its commits and its packages."""
+    dropped = {"python_packages.*.author"}
+    for field in _OF_COMMITS_AUTHOR:
+        dropped |= {f"git.{field}", f"python_packages.*.git.{field}"}
+    update: dict[str, Any] = {
+        "git": _without_author(record.git),
+        "not_recorded": sorted(dropped.union(record.not_recorded or ())),
+    }
+    if record.python_packages:
+        update["python_packages"] = {
+            name: package.model_copy(update={"author": None, "git": _without_author(package.git)})
+            for name, package in record.python_packages.items()
+        }
+    return record.model_copy(update=update)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._git.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
-from .._git.patch import Patch, patch_path_for
+from .._git.patch import Patch, not_uploaded, patch_path_for
 from .._probes.snapshot import live_code_warnings
 from .._reproduce import export
 from .._reproduce.saved_code import SavedCode, saved_path_for
@@ -58,9 +58,13 @@ class UnsharedCode(NamedTuple):
 class History:
     """The attempts in a run's directory: `environment.json`, `environment_v1.json` and so on."""
 
-    def __init__(self, folder: PathLike, filename: str = DEFAULT_FILENAME) -> None:
+    def __init__(
+        self, folder: PathLike, filename: str = DEFAULT_FILENAME, *, may_be_uploaded: bool = False
+    ) -> None:
+        """`may_be_uploaded` is for a `Trainer`'s output folder, which `push_to_hub` makes public."""
         if os.path.basename(filename) != filename or not filename.endswith(".json"):
             raise NshenvError(f"filename is {filename!r}; it must be a plain name that ends with .json")
+        self.may_be_uploaded = may_be_uploaded
         self.is_remote = "://" in os.fspath(folder)
         self.folder, self._stem = Path(folder), filename.removesuffix(".json")
         # Without a working directory a relative folder stays so, and writing to it fails with a warning.
@@ -73,6 +77,13 @@ class History:
 
     def _file(self, number: int, stem: str | None = None, suffix: str = ".json") -> Path:
         return self.folder / f"{stem or self._stem}{f'_v{number}' if number else ''}{suffix}"
+
+    def _patch_path(self, record: Path) -> Path:
+        return patch_path_for(not_uploaded(record) if self.may_be_uploaded else record)
+
+    def saved_code_path(self, record: Path) -> Path:
+        """Return the path of the zip of code that belongs to one of these attempts."""
+        return saved_path_for(not_uploaded(record) if self.may_be_uploaded else record)
 
     def _numbers(self) -> list[int]:
         names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
@@ -111,7 +122,8 @@ class History:
             number += 1
             record = self._file(number)
             if not (
-                os.path.lexists(patch_path_for(record)) or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))
+                os.path.lexists(self._patch_path(record))
+                or os.path.lexists(record.with_suffix(REFUSED_SUFFIX))
             ):
                 try:
                     write_atomically(self._file(number, FROZEN_REQUIREMENTS, ".txt"), requirements)
@@ -134,8 +146,12 @@ class History:
         if refusal:
             write_atomically(file.with_suffix(REFUSED_SUFFIX), f"{refusal}\n".encode())
         for part, path, failure in (
-            (code.patch, patch_path_for(file), "The uncommitted changes were not saved as a patch"),
-            (code.saved, saved_path_for(file), "The code that no remote has was not saved with the run"),
+            (code.patch, self._patch_path(file), "The uncommitted changes were not saved as a patch"),
+            (
+                code.saved,
+                self.saved_code_path(file),
+                "The code that no remote has was not saved with the run",
+            ),
         ):
             try:
                 write_together([part.as_file(path)] if part else [])

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._compare.diff import diff
 from .._probes.torch import noting_callers_threads, process_group
+from .._reproduce.anonymous import without_authors
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.checkpoints import CHECKPOINT_TAG
@@ -77,7 +78,8 @@ class TrainerRecording(Recording):
             **self._settings.options,
             **{key: found[key] for key in _MERGED if key in found},
         }
-        return self.attempt.capture(self._settings.cls, self._options)
+        record = self.attempt.capture(self._settings.cls, self._options)
+        return without_authors(record) if self._history.may_be_uploaded else record
 
     def capture(self) -> list[EnvironmentConfig]:
         if self._team.may_span_nodes and process_group():

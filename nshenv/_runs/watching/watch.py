@@ -15,7 +15,7 @@ from ..._model.annotations import our_value
 from ..._observer.log import GUARD_VARIABLE
 from ..._probes.digests import BUDGET_SECONDS, Budget
 from ..._probes.inputs import Project
-from ..._reproduce.saved_code import has_no_repository, saved_path_for, sources_as_saved
+from ..._reproduce.saved_code import has_no_repository, sources_as_saved
 from ..._sections.root import EnvironmentConfig
 from ..._sections.run import EnvironmentRunConfig
 from ..._storage.any_record import AnyRecord
@@ -193,7 +193,10 @@ class Watch:
         if subject.limits and contents != self._saved_sources:
             self._saved_sources = dict(contents)
             saved = sources_as_saved(whole, self._saved_sources, subject.limits)
-            write_together([saved.as_file(saved_path_for(subject.file))] if saved else [], overwrite=True)
+            write_together(
+                [saved.as_file(subject.history.saved_code_path(subject.file))] if saved else [],
+                overwrite=True,
+            )
 
     def _await_other_ranks(self, ending: Ending | None) -> None:
         given_up = deadline_in(0 if ending is None or ending.exit_code else _WAIT_FOR_RANKS)
