@@ -4,6 +4,7 @@ A file is held back if its path is that of a store of credentials, if its conten
 keeps it encrypted. The content is read once, a piece at a time.
 """
 
+import functools
 import gzip
 import io
 import os
@@ -15,7 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .._system.files import MIB, chunks_of, open_regular
+from .._system.errors import NshenvError
+from .._system.files import MIB, chunks_of, open_regular, read_start
 from .._system.own_secrets import own_secrets
 from .._system.secret_forms import has_credential, has_known_token, has_possible_credential
 from .._system.secret_names import is_secret_name
@@ -66,14 +68,17 @@ def held_back(candidates: Iterable[Candidate], deadline: float) -> list[str]:
     """Return the names of the files that must not be saved or packed, in order."""
     secrets = own_secrets()
     held = set()
-    names_by_place: dict[Path, str] = {}
+    names_by_place: dict[Path, list[str]] = {}
     for name, content, places in candidates:
         keep_alive()
         if _is_link_to_store(content) or _holds_credential(name, content, secrets):
             held.add(name)
         else:
-            names_by_place |= dict.fromkeys(places, name)
-    held.update(names_by_place[place] for place in _encrypted(names_by_place, deadline))
+            # A link may lead into another repository, or to a path with other attributes.
+            for place in {*places, *map(Path, map(os.path.realpath, places))}:
+                names_by_place.setdefault(place, []).append(name)
+    for place in _encrypted(names_by_place, deadline):
+        held.update(names_by_place[place])
     return sorted(held)
 
 
@@ -198,9 +203,28 @@ def _encrypted(places: Iterable[Path], deadline: float) -> Iterator[Path]:
             by_root.setdefault(root, {})[place.relative_to(root).as_posix()] = place
     for root, paths in by_root.items():
         listed = os.fsencode("".join(f"{path}\0" for path in paths))
-        filters = output.parse_filters(commands.run(root, *output.FILTERS, stdin=listed, deadline=deadline))
+        try:
+            answer = commands.run(root, *output.FILTERS, stdin=listed, deadline=deadline)
+        except NshenvError:
+            # Git is missing, or the repository is broken or another user's.
+            yield from _below_encrypting_attributes(root, paths.values())
+            continue
+        filters = output.parse_filters(answer)
         encrypting = {name for name in set(filters.values()) if _encrypts(root, name, deadline)}
         yield from (paths[path] for path, name in filters.items() if name in encrypting)
+
+
+def _below_encrypting_attributes(root: Path, places: Iterable[Path]) -> Iterator[Path]:
+    """Yield the places that have a `.gitattributes` above them which names an encrypting filter for any file."""
+
+    @functools.cache
+    def is_below_one(folder: Path) -> bool:
+        attributes = os.fsdecode(read_start(folder / ".gitattributes", MIB) or b"")
+        if any(map(_ENCRYPTION.search, re.findall(r"filter=(\S+)", attributes))):
+            return True
+        return folder != root and is_below_one(folder.parent)
+
+    return (place for place in places if is_below_one(place.parent))
 
 
 def _encrypts(root: Path, filter_name: str, deadline: float) -> bool:

@@ -1,6 +1,7 @@
 """No file with a credential is saved with a run or packed, unless its owner asks for that."""
 
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -225,6 +226,36 @@ def test_a_file_that_git_keeps_encrypted_is_never_saved_decrypted(repo, tmp_path
     nshenv.pack("../run", "../anonymous.zip", anonymous=True)
     patch = nshenv.CodeSnapshot("../frozen").path / ".nshenv"
     assert found_in(["patient"], "../run", "../run.zip", "../anonymous.zip", patch) == []
+
+
+@pytest.mark.slow
+def test_an_encrypted_file_is_known_behind_a_link_and_in_a_repository_that_git_cannot_open(repo, tmp_path):
+    attributes = "*.yaml filter=git-crypt"
+    commit(tmp_path / "private", {".gitattributes": attributes, "lab/a.yaml": "patient: first"})
+    (repo / "linked").symlink_to(tmp_path / "private/lab")
+    moved = {".git": "gitdir: /gone", "lab/.gitattributes": attributes, "lab/b.yaml": "patient: second"}
+    write(tmp_path / "moved", {**moved, "rows.csv": "ordinary rows"})
+    record(inputs=["linked/a.yaml", "../moved/lab/b.yaml", "../moved/rows.csv"])
+    assert {Path(name).name for name in held_back(nshenv.pack("../run", "../run.zip"))} == {
+        "a.yaml",
+        "b.yaml",
+    }
+    assert found_in(["patient", "ordinary rows"], "../run.zip") == ["ordinary rows"]
+
+
+@pytest.mark.slow
+def test_the_pack_of_a_run_that_an_earlier_release_saved_is_checked_too(repo):
+    write(repo, {"train.py": f"login({TOKEN!r})\n", "model.py": "layers = 2"})
+    changes = record().git.changes_sha256
+    # Its patch had every edit to a tracked file.
+    git(repo, "add", "model.py")
+    body = git(repo, "diff", "HEAD") + "\n"
+    digest = hashlib.sha256(body.encode()).hexdigest()
+    header = {"schema_version": 1, "changes_sha256": changes, "sha256": digest, "left_out": {}}
+    Path("../run/environment.patch").write_text(f"# nshenv patch {json.dumps(header)}\n{body}")
+    assert held_back(nshenv.pack("../run", "../run.zip")) == {"train.py"}
+    assert found_in([TOKEN], "../run") and not found_in([TOKEN], "../run.zip")
+    assert (restored_elsewhere("../run.zip", repo).code / "model.py").read_text() == "layers = 2"
 
 
 @pytest.mark.slow
