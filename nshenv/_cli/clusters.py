@@ -15,10 +15,10 @@ def resume(
         Option(min=1, metavar="N", help="Number of pp<k> folders; by default the most that any has."),
     ] = None,
 ) -> None:
-    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if none is usable."""
+    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if the choice is in doubt."""
     from ..cluster import resolve_resume_path
 
-    path = resolve_resume_path(folder, strict=True, pipeline_stages=pipeline_stages)
+    path = resolve_resume_path(folder, pipeline_stages=pipeline_stages)
     if path is None:
         raise Exit(1)
     sys.stdout.buffer.write(os.fsencode(path) + b"\n")

@@ -11,12 +11,17 @@ from typing import NamedTuple
 from .._system.files import read_text
 from .._system.text import natural_key
 from .._system.time_limit import keep_alive
-from ._checkpoints import contents_of, stored_step
+from ._checkpoints import contents_of, outermost_step, stored_step, training_keys
 from ._layouts import first_match, is_secondary, layout_of, layouts_named
 from ._whole_files import begins_as_saved_state
 
 # Not `loss_step=0.5`, which is a metric.
-_STEP_IN_NAME = re.compile(r"(?:(?:^|-|global_)step[=_-]?|^iter[_-]?|^checkpoint-)([0-9]{1,18})(?![0-9kKmM])")
+_STEP_IN_NAME = re.compile(
+    r"""(?x) (?: (?:^|-|global_)step[=_-]? | ^iter[_-]? | ^checkpoint- )
+    (?P<digits> [0-9]{1,18} (?:,[0-9]{3}(?![0-9]))* ) (?![0-9])
+    (?P<rounding> (?:\.[0-9]+)? (?:[eE]\+?[0-9]{1,2})? ) (?P<unit> [kKmM]? )"""
+)
+_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 # Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
 _BEFORE_A_SLASH = re.compile(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
 _MOST_SLASHES = 4
@@ -32,7 +37,7 @@ _CHECKPOINT_FILE = re.compile(
 _STATE_FILE = re.compile(
     r"""(?ix) (?P<stem> .+? )
     \. ( (?P<of_tensors> pth? | th | pyth | torch | safetensors )
-       | bin | pkl | pickle | h5 | keras | msgpack | npz | pdparams | tar )
+       | bin | pkl | pickle | joblib | h5 | hdf5 | keras | msgpack | eqx | npz | pdparams | tar )
     ( \.(tar|gz|lz4|zst|tmp) )*"""
 )
 _WORD_FOR_STATE = re.compile(
@@ -42,6 +47,10 @@ _WORD_FOR_STATE = re.compile(
 _NUMBER_AS_A_WORD = re.compile(r"(^|[_=-])[0-9]+($|[_.-])")
 _WEAKER_WORD_FOR_STATE = re.compile(r"(?i)chkpt|[0-9][_-]?(steps|epochs)")
 _STARTING_WEIGHTS = re.compile(r"(?i)(pretrained|teacher)[^0-9]*")
+_FOLDER_OF_SAVES = re.compile(
+    r"(?i)(.*[_-])?(checkpoint|ckpt|save|saved_model|snapshot|weight)s?|(checkpoint|ckpt|save|step|epoch|iter)[_=-]?[0-9]+"
+)
+_SUBMITITS_FILE = re.compile(r"[0-9_]+(submitted|result)\.pkl")
 _ENOUGH_TO_SHOW_SIGNS = 1000
 # A run may write these by the thousand, and none is worth opening.
 _NEVER_STATE = re.compile(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
@@ -59,6 +68,27 @@ def looks_like_checkpoint(name: str) -> bool:
     if match["of_tensors"] and _NUMBER_AS_A_WORD.search(match["stem"]):
         return True
     return _WORD_FOR_STATE.search(match["stem"]) is not None
+
+
+def _is_for_saves(folder: Path) -> bool:
+    """Return whether a folder is named as one of checkpoints, or lies in a numbered part of one: `saves/12/model`."""
+    names = Path(os.path.abspath(folder)).parts[-3:]
+    for above, name in itertools.pairwise(names):
+        if name.isdigit() and _FOLDER_OF_SAVES.fullmatch(above):
+            return True
+    return _FOLDER_OF_SAVES.fullmatch(names[-1]) is not None
+
+
+def _is_state_under_another_name(path: Path) -> bool:
+    """Return whether a file such as `agent.pt` is a checkpoint by its format, its folder or its content."""
+    match = _STATE_FILE.fullmatch(path.name)
+    if not match or path.name.startswith("."):
+        return False
+    if _STARTING_WEIGHTS.fullmatch(match["stem"]) or _SUBMITITS_FILE.fullmatch(path.name):
+        return False
+    if path.suffix == ".safetensors" or _is_for_saves(path.parent):
+        return True
+    return begins_as_saved_state(path) and bool(training_keys(path))
 
 
 def _is_state_under_another_suffix(path: Path) -> bool:
@@ -135,6 +165,7 @@ def entries_of(folder: Path) -> Entries:
             _NUMBERED_SAVE.fullmatch(name)
             or looks_like_checkpoint(name)
             or _is_state_under_another_suffix(path)
+            or _is_state_under_another_name(path)
         ):
             entries.unknown.append(name)
         elif _BEFORE_A_SLASH.fullmatch(name):
@@ -160,6 +191,8 @@ class Progress(NamedTuple):
     step: int = -1
     ordinal: int = -1
     """The number of an epoch or of a save, which orders checkpoints that have no step."""
+    is_guess: bool = False
+    """Whether the step is just the last number in a name, which may count something else."""
 
 
 def progress_of(path: Path, folder: Path, by_any_number: bool) -> Progress:
@@ -168,7 +201,12 @@ def progress_of(path: Path, folder: Path, by_any_number: bool) -> Progress:
     is_split = path.parent != folder and path.is_relative_to(folder)
     name = str(path.relative_to(folder)) if is_split else path.name
     if match := _STEP_IN_NAME.search(name):
-        return Progress(int(match[1]))
+        digits = match["digits"].replace(",", "")
+        if not match["rounding"] and not match["unit"]:
+            return Progress(int(digits))
+        # `step=1e+03` and `step_10k` may be rounded, so the step inside comes first.
+        rounded = round(float(digits + match["rounding"]) * _UNITS[match["unit"].lower()])
+        return Progress(stored_step(path) or rounded)
     # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
     if name.endswith(".ckpt"):
         step = stored_step(path)
@@ -180,13 +218,23 @@ def progress_of(path: Path, folder: Path, by_any_number: bool) -> Progress:
         if "count" in groups and not by_any_number:
             return Progress(ordinal=int(groups["count"]))
     numbers = re.findall(r"[0-9]{1,18}", re.sub(r"[0-9]+\.[0-9]+", "", name)) if by_any_number else []
-    return Progress(int(numbers[-1])) if numbers else Progress()
+    if numbers:
+        return Progress(int(numbers[-1]), is_guess=True)
+    step = outermost_step(path)
+    return Progress() if step is None else Progress(step)
+
+
+def epoch_of(path: Path) -> int:
+    """Return the epoch in a checkpoint's name; -1 if there is none."""
+    match = _EPOCH_IN_NAME.search(path.name)
+    return int(match[1]) if match else -1
 
 
 def _with_epochs_in_order(ordered: list[Path], progress: dict[Path, Progress]) -> list[Path]:
     """Let those that tell only their epoch swap places by it. One such as `last.ckpt` keeps its place by time."""
-    matches = {path: _EPOCH_IN_NAME.search(path.name) for path in ordered if progress[path] == Progress()}
-    epochs = {path: int(match[1]) for path, match in matches.items() if match}
+    epochs = {
+        path: epoch_of(path) for path in ordered if progress[path] == Progress() and epoch_of(path) >= 0
+    }
     by_epoch = iter(sorted(epochs, key=epochs.__getitem__, reverse=True))
     return [next(by_epoch) if path in epochs else path for path in ordered]
 
@@ -199,9 +247,9 @@ def newest_first(folder: Path, paths: list[Path], by_any_number: bool) -> list[t
         keep_alive()
         try:
             # A link such as `last.ckpt` yields to the file of the same step.
-            return (progress[path], not path.is_symlink(), path.stat().st_mtime, natural_key(path.name))
+            return (progress[path][:2], not path.is_symlink(), path.stat().st_mtime, natural_key(path.name))
         except OSError:
-            return (Progress(), False, 0.0, [])
+            return (Progress()[:2], False, 0.0, [])
 
     ordered = _with_epochs_in_order(sorted(paths, key=age, reverse=True), progress)
     return [(path, progress[path]) for path in ordered]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._system.files import MIB, read_bytes
 from .._system.time_limit import keep_alive
+from ._whole_files import UncheckableError
 
 SHARD = r"__([0-9]+)_[0-9]+\.distcp"
 _RANK_MARKER = r"__([0-9]+)\.metadata"
@@ -84,13 +85,15 @@ def _marker_fault(marker: Path, shards: list[str]) -> str | None:
         return f"the shard {missing[0]} is missing"
     written = marker.stat().st_mtime
     leads = {name: (marker.parent / name).stat().st_mtime - written for name in shards}
-    if newer := [name for name, lead in leads.items() if lead > _CLOCK_SKEW]:
-        return (
-            f"{newer[0]} is newer than {marker.name}: an interrupted overwrite, or a copy that lost its times"
-        )
     # Where the times cannot tell skew from an overwrite, the sizes are worth the wait.
-    if len(content) <= _QUICK_TO_FOLLOW or any(lead > 0 for lead in leads.values()):
-        return _size_fault(marker, content, shards)
+    checks_sizes = len(content) <= _QUICK_TO_FOLLOW or any(lead > 0 for lead in leads.values())
+    if checks_sizes and (fault := _size_fault(marker, content, shards)):
+        return fault
+    if newer := [name for name, lead in leads.items() if lead > _CLOCK_SKEW]:
+        raise UncheckableError(
+            f"{newer[0]} is newer than {marker.name}, as after an interrupted overwrite; "
+            f"if it is a copy that lost its times, touch {marker}"
+        )
     return None
 
 

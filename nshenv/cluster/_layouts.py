@@ -26,6 +26,8 @@ class Layout:
     """A path within a folder by which this framework is known to have written it, whatever its name."""
     needs: Mapping[str, str] = field(default_factory=dict)
     """What a complete folder holds: a description, and a path within it."""
+    last: str | None = None
+    """The path within a folder that a save writes last."""
     unfinished: str | None = None
     """A path within a folder that marks it as unfinished."""
     secondary: str | None = None
@@ -72,6 +74,7 @@ LAYOUTS = (
         "torch.distributed.checkpoint",
         name=rf"(global_)?step[_-]?{_STEP}",
         signs=rf"{DCP_FILE.pattern}|{STAGE.pattern}",
+        last=r"(.*/)?(__[0-9]+)?\.metadata",
         secondary=DCP_FILE.pattern,
     ),
     Layout(
@@ -83,6 +86,7 @@ LAYOUTS = (
             "weights": _WEIGHTS,
             "optimizer state (as with save_only_model)": r"[^/]*optimizer.*|global_step[0-9]+/.*",
         },
+        last=r"trainer_state\.json",
         unfinished=r"checkpoint-is-incomplete\.txt",
         secondary=r"trainer_state\.json",
         test=trackers.trainer_state_fault,
@@ -92,6 +96,8 @@ LAYOUTS = (
         name=rf"(checkpoint|epoch)_{_COUNT}",
         signs=r"random_states_[0-9]+\.pkl|(optimizer|scheduler)\.bin",
         needs={"random_states_0.pkl": r"random_states_0\.pkl", "weights": _WEIGHTS},
+        test=trackers.accelerate_optimizer_fault,
+        last=r"random_states_[0-9]+\.pkl",
     ),
     Layout(
         "DeepSpeed",

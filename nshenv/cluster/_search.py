@@ -10,7 +10,6 @@ from pathlib import Path
 from .._system.time_limit import keep_alive
 from ._candidates import Entries, entries_of, has_known_layout
 
-_MOST_LEVELS = 6
 MOST_ENTRIES = 200_000
 
 # The folders that frameworks put between a run's root and its checkpoints.
@@ -18,7 +17,17 @@ _USUAL_FOLDER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
 _SAYS_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt")
 _SAYS_OUTPUT = re.compile(r"(?i)(output|run|save|experiment)s?")
 _NOT_OUTPUT = frozenset(
-    {".git", ".cache", ".nshenv", ".venv", ".pixi", "__pycache__", "node_modules", "site-packages"}
+    {
+        ".git",
+        ".cache",
+        ".nshenv",
+        ".venv",
+        ".pixi",
+        "__pycache__",
+        "node_modules",
+        "site-packages",
+        "lost+found",
+    }
 )
 
 
@@ -32,6 +41,8 @@ class Findings:
     """What may be a checkpoint, elsewhere."""
     dangling: list[Path] = field(default_factory=list)
     """The links to nothing that are named as a folder of checkpoints is."""
+    unreadable: list[Path] = field(default_factory=list)
+    """The folders that could not be listed."""
     was_cut_short: bool = False
 
 
@@ -85,11 +96,11 @@ def search_beneath(root: Path, left_out: Collection[str] = ()) -> Findings:
     # A link may lead back to the root, or up to where other runs lie.
     real_root = root.resolve()
     visited = {real_root, *real_root.parents}
-    waiting = deque((folder, 1) for folder in _subfolders(root, left_out))
+    waiting = deque(_subfolders(root, left_out))
     entries_seen = 0
     while waiting and entries_seen < MOST_ENTRIES:
         keep_alive()
-        folder, level = waiting.popleft()
+        folder = waiting.popleft()
         if _may_hold_checkpoints(folder.name) and is_dangling(folder):
             findings.dangling.append(folder)
         real_folder = Path(os.path.realpath(folder))
@@ -99,16 +110,18 @@ def search_beneath(root: Path, left_out: Collection[str] = ()) -> Findings:
         try:
             entries = entries_of(folder)
             subfolders = _subfolders(folder)
+        except FileNotFoundError:
+            continue  # It was removed meanwhile.
         except OSError:
             if is_usual_place(folder, root):
                 raise
-            continue  # Such as `lost+found`.
+            findings.unreadable.append(folder)
+            continue
         entries_seen += 1 + len(entries.names)
         if _is_home(folder, root, entries):
             findings.homes.append(folder)
             continue
         findings.lookalikes += _lookalikes(folder, entries)
-        if level < _MOST_LEVELS:
-            waiting.extend((subfolder, level + 1) for subfolder in subfolders)
+        waiting.extend(subfolders)
     findings.was_cut_short = bool(waiting)
     return findings

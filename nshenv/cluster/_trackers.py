@@ -30,6 +30,16 @@ def trainer_state_fault(folder: Path) -> str | None:
     return None
 
 
+def accelerate_optimizer_fault(folder: Path) -> str | None:
+    """Accelerate saves the optimizer beside these files. A script's hooks or DeepSpeed may keep it elsewhere."""
+    names = os.listdir(folder)
+    is_plain_save = any(name in names for name in ("model.safetensors", "pytorch_model.bin", "scheduler.bin"))
+    has_optimizer = any("optim" in name for name in names) or any(folder.glob("*/*_model_states.pt"))
+    if is_plain_save and not has_optimizer:
+        return "it has no optimizer.bin, so it is not a complete save of Accelerate"
+    return None
+
+
 def megatron_tracker_fault(folder: Path) -> str | None:
     """Megatron moves its tracker on to an iteration once every rank has saved it."""
     iteration = _number_after("iter_", folder.name)

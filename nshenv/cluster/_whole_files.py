@@ -6,6 +6,7 @@ import re
 import zipfile
 from pathlib import Path
 
+from .._system.errors import NshenvError
 from .._system.files import MIB, open_regular, read_bytes
 
 _ZIP_START = b"PK\x03\x04"
@@ -23,9 +24,35 @@ _INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
+class UncheckableError(NshenvError):
+    """A checkpoint may be whole, but that cannot be established."""
+
+
 def is_whole_archive(path: Path) -> bool:
     """Return whether a file is a zip archive, as `torch.save` writes, with its closing directory."""
-    return path.is_file() and zipfile.is_zipfile(path)
+    if not path.is_file():
+        return False
+    with open_regular(path) as file:  # `is_zipfile` would take a file that it may not open for a damaged one.
+        return zipfile.is_zipfile(file)
+
+
+def _members(path: Path) -> list[tuple[str, int]]:
+    """Return the name and checksum of each member that does not differ between two saves of the same state."""
+    with open_regular(path) as file, zipfile.ZipFile(file) as archive:
+        members = [(member.filename.partition("/")[2], member.CRC) for member in archive.infolist()]
+    return [member for member in members if member[0] != ".data/serialization_id"]
+
+
+def hold_same_state(first: Path, second: Path) -> bool:
+    """Return whether two paths are one file, or archives with the same content."""
+    try:
+        if first.samefile(second):
+            return True
+        members = _members(first)
+        # torch can be told to leave every checksum at 0.
+        return members == _members(second) and any(checksum for _, checksum in members)
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def _start_of(path: Path) -> bytes:
@@ -84,6 +111,17 @@ def _is_whole_state(path: Path) -> bool:
             file.seek(-1, os.SEEK_END)
             return file.read(1) == b"."
     return True
+
+
+def is_state(path: Path) -> bool:
+    """Return whether a file is named as weights, other state, or a shard of them."""
+    return path.suffix in {*STATE_SUFFIXES, ".safetensors", ".distcp"}
+
+
+def is_cut_off(path: Path) -> bool:
+    """Return whether a file of state lacks its end. A shard of DCP's is a row of archives."""
+    is_whole = _is_whole_safetensors if path.suffix == ".safetensors" else _is_whole_state
+    return not is_whole(path)
 
 
 def _index_fault(index: Path) -> str | None:

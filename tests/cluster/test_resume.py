@@ -58,9 +58,9 @@ def test_a_complete_latest_wins_and_a_dangling_or_unfinished_one_is_skipped(capl
 def test_when_none_is_usable_that_is_an_error(caplog):
     save("step_1")
     os.remove("step_1/__0_0.distcp")
-    assert (newest(), caplog.records[-1].levelname) == (None, "ERROR")
+    assert (newest(strict=False), caplog.records[-1].levelname) == (None, "ERROR")
     with pytest.raises(NshenvError, match="none is complete"):
-        newest(strict=True)
+        newest()
     assert "__0_0.distcp is missing" in cli("resume", ".", status=2).stderr
 
 
@@ -69,9 +69,9 @@ def test_an_interrupted_overwrite_and_markers_per_rank():
     save("step_2")
     os.utime("step_2/.metadata", (1, 1))
     assert sorted(os.listdir("step_1")) == ["__0.metadata", "__0_0.distcp"]
-    assert newest() == "step_1"
+    assert newest(strict=False) == "step_1"
     shutil.copy("step_1/__0_0.distcp", "step_1/__1_0.distcp")
-    assert newest() is None
+    assert newest(strict=False) is None
 
 
 @pytest.mark.parametrize(("lead", "chosen"), [(0.001, "step_2"), (1.5, "step_2"), (60, "step_1")])
@@ -79,7 +79,7 @@ def test_a_shard_may_be_newer_than_its_marker_by_what_clocks_differ(lead, chosen
     save("step_1", "step_2")
     stamp = os.path.getmtime("step_2/.metadata") + lead
     os.utime("step_2/__0_0.distcp", (stamp, stamp))
-    assert newest() == chosen
+    assert newest(strict=False) == chosen
 
 
 def test_an_overwrite_that_is_interrupted_at_once_is_no_clock_skew(monkeypatch, caplog):
@@ -94,7 +94,8 @@ def test_an_overwrite_that_is_interrupted_at_once_is_no_clock_skew(monkeypatch, 
     with pytest.raises(dcp.CheckpointException):
         dcp.save(state, checkpoint_id="step_1")
     os.utime("step_1/.metadata")
-    assert newest() is None
+    with pytest.raises(NshenvError, match="none is complete"):
+        newest()
     assert "__0_0.distcp is truncated" in caplog.text
 
 
@@ -159,7 +160,7 @@ def test_another_layout_is_not_taken_for_a_first_attempt(name, caplog):
     write(".", dict.fromkeys(["resnet50.pt", "last_hidden_state.pt", "teacher_checkpoint.pth"], ""))
     assert newest(strict=True) is None
     write(".", {name: ""})
-    assert (newest(), caplog.records[-1].levelname) == (None, "ERROR")
+    assert (newest(strict=False), caplog.records[-1].levelname) == (None, "ERROR")
     assert "is_complete" in caplog.text and "unknown" in caplog.text and "finish" not in caplog.text
     assert newest(is_complete=lambda path: path.name != "resnet50.pt") == Path(name).parts[0]
 

@@ -1,4 +1,4 @@
-"""Where the plain choice may be the wrong one: it is put right, or the doubt is said aloud."""
+"""Where the plain choice may be the wrong one: it is put right, or the doubt is an error."""
 
 import io
 import os
@@ -30,8 +30,8 @@ def write_in_order(files):
         os.utime(name, (time, time))
 
 
-def newest(folder="."):
-    return str(resolve_resume_path(folder, strict=True))
+def newest(folder=".", **options):
+    return str(resolve_resume_path(folder, **options))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,6 @@ def test_the_higher_step_of_one_run_wins_at_either_level(older, newer, caplog):
     "others",
     [
         ["best/step=50.ckpt"],
-        ["best/model.pt"],
         ["checkpoints/last.pt"],
         ["checkpoints/step_50.pt"],
         ["checkpoints/step=2.ckpt"],
@@ -60,18 +59,33 @@ def test_the_higher_step_of_one_run_wins_at_either_level(older, newer, caplog):
     ],
 )
 def test_what_may_be_newer_and_is_not_plainly_the_same_run_is_named(others, caplog):
-    write_in_order(dict.fromkeys(["step=5.ckpt", *others], PT))
-    assert newest() == "step=5.ckpt"
+    write_in_order({name: saved(name=name) for name in ["step=5.ckpt", *others]})
+    with pytest.raises(NshenvError, match=f"{', '.join(others)} may be newer"):
+        newest()
+    assert newest(strict=False) == "step=5.ckpt"
     assert f"{', '.join(others)} may be newer" in caplog.text
 
 
-def test_a_truncated_nested_one_and_a_latest_leave_the_upper_one_chosen(caplog):
+def test_a_later_export_is_named_and_stops_nothing(caplog):
+    write_in_order({"step=5.ckpt": PT, "best/model.pt": saved(weight=1)})
+    assert newest() == "step=5.ckpt"
+    assert "best/model.pt may be newer" in caplog.text
+
+
+def test_a_truncated_nested_one_leaves_the_upper_one_chosen_and_a_latest_is_not_overruled():
     write(".", {"step_5.pt": PT, "checkpoints/step_50.pt": PT[:-30]})
     assert newest() == "step_5.pt"
     write(".", {"latest": "step_5.pt", "checkpoints/step_50.pt": PT})
-    caplog.clear()
-    assert newest() == "step_5.pt"
-    assert "checkpoints/step_50.pt may be newer" in caplog.text
+    with pytest.raises(NshenvError, match=r"checkpoints/step_50\.pt may be newer"):
+        newest()
+
+
+def test_runs_that_link_to_each_other_are_searched_once():
+    write(".", {"a/step_5.pt": PT, "b/step_5.pt": PT})
+    for name in ("one", "two"):
+        os.symlink("../b", f"a/{name}")
+        os.symlink("../a", f"b/{name}")
+    assert newest("a") == "a/step_5.pt"
 
 
 def test_the_search_does_not_enter_checkpoints(monkeypatch):
@@ -89,7 +103,7 @@ def test_an_archive_named_latest_is_resumed_quietly(caplog):
 
 
 def test_a_stalled_mount_does_not_cost_the_checkpoint_in_hand(dead_mount, monkeypatch, caplog):
-    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.5)
+    monkeypatch.setattr("nshenv.cluster._choosing.PATIENCE", 0.5)
     write("run", {"step_5.pt": PT})
     os.symlink(dead_mount / "x", "run/data")
     assert newest("run") == "run/step_5.pt"
@@ -111,24 +125,21 @@ def test_zeros_ranks_without_latest(ranks, chosen, said, caplog):
     for step, present in ((5, range(3)), (9, ranks)):
         names = [f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in present]
         write(f"global_step{step}", dict.fromkeys([*names, "mp_rank_00_model_states.pt"], PT))
-    assert newest() == f"global_step{chosen}"
+    assert newest(strict=False) == f"global_step{chosen}"
     assert said in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "last", "lost"),
-    [
-        ("checkpoint_{}", "random_states_0.pkl", "optimizer.bin"),
-        ("checkpoint-{}", "trainer_state.json", "rng_state.pth"),
-    ],
-)
-def test_a_finished_save_that_lacks_earlier_files_is_resumed_with_a_warning(name, last, lost, caplog):
-    older, newer = name.format(1), name.format(2)
-    for step, folder in enumerate((older, newer), 1):
-        write(folder, {"pytorch_model.bin": PT, "optimizer.pt": PT, last: f'{{"global_step": {step}}}'})
-    write(older, {lost: PT})
-    assert newest() == newer
-    assert caplog.messages == [f"Resuming from {newer}, though it lacks {lost}, which {older} has"]
+def test_a_finished_save_with_fewer_random_states_is_resumed_with_a_warning(caplog):
+    for step in (1, 2):
+        state = f'{{"global_step": {step}}}'
+        write(
+            f"checkpoint-{step}", {"pytorch_model.bin": PT, "optimizer.pt": PT, "trainer_state.json": state}
+        )
+    write("checkpoint-1", {"rng_state_1.pth": PT})
+    assert newest() == "checkpoint-2"
+    assert caplog.messages == [
+        "Resuming from checkpoint-2, though it lacks rng_state_1.pth, which checkpoint-1 has"
+    ]
 
 
 @pytest.mark.parametrize("folder", [".", "checkpoints", "checkpoints/run"])
@@ -174,6 +185,6 @@ def test_a_checkpoint_itself_is_told_from_its_folder(name, caplog):
 
 def test_the_legacy_format_is_not_called_truncated(caplog):
     write(".", {"step_5.pt": PT, "step_10.pt": saved(legacy=True)})
-    assert newest() == "step_5.pt"
-    assert "legacy format, whose completeness cannot be checked" in caplog.text
+    with pytest.raises(NshenvError, match="legacy format, whose completeness cannot be checked"):
+        newest()
     assert "truncated" not in caplog.text

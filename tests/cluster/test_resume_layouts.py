@@ -113,7 +113,8 @@ def test_a_complete_save_is_resumed_and_an_unfinished_one_is_skipped(layout):
 
 def test_megatrons_folders_per_rank_count_once_the_tracker_has_reached_them():
     write(".", {f"iter_0000{step}/mp_rank_00/model_optim_rng.pt": PT for step in (100, 200)})
-    assert resolve_resume_path(".") is None
+    with pytest.raises(NshenvError, match="none is complete"):
+        resolve_resume_path(".")
     for step in (100, 200):
         write(".", {TRACKER: f"{step}\n"})
         assert resolve_resume_path(".") == Path(f"iter_0000{step}")
@@ -192,7 +193,7 @@ def test_a_search_that_is_cut_short_says_so(monkeypatch):
 
 
 def test_a_stalled_mount_beneath_the_root_is_refused(dead_mount, monkeypatch):
-    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.1)
+    monkeypatch.setattr("nshenv.cluster._choosing.PATIENCE", 0.1)
     os.symlink(dead_mount / "x", "checkpoints")
     with pytest.raises(NshenvError, match="cannot look for checkpoints"):
         resolve_resume_path(".")

@@ -81,10 +81,31 @@ def test_state_that_is_not_whole_is_noticed_though_the_last_file_is_there(writte
     assert resolve_resume_path(name) == newer
 
 
-def test_state_that_was_removed_from_a_finished_save_is_named(written, caplog):
+def test_state_that_was_removed_from_a_finished_save_is_named(written):
     os.remove(shutil.copytree(written / "trainer", "run") + "/checkpoint-2/scheduler.pt")
-    assert resolve_resume_path("run") == Path("run/checkpoint-2")
-    assert "lacks scheduler.pt, which run/checkpoint-1 has" in caplog.text
+    with pytest.raises(NshenvError, match=r"lacks scheduler\.pt, which run/checkpoint-1 has"):
+        resolve_resume_path("run")
+
+
+@pytest.mark.parametrize("name", ["accelerate", "accelerate-bin"])
+def test_accelerates_save_without_its_optimizer_is_skipped(written, name):
+    older, newer = (Path(name, save) for save in SAVES[name])
+    shutil.copytree(written / name, name)
+    os.remove(newer / "optimizer.bin")
+    assert resolve_resume_path(name) == older
+
+
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "dcp"])
+def test_a_first_save_that_was_stopped_within_a_file_does_not_stop_the_job(written, name):
+    first, second = (Path(name, save) for save in SAVES[name])
+    shutil.copytree(written / name, name)
+    shutil.rmtree(second)
+    for file in reversed(in_order_of_writing(first)):
+        if file.suffix in (".safetensors", ".distcp") or "optimizer" in file.name:
+            truncate(file, file.stat().st_size // 4)
+            assert resolve_resume_path(name) is None, file
+        file.unlink()
+    assert resolve_resume_path(name) is None
 
 
 def test_a_model_without_its_optimizer_is_not_resumed(written, caplog):
