@@ -61,7 +61,8 @@ class Bisection:
 
 def _remove_scratch(task: Task) -> None:
     for folder in task.folder.glob(f"{SCRATCH}*"):
-        shutil.rmtree(folder, ignore_errors=True)
+        if folder.name.removeprefix(SCRATCH).isdigit():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _inquire(task: Task, journal: Journal, on_progress: Progress) -> Bisection:

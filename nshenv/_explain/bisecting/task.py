@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,15 @@ from ..._reproduce.plan import Plan, make_plan, names_code
 from ..._storage.save import to_json
 from ..._system import environ, unfinished
 from ..._system.errors import NshenvError
-from ..._system.files import PathLike, require_empty_folder
+from ..._system.files import PathLike, read_start, require_empty_folder
 from ..._system.text import listing, printable
 from .differences import Difference, Sort, differences_between, requirement_in
 
 JOURNAL = "trials.jsonl"
 SCRATCH = "scratch-"
-"""Starts the name of the folder that holds the restores."""
+"""Starts the name of the folder that holds the restores. A process id ends it."""
+_JOURNAL_START = re.compile(rb'"[0-9a-f]{64}"\n')
+"""A journal's first line is its task's identity."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,19 @@ def _identity(origins: Sequence[Origin], test: list[str], options: object) -> st
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
+def _is_made_by_bisect(folder: Path) -> bool:
+    """Return whether a folder is an earlier bisect's. Names prove nothing: a user may have a `trials.jsonl` too."""
+    if not folder.is_dir():
+        return False
+    if os.listdir(folder) == [unfinished.MARKER]:
+        return True  # It was killed before it wrote its journal.
+    journal = folder / JOURNAL
+    return journal.is_file() and _JOURNAL_START.match(read_start(journal) or b"") is not None
+
+
 def _folder_for(identity: str, given: PathLike | None) -> Path:
     folder = Path(os.path.realpath(given or Path(environ.cache_home(), "nshenv", f"bisect-{identity[:12]}")))
-    if not any((folder / name).is_file() for name in (JOURNAL, unfinished.MARKER)):
+    if not _is_made_by_bisect(folder):
         require_empty_folder(folder)
     return folder
 

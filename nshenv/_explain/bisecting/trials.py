@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -80,10 +79,17 @@ class Journal:
         lines = self._file.read_text().split("\n")[:-1] if goes_on and self._file.is_file() else []
         if lines[:1] != [json.dumps(task.identity)]:
             lines = [json.dumps(task.identity)]
-            shutil.rmtree(self.logs, ignore_errors=True)
-        self.logs.mkdir(exist_ok=True)
+            self._remove_earlier_logs()
+        # The journal marks the folder as a bisect's, so it comes first.
         self._file.write_text("".join(f"{line}\n" for line in lines))
+        self.logs.mkdir(exist_ok=True)
         self._earlier = [(key, Observation(**fields)) for key, fields in map(json.loads, lines[1:])]
+
+    def _remove_earlier_logs(self) -> None:
+        """Remove the numbered logs of another bisect, and nothing that the user has put beside them."""
+        for log in self.logs.glob("*.log"):
+            if log.stem.isdigit():
+                log.unlink()
 
     def take(self, key: str) -> Observation | None:
         """Return an observation of a mix from before the interruption, once."""
