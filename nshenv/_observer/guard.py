@@ -1,54 +1,171 @@
-"""Keeping a rerun from changing the original run's files, whatever paths its code has written into it."""
+"""Keeping a rerun's Python processes from changing the original run's files.
+
+`nshenv rerun` refuses beforehand where it can see that the run's code names those files. This audit hook is for
+the paths that only show while it runs. It does not reach other programs or native code.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
+import stat
+import sys
+import time
 
+from . import torch_state
+from .log import GUARD_VARIABLE
 from .open_files import opens_for_writing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
-EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
+EVENTS = frozenset((
+    "open", "os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree", "sqlite3.connect",
+))  # fmt: skip
+
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/usr/", "/bin/", "/lib/", "/lib64/", "/var/log/", "/var/run/")
+_TOOLS_FOLDERS = frozenset(("__pycache__", "site-packages", "dist-packages", "node_modules", "conda-meta"))
+_CACHE_VARIABLE_ENDINGS = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "_CACHE_PATH", "_EXTENSIONS_DIR")
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "MPLCONFIGDIR", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
+_ADVICE = "nshenv rerun does not change the original run's files; move them aside to go on"
 
 
-def as_variable(own_folder: str, protected: list[str]) -> str:
-    """Return the value of `GUARD_VARIABLE`: the rerun's own folder, and then the paths that it may not change."""
-    return " ".join(os.fsencode(os.path.realpath(path)).hex() for path in (own_folder, *protected))
+def is_housekeeping(path: str) -> bool:
+    """Return whether a path is the system's, a cache or a lock. Every run writes those, and none is a result."""
+    below = os.path.join(path, "")
+    if below.startswith(_SYSTEM_FOLDERS) and not below.startswith("/usr/src/"):
+        return True
+    if path.endswith(".lock") or path.startswith(os.path.expanduser("~/.")):
+        return True
+    for part in path.split(os.sep):
+        if part in _TOOLS_FOLDERS or part in (".git", ".cache") or part.startswith("torchinductor_"):
+            return True
+    for name, value in os.environ.items():
+        is_cache = name in _CACHE_VARIABLES or name.endswith(_CACHE_VARIABLE_ENDINGS)
+        if is_cache and os.path.isabs(value) and below.startswith(os.path.join(value, "")):
+            return True
+    return False
+
+
+def as_variable(own_folder: str, protected: list[str], original_start_ns: int, rerun_start_ns: int) -> str:
+    """Return the value of `GUARD_VARIABLE`, whose parts `Guard` describes."""
+
+    def encoded(paths: list[str]) -> str:
+        return ",".join(os.fsencode(os.path.realpath(path)).hex() for path in paths)
+
+    return f"{encoded([own_folder])} {encoded(protected)} {original_start_ns} {rerun_start_ns}"
+
+
+def file_clock_ns() -> int:
+    """Return the time by the coarse clock with which Linux stamps files, so that no later write seems earlier."""
+    coarse_real_time = 5
+    return time.clock_gettime_ns(coarse_real_time) if sys.platform == "linux" else time.time_ns()
+
+
+def _decoded(text: str) -> tuple[str, ...]:
+    """Return the paths in a part of `GUARD_VARIABLE`, each with a slash at its end."""
+    return tuple(os.path.join(os.fsdecode(bytes.fromhex(item)), "") for item in text.split(",") if item)
+
+
+def _entry(path: Any, folder_descriptor: int | None = None) -> str:
+    """Return the real place of a directory entry. A link stands for itself, since removing it spares its target."""
+    name = os.fsdecode(path)
+    if folder_descriptor not in (None, -1):
+        name = os.path.join(f"/proc/self/fd/{folder_descriptor}", name)
+    folder, name = os.path.split(os.path.abspath(name))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _sqlite_file(database: Any) -> str | None:
+    """Return the file that a connection may write to; None if it is in memory or read-only."""
+    name = os.fsdecode(database)
+    if not name.startswith("file:"):
+        return None if name in ("", ":memory:") else name
+    from urllib.parse import unquote, urlsplit
+
+    address = urlsplit(name)
+    if {"mode=ro", "mode=memory", "immutable=1"} & set(address.query.split("&")):
+        return None
+    return unquote(address.path)
+
+
+def _changed_by(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    """Return the real paths that an event would change."""
+    path = arguments[0]
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        return []  # A descriptor, which was checked when it was opened.
+    if event == "open":
+        return [os.path.realpath(os.fsdecode(path))] if opens_for_writing(*arguments[1:]) else []
+    if event == "os.truncate":
+        return [os.path.realpath(os.fsdecode(path))]
+    if event == "sqlite3.connect":
+        file = _sqlite_file(path)
+        return [os.path.realpath(file)] if file else []
+    if event == "os.rename":
+        return [_entry(path, arguments[2]), _entry(arguments[1], arguments[3])]
+    # The last argument is the folder from which the name is relative. Before Python 3.11, `rmtree` has none.
+    entry = _entry(path, arguments[-1] if len(arguments) > 1 else None)
+    if event == "os.mkdir" and os.path.lexists(entry):
+        return []
+    return [entry]
+
+
+def _files_at(path: str) -> Iterator[str]:
+    """Yield the path itself, and the files beneath it if it is a folder."""
+    yield path
+    if not os.path.islink(path):
+        for folder, _, names in os.walk(path):
+            for name in names:
+                yield os.path.join(folder, name)
 
 
 class Guard:
-    def __init__(self, variable: str) -> None:
-        own, *protected = (os.path.join(os.fsdecode(bytes.fromhex(item)), "") for item in variable.split())
-        self._own, self._protected = own, tuple(protected)
+    """Outside the rerun's own folder, it refuses two kinds of change.
 
-    def _changed_by(self, event: str, arguments: tuple[Any, ...]) -> list[str]:
-        """Return the real paths that an event would change."""
-        if event == "open":
-            path, mode, flags = arguments
-            if isinstance(path, int) or not opens_for_writing(mode, flags):
-                return []
-            return [os.path.realpath(os.fsdecode(path))]
-        # The last argument is the folder from which a name is relative, as within `rmtree`, which is asked itself.
-        if event != "os.truncate" and arguments[-1] not in (None, -1):
-            return []
-        given = [path for path in arguments[: 2 if event == "os.rename" else 1] if not isinstance(path, int)]
-        paths = [os.path.abspath(os.fsdecode(path)) for path in given]
-        if event == "os.mkdir":
-            paths = [path for path in paths if not os.access(path, os.F_OK)]
-        return [
-            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in paths
-        ]
+    One is any change to a protected path, which the original's record names. The other is a change to a file
+    that was written between the original's start and the rerun's. That covers the results which the record
+    does not name, as when the run was killed before it could be completed.
+    """
+
+    def __init__(self, variable: str) -> None:
+        own_folder, protected, original_start_ns, rerun_start_ns = variable.split(" ")
+        self._own_folder = _decoded(own_folder)
+        self._protected = _decoded(protected)
+        self._since_original = range(int(original_start_ns), int(rerun_start_ns))
+
+    def _may_be_a_result(self, file: str) -> bool:
+        try:
+            info = os.lstat(file)
+        except (OSError, ValueError):
+            return False
+        is_recent = stat.S_ISREG(info.st_mode) and info.st_mtime_ns in self._since_original
+        return is_recent and not is_housekeeping(file)
+
+    def _is_refused(self, event: str, path: str) -> bool:
+        below = os.path.join(path, "")
+        if below.startswith(self._own_folder):
+            return False
+        # sqlite opens for writing even to read, so a database that is older than the original run is an input.
+        if event != "sqlite3.connect" and below.startswith(self._protected):
+            return True
+        if event in ("os.rename", "shutil.rmtree"):
+            holds_protected = any(item.startswith(below) for item in self._protected)
+            return holds_protected or any(map(self._may_be_a_result, _files_at(path)))
+        return self._may_be_a_result(path)
 
     def check(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Raise `PermissionError`, which stops the call, if it would change a protected path."""
+        """Raise `PermissionError`, which stops the call, if it would change a file of the original run."""
         if event not in EVENTS:
             return
-        for path in self._changed_by(event, arguments):
-            below = os.path.join(path, "")
-            holds_one = event != "open" and any(item.startswith(below) for item in self._protected)
-            if (below.startswith(self._protected) or holds_one) and not below.startswith(self._own):
-                advice = "nshenv rerun does not change the original run's files; move them aside to go on"
-                raise PermissionError(errno.EACCES, advice, path)
+        for path in _changed_by(event, arguments):
+            if self._is_refused(event, path):
+                raise PermissionError(errno.EACCES, _ADVICE, path)
+
+
+def start_without_observer() -> None:
+    """Guard this process, unless the observer is about to. The restored environment calls this at start-up."""
+    startup_folder = os.path.join(os.path.dirname(__file__), "startup")
+    if startup_folder not in sys.path:
+        torch_state.add_audit_hook(Guard(os.environ[GUARD_VARIABLE]).check)

@@ -50,6 +50,28 @@ def report_saves(on_write: Callable[[Any], None]) -> bool:
     return True
 
 
+def add_audit_hook(listener: Callable[[str, tuple[Any, ...]], None]) -> None:
+    """Add an audit hook that also hears of `torch.save`, and that torch.compile leaves alone."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import" and awaiting_torch and "torch" in sys.modules:
+            meet_torch()
+        listener(event, arguments)
+
+    def meet_torch() -> None:
+        try:
+            awaiting_torch[:] = [step for step in awaiting_torch if not step()]
+        except Exception:
+            awaiting_torch.clear()  # A torch with other internals is no reason to end the job.
+
+    awaiting_torch: list[Callable[[], bool]] = [
+        lambda: report_saves(lambda path: listener("open", (path, "wb", 0))),
+        lambda: hide_from_compiler(hook.__code__),
+    ]
+    meet_torch()
+    sys.addaudithook(hook)
+
+
 class TorchState:
     """torch's seed and switches in this process."""
 

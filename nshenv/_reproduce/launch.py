@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._compare.run_fields import run_field
@@ -26,6 +26,18 @@ _OWN_COMMAND_LINE = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); from nshenv._cli import main; main()"
 )
 _MOST_PROTECTED = 500
+_CLOCK_TICK_NS = 20_000_000
+"""Files are stamped by a coarse clock, which may be this far behind."""
+# Python runs a `.pth` file even if a script has replaced PYTHONPATH or passes -I. It may run it twice.
+_PTH_LINE = (
+    "import os, sys; os.environ.get({variable!a}) and '_nshenv_guard' not in sys.modules and exec({code!a})\n"
+)
+_START_GUARD = """
+package = sys.modules["_nshenv_guard"] = type(sys)("_nshenv_guard")
+package.__path__ = [{folder!a}]
+from _nshenv_guard.guard import start_without_observer
+start_without_observer()
+"""
 
 
 def holds_files(path: Path) -> bool:
@@ -75,7 +87,7 @@ def prepare_folders(plan: Plan, command: Command, outputs: Mapping[str, list[Pat
             place.unlink()
 
 
-def protected_paths(plan: Plan) -> Iterator[str]:
+def _protected_paths(plan: Plan) -> Iterator[str]:
     """Yield the original run's folders and files, as far as they are still there."""
     record, layout = plan.record, plan.layout
     folders = (layout.root, record.base_dir, record.log_dir, record.checkpoint_dir, *layout.moves)
@@ -87,22 +99,49 @@ def protected_paths(plan: Plan) -> Iterator[str]:
     return (str(path) for path in paths if path.exists() and path not in broad)
 
 
-def under_watch(
-    plan: Plan, command: Command, outputs: Mapping[str, list[Path]], protected: Iterable[str]
-) -> tuple[list[str], dict[str, str]]:
-    """Return the arguments and the variables of a `nshenv run` of the command, which records into the destination."""
+def original_start_ns(record: EnvironmentConfig) -> int:
+    """Return a time before which the run wrote nothing; 0 if the record does not say."""
+    moments = [moment for moment in (record.captured_at, run_field(record, "started_at")) if moment]
+    if not moments:
+        return 0
+    return int(min(moments).timestamp() * 1e9) - _CLOCK_TICK_NS
+
+
+def guard_against(plans: Sequence[Plan], dest: Path) -> str:
+    """Return the value of `GUARD_VARIABLE` that keeps Python from changing the files of these plans' runs.
+
+    The environment that is restored in `dest` then starts the guard too, for a Python that the watch cannot reach.
+    """
+    code = _START_GUARD.format(folder=os.path.dirname(guard.__file__))
+    line = _PTH_LINE.format(variable=GUARD_VARIABLE, code=code)
+    for site in dest.glob("venv/lib/python*/site-packages"):
+        (site / "nshenv-guard.pth").write_text(line)
+    protected = [path for plan in plans for path in _protected_paths(plan)]
+    now_ns = guard.file_clock_ns()
+    start_ns = min((original_start_ns(plan.record) for plan in plans), default=now_ns)
+    return guard.as_variable(str(dest), protected[:_MOST_PROTECTED], start_ns, now_ns)
+
+
+def variables_for(plan: Plan, command: Command) -> dict[str, str]:
+    """Return the variables with which a command runs in a restore."""
     venv = plan.layout.venv
     variables = {name: value for name, value in clean_variables().items() if name not in VARIABLE_KINDS.kinds}
     variables |= command.variables
-    variables |= {
+    return variables | {
         "PATH": os.pathsep.join([str(venv / "bin"), *os.get_exec_path()]),
         "PWD": str(command.cwd),
         "CONDA_PREFIX" if plan.record.conda is not None else "VIRTUAL_ENV": str(venv),
         # For a script that calls `uv run`.
         "UV_PROJECT_ENVIRONMENT": str(venv),
         "UV_NO_SYNC": "1",
-        GUARD_VARIABLE: guard.as_variable(str(plan.dest), list(protected)[:_MOST_PROTECTED]),
     }
+
+
+def under_watch(
+    plan: Plan, command: Command, outputs: Mapping[str, list[Path]], guard_setting: str
+) -> tuple[list[str], dict[str, str]]:
+    """Return the arguments and the variables of a `nshenv run` of the command, which records into the destination."""
+    variables = variables_for(plan, command) | {GUARD_VARIABLE: guard_setting}
     options = ["-o", str(plan.dest / "run"), "--no-patch", "--on-drift=ignore"]
     options += (f"--output={place}" for places in outputs.values() for place in places)
     own_path = json.dumps([os.path.abspath(entry) for entry in sys.path])

@@ -5,21 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._sections.root import EnvironmentConfig
+from .._system import unfinished
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.text import listing, printable
 from .command import Command, outside_outputs
 from .launch import (
+    guard_against,
     holds_files,
     output_places,
     prepare_folders,
-    protected_paths,
     runnable_command,
     under_watch,
     watched_record,
 )
 from .needs import needs_of
+from .originals import require_originals_out_of_reach
 from .plan import Plan, make_plan
 from .progress import Progress, log_progress
 from .repetition import basis_of, differences
@@ -70,6 +72,7 @@ def command_to_rerun(plan: Plan) -> Command:
             f"the run wrote outside its checkout, and a rerun could write over {listing(map(str, in_the_way))}. "
             "To go on, move that aside; or if an argument names its folder, send it elsewhere with --input OLD=NEW"
         )
+    require_originals_out_of_reach(plan, command, is_restored=False)
     return command
 
 
@@ -81,10 +84,13 @@ def carry_out_rerun(plan: Plan, on_progress: Progress) -> Rerun:
     if outcome.missing or outcome.python is None or command is None:
         advice = f"To try again, remove {plan.dest} or name another destination."
         return Rerun(False, restored, None, outcome.missing or ["The environment was not built"], [advice])
+    # A refusal leaves the restore marked as unfinished, so that the same command can start afresh.
+    with unfinished.filling(plan.dest):
+        require_originals_out_of_reach(plan, command, is_restored=True)
     outputs = output_places(plan, outcome.python)
     prepare_folders(plan, command, outputs)
     on_progress(f"Running {command.as_text()}")
-    argv, variables = under_watch(plan, command, outputs, protected_paths(plan))
+    argv, variables = under_watch(plan, command, outputs, guard_against([plan], plan.dest))
     with collecting_signals() as received:
         status = run_in_foreground(argv, received, variables, cwd=command.cwd)
     again = watched_record(plan)

@@ -81,8 +81,8 @@ def test_a_run_that_wrote_outside_its_checkout_is_refused_or_sent_elsewhere(venv
 def test_a_path_written_into_the_code_cannot_change_the_original_checkout(venv, repo, action):
     folder = record(venv, f"import os; path = '{repo}/out.txt'; {action}")
     write(repo, {"out.txt": "precious"})
-    result = nshenv.rerun(folder, "../again")
-    assert "does not change the original run's files" in result.differences[0]
+    with pytest.raises(nshenv.NshenvError, match=f"{repo}/out.txt, which train.py names"):
+        nshenv.rerun(folder, "../again")
     assert Path("out.txt").read_text() == "precious"
 
 

@@ -15,6 +15,7 @@ from ..._reproduce.command import Mover, outside_outputs
 from ..._reproduce.launch import holds_files, runnable_command
 from ..._reproduce.layout import split_option
 from ..._reproduce.origin import Origin
+from ..._reproduce.originals import require_originals_out_of_reach
 from ..._reproduce.plan import Plan, make_plan, names_code
 from ..._storage.save import to_json
 from ..._system import environ, unfinished
@@ -154,6 +155,11 @@ def make_task(
         found = plans[0].packages.python if plans[0].packages else None
         base = found.executable if found else sys.executable
     differences, unapplied = differences_between(plans[0], plans[1], has_code)
-    for plan in plans if differences and not test else ():
-        _require_outputs_out_of_reach(plan)
+    if differences and has_code:
+        for plan in plans:
+            if not test:
+                _require_outputs_out_of_reach(plan)
+            # A test may run the recorded command too.
+            if command := plan.command(plan.layout.python):
+                require_originals_out_of_reach(plan, command, is_restored=False)
     return Task(origins, plans[0], plans[1], repo, test, has_code, differences, unapplied, place, identity)

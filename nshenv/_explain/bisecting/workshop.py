@@ -13,6 +13,7 @@ from ..._reproduce import launch
 from ..._reproduce.command import Command, Mover
 from ..._reproduce.layout import OWN_PARTS, SITE_PREFIX
 from ..._reproduce.needs import needs_of
+from ..._reproduce.originals import require_originals_out_of_reach
 from ..._reproduce.plan import Plan, make_plan
 from ..._reproduce.progress import Progress
 from ..._reproduce.restore import carry_out
@@ -54,6 +55,7 @@ class Workshop:
         self.notes: list[str] = []
         """What did not come back as recorded."""
         self.checkouts = [self._restore_code(index) for index in (0, 1)] if task.has_code else []
+        self._require_originals_out_of_reach()
         self.good_code, self.bad_code = self._trees()
         outcome = carry_out(task.good, on_progress)
         if outcome.python is None:
@@ -69,6 +71,14 @@ class Workshop:
         self._test = self._moved_test()
         names = [item.name for item in task.differences if item.sort is Sort.PACKAGE]
         self._packages = Packages(task.good, task.bad, names, self.good_code)
+        self._guard = launch.guard_against([task.good, task.bad] if task.has_code else [], task.good.dest)
+
+    def _require_originals_out_of_reach(self) -> None:
+        """Raise if either run's restored code names its results. A test may run that code as well."""
+        for plan in self.checkouts:
+            command = plan.command(plan.layout.python)
+            if command is not None:
+                require_originals_out_of_reach(plan, command, is_restored=True)
 
     def _restore_code(self, index: int) -> Plan:
         name = ("good", "bad")[index]
@@ -161,10 +171,7 @@ class Workshop:
         outputs = launch.output_places(good, good.layout.python)
         for plan in (good, bad) if self._task.has_code else ():
             launch.prepare_folders(plan, command, outputs)
-        protected = [
-            path for plan in (good, bad) if self._task.has_code for path in launch.protected_paths(plan)
-        ]
-        argv, environment = launch.under_watch(good, command, {} if self._test else outputs, protected)
+        argv, environment = launch.under_watch(good, command, {} if self._test else outputs, self._guard)
         environment = {
             name: value for name, value in environment.items() if settings.get(name, "") is not None
         }
