@@ -18,14 +18,16 @@ from ._git import frozen
 from ._git.patch import Limits
 from ._model.capture import DEFAULT_TIMEOUT
 from ._model.selection import Selection, Terms
+from ._observer import submitted
 from ._probes import interpreter
-from ._reproduce import import_hook, snapshot
+from ._reproduce import import_hook, snapshot, submitted_files
 from ._runs.history import History
 from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
 from ._runs.recording import Recording, Settings
 from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig
 from ._sections.snapshot import EnvironmentSnapshotConfig
+from ._system import environ
 from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
 from ._system.text import as_list, listing
@@ -62,6 +64,7 @@ class _Guarded:
     folder: Path
     snapshot: Path
     policy: Policy
+    file_list: Path
     has_checkpoint: bool = False
     call: bytes = b""
 
@@ -79,9 +82,10 @@ class _Guarded:
             settings = Settings(self.policy, Limits(), EnvironmentConfig, {"git_root": self.snapshot})
             ranks, deadline = Ranks(job.global_rank, job.num_tasks), deadline_in(DEFAULT_TIMEOUT)
             Recording(settings, history, ranks, deadline).begin()
-            function, args, kwargs = pickle.loads(self.call)
-            self._running = DelayedSubmission(function, *args, **kwargs)
-            return self._running.result()
+            with submitted_files.checking_reads(self.file_list):
+                function, args, kwargs = pickle.loads(self.call)
+                self._running = DelayedSubmission(function, *args, **kwargs)
+                return self._running.result()
 
     @property
     def checkpoint(self) -> Callable[[], DelayedSubmission | None]:
@@ -112,6 +116,7 @@ def _added_at_run_time(record: EnvironmentConfig) -> list[str]:
 def _submitting(
     executor: submitit.Executor,
     fn: object,
+    arguments: object,
     /,
     lock: Source | None = None,
     on_drift: OnDrift = "warn",
@@ -128,21 +133,27 @@ def _submitting(
             f"unknown option {listing(unknown)}; give your function keywords with functools.partial"
         )
     policy = Policy.of(lock, on_drift, ignore)
+    excluded = as_list(exclude)
     logs = JobPaths.get_first_id_independent_folder(executor.folder)
     folder = Path(os.path.realpath(logs)) / "nshenv"
     code = EnvironmentSnapshotConfig.from_current_environment().snapshot_dir
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     # A job that submits a job hands on its own frozen code.
     if code is None or not frozen.is_snapshot(code):
-        code = folder / "snapshots" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        snapshot.take(code, root, include=as_list(include), exclude=as_list(exclude), outputs=logs)
-        # Without this, `git status` in the project would list every file of every snapshot.
-        (folder / ".gitignore").write_text("*\n")
-    with snapshot.enter(code, chdir=False), clean_env():
+        code = folder / "snapshots" / name
+        snapshot.take(code, root, include=as_list(include), exclude=excluded, outputs=logs)
+    file_list = folder / "submitted" / f"{name}.json"
+    # A partial or a `CommandFunction` holds arguments of its own.
+    held = [getattr(fn, attribute, None) for attribute in ("args", "keywords", "command")]
+    submitted_files.write_list(file_list, code, [arguments, *held], excluded)
+    # Without this, `git status` in the project would list every file of every snapshot.
+    (folder / ".gitignore").write_text("*\n")
+    with snapshot.enter(code, chdir=False), clean_env(), environ.replaced({submitted.VARIABLE: None}):
         if policy.gate is None:
             record = EnvironmentConfig.from_current_environment(git_root=code, base_dir=logs)
             selection = Selection(SAME_ON_EVERY_RANK, (*policy.ignore, *_added_at_run_time(record)))
             policy = replace(policy, gate=Expectation.of_record("what was submitted", record, selection))
-        yield _Guarded(folder, code, policy)
+        yield _Guarded(folder, code, policy, file_list)
 
 
 def submit(
@@ -150,16 +161,17 @@ def submit(
 ) -> "submitit.Job[_Result]":
     """`executor.submit(fn, *args)`, on a snapshot of the code as it is now.
 
-    The job fails at once if Python, packages or code are not what was submitted. Each attempt is
-    recorded in `<executor's folder>/nshenv/<job id>/`. For keyword arguments, use `functools.partial`.
+    The job fails at once if Python, packages or code are not what was submitted, and later if it reads a
+    config or a script that has been edited since. Each attempt is recorded in
+    `<executor's folder>/nshenv/<job id>/`. For keyword arguments, use `functools.partial`.
 
     Options:
         lock: A lock or a record to check the job against, in place of what was submitted.
         on_drift: "warn", "error" or "ignore", for differences between the job's attempts.
         ignore: Kinds and path patterns that may differ.
-        root, include, exclude: As for `CodeSnapshot`.
+        root, include, exclude: As for `CodeSnapshot`. The job may read edits to an excluded file.
     """
-    with _submitting(executor, fn, **options) as guarded:
+    with _submitting(executor, fn, args, **options) as guarded:
         return executor.submit(guarded.around(DelayedSubmission(fn, *args)))
 
 
@@ -172,5 +184,5 @@ def map_array(
 ) -> "list[submitit.Job[_Result]]":
     """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
     calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]
-    with _submitting(executor, fn, **options) as guarded:
+    with _submitting(executor, fn, [call.args for call in calls], **options) as guarded:
         return executor.submit_array([guarded.around(call) for call in calls])

@@ -37,6 +37,18 @@ def activate(own_folder: str) -> None:
     sys.path[:] = folders + [entry for entry in sys.path if entry not in folders]
 
 
+def _check_reads() -> None:
+    """In a child of a submitit job, start the job's check of the files that it reads."""
+    setting = os.environ.get("NSHENV_SUBMITTED")
+    if not setting:
+        return
+    folder, list_file = json.loads(setting)
+    if os.path.isdir(folder) and os.path.isfile(list_file):  # A container may lack them.
+        package = sys.modules["_nshenv_submitted"] = type(sys)("_nshenv_submitted")
+        package.__path__ = [folder]
+        __import__("_nshenv_submitted.submitted", fromlist=["start"]).start(list_file)
+
+
 def _run_hidden_sitecustomize() -> None:
     """Python imports only the first module of this name, and the site may have its own."""
     others = [entry for entry in sys.path if os.path.basename(entry) != ".nshenv"]
@@ -50,3 +62,4 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     activate(os.path.dirname(os.path.realpath(__file__)))
     _run_hidden_sitecustomize()
+    _check_reads()

@@ -23,7 +23,7 @@ _log = logging.getLogger("nshenv")
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
-def _matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
+def matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
     """A shell pattern for a file or a folder above it, from the root. `*` also matches `/`."""
     pattern = posixpath.normpath(pattern).lstrip("/").replace("**/", "*")
     return re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
@@ -36,7 +36,7 @@ def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline
     others = [prefix + path for prefix, data in listings for path in os.fsdecode(data).split("\0") if path]
     chosen = set()
     for pattern in patterns:
-        matches = list(filter(_matcher(pattern), others))
+        matches = list(filter(matcher(pattern), others))
         if not matches and not os.path.lexists(rule.root / pattern):
             raise NshenvError(f"include {pattern!r} matches no untracked file; patterns start at {rule.root}")
         allowed = {path for path in matches if not rule.in_output_folder(path)}
@@ -66,7 +66,7 @@ def choose(
     included = _included(rule, prefixes, include, deadline) - paths if include else set()
     paths |= included
     for pattern in exclude:
-        if not (excluded := set(filter(_matcher(pattern), paths))):
+        if not (excluded := set(filter(matcher(pattern), paths))):
             _log.warning("exclude %r matches no file; patterns start at %s", pattern, rule.root)
         paths -= excluded
     paths = {path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/")}
@@ -78,7 +78,7 @@ def untracked_secrets(
 ) -> list[str]:
     """Return the untracked files that would be frozen, as code or by `include`, but are named like secrets."""
     absent = tuple(prefix for prefix in changes.tree.statuses if prefix and prefix[:-1] not in submodules)
-    unwanted = list(map(_matcher, exclude))
+    unwanted = list(map(matcher, exclude))
     return [
         path
         for path in sorted({*filter(changes.rule.has_code_name, changes.other_untracked), *included})
@@ -106,7 +106,7 @@ def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclu
         for name in os.listdir(root / folder)
         if name.endswith((".py", ".so", ".pyd"))
     }
-    unwanted = list(map(_matcher, exclude))
+    unwanted = list(map(matcher, exclude))
     return sorted(path for path in found.difference(paths) if not any(test(path) for test in unwanted))
 
 
