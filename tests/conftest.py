@@ -16,6 +16,7 @@ settings.register_profile("fuzz", max_examples=5_000, **_QUIET)
 settings.load_profile("seeded")
 
 _DETACH = 2
+_MARKER_OF_FIXTURE = {"slurm": "cluster", "node_tools": "network"}
 _FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")
 
 
@@ -23,6 +24,17 @@ def pytest_configure(config):
     """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile nshenv anew."""
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(PROJECT / "nshenv", quiet=1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give each test the markers that its fixtures imply, and `quick` if it then has none of ours."""
+    for item in items:
+        for fixture, marker in _MARKER_OF_FIXTURE.items():
+            if fixture in item.fixturenames:
+                item.add_marker(marker)
+        if not any(item.get_closest_marker(name) for name in ("cluster", "network", "slow", "torch")):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)

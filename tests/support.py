@@ -1,13 +1,18 @@
 """What the tests share: real repositories, virtualenvs, packages and child processes."""
 
 import base64
+import contextlib
+import gc
 import hashlib
 import json
+import logging
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import zipfile
@@ -16,6 +21,7 @@ from pathlib import Path
 import pytest
 
 from nshenv import EnvironmentConfig
+from nshenv._cli import main
 
 PROJECT = Path(__file__).parents[1]
 DATA = PROJECT / "tests" / "data"
@@ -39,10 +45,56 @@ def run(*command, status=0, env=None, timeout=300, **options):
     return finished
 
 
-def cli(*arguments, **options):
+def cli(*arguments, status=0, **options):
+    """Run an `nshenv` command, and assert its exit status unless that is None.
+
+    It runs in this process, which spares the imports, unless it starts the user's programs or is given options for
+    a process. Use `cli_process` where the process itself is the subject.
+    """
+    if options or arguments[0] in ("run", "snapshot", "rerun", "bisect"):
+        return cli_process(*arguments, status=status, **options)
+    command = ["nshenv", *map(str, arguments)]
+    with _as_a_new_process(command) as (stdout, stderr):
+        try:
+            main()
+            exit_status = 0
+        except SystemExit as exit:
+            exit_status = exit.code or 0
+        finished = subprocess.CompletedProcess(command, exit_status, _text_of(stdout), _text_of(stderr))
+    assert status is None or exit_status == status, finished.stdout + finished.stderr
+    return finished
+
+
+def cli_process(*arguments, **options):
     finished = run(BIN / "nshenv", *arguments, **options)
     assert "Traceback" not in finished.stderr
     return finished
+
+
+@contextlib.contextmanager
+def _as_a_new_process(argv):
+    """Give `main` its own arguments and streams, and afterwards undo what it sets for the whole process."""
+    logger, on_sigterm = logging.getLogger("nshenv"), signal.getsignal(signal.SIGTERM)
+    level = logger.level
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name in ("stdin", "stdout", "stderr"):
+            patch.setattr(sys, name, stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")))
+        patch.setattr(sys, "argv", argv)
+        patch.setattr(logger, "handlers", [])
+        patch.setattr(logger, "propagate", logger.propagate)
+        # A capture records the switches of a loaded torch, which the command's own process never has.
+        patch.delitem(sys.modules, "torch", raising=False)
+        stack.callback(logger.setLevel, level)
+        stack.callback(signal.signal, signal.SIGTERM, on_sigterm)
+        stack.callback(gc.enable)
+        stack.callback(gc.unfreeze)
+        yield sys.stdout, sys.stderr
+
+
+def _text_of(stream):
+    stream.seek(0)
+    return stream.read()
 
 
 def on_terminal(*arguments, columns=200):

@@ -16,15 +16,14 @@ from support import BIN, PROJECT, UV, commit, run, write
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 # Missing imports are ignored, as the manual advises: nshconfig and nshtrainer have no `py.typed`.
-# The examples use no type from the skipped modules, and reading them would double mypy's time.
+# mypy would spend a minute on the frameworks' own source. pyright reads only what it needs, and checks those calls.
 MYPY_SETTINGS = """
 [mypy]
 check_untyped_defs = True
 ignore_missing_imports = True
-[mypy-torch._dynamo.*,torch._inductor.*,torch.onnx.*,torchmetrics.*,transformers.models.*]
+[mypy-torch.*,lightning.*,pytorch_lightning.*,transformers.*,accelerate.*,numpy.*,nshtrainer.*]
 follow_imports = skip
-[mypy-transformers.models,transformers.models.auto.*]
-follow_imports = normal
+follow_imports_for_stubs = True
 """
 
 
