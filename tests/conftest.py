@@ -26,6 +26,13 @@ def pytest_configure(config):
         compileall.compile_dir(PROJECT / "nshenv", quiet=1)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Spare a quick run the import of each module that is marked as a whole: torch alone takes seconds."""
+    if config.option.markexpr == "quick" and collection_path.match("test_*.py"):
+        return "\npytestmark = " in collection_path.read_text() or None
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give each test the markers that its fixtures imply, and `quick` if it then has none of ours."""

@@ -91,6 +91,7 @@ def test_wrong_use_exits_with_2_and_a_message(arguments):
     assert (finished.stdout, bool(finished.stderr), os.listdir()) == ("", True, [])
 
 
+@pytest.mark.slow
 def test_it_says_when_another_virtualenv_is_active(tmp_path):
     venv = Venv(tmp_path / "active")
     assert f"--python {venv.folder}" in cli("show", env={"VIRTUAL_ENV": venv.folder}).stderr
@@ -98,6 +99,7 @@ def test_it_says_when_another_virtualenv_is_active(tmp_path):
     assert cli("show", env={"VIRTUAL_ENV": BIN.parent}).stderr == ""
 
 
+@pytest.mark.slow
 def test_on_a_terminal_context_is_dimmed_and_long_work_shows_progress(repo):
     nshenv.save(capture(), "../records/a.json")
     nshenv.save(capture(base_dir="runs"), "../records/b.json")

@@ -46,6 +46,7 @@ def run_console(block):
         assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples(page, repo, request):
     if "sbatch --wait" in page.read_text():
@@ -97,6 +98,7 @@ def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_too
         assert places == ["mistakes.py:2", "mistakes.py:3"], finished.stdout
 
 
+@pytest.mark.slow
 def test_the_readmes_install_command(tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "tests")
     clone = shutil.copytree(PROJECT, tmp_path / "clone", ignore=ignored)

@@ -35,6 +35,8 @@ from support import (
 )
 from tiny import Tiny, make_trainer
 
+pytestmark = pytest.mark.torch
+
 
 @pytest.fixture(scope="module")
 def first_release(tmp_path_factory):
@@ -55,6 +57,7 @@ def old_cli(first_release):
     return lambda *arguments: run(sys.executable, "-m", "nshenv", *arguments, env=first_release).stdout
 
 
+@pytest.mark.slow
 def test_its_record_and_patch_open_whole_and_restore(repo, old_cli):
     write(repo, {"train.py": "edited", "new.py": "new"})
     old_cli("capture", "-o", "../old.json")
@@ -71,6 +74,7 @@ def test_its_record_and_patch_open_whole_and_restore(repo, old_cli):
     assert tree("../restored/code") == tree(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--include", "code,numerics"], ["--only", "hardware"]])
 def test_its_lock_passes_and_can_still_fail(repo, old_cli, options):
     old_cli("lock", "../old.lock", *options)
@@ -81,6 +85,7 @@ def test_its_lock_passes_and_can_still_fail(repo, old_cli, options):
         nshenv.check("../old.lock", changed)
 
 
+@pytest.mark.slow
 def test_its_lock_that_ignores_a_key_with_dots_passes(tmp_path, old_cli):
     venv = Venv(tmp_path / "venv")
     write(venv.folder, {f"conda-meta/{name}-1-0.json": "{}" for name in ("ruamel.yaml", "ruamel.yaml.clib")})
@@ -89,6 +94,7 @@ def test_its_lock_that_ignores_a_key_with_dots_passes(tmp_path, old_cli):
     cli("check", "old.lock", "--python", venv.python)
 
 
+@pytest.mark.slow
 def test_its_lock_and_records_of_a_subclass_judge_as_they_did(old):
     start = """
         import nshenv
@@ -128,6 +134,7 @@ def test_the_fingerprint_is_unchanged(repo, old):
     assert old(code) == python(code)
 
 
+@pytest.mark.slow
 def test_its_snapshot_still_runs_and_names_its_code(repo, old_cli):
     write(repo, {"settings.py": "VALUE = 'frozen'"})
     digest = capture().git.changes_sha256
@@ -138,6 +145,7 @@ def test_its_snapshot_still_runs_and_names_its_code(repo, old_cli):
     assert nshenv.restore("../run/environment.json", "../restored", code_only=True).matches
 
 
+@pytest.mark.slow
 def test_a_run_that_it_began_resumes_under_error_and_real_drift_still_stops_it(repo, tmp_path, old):
     code = """
         import logging, sys, nshenv
@@ -193,6 +201,7 @@ def test_its_pickles_open_whole(repo, old):
     assert nshenv.load("../run/run.json").model.name == "Tiny"
 
 
+@pytest.mark.slow
 def test_a_submitit_job_that_it_queued_runs_and_is_still_guarded(repo, tmp_path, old):
     old("""
         import operator, submitit, nshenv.submitit
@@ -245,6 +254,7 @@ SURFACE = """
 """
 
 
+@pytest.mark.slow
 def test_every_name_argument_and_flag_that_it_offered_is_there(old):
     before, now = json.loads(old(SURFACE)), json.loads(python(SURFACE))
     assert "--max-patch-size" in before["nshenv capture"] and "--strict" not in before["nshenv validate"]
@@ -255,6 +265,7 @@ def test_every_name_argument_and_flag_that_it_offered_is_there(old):
         assert not [value for value in added if value[-1] in (True, repr(inspect.Parameter.empty))], name
 
 
+@pytest.mark.slow
 def test_the_digest_of_a_tree_that_counts_as_before_is_unchanged_and_its_patch_restores(repo, old_cli):
     commit(repo, {"gone.py": "a", "moved.py": "b", "kept.py": "c", "weights.bin": b"\0", "undone.py": "d"})
     write(repo, {"undone.py": "staged"})

@@ -80,6 +80,7 @@ def import_graph():
     return graph
 
 
+@pytest.mark.slow
 def test_imports_point_down_the_layers_only():
     for module, imported in import_graph().items():
         if module not in ("nshenv", "nshenv.__main__"):
@@ -87,6 +88,7 @@ def test_imports_point_down_the_layers_only():
             assert max(layers, default=0) <= LAYERS.index(module.split(".")[1]), module
 
 
+@pytest.mark.slow
 def test_no_files_import_each_other_even_by_way_of_others():
     graph = import_graph()
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
@@ -97,6 +99,7 @@ def test_a_capture_option_is_typed_wherever_it_is_passed_on():
     assert list(CaptureOptions.__annotations__) == list(parameters)
 
 
+@pytest.mark.slow
 def test_importing_and_loading_imports_nothing_heavy():
     code = """
         import sys, nshenv, nshenv.cluster
@@ -167,6 +170,7 @@ def a_run_is_compared_packed_and_repeated(command, python):
     assert "The run repeated" in again.stdout and Path("../again/code/out.txt").read_text() == "2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("series", "origin", "resolution"),
     [

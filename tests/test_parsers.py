@@ -43,6 +43,7 @@ def value_or_our_error(parse, *arguments):
         return parse(*arguments)
 
 
+@pytest.mark.slow
 @given(text_from("n", "[", "]", "-", ",", " ", "0", "12", "[1-3]", "[1-999999]", "%s", "٣"))
 def test_host_lists(text):
     hosts = value_or_our_error(hostlist.expand_hosts, text) or []
@@ -306,6 +307,7 @@ def damaged(draw, samples):
     return json.dumps(document).encode()
 
 
+@pytest.mark.slow
 @given(damaged(SAMPLES) | JSON.map(json.dumps).map(str.encode) | st.binary(max_size=30))
 def test_loading_and_using_records(data):
     Path("record.json").write_bytes(data)
@@ -317,6 +319,7 @@ def test_loading_and_using_records(data):
             value_or_our_error(use, record)
 
 
+@pytest.mark.slow
 @given(damaged([json.loads((DATA / "formats/lock-1.json").read_text())]))
 def test_a_damaged_lock_never_passes_another_environment(data):
     Path("env.lock").write_bytes(data)

@@ -54,6 +54,7 @@ def test_a_pickled_record_opens_whole_with_pickle_and_as_data():
     assert record == nshenv.load(STORED / "record.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", document("locks/verdicts.json"), ids=lambda case: ".".join(case["keys"]))
 def test_each_lock_is_broken_by_the_same_edits_as_before(case):
     edited = place = document("subclass.json")
@@ -82,6 +83,7 @@ def test_a_script_outside_git_comes_back():
     assert (restored.code / "script.py").read_text() == 'print("No repository")\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", ["pack.zip", "pack-anonymous.zip"])
 def test_a_pack_is_run_again_and_gives_the_same_output(pack):
     # The status is 1 if the tests have another Python than the pack names.
@@ -95,6 +97,7 @@ def test_a_refused_attempt_is_still_refused():
     assert row["status"] == "refused"
 
 
+@pytest.mark.slow
 def test_a_snapshot_still_runs_and_names_its_code(tmp_path):
     os.chdir(shutil.copytree(STORED / "snapshot", tmp_path / "frozen"))
     code = "import layers, nshenv; print(layers.WIDTH, nshenv.record_run('../run').git.changes_sha256)"

@@ -11,6 +11,8 @@ import pytest
 import nshenv
 from support import run, skip_for_want_of, write
 
+pytestmark = pytest.mark.cluster
+
 SCRIPT = """
     import json, torch, torch.distributed as dist, nshenv
 

@@ -14,7 +14,7 @@ from nshenv.cluster import resolve_resume_path
 from support import cli, write
 from tiny import Tiny, make_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.torch]
 
 
 def save(*folders, **options):

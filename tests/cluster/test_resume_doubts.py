@@ -12,6 +12,8 @@ from nshenv import NshenvError
 from nshenv.cluster import _search, resolve_resume_path
 from support import write
 
+pytestmark = pytest.mark.torch
+
 LOGS = "lightning_logs/version_0/checkpoints"
 
 

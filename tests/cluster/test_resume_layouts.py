@@ -263,6 +263,7 @@ def paths_of(names):
     return st.builds(lambda parts, name: os.path.join(*parts, name), folders, st.sampled_from(names))
 
 
+@pytest.mark.slow
 @given(st.lists(paths_of(OTHER_FILES), max_size=4), paths_of(CHECKPOINT_FILES), st.sampled_from([b"", PT]))
 def test_only_a_folder_with_nothing_like_a_checkpoint_is_nothing_to_resume(others, checkpoint, content):
     root = write(tempfile.mkdtemp(dir="."), dict.fromkeys(others, ""))

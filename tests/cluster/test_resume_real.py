@@ -11,6 +11,8 @@ from nshenv import NshenvError
 from nshenv.cluster import resolve_resume_path
 from support import PROJECT, run, write
 
+pytestmark = pytest.mark.torch
+
 LOGS = "lightning_logs/version_0/checkpoints"
 # Each run's older and newer checkpoint, from its root.
 SAVES = {

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,6 +29,7 @@ def places(pattern):
     return [(r.slurm.hostname, *(getattr(r.launcher, name) for name in fields)) for r in records(pattern)]
 
 
+@pytest.mark.torch
 def test_records_in_a_batch_script_its_steps_and_torchrun(slurm):
     write(".", {"layout": "\n".join([NODES[0], NODES[1], NODES[1]])})
     write(".", {"worker.sh": f"{CAPTURE} torchrun$RANK.json"})
@@ -119,6 +121,7 @@ def test_all_reduce_from_export_alone_even_uneven_and_in_two_steps_at_once(slurm
     assert sums == {"even": ["10"] * 4, "uneven": ["6"] * 3, "left": ["3"] * 2, "right": ["3"] * 2}
 
 
+@pytest.mark.torch
 def test_gather_names_the_odd_node_and_a_failing_one_hangs_nobody(slurm):
     for node, version in zip(NODES, ("1.0", "2.0", "1.0"), strict=True):
         dist_info(node, "thing", version)
@@ -143,6 +146,7 @@ def test_gather_names_the_odd_node_and_a_failing_one_hangs_nobody(slurm):
     assert "python_packages.thing.version: 127.0.0.1, 127.0.0.3: 1.0; 127.0.0.2: 2.0" in output
 
 
+@pytest.mark.torch
 def test_a_job_requeued_in_the_middle_of_a_save_resumes_from_the_last_complete_one(slurm):
     code = """
         import pathlib, time, torch, torch.distributed.checkpoint as dcp
@@ -188,6 +192,7 @@ def test_a_job_submits_a_job_that_has_none_of_its_state(slurm):
     assert inherited == []
 
 
+@pytest.mark.network
 def test_a_job_queued_from_a_snapshot_runs_the_old_code(slurm, repo):
     script = f"#!/bin/bash\n{PYTHON} -c 'import net; print(net.VALUE)'\n{CAPTURE} {repo}/../job.json\n"
     commit(

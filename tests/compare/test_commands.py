@@ -41,6 +41,7 @@ def test_the_headline_never_calls_two_commands_the_same():
     assert headline("bin/nshenv capture -o a", "bin/nshenv capture -o b") == "record 1 and record 2."
 
 
+@pytest.mark.torch
 def test_caps_threads_and_back_ends_are_rounding():
     before = capture_in_child("import torch; torch.set_num_threads(1)")
     os.environ.update(ATEN_CPU_CAPABILITY="default", OMP_NUM_THREADS="3")

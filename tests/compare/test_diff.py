@@ -29,6 +29,7 @@ def venv(tmp_path):
     return Venv(tmp_path / "venv").add("thing", "1.0")
 
 
+@pytest.mark.torch
 def test_one_environment_is_the_same_however_it_is_captured(repo, tmp_path):
     script = """
         import lightning, setuptools, torch, nshenv
@@ -43,6 +44,7 @@ def test_one_environment_is_the_same_however_it_is_captured(repo, tmp_path):
     run(sys.executable, "-m", "nshenv", "diff", "../first.json", cwd=write(repo / "deep", {"x.csv": ""}))
 
 
+@pytest.mark.slow
 def test_a_package_upgraded_downgraded_added_or_removed(venv):
     first = venv.capture()
     second = venv.add("thing", "1.10").capture()
@@ -66,6 +68,7 @@ def test_cpu_against_cuda_build(venv):
     )  # fmt: skip
 
 
+@pytest.mark.network
 def test_the_same_version_from_another_commit_and_an_edit_in_an_editable_dependency(venv, tmp_path):
     library = tmp_path / "library"
     commits = [commit(library, {"pyproject.toml": pyproject("library"), "library.py": text}) for text in "12"]
@@ -83,12 +86,14 @@ def test_two_uncommitted_edits_on_one_commit(repo):
     assert list(changed(nshenv.diff(first, second))) == ["git.changes_sha256"]
 
 
+@pytest.mark.slow
 def test_another_python():
     old, new = (Venv(series, other_python(series)).capture() for series in ("3.10", "3.13"))
     ((path, values),) = changed(nshenv.diff(old, new)).items()
     assert (path, [value[:5] for value in values]) == ("python_version", ["3.10.", "3.13."])
 
 
+@pytest.mark.torch
 def test_a_tf32_switch():
     before = capture_in_child("import torch")
     after = capture_in_child("import torch; torch.backends.cudnn.allow_tf32 = False")
@@ -125,6 +130,7 @@ def test_only_ignore_and_volatile():
         paths(only="pakages")
 
 
+@pytest.mark.slow
 def test_among_many_the_odd_ones_stand_out():
     for number in range(64):
         cuda = {"driver_version": "550" if number in (17, 40) else "580"}
@@ -168,6 +174,7 @@ RECORDS = st.fixed_dictionaries(
 ).map(EnvironmentConfig.model_validate)
 
 
+@pytest.mark.slow
 @given(RECORDS)
 def test_a_record_never_differs_from_itself_or_its_saved_copy(record):
     nshenv.save(record, "copy.json", overwrite=True)
@@ -175,12 +182,14 @@ def test_a_record_never_differs_from_itself_or_its_saved_copy(record):
     assert not nshenv.diff(record, "copy.json", volatile=True).changes
 
 
+@pytest.mark.slow
 @given(RECORDS, RECORDS)
 def test_swapping_sides_swaps_the_values(first, second):
     forward, backward = nshenv.diff(first, second).changes, nshenv.diff(second, first).changes
     assert [(c.path, c.values) for c in forward] == [(c.path, c.values[::-1]) for c in backward]
 
 
+@pytest.mark.slow
 @given(
     RECORDS,
     RECORDS,

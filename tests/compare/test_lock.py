@@ -28,6 +28,7 @@ def test_the_sample_locks_hold_and_the_present_one_is_written_alike():
     assert Path("env.lock").read_bytes() == (DATA / "formats/lock-2.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_rebuilt_virtualenv_gives_the_same_bytes_and_every_violation_is_reported(tmp_path):
     first, second = (Venv(tmp_path / name).add("a", "1.0").add("b", "1.0") for name in ("first", "second"))
     cli("lock", "first.lock", "--python", first.folder)
@@ -98,6 +99,7 @@ def test_a_login_nodes_lock_serves_on_a_gpu_node():
     nshenv.check("login.lock", gpu_node)
 
 
+@pytest.mark.slow
 def test_code_is_locked_on_request_and_a_record_serves_as_a_lock(repo):
     nshenv.write_lock("../default.lock")
     nshenv.write_lock("../code.lock", include="code")

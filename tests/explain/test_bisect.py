@@ -11,6 +11,8 @@ import pytest
 import nshenv
 from support import BIN, UV, Venv, changed, cli, commit, git, pyproject, run, tree, wait_for, wheel, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def venv(repo, tmp_path):
@@ -143,6 +145,7 @@ def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_ju
     ]
 
 
+@pytest.mark.network
 def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
     del os.environ["UV_NO_INDEX"]
     script = "import proj\nopen('loss.txt', 'w').write(str(proj.RATE * {}))"
@@ -159,6 +162,7 @@ def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
     assert "git.commit_hash" in changed(nshenv.diff("../bad", "../worse", ignore="unused"))
 
 
+@pytest.mark.network
 def test_numpy_2_among_ten_other_upgrades(venv, repo):
     del os.environ["UV_NO_INDEX"]
     commit(repo, {"train.py": "import numpy as np, six, idna, tqdm\nprint(np.float_(1))"})

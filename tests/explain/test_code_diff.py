@@ -35,6 +35,7 @@ def edits(text):
     return [line for line in text.splitlines() if line[:1] in "+-" and line[:3] not in ("+++", "---", "")]
 
 
+@pytest.mark.slow
 def test_from_a_checkout_that_has_moved_on_and_from_packs_alone(runs, repo, tmp_path):
     head = git(repo, "rev-parse", "HEAD")
     rows = cli("diff", "../a", "../b", "--ignore", "context", status=1).stdout.splitlines()
@@ -59,6 +60,7 @@ def test_from_a_checkout_that_has_moved_on_and_from_packs_alone(runs, repo, tmp_
     assert cli("diff", "--code", "a.zip", "a.zip").stdout == "No differences in the files.\n"
 
 
+@pytest.mark.network
 def test_the_projects_own_install_does_not_repeat_its_commit(repo, tmp_path):
     commit(repo, {"pyproject.toml": pyproject("train"), ".gitignore": "*.egg-info"})
     venv = Venv(tmp_path / "venv").install("-e", repo)
@@ -98,6 +100,7 @@ def test_latest_takes_each_runs_newest_attempt(repo):
     assert nshenv.diff("../a", "../b").significant[0].values == [1, 2, 3, 2]
 
 
+@pytest.mark.slow
 def test_against_here_an_ignored_module_differs_only_if_it_was_edited(runs, repo):
     assert cli("diff", "--code", "../b").stdout == "No differences in the files.\n"
     write(repo, {"local.py": "Y = 333\n"})

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ def test_what_only_lets_a_mix_start_is_never_blamed(culprit, needs):
     assert to_blame(smallest_bad(ITEMS, judge), judge) == [culprit]
 
 
+@pytest.mark.slow
 def test_the_likely_items_are_tried_first():
     judge, calls = judge_of(frozenset([1]))
     assert (smallest_bad(ITEMS, judge, likely=2), calls().misses) == ([1], 3)

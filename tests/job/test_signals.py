@@ -44,12 +44,14 @@ SIGNALLED_JOB = """
 """
 
 
+@pytest.mark.slow
 def test_what_a_signal_handler_raises_reaches_the_caller_and_leaves_no_child(repo, tmp_path):
     write(repo, {"train.py": "edited"})
     fake_git(tmp_path / "bin", 'case "$*" in *" $MOMENT "*) kill -TERM $JOB; sleep 600;; esac')
     assert python(SIGNALLED_JOB) == "False"
 
 
+@pytest.mark.slow
 def test_a_signal_at_any_moment_of_record_run_is_never_swallowed(repo):
     write(repo, {"train.py": "edited"})
     code = """
@@ -107,6 +109,7 @@ def test_a_snapshots_command_gets_a_signal_exactly_once(repo, tmp_path, send):
     assert process.returncode == 41 and not any(child.is_running() for child in children)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("arguments", "moment"),

@@ -38,6 +38,7 @@ def test_a_patch_that_the_disk_cannot_hold_does_not_cost_the_record(repo, small_
     assert "not saved as a patch: cannot write" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_deleted_working_directory(repo, tmp_path):
     script = """
         import os, sys, nshenv
@@ -52,6 +53,7 @@ def test_a_deleted_working_directory(repo, tmp_path):
     assert list(problems(record)) == ["cwd"] and (tmp_path / "run/environment.patch").exists()
 
 
+@pytest.mark.slow
 def test_closed_standard_streams(repo):
     write(repo, {"train.py": "edited"})
     run("sh", "-c", '"$0" capture -o ../a.json <&- >&- 2>&-', BIN / "nshenv")
@@ -63,6 +65,7 @@ def test_closed_standard_streams(repo):
         )
 
 
+@pytest.mark.slow
 def test_neither_the_users_git_module_nor_a_hook_runs(repo, tmp_path):
     commit(repo, {"git.py": "open('../ran', 'w')", "job.py": "import nshenv; nshenv.record_run('../run')"})
     for hook in ("post-index-change", "post-checkout", "reference-transaction"):
@@ -85,6 +88,7 @@ def test_empty_configs_and_json_that_starts_like_ours_are_code(repo):
     assert tree(code) == tree(nshenv.CodeSnapshot("../frozen")) == tree(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["> env.json", "| tee env.json > /dev/null"])
 def test_the_file_that_a_capture_is_printed_into_is_not_code(repo, redirection):
     write(repo, {"data.lock": ""})
@@ -98,6 +102,7 @@ def test_two_runs_of_one_script_name_one_disk(repo):
     assert len(paths) == 1 and os.path.ismount(*paths)
 
 
+@pytest.mark.slow
 def test_torchs_threads_are_those_of_the_thread_that_calls():
     code = """
         import ctypes, nshenv, torch

@@ -36,6 +36,7 @@ def git_commands_of_record_run(tmp_path, name):
     return log.read_text().count("built-in: git")
 
 
+@pytest.mark.slow
 def test_the_number_of_git_commands_does_not_grow_with_the_files(repo, tmp_path, caplog):
     write(repo, {"train.py": "edited"})
     few = git_commands_of_record_run(tmp_path, "few")
@@ -53,6 +54,7 @@ def test_the_number_of_git_commands_does_not_grow_with_the_files(repo, tmp_path,
     ]
 
 
+@pytest.mark.slow
 def test_13000_json_files_are_data_and_are_named(repo, caplog):
     write(repo, {"train.py": "edited", "data/info.json": "{}", "configs/new.json": "{}"})
     before = capture().git.changes_sha256
@@ -103,6 +105,7 @@ def test_when_not_all_can_be_read_the_digest_is_unknown_and_the_edit_is_still_sa
     assert not result.matches and Path("../again/code/train.py").read_text() == "edited"
 
 
+@pytest.mark.slow
 def test_a_neighbour_that_keeps_rewriting_its_results_costs_neither_patch_nor_snapshot(repo):
     write(repo, {"train.py": "edited", "results/metrics.json": "0"})
     done, fleeting = threading.Event(), repo / "results/gone.json"
@@ -135,6 +138,7 @@ def test_a_neighbour_that_keeps_rewriting_its_results_costs_neither_patch_nor_sn
     ).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
 def test_a_large_tracked_binary_is_left_out_by_its_size(repo, change):
     commit(repo, {"weights.bin": b"\0" * (120 << 20)})
@@ -156,6 +160,7 @@ def test_a_large_tracked_binary_is_left_out_by_its_size(repo, change):
     assert "weights.bin" in header and "weights.bin" not in body and "+edited" in body
 
 
+@pytest.mark.slow
 def test_forks_in_another_thread_hold_no_capture_up(repo):
     """As a data loader's persistent workers do, the forks inherit whatever pipes are open, and stay."""
     write(repo, {"train.py": "edited"})
@@ -199,6 +204,7 @@ def test_a_stalled_metadata_file_costs_its_package_alone(repo, tmp_path, monkeyp
     assert record.python_packages["sound"].version == "1.0" and record.git.commit_hash
 
 
+@pytest.mark.slow
 def test_a_run_directory_on_a_dead_mount_is_a_warning(repo, dead_mount, caplog):
     record = nshenv.record_run(dead_mount / "run", timeout=1)
     assert record.python_version and "hardware.disk_free" in problems(record)
@@ -218,6 +224,7 @@ def test_earlier_records_that_are_pipes_or_stalled_are_passed_over(repo, dead_mo
     assert nshenv.load("../run/environment_v3.json").seed == 2
 
 
+@pytest.mark.slow
 def test_a_stalled_lock_record_or_checkpoint_is_refused(dead_mount, monkeypatch):
     with pytest.raises(nshenv.NshenvError, match=r"env\.lock: it gave no answer"):
         nshenv.record_run("run", lock=dead_mount / "env.lock", timeout=0.5)
@@ -230,6 +237,7 @@ def test_a_stalled_lock_record_or_checkpoint_is_refused(dead_mount, monkeypatch)
         resolve_resume_path(".")
 
 
+@pytest.mark.slow
 def test_a_named_pipe_is_refused_or_passed_over_unless_a_record_comes_through_it(caplog):
     record = DATA / "formats/record-1.json"
     write(
@@ -277,6 +285,7 @@ def test_a_process_that_may_start_no_thread_is_still_recorded(repo, monkeypatch)
     assert nshenv.record_run("../run").problems == [] and os.path.exists("../run/environment.patch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ballast", ["many values", "a large buffer"])
 def test_a_large_checkpoint_is_read_without_following_each_opcode(monkeypatch, caplog, ballast):
     caplog.set_level(logging.WARNING)

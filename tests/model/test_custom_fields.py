@@ -71,6 +71,7 @@ def test_it_is_captured_saved_and_described():
     assert cli("validate", "--strict", "v1.json").stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "expected"),
     [
@@ -98,6 +99,7 @@ def test_a_dict_compares_by_key_a_set_has_no_order_and_a_second_checkout_is_not_
     assert changed(nshenv.diff("a.json", "b.json", ignore="shards.a.bin")) == {"shards.a.bin.idx": [2, 4]}
 
 
+@pytest.mark.slow
 def test_a_record_without_the_field_is_unknown_there_and_says_so():
     save_two(Lab)
     nshenv.save(EnvironmentConfig.from_current_environment(), "plain.json")
@@ -124,6 +126,7 @@ def test_a_field_set_by_hand_is_declared_too():
     assert changed(nshenv.diff(Lab(), Lab(dataset="b"))) == {"dataset": [None, "b"]}
 
 
+@pytest.mark.slow
 def test_it_is_locked_on_request_and_checked():
     nshenv.write_lock("default.lock", cls=Lab)
     nshenv.write_lock("data.lock", cls=Lab, include="inputs")
@@ -150,6 +153,7 @@ def test_one_of_an_older_kind_is_locked_by_default_but_not_by_a_lock_that_never_
     assert changed(error.value.diff) == {"hardware.fabric": ["v1", "v2"]}
 
 
+@pytest.mark.slow
 def test_asking_for_a_kind_that_the_record_lacks_is_never_silent(caplog):
     nshenv.write_lock("env.lock", include="inputs")
     nshenv.record_run("run", include="inputs")
@@ -171,6 +175,7 @@ def test_only_version_2_of_the_fingerprint_covers_it():
         first.fingerprint(only="inputs")
 
 
+@pytest.mark.slow
 def test_through_record_run_its_drift_warns_and_stops_only_if_included(caplog):
     assert nshenv.record_run("run", cls=Lab).dataset == "v1"
     os.environ["REVISION"] = "v2"
@@ -183,6 +188,7 @@ def test_through_record_run_its_drift_warns_and_stops_only_if_included(caplog):
     nshenv.record_run("run", cls=Lab, on_drift="error", include="inputs", ignore="dataset")
 
 
+@pytest.mark.torch
 def test_gather_gives_records_of_the_class():
     code = """
         import torch.distributed as dist, nshenv, typing
@@ -195,6 +201,7 @@ def test_gather_gives_records_of_the_class():
     assert run(sys.executable, write(".", {"a.py": code}) / "a.py").stdout.endswith("[('Lab', 'v1')]\n")
 
 
+@pytest.mark.slow
 def test_a_subclass_may_give_one_of_our_fields_another_kind():
     class Strict(EnvironmentConfig):
         cwd: Annotated[Path | None, Kind.PLATFORM] = None
@@ -209,6 +216,7 @@ def test_a_subclass_may_give_one_of_our_fields_another_kind():
     ] == ["cwd"]
 
 
+@pytest.mark.slow
 def test_a_field_is_read_in_any_section_that_a_subclass_retypes(repo):
     tag = Annotated[str | None, Kind.INPUTS, ReadBy(current_revision)], None
     git = pydantic.create_model("Git", __base__=nshenv.GitRepositoryConfig, tag=tag)
@@ -219,6 +227,7 @@ def test_a_field_is_read_in_any_section_that_a_subclass_retypes(repo):
     assert differences["git.tag"] == differences["python_packages.pytest.tag"] == ["v1", "v2"]
 
 
+@pytest.mark.slow
 def test_a_class_that_drops_a_fields_kind_does_not_hide_its_drift():
     class Careless(EnvironmentConfig):
         dataset: Annotated[str | None, ReadBy(lambda: "v2")] = None

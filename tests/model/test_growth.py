@@ -95,6 +95,7 @@ def test_a_new_kind_fails_a_lock_only_when_it_is_asked_for(options, fails):
         assert violations == ({NEW_FIELD: [["avx2"], ["sse"]]} if fails else {})
 
 
+@pytest.mark.slow
 def test_a_requeue_onto_another_processor_warns(caplog):
     record = capture(base_dir="run")
     record.hardware.cpu_instruction_sets = ["other"]
@@ -115,6 +116,7 @@ def test_the_fingerprints_version_chooses_the_fields():
         first.fingerprint(version=3)
 
 
+@pytest.mark.slow
 def test_adding_a_field_is_one_edit_in_one_file(tmp_path):
     source = shutil.copytree(PROJECT / "nshenv", tmp_path / "grown" / "nshenv")
     file, anchor = source / "_sections" / "hardware.py", "    cpu_count_physical:"

@@ -52,6 +52,7 @@ def changed(path, value):
     return fields
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["validation", "serialization"])
 def test_the_schema_is_of_draft_2020_12_and_describes_every_field(mode):
     schema = EnvironmentConfig.model_json_schema(mode=mode)
@@ -140,6 +141,7 @@ LSB_DJOB_NUMPROC PBS_JOBID PBS_NP PL_GLOBAL_SEED TORCHELASTIC_RUN_ID OMP_NUM_THR
 VALUES = st.integers(-2, 9).map(str) | st.sampled_from(["", "n[1-2]", "é", "\udcff", str(2**70)])
 
 
+@pytest.mark.slow
 @given(
     st.fixed_dictionaries({}, optional=dict.fromkeys(NUMBERS.split(), VALUES)),
     st.integers(-10, 10**8) | st.integers(1, 99).map(lambda hours: hours * 3600 + 15),

@@ -7,6 +7,7 @@ import nshenv
 from support import Venv, changed, cli, run, wheel
 
 
+@pytest.mark.slow
 def test_a_build_is_the_same_under_pip_and_uv_and_another_of_the_same_version_differs(tmp_path):
     files = {
         "net/__init__.py": "A = 1",
@@ -33,6 +34,7 @@ def test_a_build_is_the_same_under_pip_and_uv_and_another_of_the_same_version_di
     assert list(changed(nshenv.diff(first, upgraded))) == ["python_packages.net.version"]
 
 
+@pytest.mark.slow
 def test_two_packages_that_own_one_file_differ_by_who_won(tmp_path):
     records = []
     for order in (("cv", "cv_headless"), ("cv_headless", "cv")):
@@ -61,6 +63,7 @@ def test_of_two_dist_infos_in_one_folder_the_one_whose_files_are_there_wins(tmp_
     assert (package.version, package.shadowed) == (second, [f"{first} in {venvs[0].site}"])
 
 
+@pytest.mark.slow
 def test_check_files_finds_an_edited_or_deleted_file(tmp_path):
     venv = Venv(tmp_path / "venv").add("net", "1.0", {"net/a.py": "A = 1", "net/b.py": "", "net/c.py": ""})
     cli("lock", "env.lock", "--python", venv.python)

@@ -93,6 +93,7 @@ def test_a_sha256_repository_with_a_version_4_index(tmp_path):
     assert (capture().git.commit_hash, len(head)) == (head, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[], ["-m", "cProfile", "-o", "profile"], ["site-packages/launch.py"]])
 def test_a_script_started_from_outside_names_its_own_commit(repo, tmp_path, launcher):
     script = (
@@ -104,6 +105,7 @@ def test_a_script_started_from_outside_names_its_own_commit(repo, tmp_path, laun
     assert run(sys.executable, *launcher, repo / "train.py", cwd=tmp_path / "other").stdout.strip() == head
 
 
+@pytest.mark.slow
 def test_the_models_file_comes_before_the_working_directory(repo, tmp_path):
     head = commit(tmp_path / "library", {"net.py": "class Net: pass"})
     record = capture_in_child(
@@ -116,6 +118,7 @@ def test_the_command_line_does_not_describe_nshenvs_own_repository(repo):
     assert git(repo, "rev-parse", "HEAD") in run(sys.executable, "-m", "nshenv", "capture").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "cause"), [({"PATH": BIN}, "not on PATH"), ({"GIT_TEST_ASSUME_DIFFERENT_OWNER": 1}, "ownership")]
 )
@@ -242,6 +245,7 @@ def test_the_repository_is_byte_for_byte_the_same_afterwards(repo):
     assert tree(repo / ".git") == before
 
 
+@pytest.mark.slow
 def test_a_hung_status_costs_only_what_it_would_have_told(repo, tmp_path):
     head = git(repo, "rev-parse", "HEAD")
     fake_git(tmp_path / "bin", f'case "$*" in *{repo}*" status "*) echo $$ > ../pid; sleep 600;; esac')
@@ -256,11 +260,13 @@ def test_a_hung_status_costs_only_what_it_would_have_told(repo, tmp_path):
     assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}")
 
 
+@pytest.mark.slow
 def test_a_git_that_always_hangs_is_a_problem(repo, tmp_path):
     fake_git(tmp_path / "bin", "sleep 600")
     assert "time limit" in problems(capture_in_child("", "timeout=1", timeout=100))["git.commit_hash"]
 
 
+@pytest.mark.slow
 def test_a_large_edit_and_many_untracked_files_take_bounded_memory(repo):
     write(repo, {"train.py": b"x" * 50_000_000})
     (repo / "data").mkdir()

@@ -17,7 +17,7 @@ from support import (
     Venv,
     capture_in_child,
     changed,
-    cli,
+    cli_process,
     dist_info,
     problems,
     python,
@@ -87,6 +87,7 @@ def gpu_fields(hardware):
     return hardware.model_dump(include={"gpu_count", "gpus", "cuda"})
 
 
+@pytest.mark.slow
 def test_a_capture_imports_no_torch_and_starts_cuda_only_in_a_child(driver):
     hardware, failed = read("import os; open('pid', 'w').write(str(os.getpid()))", CUDA_VISIBLE_DEVICES="1,0")
     assert (failed, processes_that("imported torch")) == ({}, set())
@@ -109,18 +110,20 @@ def test_a_capture_imports_no_torch_and_starts_cuda_only_in_a_child(driver):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "uuids"), [("1,0", [A100, H100]), (MIG, [MIG])])
 def test_the_command_line_and_a_process_that_started_cuda_agree(driver, site, setting, uuids):
     # torch was compiled with another NCCL than the wheel that it loads.
     shutil.rmtree(site / "nvidia_nccl_cu12-2.21.5.dist-info")
     dist_info(site, "nvidia-nccl-cu12", "2.27.3")
     os.environ.update(CUDA_VISIBLE_DEVICES=setting, STANDIN_TORCH="miscount")
-    outside = nshenv.EnvironmentConfig.model_validate_json(cli("capture").stdout).hardware
+    outside = nshenv.EnvironmentConfig.model_validate_json(cli_process("capture").stdout).hardware
     inside, _ = read(STARTED + "; import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''")
     assert gpu_fields(inside) == gpu_fields(outside)
     assert ([gpu.uuid for gpu in inside.gpus], inside.cuda.nccl_version) == (uuids, "2.27.3")
 
 
+@pytest.mark.slow
 def test_a_lock_and_the_values_of_the_first_release_still_hold(driver, site, tmp_path):
     zipfile.ZipFile(DATA / "releases/first.zip").extractall(tmp_path / "first")
     first = f"import sys; sys.path.insert(0, {str(tmp_path / 'first')!r})\n"
@@ -128,12 +131,13 @@ def test_a_lock_and_the_values_of_the_first_release_still_hold(driver, site, tmp
     old = json.loads(
         python(first + "print(nshenv.EnvironmentHardwareConfig.from_current_environment().model_dump_json())")
     )
-    cli("check", "env.lock")
+    cli_process("check", "env.lock")
     new = gpu_fields(read()[0])
     assert [gpu.pop("source") for gpu in (*old["gpus"], *new["gpus"])] == ["torch", "torch", "cuda", "cuda"]
     assert new == {name: old[name] for name in new}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cudnn", "number"), [("9.1.0.70", 90100), ("8.9.2.26", 8902)])
 def test_without_a_driver_no_child_starts_and_build_facts_come_from_files(site, cudnn, number):
     shutil.rmtree(site / "nvidia_cudnn_cu12-9.1.0.70.dist-info")
@@ -146,6 +150,7 @@ def test_without_a_driver_no_child_starts_and_build_facts_come_from_files(site, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "uuids"),
     [
@@ -165,17 +170,20 @@ def test_where_cuda_does_not_start_nvml_gives_the_visible_devices(driver, settin
     assert (hardware.gpu_count, hardware.cuda.is_available, failed) == (len(uuids), False, {})
 
 
+@pytest.mark.slow
 def test_without_torch_a_visible_gpu_is_available(driver, site, tmp_path):
     shutil.rmtree(site)
     record = capture_in_child("", f"strict=True, python={str(Venv(tmp_path / 'venv').python)!r}")
     assert (record.torch, record.hardware.gpu_count, record.hardware.cuda.is_available) == (None, 2, True)
 
 
+@pytest.mark.slow
 def test_a_driver_too_old_for_torch_shows_its_gpus_as_not_available(driver):
     hardware, _ = read(STANDIN_GPU="old")
     assert (hardware.gpu_count, hardware.cuda.is_available) == (2, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuda", [{}, {"STANDIN_CUDA": "999"}])
 @pytest.mark.parametrize(
     ("mode", "name"), [("lost", "NVIDIA H100"), ("latin", "NVIDIA H\ufffd"), ("unified", "NVIDIA H100")]
@@ -186,17 +194,20 @@ def test_an_odd_gpu_costs_no_other(driver, cuda, mode, name):
     assert (hardware.gpus[0].total_memory is None) is (mode == "unified" and bool(cuda))
 
 
+@pytest.mark.slow
 def test_a_visible_gpu_that_is_lost_is_a_problem_and_not_one_gpu_fewer(driver):
     hardware, failed = read(STANDIN_GPU="lost", STANDIN_CUDA="999")
     assert hardware.gpu_count is None and "GPU 1 cannot be read" in failed["hardware.gpu_count"]
 
 
+@pytest.mark.slow
 def test_a_driver_without_nvml_gives_its_gpus(driver):
     (driver / "libnvidia-ml.so.1").unlink()
     hardware, failed = read()
     assert (hardware.gpu_count, hardware.cuda.driver_version, failed) == (2, None, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "source", "field"),
     [
@@ -212,23 +223,27 @@ def test_one_failing_library_costs_one_field(driver, env, source, field):
     assert [gpu.source for gpu in hardware.gpus] == [source, source]
 
 
+@pytest.mark.slow
 def test_a_crash_names_the_probe_once(driver):
     message = read(STANDIN_CUDA="crash")[1]["hardware.cuda.is_available"]
     assert message.startswith("the GPU probe (cuda, nvml) failed: ")
     assert message.count("GPU probe") == 1
 
 
+@pytest.mark.slow
 def test_a_failed_probe_is_not_the_same_as_no_gpu(driver):
     hardware, failed = read(STANDIN_CUDA="crash", STANDIN_NVML="crash")
     assert (hardware.gpu_count, hardware.gpus) == (None, None)
     assert "failed" in failed["hardware.gpu_count"]
 
 
+@pytest.mark.slow
 def test_libraries_without_a_loaded_driver_are_no_gpu_and_no_problem(driver):
     hardware, failed = read(STANDIN_CUDA="100", STANDIN_NVML="9")
     assert (hardware.gpu_count, failed) == (0, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rival", ["site/torch/lib/libcudnn.so.9", "driver/libcudnn.so.9"])
 def test_torch_is_asked_for_a_cudnn_that_is_not_the_wheels(driver, site, rival):
     shutil.rmtree(site / "nvidia_cudnn_cu12-9.1.0.70.dist-info")
@@ -239,12 +254,14 @@ def test_torch_is_asked_for_a_cudnn_that_is_not_the_wheels(driver, site, rival):
     assert (hardware.gpu_count, list(failed)) == (2, ["hardware.cuda.cudnn_version"])
 
 
+@pytest.mark.slow
 def test_a_preloaded_nccl_is_the_one_recorded(driver, tmp_path):
     nccl = tmp_path / "libnccl.so.2"
     run("gcc", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", "-o", nccl, STANDINS / "driver.c")
     assert read(LD_PRELOAD=nccl)[0].cuda.nccl_version == "2.27.3"
 
 
+@pytest.mark.slow
 def test_another_gpu_model_is_reported_alone(driver):
     before, after = capture_in_child(), capture_in_child(env={"STANDIN_GPU": "latin"})
     assert changed(nshenv.diff(before, after)) == {"hardware.gpus.0.name": ["NVIDIA H100", "NVIDIA H\ufffd"]}

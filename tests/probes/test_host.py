@@ -26,6 +26,7 @@ def test_values_agree_with_the_system():
     assert (record.python_version, record.python_executable) == (sys.version, Path(sys.executable))
 
 
+@pytest.mark.slow
 def test_affinity_is_the_jobs_share_beside_the_hosts_total():
     hardware = capture_in_child("import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])").hardware
     assert (hardware.cpu_count_available, hardware.cpu_count_logical) == (1, os.cpu_count())
@@ -125,6 +126,7 @@ def test_a_class_with_a_source_file():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "name", "module"),
     [
@@ -159,6 +161,7 @@ def test_bytes_that_are_not_utf8_save_and_load(repo):
     assert nshenv.load("assigned.json").argv == ["caf\\xe9"]
 
 
+@pytest.mark.torch
 def test_torchs_switches_are_recorded_only_once_it_is_imported():
     before = capture_in_child(options="strict=True")
     assert before.torch.version == before.python_packages["torch"].version or "+cu" in before.torch.version
@@ -176,6 +179,7 @@ def test_torchs_switches_are_recorded_only_once_it_is_imported():
     assert (after.torch.cudnn_benchmark, after.torch.default_dtype) == (True, "torch.float32")
 
 
+@pytest.mark.torch
 def test_torchs_wrappers_are_seen_through():
     setup = "import torch\nclass Net(torch.nn.Linear): pass\nnet = torch.nn.DataParallel(Net(1, 1))"
     assert capture_in_child(setup, "model=torch.compile(net), strict=True").model.name == "Net"

@@ -28,6 +28,7 @@ def test_files_and_folders_are_named_from_the_checkout_and_known_by_content(repo
     assert recorded(repo / "copy").inputs["copy"] == inputs["data"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -15,6 +15,7 @@ def venv(tmp_path):
     return Venv(tmp_path / "venv")
 
 
+@pytest.mark.slow
 def test_the_list_agrees_with_pip_and_the_record_is_small():
     listed = json.loads(run(sys.executable, "-m", "pip", "list", "--format=json").stdout)
     record = capture(strict=False)
@@ -86,11 +87,13 @@ def test_an_unreadable_record_among_two_copies_costs_no_package(venv):
     assert (set(record.python_packages), problems(record)) == ({"twice", "other"}, {})
 
 
+@pytest.mark.slow
 def test_importing_setuptools_changes_nothing():
     setup = "import setuptools, sys; assert any(entry.endswith('_vendor') for entry in sys.path)"
     assert capture_in_child(setup).python_packages == capture_in_child().python_packages
 
 
+@pytest.mark.network
 def test_real_vcs_local_and_editable_installs_keep_their_origin(venv, tmp_path):
     head = commit(tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit"), "sub/fromgit.py": ""})
     write(tmp_path / "local", {"pyproject.toml": pyproject("local"), "local.py": ""})
@@ -118,6 +121,7 @@ def test_setup_py_develop_is_an_editable_install(venv, tmp_path):
     assert venv.capture().python_packages["old"] == package
 
 
+@pytest.mark.slow
 def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_of_code_says_so(venv, repo, caplog):
     head = commit(repo, {".gitignore": "vendor", "vendor/hidden/setup.py": "", "libs/seen/setup.py": ""})
     for name, folder in (("hidden", "vendor/hidden"), ("seen", "libs/seen")):

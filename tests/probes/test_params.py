@@ -133,6 +133,7 @@ def test_params_compare_by_value_and_type_and_are_chosen_by_prefix():
     assert not unknown and "params (record 2)" in unknown.not_compared
 
 
+@pytest.mark.slow
 def test_a_changed_parameter_stops_a_run_only_if_included(caplog):
     nshenv.record_run("run", params={"lr": 0.1})
     with pytest.raises(nshenv.MismatchError, match=r"params\.lr: 0\.1 -> 0\.3"):

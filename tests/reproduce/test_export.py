@@ -1,6 +1,7 @@
 import os
 import platform
 
+import pytest
 import yaml
 from packaging.pylock import Pylock
 
@@ -15,6 +16,7 @@ def export(format="requirements", status=0, **fields):
     return cli("export", "record.json", "--format", format, status=status)
 
 
+@pytest.mark.network
 def test_the_requirements_really_install(tmp_path):
     commit(tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit"), "sub/fromgit.py": ""})
     first = Venv(tmp_path / "first").install("six==1.16.0", f"git+file://{tmp_path}/mono#subdirectory=sub")
@@ -50,6 +52,7 @@ def test_torch_gets_its_index_and_what_cannot_be_installed_is_reported():
         assert f"# {name}: " in finished.stdout and f"nshenv: {name}: " in finished.stderr
 
 
+@pytest.mark.network
 def test_a_conda_environment_file():
     conda = {
         "name": "lab",
@@ -92,6 +95,7 @@ def test_only_torchs_own_packages_get_its_index_and_nshenv_is_never_asked_for():
     assert all(f"nshenv: {name}: " in finished.stderr for name in ("dgl", "python-apt", "nshenv"))
 
 
+@pytest.mark.slow
 def test_a_pylock_has_files_and_hashes_and_installs_or_else_is_not_written(tmp_path):
     os.environ["PATH"] += f"{os.pathsep}{os.path.dirname(UV)}"
     version = platform.python_version()

@@ -10,6 +10,8 @@ import pytest
 import nshenv
 from support import PROJECT, UV, Venv, cli, commit, git, pyproject, run, skip_for_want_of, wheel, write
 
+pytestmark = pytest.mark.network
+
 EXTENSION = """
     #include <Python.h>
     static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast", "compiled", -1, NULL};

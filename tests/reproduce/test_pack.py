@@ -79,6 +79,7 @@ def test_an_unsafe_entry_is_refused_before_anything_runs(sample, tmp_path, extra
     assert sorted(os.listdir()) == ["bad.zip", "bin"]
 
 
+@pytest.mark.slow
 def test_an_altered_unlisted_cut_or_swelling_pack_is_refused(sample):
     def refusal(pack):
         def cap():
@@ -100,6 +101,7 @@ def test_an_altered_unlisted_cut_or_swelling_pack_is_refused(sample):
     assert "larger than the limit of 4,096 MiB" in refusal("bad.zip")
 
 
+@pytest.mark.slow
 def test_a_killed_pack_leaves_nothing_that_looks_finished(repo, tmp_path):
     nshenv.record_run("../run", skip="python_packages")
     fake_git(tmp_path / "bin", 'case "$KILL$*" in yes*" ls-tree "*) kill -KILL $PPID;; esac')
@@ -128,6 +130,7 @@ def test_what_is_too_large_or_holds_a_credential_is_left_out_and_named(repo, cap
     assert "The pack leaves out: hub.txt" in caplog.text
 
 
+@pytest.mark.slow
 def test_git_lfs_files_are_in_the_pack(repo, tmp_path):
     if not shutil.which("git-lfs"):
         skip_for_want_of("git-lfs")
@@ -140,6 +143,7 @@ def test_git_lfs_files_are_in_the_pack(repo, tmp_path):
     assert tree(nshenv.restore("run.zip", "again", code_only=True).code) == files
 
 
+@pytest.mark.slow
 def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path):
     home = tmp_path / "home" / "mkowalska"
     os.environ.update(
@@ -179,6 +183,7 @@ def test_an_anonymous_pack_names_nobody_and_still_repeats(tmp_path):
     assert nshenv.rerun("run.zip", "again")
 
 
+@pytest.mark.slow
 def test_a_submodule_keeps_a_folder_that_is_named_as_its_neighbour(repo):
     commit(repo / "flash", {"flash_attn/api.py": "one"})
     commit(repo / "flash_attn", {"setup.py": "two"})

@@ -64,6 +64,7 @@ def test_no_patch_when_clean_or_declined_and_none_is_overwritten(repo):
     assert sorted(os.listdir("..")) == ["clean.json", "declined.json", "mine.patch", "project"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("raised", [False, True])
 def test_what_is_left_out_is_named_at_capture_and_at_restore(repo, raised):
     commit(repo, {"weights.bin": b"\0", "long.txt": "line\n" * 3_000_000})
@@ -86,6 +87,7 @@ def test_what_is_left_out_is_named_at_capture_and_at_restore(repo, raised):
     }
 
 
+@pytest.mark.slow
 def test_submodules_that_are_nested_moved_new_and_edited(repo, tmp_path):
     for name in ("inner", "outer", "late"):
         commit(tmp_path / name, {f"{name}.py": name})
@@ -102,6 +104,7 @@ def test_submodules_that_are_nested_moved_new_and_edited(repo, tmp_path):
     assert tree("../again/code") == tree(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_worktree", [False, True])
 def test_a_clone_that_was_added_without_gitmodules_comes_back_too(repo, tmp_path, is_worktree):
     if is_worktree:
@@ -116,6 +119,7 @@ def test_a_clone_that_was_added_without_gitmodules_comes_back_too(repo, tmp_path
     assert tree("../again/code") == tree(nshenv.CodeSnapshot("../frozen")) == tree(repo)
 
 
+@pytest.mark.slow
 def test_an_edited_tracked_secret_and_a_module_in_an_output_folder_are_named(repo):
     commit(repo, {"secrets.yaml": "key: old"})
     write(repo, {"secrets.yaml": "key: new", "net/outputs/head.py": "", "outputs/1/copy.py": ""})
@@ -126,6 +130,7 @@ def test_an_edited_tracked_secret_and_a_module_in_an_output_folder_are_named(rep
         assert "changes that): net/outputs/head.py\n" in messages
 
 
+@pytest.mark.slow
 def test_a_forced_capture_of_clean_code_removes_only_nshenvs_own_old_patch(repo):
     write(repo, {"train.py": "edited", "../mine.patch": "mine"})
     cli("capture", "-o", "../record.json")
@@ -150,6 +155,7 @@ def test_conversions_at_checkout_do_not_touch_the_patched_bytes(repo, rule):
     assert {name: Path("../again/code", name).read_bytes() for name in edits} == edits
 
 
+@pytest.mark.slow
 def test_git_lfs_files_come_back_though_they_were_never_pushed(repo, tmp_path):
     if not shutil.which("git-lfs"):
         skip_for_want_of("git-lfs")

@@ -12,6 +12,8 @@ import pytest
 import nshenv
 from support import BIN, UV, Venv, cli, commit, git, run, tree, wheel, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def venv(repo, tmp_path):

@@ -26,6 +26,7 @@ def installer(request, tmp_path):
     return {"PATH": os.pathsep.join([str(tmp_path / "bin"), *folders])}
 
 
+@pytest.mark.network
 def test_a_run_comes_back_after_the_checkout_moved_on(repo, tmp_path, installer, request):
     commit(tmp_path / "fromgit", {"pyproject.toml": pyproject("fromgit"), "fromgit.py": "X = 'git'"})
     commit(tmp_path / "sibling", {"pyproject.toml": pyproject("sibling"), "sibling.py": "X = 'sibling'"})
@@ -86,6 +87,7 @@ def refusal(*options):
     return message
 
 
+@pytest.mark.slow
 def test_it_asks_first_and_a_dry_run_does_nothing(recorded):
     assert "1. Fetch commit" in restore("--dry-run", status=0).stdout
     for answer in ("", "n\n"):
@@ -93,6 +95,7 @@ def test_it_asks_first_and_a_dry_run_does_nothing(recorded):
     assert not os.path.exists("../again")
 
 
+@pytest.mark.slow
 def test_the_commit_comes_from_the_remote_or_from_a_named_clone(recorded, repo, tmp_path):
     git(tmp_path, "clone", "--bare", repo, "remote.git")
     edit_record(git__root="/gone")
@@ -104,6 +107,7 @@ def test_the_commit_comes_from_the_remote_or_from_a_named_clone(recorded, repo, 
     assert f"cannot fetch commit {'a' * 40}" in refusal()
 
 
+@pytest.mark.slow
 def test_a_missing_altered_or_resealed_patch(recorded):
     header, _, body = Path("../record.patch").read_bytes().partition(b"\n")
     forged = body.replace(b"+edited", b"+forged")
@@ -117,12 +121,14 @@ def test_a_missing_altered_or_resealed_patch(recorded):
     assert "git.changes_sha256" in restore("--yes", "--no-patch", "--code-only", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_missing_python(recorded):
     edit_record(python_version="3.99.0 (main)")
     assert "Python 3.99.0 is not installed here" in refusal()
     assert "python_version" in restore("--yes", "--python", "../venv", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_package_that_will_not_install_is_named_and_the_rest_is_installed(recorded, installer):
     edit_record(python_packages={"six": {"version": "1.16.0"}, "idna": {"version": "0.0.0.404"}})
     finished = restore("--yes", status=1, env=installer)
@@ -137,6 +143,7 @@ def test_a_destination_that_is_not_empty(recorded):
     assert os.listdir("../again") == ["mine"]
 
 
+@pytest.mark.slow
 def test_a_conda_record_that_cannot_be_built_gives_the_code_and_an_environment_file(recorded):
     edit_record(conda={"name": "lab", "packages": {"python": {"version": "3.11.7", "build": "0"}}})
     edit_record(python_packages={"own": {"version": "1", "url": Path.cwd().as_uri(), "editable": True}})
@@ -178,6 +185,7 @@ def test_paths_in_the_printed_command_lead_into_the_restored_code(recorded, repo
     )
 
 
+@pytest.mark.network
 def test_a_plain_install_of_the_project_is_rebuilt_and_its_build_folder_is_no_change(repo, tmp_path):
     commit(repo, {"pyproject.toml": pyproject("train")})
     nshenv.save(Venv(tmp_path / "venv").install(repo).capture(), "../record.json")

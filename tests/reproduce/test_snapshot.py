@@ -11,6 +11,7 @@ from nshenv._reproduce import snapshot_files
 from support import DATA, Venv, capture, cli, commit, dist_info, git, pyproject, python, run, tree, write
 
 
+@pytest.mark.slow
 def test_a_snapshot_holds_the_code_as_it_is_now_and_nothing_else(repo, tmp_path):
     commit(tmp_path / "library", {"lib.py": "one"})
     git(repo, "submodule", "add", tmp_path / "library", "vendor")
@@ -70,6 +71,7 @@ def test_an_edit_or_a_commit_during_the_copy_starts_it_again(repo, monkeypatch, 
     assert capture(git_root=snapshot).git == capture().git
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("chdir", [True, False])
 @pytest.mark.parametrize("layout", ["", "src/"])
 def test_children_import_the_frozen_code_over_an_editable_install(repo, tmp_path, layout, chdir):
@@ -142,6 +144,7 @@ def test_modules_that_the_frozen_code_lacks_and_an_idle_exclude_are_warnings(rep
     assert "cannot import fast.so, net/_version.py" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_record_says_when_live_code_ran_in_spite_of_the_snapshot(repo, tmp_path):
     script = "import nshenv, sys; nshenv.record_run(sys.argv[1])"
     commit(repo, {"scripts/go.py": script, "net/__init__.py": ""})

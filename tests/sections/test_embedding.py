@@ -95,6 +95,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_config_that_is_defined_in_the_script_goes_through_submitit(repo):
     write(repo, {"main.py": SCRIPT})
     assert run(sys.executable, "main.py").stdout == "(True, 7, [None, None], 'v1')\n"

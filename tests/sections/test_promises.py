@@ -36,6 +36,7 @@ def raising():
     raise OSError("broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("breakage", [raising, object])
 def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatch, breakage):
     venv = Venv(tmp_path / "venv")
@@ -87,6 +88,7 @@ def test_an_interpreter_that_hangs_is_a_problem(tmp_path):
     assert record.linux.system == "Linux"
 
 
+@pytest.mark.slow
 def test_capture_changes_nothing_and_imports_neither_torch_nor_a_users_package(repo):
     code = """
         import os, random, socket, sys, threading
@@ -121,6 +123,7 @@ def test_skipped_sections_are_not_recorded_and_more_variables_can_be_named():
     assert record.environment_variables.keys() & {"MY_SETTING", "OTHER_SETTING"} == {"MY_SETTING"}
 
 
+@pytest.mark.slow
 def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, tmp_path):
     secret, venv = "hunter2dummy", Venv(tmp_path / "venv")
     url = f"https://user:{secret}@example.invalid/x"
@@ -181,6 +184,7 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
     assert saved.git.remote_url == "https://example.invalid/x"
 
 
+@pytest.mark.slow
 def test_threads_capture_at_once_without_mixing(repo):
     with ThreadPoolExecutor(4) as pool:
         records = list(pool.map(lambda seed: capture(seed=seed, skip=["linux"] * (seed % 2)), range(8)))

@@ -16,6 +16,8 @@ import nshenv
 from nshenv import EnvironmentConfig
 from support import DATA, cli, write
 
+pytestmark = pytest.mark.torch
+
 RECORD = nshenv.load(DATA / "formats/record-1.json")
 
 

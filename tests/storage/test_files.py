@@ -123,6 +123,7 @@ def within_1_gib():
     resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", [*UNUSABLE, "larger than the limit of 64 MiB", "No such file"])
 def test_an_unusable_file_gets_one_message_that_names_it_and_the_cause(cause):
     if cause != "No such file":
@@ -136,6 +137,7 @@ def test_an_unusable_file_gets_one_message_that_names_it_and_the_cause(cause):
         assert not finished.stdout
 
 
+@pytest.mark.torch
 def test_of_several_records_in_a_plain_checkpoint_the_one_called_environment_counts():
     import torch
 
@@ -168,6 +170,7 @@ def test_saving_a_newer_record_again_keeps_its_dropped_fields_unknown():
     }
 
 
+@pytest.mark.slow
 def test_show_and_validate_take_standard_input():
     assert json.loads(cli("show", "-", "--format", "json", input=TEXT).stdout) == FIELDS
     assert cli("validate", "-", input=TEXT).stdout == "standard input: valid\n"

@@ -62,6 +62,7 @@ def test_a_package_without_a_version_is_said_to_be_not_compared():
     assert not found and "python_packages.toolz.version" in str(found)
 
 
+@pytest.mark.network
 def test_each_installers_list_passes_in_its_own_environment(tmp_path):
     write("folder", {"pyproject.toml": pyproject("named-otherwise")})
     commit("folder")
@@ -125,6 +126,7 @@ def test_a_requirements_file_that_is_no_freeze():
     }
 
 
+@pytest.mark.network
 def test_a_check_names_what_a_list_leaves_open_and_misses_no_absent_package(caplog):
     write(".", {"range.txt": "-r base.txt\nsix>=1.18\npackaging==26.4", "bare.txt": "six==1.16.0\nrequests"})
     nshenv.check("range.txt", ours())
@@ -148,6 +150,7 @@ def test_a_table_that_was_cut_or_is_of_outdated_packages_is_partial():
         assert not nshenv.diff(text_as_record(text), ours())
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -167,6 +170,7 @@ def test_what_would_be_misread_is_refused(text, message):
         text_as_record(text)
 
 
+@pytest.mark.network
 def test_conda_exports():
     first, second = (nshenv.load(TOOLS / name) for name in ("conda-export.yml", "micromamba-export.yml"))
     assert (first.python_version, first.conda.packages["toolz"].build) == ("3.11.17", "pyh5ded981_0")

@@ -16,6 +16,7 @@ MLFLOW = next(path.parent for path in TOOLS.glob("mlruns/0/*/params"))
 COMMIT = "948d544a8d4963a0e0af536dacaf63d5789a7498"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "main_file", "params", "package"),
     [
@@ -102,6 +103,7 @@ def test_two_wandb_runs_differ_by_their_patches_and_gpus():
     assert (gpu.name, gpu.total_memory) == ("NVIDIA L4", 24152899584)
 
 
+@pytest.mark.network
 def test_restore_takes_a_wandb_run_and_asks_no_index_for_the_project(repo, tmp_path):
     os.environ["PATH"] += os.pathsep + os.path.dirname(UV)
     project = pyproject("idna") + '\n        [tool.setuptools]\n        py-modules = ["net"]'

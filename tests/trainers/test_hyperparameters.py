@@ -13,6 +13,8 @@ import nshenv
 from support import PROJECT, capture, python, run, write
 from tiny import Tiny
 
+pytestmark = pytest.mark.torch
+
 MODEL = """
     import lightning, torch
 

@@ -23,7 +23,7 @@ from nshenv.lightning import EnvironmentDumpCallback
 from support import BIN, PROJECT, cli, dist_info, git, python, run, write
 from tiny import Tiny, make_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.torch]
 
 
 def checkpoint():

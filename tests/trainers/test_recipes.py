@@ -9,6 +9,8 @@ import pytest
 import nshenv
 from support import BIN, PROJECT, Venv, changed, cli, commit, run, write
 
+pytestmark = pytest.mark.slow
+
 HYDRA_APP = """
     import pathlib, hydra, nshenv
     from hydra.core.hydra_config import HydraConfig
@@ -67,6 +69,7 @@ def test_a_jobs_command_runs_that_job_alone_and_into_its_folder(repo, arguments,
     assert (folder / "result.txt").read_text() == result and len(jobs()) == count
 
 
+@pytest.mark.torch
 def test_accelerate_writes_one_record_and_keeps_it_in_each_checkpoint(repo):
     script = """
         import nshenv, torch

@@ -16,6 +16,7 @@ def install(tmp_path, monkeypatch):
     return lambda name: dist_info(tmp_path / "site", name, "1.0")
 
 
+@pytest.mark.slow
 def test_each_attempt_has_its_own_files_and_drift_is_a_warning(repo, caplog):
     write(repo, {"train.py": "edited"})
     first = nshenv.record_run("runs/1", seed=1)
@@ -41,6 +42,7 @@ def test_each_attempt_has_its_own_files_and_drift_is_a_warning(repo, caplog):
     assert changed(nshenv.diff("runs/1")) == {"seed": [1, 1, 2, 3]}
 
 
+@pytest.mark.slow
 def test_a_refused_attempt_is_recorded_and_is_no_baseline(install):
     nshenv.record_run("run")
     info = install("late")
@@ -52,6 +54,7 @@ def test_a_refused_attempt_is_recorded_and_is_no_baseline(install):
     assert "environment_v1 (refused), environment_v2 (refused): 1.0" in cli("diff", "run", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_broken_lock_always_stops_every_rank_and_only_rank_0_writes(install):
     nshenv.write_lock("env.lock")
     os.environ.update(RANK="1", WORLD_SIZE="2")
@@ -65,6 +68,7 @@ def test_a_broken_lock_always_stops_every_rank_and_only_rank_0_writes(install):
         nshenv.record_run("run", lock="missing.lock")
 
 
+@pytest.mark.slow
 def test_other_ranks_stop_for_drift_but_not_for_their_own_seed(install):
     record = nshenv.record_run("run", seed=0)
     record.captured_at -= timedelta(days=1)
@@ -75,6 +79,7 @@ def test_other_ranks_stop_for_drift_but_not_for_their_own_seed(install):
         nshenv.record_run("run", seed=1, rank=1, on_drift="error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("started_late", [False, True])
 def test_a_late_rank_does_not_take_rank_0s_record_for_the_attempt_before(repo, install, started_late):
     if started_late:
@@ -91,6 +96,7 @@ def test_a_late_rank_does_not_take_rank_0s_record_for_the_attempt_before(repo, i
         nshenv.record_run("../run", rank=1, on_drift="error")
 
 
+@pytest.mark.slow
 def test_a_rank_behind_a_wrapper_script_knows_this_attempt_too(repo):
     record = f"""{sys.executable} -c 'import nshenv; nshenv.record_run("../run", on_drift="error")'"""
     run(
@@ -120,6 +126,7 @@ def test_a_tilde_is_the_home_folder_and_submitits_local_ranks_are_known(tmp_path
     assert os.listdir() == ["home"]
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_and_a_damaged_earlier_record_are_warnings(caplog):
     write(".", {"file": "", "run/environment.json": "{"})
     assert nshenv.record_run("file/run").python_version == sys.version
@@ -136,6 +143,7 @@ def test_a_wrong_policy_is_refused():
         nshenv.record_run("run", on_drift="raise")
 
 
+@pytest.mark.slow
 def test_sixteen_racing_processes_lose_and_garble_nothing(repo):
     write(repo, {"train.py": "edited"})
     code = """if True:

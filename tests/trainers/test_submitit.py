@@ -118,6 +118,7 @@ def test_a_job_whose_environment_changed_in_the_queue_fails_at_once_with_the_dif
     assert not os.path.exists("steps.log")
 
 
+@pytest.mark.slow
 def test_the_local_executor_with_a_lock(project):
     nshenv.write_lock("env.lock")
     (job,) = submitted("[submit(executor, work.add, 1, 2, lock='env.lock')]", cluster="local")
@@ -129,6 +130,7 @@ def test_the_local_executor_with_a_lock(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_batch_which_submits_only_when_its_block_ends(project):
     code = """
         import pathlib, submitit, work
@@ -151,6 +153,7 @@ def test_wrong_arguments_are_refused_before_anything_is_submitted(project):
     assert not os.path.exists("logs/nshenv")
 
 
+@pytest.mark.slow
 def test_a_module_may_extend_the_path_and_a_job_can_find_its_frozen_files(project, tmp_path):
     dist_info(tmp_path / "vendored", "extra", "1.0")
     module = f"""

@@ -24,7 +24,7 @@ from nshenv.cluster import resolve_resume_path
 from nshenv.transformers import EnvironmentDumpCallback
 from support import BIN, changed, cli, dist_info, problems, run, skip_for_want_of, write
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.torch]
 
 MODEL = "distilbert/distilgpt2"
 ROWS = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 8

@@ -10,6 +10,8 @@ from support import changed, problems, python, run, write
 from tiny import Tiny, make_trainer
 from watching import watched
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 
 def test_a_block_is_watched_with_its_children_and_leaves_no_trace(repo):
     script = """

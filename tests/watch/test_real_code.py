@@ -13,6 +13,7 @@ from watching import watched
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_DISABLE_PROGRESS_BARS": 1, "DO_NOT_TRACK": 1}
 
 
+@pytest.mark.network
 def test_hugging_faces_trainer_and_the_models_revision(repo):
     script = """
         import sys, torch
@@ -42,6 +43,7 @@ def test_hugging_faces_trainer_and_the_models_revision(repo):
     assert (record.problems, record.run.unseen) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_hydra_app(repo):
     script = """
         import hydra
@@ -85,6 +87,7 @@ DISTRIBUTED = """
 ROWS = [f"rank{rank}-row{row}.txt" for rank in range(2) for row in range(2)]
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("order", ["around", "within"])
 def test_a_two_process_torchrun_with_loader_workers_gives_one_record(repo, order):
     write(repo, dict.fromkeys(ROWS, "1") | {"train.py": DISTRIBUTED})
@@ -129,6 +132,7 @@ def test_a_two_node_job_that_is_requeued_has_one_record_per_attempt(repo, slurm,
     assert list(second.inputs) == ROWS
 
 
+@pytest.mark.torch
 def test_torch_compile_gets_no_new_graph_break_or_recompile(repo):
     script = """
         import copy, torch

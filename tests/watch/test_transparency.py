@@ -14,6 +14,8 @@ import nshenv
 from support import BIN, cli, everything_in, python, run, wait_for, write
 from watching import watched
 
+pytestmark = pytest.mark.slow
+
 NSHENV_RUN = [BIN / "nshenv", "run", "-o", "../run", "--"]
 WAITING = """
     import pathlib, signal, sys, time

@@ -1,6 +1,10 @@
 """A quick part of the experiment in `benchmarks/verdicts.py`."""
 
+import pytest
+
 from benchmarks import verdicts
+
+pytestmark = pytest.mark.torch
 
 
 def test_the_verdict_agrees_with_the_weights(tmp_path):

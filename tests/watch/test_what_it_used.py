@@ -11,6 +11,8 @@ from nshenv._runs.watching.data_sets import data_sets_among
 from support import UV, Venv, capture, changed, cli, commit, other_python, problems, write
 from watching import watched
 
+pytestmark = pytest.mark.slow
+
 
 def test_inputs_are_what_it_read_and_did_not_write_first(repo):
     script = """
