@@ -35,8 +35,14 @@ _PYTHON_AND_CONFIG_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", 
 
 _COMMENT_LINE = re.compile(r"(?m)^[ \t]*#.*")
 _COMMENT_LINE_TO_SBATCH = re.compile(r"(?m)^[ \t]*#(?!SBATCH).*")
-# `$NAME`, `${NAME}`, `${NAME:-default}`, make's `$(NAME)` and Hydra's `${oc.env:NAME}`.
-_VARIABLE = re.compile(r"\$(\w+)|\$[{(](?:oc\.env:)?(\w+)(?:[:,-][^})]*)?[})]")
+# `$NAME`, `${NAME}`, `${NAME:-default}`, make's `$(NAME)` and Hydra's `${oc.env:NAME,default}`.
+_VARIABLE = re.compile(
+    r"""(?x) \$ (?P<bare> \w+ )
+    | \$ [{(] (?:oc\.env:)? (?P<name> \w+ ) (?: (?: :?[-=] | , ) (?P<default> [^{}]*? ) | : [^{}]*? )? [})]"""
+)
+_DEEPEST_DEFAULT = 4
+_CHANGES_FOLDER = re.compile(r"\b(cd|pushd)\b")
+_CHANGE_TO_HOME = re.compile(r"(?m)(?:^|[;&(])[ \t]*cd[ \t]*(?:$|[;&|)])")
 _QUOTED = re.compile(r"""["']([^"'\n]+)["']""")
 # Not the tail of `$out/x`, `{out}/x` or `out/x`, whose start is found where `out` is set.
 _ABSOLUTE_PATH = re.compile(r"""(?:(?<![\w.})\]/*~-])|(?<=:-)|(?<=\s-\w))(?:~|/)[^\s"'`:;,&|<>()\[\]\\?]*""")
@@ -94,7 +100,15 @@ class _NamedPaths:
         self._shared_folders = {os.path.realpath(folder) for folder in (*shared, *above)}
 
     def _value_of(self, variable: re.Match[str]) -> str:
-        return self._variables.get(variable[1] or variable[2], variable[0])
+        """Return a variable's value, else its default, else a placeholder."""
+        name = variable["bare"] or variable["name"]
+        return self._variables.get(name) or variable["default"] or f"${name}"
+
+    def _expanded(self, text: str) -> str:
+        """Return a text with its variables filled in. A default may name another: `${OUT:-$HOME/results}`."""
+        for _ in range(_DEEPEST_DEFAULT):
+            text = _VARIABLE.sub(self._value_of, text)
+        return text
 
     def _spelled_out(self, text: str) -> set[str]:
         """Return the absolute paths in a text, each up to its first placeholder, which becomes `*`."""
@@ -102,7 +116,7 @@ class _NamedPaths:
         spellings = {*_ABSOLUTE_PATH.findall(text), *quoted}
         # A quoted word may be the name of a variable, as in `os.environ["SCRATCH"]`.
         spellings.update(self._variables[name] for name in quoted if name in self._variables)
-        if _ASKS_FOR_HOME.search(text):
+        if _ASKS_FOR_HOME.search(text) or _CHANGE_TO_HOME.search(text):
             spellings.add("~")
         if _ASKS_FOR_TEMPORARY_FOLDER.search(text):
             spellings.add(tempfile.gettempdir())
@@ -123,13 +137,16 @@ class _NamedPaths:
 
     def in_text(self, text: str) -> Iterator[str]:
         """Yield the real paths."""
-        text = _VARIABLE.sub(self._value_of, text)
+        text = self._expanded(text)
         waiting = list(self._through_links(text))
         for pattern in self._spelled_out(text):
             waiting += glob.glob(pattern) if os.path.isabs(pattern) else []
         # What may be joined to a shared folder, as in `Path.home() / "results"` or `$base/results`.
         tails = {tail.strip("/") for tail in (*_QUOTED.findall(text), *_TAIL_AFTER_VARIABLE.findall(text))}
         tails.update(self._variables.get(name, "") for name in tails & {"USER", "LOGNAME"})
+        if _CHANGES_FOLDER.search(text):
+            # After `cd ~`, any relative path starts there.
+            tails.update(word.strip("/") for word in _words_in(text))
         seen = set()
         while waiting:
             path = os.path.realpath(waiting.pop())
@@ -258,6 +275,7 @@ def require_originals_out_of_reach(plan: Plan, command: Command, *, is_restored:
     if reasons:
         raise NshenvError(
             f"running the command again could write over what was written since the original run began: "
-            f"{'; '.join(reasons)}. To go on, move that aside. If the run only reads it, "
+            f"{'; '.join(reasons)}. To go on, move that aside; a script with relative paths needs no such step. "
+            "If the run only reads it, "
             "use `nshenv restore` and run the command that it prints"
         )

@@ -57,6 +57,16 @@ NAMED_IN_THE_CODE = {
     "a redirection": ("python train.py > TOP/project/loss.out", {}, "project/loss.out"),
     "a change of folder": ("cd TOP/project; python train.py > loss.out", {}, "project/loss.out"),
     "a variable": ('out=$SCRATCH; python train.py | tee "$out/loss.out"', {}, "scratch/loss.out"),
+    "a default within a default": (
+        'out=${1:-${RESULTS:-${HOME}/results}}/one; mkdir -p "$out"; python train.py | tee "$out/loss.out"',
+        {},
+        "home/results/one/loss.out",
+    ),
+    "a bare cd": (
+        "python train.py > loss.out; here=$PWD\ncd\nmkdir -p kept; cp $here/loss.out kept/",
+        {},
+        "home/kept/loss.out",
+    ),
     "a script in a script": (
         'here=.; sh "$here/tools/fit.sh"',
         {"tools/fit.sh": "for n in 1; do python train.py > ~/loss_$n.out; done"},
