@@ -59,7 +59,10 @@ def _none_is_complete(folder: Path, entries: Entries, is_complete: CallersTest |
     start = f"{folder} holds checkpoints, but none is complete"
     if entries.unknown and not is_complete:
         names = listing(entries.unknown, 3)
-        return f"{start} in a layout that nshenv knows; for the unknown layout of {names}, pass is_complete"
+        return (
+            f"{start} in a layout that nshenv knows; for the unknown layout of {names}, pass is_complete "
+            "to resolve_resume_path in Python, or save under names such as step_100.pt"
+        )
     return f"{start}; to start over, move them away"
 
 
@@ -73,7 +76,7 @@ def _refusal(folder: Path, findings: Findings) -> str | None:
     if findings.lookalikes:
         return (
             f"{findings.lookalikes[0]} looks like a checkpoint or a part of one; name the folder that holds "
-            "the checkpoints and, for an unknown layout, pass is_complete"
+            "the checkpoints and, for an unknown layout, pass is_complete to resolve_resume_path in Python"
         )
     if findings.unreadable:
         return f"{findings.unreadable[0]} cannot be read, and may hold checkpoints; name the folder that holds them"
