@@ -7,25 +7,19 @@ from ._model import safe_globals as _safe_globals
 
 if TYPE_CHECKING:
     from . import cluster as cluster
+    from ._attempt.record_run import record_run as record_run
+    from ._attempt.watch_block import watch as watch
+    from ._bisect.bisection import bisect as bisect
     from ._compare.change import Change as Change
     from ._compare.changes import Diff as Diff
     from ._compare.diff import diff as diff
     from ._compare.gate import MismatchError as MismatchError
     from ._compare.gate import check as check
+    from ._compare.listing import list_runs as list_runs
     from ._compare.lock import write_lock as write_lock
-    from ._explain.bisecting.bisection import bisect as bisect
-    from ._explain.listing import list_runs as list_runs
     from ._model.markers import Kind as Kind
     from ._model.markers import ReadBy as ReadBy
     from ._model.section import Section as Section
-    from ._reproduce.pack import pack as pack
-    from ._reproduce.rerun import rerun as rerun
-    from ._reproduce.restore import Restored as Restored
-    from ._reproduce.restore import restore as restore
-    from ._reproduce.snapshot import CodeSnapshot as CodeSnapshot
-    from ._runs.record_run import record_run as record_run
-    from ._runs.watch_block import watch as watch
-    from ._runs.watching.declaring import declare as declare
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
     from ._sections.bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
@@ -52,11 +46,17 @@ if TYPE_CHECKING:
     from ._storage.load import load as load
     from ._storage.save import save as save
     from ._system.errors import NshenvError as NshenvError
+    from ._watch.declaring import declare as declare
+    from ._workspace.pack import pack as pack
+    from ._workspace.rerun import rerun as rerun
+    from ._workspace.restore import Restored as Restored
+    from ._workspace.restore import restore as restore
+    from ._workspace.snapshot import CodeSnapshot as CodeSnapshot
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _MODULES = {
     "Change": "_compare.change",
-    "CodeSnapshot": "_reproduce.snapshot",
+    "CodeSnapshot": "_workspace.snapshot",
     "Diff": "_compare.changes",
     "EnvironmentCUDAConfig": "_sections.gpu",
     "EnvironmentClassInformationConfig": "_sections.class_information",
@@ -83,20 +83,20 @@ _MODULES = {
     "MismatchError": "_compare.gate",
     "NshenvError": "_system.errors",
     "ReadBy": "_model.markers",
-    "Restored": "_reproduce.restore",
+    "Restored": "_workspace.restore",
     "Section": "_model.section",
-    "bisect": "_explain.bisecting.bisection",
+    "bisect": "_bisect.bisection",
     "check": "_compare.gate",
-    "declare": "_runs.watching.declaring",
+    "declare": "_watch.declaring",
     "diff": "_compare.diff",
-    "list_runs": "_explain.listing",
+    "list_runs": "_compare.listing",
     "load": "_storage.load",
-    "pack": "_reproduce.pack",
-    "rerun": "_reproduce.rerun",
-    "record_run": "_runs.record_run",
-    "restore": "_reproduce.restore",
+    "pack": "_workspace.pack",
+    "rerun": "_workspace.rerun",
+    "record_run": "_attempt.record_run",
+    "restore": "_workspace.restore",
     "save": "_storage.save",
-    "watch": "_runs.watch_block",
+    "watch": "_attempt.watch_block",
     "write_lock": "_compare.lock",
 }
 

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 from typing_extensions import Unpack
 
+from ._attempt.history import History
+from ._attempt.policy import OnDrift
+from ._attempt.recording import Settings
+from ._attempt.trainer_recording import Resumed, Team, TrainerRecording
+from ._code.patch import Limits
 from ._compare.sources import Source
-from ._git.patch import Limits
 from ._model.options import CaptureOptions
 from ._model.selection import Terms
 from ._observer.observer import observers
-from ._runs.history import History
-from ._runs.policy import OnDrift
-from ._runs.recording import Settings
-from ._runs.trainer_recording import Resumed, Team, TrainerRecording
-from ._runs.watching.declaring import declare
-from ._runs.watching.from_within import ending_by
-from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig, version_number
 from ._storage.checkpoints import CHECKPOINT_KEY
 from ._storage.folders import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.time_limit import or_warning
+from ._watch.declaring import declare
+from ._watch.from_within import ending_by
+from ._watch.logs import Ranks
 
 __all__ = ["EnvironmentDumpCallback"]
 

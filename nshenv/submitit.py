@@ -12,19 +12,17 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypedDict, Unpack
 
+from ._attempt.history import History
+from ._attempt.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
+from ._attempt.recording import Recording, Settings
+from ._code import frozen
+from ._code.patch import Limits
 from ._compare.expectation import Expectation
 from ._compare.sources import Source
-from ._git import frozen
-from ._git.patch import Limits
 from ._model.capture import DEFAULT_TIMEOUT
 from ._model.selection import Selection, Terms
 from ._observer import submitted
 from ._probes import interpreter
-from ._reproduce import import_hook, snapshot, submitted_files
-from ._runs.history import History
-from ._runs.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
-from ._runs.recording import Recording, Settings
-from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system import environ
@@ -32,6 +30,8 @@ from ._system.errors import MissingExtraError, NshenvError
 from ._system.files import PathLike
 from ._system.text import as_list, listing
 from ._system.time_limit import deadline_in
+from ._watch.logs import Ranks
+from ._workspace import import_hook, snapshot, submitted_files
 from .cluster import clean_env
 
 __all__ = ["map_array", "submit"]

@@ -11,26 +11,26 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from ._attempt.history import History
+from ._attempt.policy import OnDrift
+from ._attempt.recording import Settings, deadline_for
+from ._attempt.trainer_recording import Resumed, Team, TrainerRecording, Verdict
+from ._code.patch import Limits
 from ._compare.sources import Source
-from ._git.patch import Limits
 from ._model.options import CaptureOptions
 from ._model.selection import Terms
 from ._probes.inputs import as_paths
 from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
 from ._probes.torch import process_group
 from ._probes.training_setup import model_settings, optimizer_settings, scheduler_settings
-from ._runs.history import History
-from ._runs.policy import OnDrift
-from ._runs.recording import Settings, deadline_for
-from ._runs.trainer_recording import Resumed, Team, TrainerRecording, Verdict
-from ._runs.watching.from_within import ending_by
-from ._runs.watching.logs import Ranks
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.folders import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.files import write_atomically
 from ._system.time_limit import or_warning
+from ._watch.from_within import ending_by
+from ._watch.logs import Ranks
 
 __all__ = ["EnvironmentDumpCallback"]
 

@@ -17,13 +17,13 @@ from packaging.requirements import Requirement
 
 import nshenv
 from nshenv._cli import record_view
-from nshenv._git import output
+from nshenv._code import output
 from nshenv._probes import cgroup, metadata, visible_devices
-from nshenv._reproduce import export
+from nshenv._secrets.redaction import redact, redact_arguments
 from nshenv._storage import documents
 from nshenv._storage.save import to_json
 from nshenv._system import hostlist
-from nshenv._system.redaction import redact, redact_arguments
+from nshenv._workspace import export
 from support import DATA
 
 

@@ -4,8 +4,8 @@ import json
 import re
 import sys
 
-from .._explain.code_diff import CodeDiff
 from .._system.text import printable
+from .._workspace.code_diff import CodeDiff
 from .output import markdown_text, print_styled, say
 
 _STYLES = {("diff ", "index ", "--- ", "+++ "): "bold", ("@@",): "cyan", ("-",): "red", ("+",): "green"}

@@ -22,7 +22,7 @@ from .output import progress
 
 
 def _diff_code(records: list[Path], format: Format) -> int:
-    from .._explain.code_diff import code_diff
+    from .._workspace.code_diff import code_diff
     from .code_view import print_code_diff
 
     # A status line would hide git's request for a password.

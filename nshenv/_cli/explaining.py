@@ -35,7 +35,7 @@ def ls(
     format: Annotated[_ListFormat, Option("--format", help="How to print the result.")] = _ListFormat.table,
 ) -> None:
     """List runs, with the fields and parameters that differ among them."""
-    from .._explain.listing import table_of_runs
+    from .._compare.listing import table_of_runs
     from .runs_view import print_runs
 
     pairs = [item.partition("=") for item in where or ()]
@@ -72,8 +72,8 @@ def bisect(
     installer: Installer = None,
 ) -> None:
     """Find which packages, code, variables or arguments turn a good run bad."""
-    from .._explain.bisecting.bisection import carry_out_bisect
-    from .._explain.bisecting.task import make_task
+    from .._bisect.bisection import carry_out_bisect
+    from .._bisect.task import make_task
     from .diff_view import print_rows
 
     gc.enable()  # This may last for hours.

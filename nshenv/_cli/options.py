@@ -11,7 +11,7 @@ from typer import BadParameter, Option
 from .output import progress, say
 
 if TYPE_CHECKING:
-    from .._git.patch import Limits
+    from .._code.patch import Limits
     from .._sections.root import EnvironmentConfig
 
 
@@ -57,7 +57,7 @@ MaxPatchSize = Annotated[float, Option(metavar="MIB", callback=_positive, help="
 
 
 def limits(max_file_size: float, max_patch_size: float) -> "Limits":
-    from .._git.patch import Limits
+    from .._code.patch import Limits
 
     return Limits(int(max_file_size * 2**20), int(max_patch_size * 2**20))
 

@@ -95,7 +95,7 @@ def capture(
     if not is_saved:
         print(to_json(record), end="")
         return
-    from .._reproduce.record_patch import save_with_patch
+    from .._workspace.record_patch import save_with_patch
 
     path = Path(str(output).replace("{node}", slurm.node_name()))
     patch_file = save_with_patch(record, path, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))

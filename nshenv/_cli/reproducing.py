@@ -32,9 +32,9 @@ def export(
     ] = _PackageFormat.requirements,
 ) -> None:
     """Print a record's packages as a list that installs."""
-    from .._reproduce.export import as_conda, as_requirements
-    from .._reproduce.origin import Origin
-    from .._reproduce.pylock import as_pylock
+    from .._workspace.export import as_conda, as_requirements
+    from .._workspace.origin import Origin
+    from .._workspace.pylock import as_pylock
 
     writers = {"requirements": as_requirements, "conda": as_conda, "pylock": as_pylock}
     result = writers[format.value](Origin.open(record).record)
@@ -63,9 +63,9 @@ def snapshot(
     max_patch_size: MaxPatchSize = 10,
 ) -> None:
     """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
-    from .._reproduce.snapshot import enter, take
     from .._system import foreground
     from .._system.inherited import Inherited, variables_for
+    from .._workspace.snapshot import enter, take
 
     inherited = Inherited.set_aside() if command else None
     dest, sizes = Path(os.path.realpath(dest)), limits(max_file_size, max_patch_size)
@@ -101,7 +101,7 @@ def pack(
     force: Force = False,
 ) -> None:
     """Put a run's record, code, local packages and inputs into one zip."""
-    from .._reproduce.pack import write_pack
+    from .._workspace.pack import write_pack
 
     with progress() as step:
         write_pack(record, output, anonymous, int(max_input_size * 2**20), inputs or (), force, step)

@@ -14,7 +14,7 @@ from .output import say
 from .reproducing import Destination, Record
 
 if TYPE_CHECKING:
-    from .._reproduce.plan import Plan
+    from .._workspace.plan import Plan
 
 
 class _Installer(str, enum.Enum):
@@ -60,8 +60,8 @@ def restore(
     no_patch: Annotated[bool, Option("--no-patch", help="Restore the commit without its changes.")] = False,
 ) -> None:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
-    from .._reproduce.plan import make_plan
-    from .._reproduce.restore import carry_out
+    from .._workspace.plan import make_plan
+    from .._workspace.restore import carry_out
     from .diff_view import print_diff
 
     tool = installer.value if installer else None
@@ -105,8 +105,8 @@ def rerun(
     installer: Installer = None,
 ) -> None:
     """Restore a run into DEST, run it again, and compare. Exits 0 only if it repeated."""
-    from .._reproduce.plan import make_plan
-    from .._reproduce.rerun import carry_out_rerun, command_to_rerun
+    from .._workspace.plan import make_plan
+    from .._workspace.rerun import carry_out_rerun, command_to_rerun
     from .diff_view import print_diff
 
     pairs = [item.partition("=")[::2] for item in input or ()]

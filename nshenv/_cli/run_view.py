@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from .._compare.commands import command_of
-from .._model.annotations import our_value
 from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._system.text import listing
@@ -27,7 +26,7 @@ def _outcome(run: EnvironmentRunConfig) -> str:
 
 def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> Iterator[str]:
     """Yield what would keep the run from repeating."""
-    inputs = our_value(record, "inputs") or {}
+    inputs = record.inputs or {}
     inexact = listing((name for name, item in inputs.items() if not item.is_exact), 3)
     if inexact:
         yield f"these inputs are inexact: {inexact}"
@@ -48,9 +47,9 @@ def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> I
 
 def run_lines(record: EnvironmentConfig) -> tuple[list[Line], list[Line]]:
     """Return the lines that go before those on the environment, and those that go after."""
-    run: EnvironmentRunConfig | None = our_value(record, "run")
+    run: EnvironmentRunConfig | None = record.run
     command = shlex.join((run.command if run is not None else command_of(record)) or ())
-    params, inputs = our_value(record, "params") or {}, our_value(record, "inputs") or {}
+    params, inputs = record.params or {}, record.inputs or {}
     before = {
         "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",
         "Outcome": _outcome(run) if run is not None else "",

@@ -57,10 +57,10 @@ def run(
     inherited = Inherited.set_aside()
     try:
         require_memory_to_record()
+        from .._attempt.of_command import Job
+        from .._attempt.policy import Policy
+        from .._attempt.watch_command import run_command
         from .._probes.inputs import as_paths
-        from .._runs.policy import Policy
-        from .._runs.watch_command import run_command
-        from .._runs.watching.of_command import Job
     except (NshenvError, ImportError, MemoryError, OSError) as error:
         # A job that is allowed little memory, or that has broken one of our dependencies, still runs.
         if lock:

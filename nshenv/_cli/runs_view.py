@@ -7,8 +7,8 @@ import sys
 from datetime import timedelta
 from typing import Any
 
-from .._explain.columns import UNKNOWN
-from .._explain.listing import ALWAYS, Row, with_nulls
+from .._compare.columns import UNKNOWN
+from .._compare.listing import ALWAYS, Row, with_nulls
 from .._system.text import listing, printable
 from .output import Line, print_markdown, print_styled, say, terminal_width
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from .._git.code_rule import CodeRule
+from .._code.code_rule import CodeRule
 from .._model.paths import FieldPath
 from .._sections.root import EnvironmentConfig
 from .change import Change

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from .._git import commands, output
-from .._git.patch import Patch, digest_in, not_uploaded, patch_path_for
+from .._code import commands, output
+from .._code.patch import Patch, digest_in, not_uploaded, patch_path_for
 from .._model.paths import dotted
 from .._system.errors import NshenvError
 from .._system.time_limit import deadline_in

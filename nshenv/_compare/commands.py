@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from .._model.annotations import our_value
 from .._model.flags import by_flag
 from .._sections.root import EnvironmentConfig
 
@@ -47,6 +46,6 @@ def flag_changes(commands: Sequence[list[str] | None]) -> list[str]:
 
 def command_changes(records: Sequence[EnvironmentConfig]) -> list[str]:
     """Return how the records' commands differ: as they were given if all were watched, else as Python got them."""
-    runs = [our_value(record, "run") for record in records]
+    runs = [record.run for record in records]
     as_given = flag_changes([run.command for run in runs if run is not None]) if None not in runs else []
     return flag_changes([command_of(record) for record in records]) or as_given

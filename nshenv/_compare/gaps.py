@@ -3,15 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from .._model.annotations import our_value
 from .._model.fields import FieldTable
 from .._model.knowledge import UNLISTED_PACKAGES, failed_paths, lacked_paths, unknown_test
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import FieldTest, Selection
+from .._secrets.own_secrets import MASK
 from .._sections.packages import BUILD_PATHS
 from .._sections.root import EnvironmentConfig
-from .._system.own_secrets import MASK
 from .here import options_to_match
 from .run_fields import run_field
 
@@ -44,12 +43,12 @@ def blind_spots(
 def _has(record: EnvironmentConfig, path: str) -> bool:
     if path in BUILD_PATHS:
         return path not in (record.not_recorded or ()) and bool(options_to_match(record).get("builds"))
-    return bool(our_value(record, path))
+    return bool(getattr(record, path))
 
 
 def glimpsed_by_some(records: Sequence[EnvironmentConfig]) -> set[FieldPath]:
     """Return the inputs that not all watches saw, and those only by chance. The other runs may have read them too."""
-    inputs = [our_value(record, "inputs") for record in records]
+    inputs = [record.inputs for record in records]
     if None in inputs:
         return set()
     glimpsed = {name for table in inputs for name, item in table.items() if item.found_by == "glimpse"}
@@ -64,7 +63,7 @@ def glimpsed_by_some(records: Sequence[EnvironmentConfig]) -> set[FieldPath]:
 def _masked_paths(record: EnvironmentConfig) -> list[str]:
     """Return the parameters and arguments whose values look equal only because they are masked."""
     tables = {
-        "params": our_value(record, "params"),
+        "params": record.params,
         "run.arguments": run_field(record, "arguments"),
     }
     return [
@@ -77,7 +76,7 @@ def _masked_paths(record: EnvironmentConfig) -> list[str]:
 
 def _unseen_note(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> list[str]:
     """Return why a record's watch is not complete, if it is not and that bears on what is selected."""
-    run = our_value(record, "run")
+    run = record.run
     if run is None or not run.unseen:
         return []
     is_selected = any(selection.beneath(table, top, selection.counts) for top in ("run", "inputs"))

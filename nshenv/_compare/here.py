@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._model.annotations import our_value
 from .._probes.inputs import RecordedInputs
 from .._sections.root import EnvironmentConfig
 
@@ -16,5 +15,5 @@ def options_for(input_names: Iterable[str], has_builds: bool) -> dict[str, Any]:
 
 def options_to_match(record: EnvironmentConfig) -> dict[str, Any]:
     """Return the options of a capture that covers what a record does."""
-    has_builds = any(our_value(package, "build") for package in (record.python_packages or {}).values())
-    return options_for(our_value(record, "inputs") or (), has_builds)
+    has_builds = any(package.build for package in (record.python_packages or {}).values())
+    return options_for(record.inputs or (), has_builds)

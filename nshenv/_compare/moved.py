@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from .._model.annotations import our_value
 from .._model.paths import FieldPath
 from .._sections.root import EnvironmentConfig
 from .run_fields import run_field
@@ -23,7 +22,7 @@ def _moved(tables: Sequence[Mapping[str, object]], run_dirs: tuple[str, ...]) ->
 
 def moved_files(records: Sequence[EnvironmentConfig]) -> set[FieldPath]:
     """Return the paths of the inputs and sources that differ only in where they lay."""
-    inputs = [our_value(record, "inputs") or {} for record in records]
+    inputs = [record.inputs or {} for record in records]
     sources = [run_field(record, "sources") or {} for record in records]
     folders = ((record.base_dir, record.git.root if record.git is not None else None) for record in records)
     run_dirs = tuple(f"{os.path.relpath(folder, root)}/" for folder, root in folders if folder and root)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from .._model.annotations import our_value
 from .._sections.root import EnvironmentConfig
 
 
 def run_field(record: EnvironmentConfig, name: str) -> Any:
     """Return a field of a record's `run`; None if the run was not watched."""
-    run = our_value(record, "run")
+    run = record.run
     return None if run is None else getattr(run, name)

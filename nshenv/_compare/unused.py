@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence, Set
 
 from packaging.utils import canonicalize_name
 
-from .._model.annotations import our_value
 from .._model.knowledge import failed_paths
 from .._model.paths import FieldPath
 from .._probes.distributions import local_path
@@ -14,7 +13,7 @@ from .change import Change
 
 def were_watched_whole(records: Sequence[EnvironmentConfig]) -> bool:
     """Return whether each record's watch saw its run to the end, and missed nothing that it knows of."""
-    runs = [our_value(record, "run") for record in records]
+    runs = [record.run for record in records]
     return all(run is not None and run.packages is not None and not run.unseen for run in runs)
 
 
@@ -24,7 +23,7 @@ def _read_the_same(records: Sequence[EnvironmentConfig], alike: Set[FieldPath]) 
         return False
 
     def contents(record: EnvironmentConfig) -> dict[FieldPath, object]:
-        inputs, sources = our_value(record, "inputs") or {}, our_value(record, "run").sources or {}
+        inputs, sources = record.inputs or {}, record.run.sources or {}
         found: dict[FieldPath, object] = {
             ("run", "sources", name): digest for name, digest in sources.items()
         }
@@ -50,7 +49,7 @@ def unused_among(
     """Return the paths of the changes to packages that no run used, and to commits if all ran the same code."""
     if not were_watched_whole(records):
         return set()
-    used = {name for record in records for name in our_value(record, "run").packages}
+    used = {name for record in records for name in record.run.packages}
     installed = {name for record in records for name in record.python_packages or ()}
     rebuilt = {path[1] for path in changes if path[0] == "python_packages" and path[2:] == ("build",)} & used
     is_same_code = _read_the_same(records, alike) and not any(

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
+from .._secrets.own_secrets import mask_within, own_secrets
+from .._secrets.redaction import redact_arguments, redact_value
 from .._system import time_limit
 from .._system.errors import NshenvError
-from .._system.own_secrets import mask_within, own_secrets
-from .._system.redaction import redact_arguments, redact_value
 from .._system.text import encodable
 from . import capture
 from .annotations import by_alias, fields_read_by_user, holding_of, is_ours

@@ -4,8 +4,8 @@ import abc
 import re
 
 from .._model.capture import shared
+from .._secrets.redaction import redact
 from .._system.environ import integer, text
-from .._system.redaction import redact
 from . import job_hosts, slurm
 
 

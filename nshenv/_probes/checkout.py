@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._git import frozen
+from .._code import frozen
 from .._model.capture import current, shared
 from .._system.errors import NshenvError
 from .._system.files import PathLike

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._secrets.redaction import redact_address
 from .._system.errors import NshenvError
 from .._system.files import read_bytes, read_text
-from .._system.redaction import redact_address
 from .interpreter import interpreter
 
 

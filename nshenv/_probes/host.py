@@ -10,9 +10,9 @@ import time
 from datetime import timedelta
 
 from .._model.capture import shared
+from .._secrets.redaction import redact
 from .._system import environ
 from .._system.files import read_text
-from .._system.redaction import redact
 
 NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 

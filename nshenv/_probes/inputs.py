@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._model.capture import current
+from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_text
-from .._system.redaction import redact
 from .._system.text import encodable, printable
 from .._system.time_limit import deadline_in
 from .checkout import locate, manifest_of

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 
+from .._secrets.redaction import redact_arguments
 from .._system import environ
-from .._system.redaction import redact_arguments
 from .hydra_job import current_job
 
 

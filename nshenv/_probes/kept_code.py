@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._git.changes import Changes
-from .._git.patch import Limits
+from .._code.changes import Changes
+from .._code.patch import Limits
 
 
 @dataclass

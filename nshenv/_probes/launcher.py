@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .._secrets.redaction import redact
 from .._system.environ import integer, text
-from .._system.redaction import redact
 from . import job_hosts, slurm
 
 Number = Callable[[], int | None]

@@ -4,8 +4,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from .._secrets.redaction import redact_address
 from .._system.errors import NshenvError
-from .._system.redaction import redact_address
 
 _HEADER = re.compile(
     r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):"

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._git import commands, output, submodules, worktree
-from .._git.change_reader import read_changes
-from .._git.changes import Changes, digest_of, require_all_read
-from .._git.code_rule import CodeRule
-from .._git.output import Commit, Status
+from .._code import commands, output, submodules, worktree
+from .._code.change_reader import read_changes
+from .._code.changes import Changes, digest_of, require_all_read
+from .._code.code_rule import CodeRule
+from .._code.output import Commit, Status
 from .._model.capture import current, shared
+from .._secrets.redaction import redact, redact_address
 from .._system import time_limit
 from .._system.errors import NshenvError
 from .._system.process import Child, Finished, TooMuchOutputError
-from .._system.redaction import redact, redact_address
 from .._system.time_limit import TimeLimitError
 from .checkout import Checkout, source_files
 from .kept_code import kept_code

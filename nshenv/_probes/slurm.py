@@ -3,9 +3,9 @@
 import re
 import socket
 
+from .._secrets.redaction import redact
 from .._system.environ import integer, text
 from .._system.hostlist import expand_counts, expand_hosts
-from .._system.redaction import redact
 
 # Ids from here up, which newer versions print as negative, name the batch, extern and interactive steps.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

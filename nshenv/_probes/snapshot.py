@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._git import frozen
-from .._git.changes import digest_of
-from .._git.frozen import OWN_FOLDER
+from .._code import frozen
+from .._code.changes import digest_of
+from .._code.frozen import OWN_FOLDER
 from .._model.capture import current, shared
 from .._system.environ import text
 from .._system.text import listing

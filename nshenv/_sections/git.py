@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._git import commands
+from .._code import commands
 from .._model import capture
 from .._model.capture import shared
 from .._model.markers import Kind, ReadBy, ReadFrom, Since

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
+from .._secrets.redaction import redact
 from .messages import protect
-from .redaction import redact
 from .text import encodable, printable
 
 # Here, since whatever logs has imported this module first.

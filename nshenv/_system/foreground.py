@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from .._observer.variables import unwatched
+from .._secrets.redaction import redact_arguments
 from .errors import describe
 from .files import read_start
 from .inherited import CATCHABLE, Inherited
-from .redaction import redact_arguments
 from .text import encodable
 from .time_limit import POLL
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import IO, Protocol
 
 from .._observer.variables import unwatched
+from .._secrets.redaction import redact
 from .errors import NshenvError
 from .files import MIB, PathLike
-from .redaction import redact
 from .time_limit import POLL, deadline_in, keep_alive, require_time_left
 
 MAX_OUTPUT = 64 * MIB

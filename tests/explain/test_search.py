@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nshenv._explain.bisecting.search import Verdict, smallest_bad, to_blame
+from nshenv._bisect.search import Verdict, smallest_bad, to_blame
 
 ITEMS = list(range(30))
 

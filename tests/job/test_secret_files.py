@@ -11,7 +11,7 @@ import string
 import pytest
 
 import nshenv
-from nshenv._git.secret_check import Candidate, held_back
+from nshenv._code.secret_check import Candidate, held_back
 from support import capture, everything_in, tree, write
 
 SECRET = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=34))

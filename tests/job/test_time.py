@@ -17,7 +17,7 @@ from typing import Annotated
 import pytest
 
 import nshenv
-from nshenv._git import bulk_data, change_reader
+from nshenv._code import bulk_data, change_reader
 from nshenv._storage import documents
 from nshenv._system import torch_archive
 from nshenv.cluster import resolve_resume_path

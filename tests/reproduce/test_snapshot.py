@@ -7,7 +7,7 @@ import pytest
 
 import nshenv
 from nshenv import CodeSnapshot
-from nshenv._reproduce import snapshot_files
+from nshenv._workspace import snapshot_files
 from support import DATA, Venv, capture, cli, commit, dist_info, git, pyproject, python, run, tree, write
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nshenv._system.redaction import redact, redact_address, redact_arguments
+from nshenv._secrets.redaction import redact, redact_address, redact_arguments
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import string
 
 import pytest
 
-from nshenv._system.redaction import redact, redact_arguments
+from nshenv._secrets.redaction import redact, redact_arguments
 from support import DATA, capture, git
 
 

@@ -209,8 +209,8 @@ def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest, first_
     (repo.parent / "link").symlink_to("disk")
     with_logs_read_at_the_end = f"""
         import runpy
-        from nshenv._runs.watching.logs import LogFolder
-        from nshenv._runs.watching.watch import Watch
+        from nshenv._watch.logs import LogFolder
+        from nshenv._watch.watch import Watch
         new_entries = LogFolder.new_entries
         def in_order(self):
             entries = list(new_entries(self))

@@ -2,8 +2,8 @@
 
 import re
 
+from ..._secrets.redaction import redact_address
 from ..._system.errors import NshenvError
-from ..._system.redaction import redact_address
 from ..documents import Text, parse_yaml
 from ..pasted import pasted
 from .conversion import Fields, with_gaps_named

@@ -9,8 +9,8 @@ from typing import Any
 from ..._model.fields import templates_of
 from ..._model.paths import dotted
 from ..._probes.params import flatten
+from ..._secrets.redaction import redact_address
 from ..._sections.root import SCHEMA_VERSION, EnvironmentConfig
-from ..._system.redaction import redact_address
 
 Fields = dict[str, Any]
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 from packaging.utils import canonicalize_name
 
 from ..._model.knowledge import VERSION_SUFFIXES
+from ..._secrets.redaction import redact_address
 from ..._sections.root import EnvironmentConfig
-from ..._system.redaction import redact_address
 from .conversion import with_gaps_named
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)

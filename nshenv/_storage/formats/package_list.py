@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from packaging.utils import canonicalize_name
 
 from ..._model.knowledge import UNLISTED_PACKAGES
-from ..._system.redaction import redact_address
+from ..._secrets.redaction import redact_address
 from .conversion import Fields
 
 INSTALLERS_OWN = ("pip", "setuptools", "wheel")

@@ -7,11 +7,11 @@ from urllib.parse import parse_qs, urlsplit
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
-from ..._git.code_rule import EXPORT_HEADER
+from ..._code.code_rule import EXPORT_HEADER
 from ..._model.knowledge import NOTES_ON_PACKAGES
 from ..._probes.distributions import local_path
+from ..._secrets.redaction import redact
 from ..._system.errors import NshenvError
-from ..._system.redaction import redact
 from .. import documents
 from ..pasted import pasted
 from .conversion import Fields, with_gaps_named

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..._secrets.redaction import redact
 from ..._system.files import read_start
-from ..._system.redaction import redact
 from .. import documents
 from .conversion import (
     Fields,

@@ -5,8 +5,8 @@ import re
 from packaging.utils import canonicalize_name
 
 from ..._probes.variables import masked
+from ..._secrets.redaction import redact, redact_address
 from ..._system.errors import NshenvError
-from ..._system.redaction import redact, redact_address
 from .conversion import Fields, parse_platform, with_gaps_named
 from .package_list import INSTALLERS_OWN, PackageList
 from .requirements import packages_in

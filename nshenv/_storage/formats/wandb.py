@@ -6,9 +6,9 @@ import os
 import re
 from pathlib import Path
 
+from ..._secrets.redaction import redact, redact_arguments
 from ..._system.errors import NshenvError
 from ..._system.files import read_start
-from ..._system.redaction import redact, redact_arguments
 from ..._system.text import printable
 from .. import documents
 from .conversion import Fields, checkout, host_gpus, in_utc, parameters, parse_platform, with_gaps_named

@@ -1,0 +1,198 @@
+"""The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
+
+import glob
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from .._secrets.names import ends_like_secret_name
+from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
+from .._system.own_output import is_own_output
+from .._system.time_limit import keep_alive
+from .frozen import MANIFEST
+
+FROZEN_REQUIREMENTS = "requirements_frozen"
+EXPORT_HEADER = "# Written by nshenv"
+
+_CONFIG_SUFFIXES = frozenset(
+    ".yaml .yml .toml .json .jsonc .json5 .jsonnet .libsonnet .ini .cfg .conf .gin .lock .in".split()  # noqa: SIM905
+)
+_CODE_SUFFIXES = _CONFIG_SUFFIXES | frozenset(
+    """
+    .py .pyi .pyx .pxd .typed .c .cc .cpp .cxx .h .hh .hpp .cu .cuh .hip .cl .metal .rs .go .java .scala
+    .f .f90 .jl .r .lua .pl .js .ts .sql .proto .cmake .mk .bzl .j2 .jinja .jinja2
+    .sh .bash .zsh .ps1 .bat .slurm .sbatch .pbs .lsf .bsub .def .dockerfile
+    """.split()  # noqa: SIM905
+)
+_CODE_NAME = re.compile(
+    r"Makefile|Dockerfile|CMakeLists\.txt|Pipfile|\.gitignore|\.gitattributes|\.python-version"
+    r"|(requirements|constraints).*\.txt"
+)
+_SUBMITIT_SCRIPT = re.compile(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh")
+_OUTPUT_FOLDERS = frozenset(
+    """
+    lightning_logs nshtrainer_logs wandb mlruns outputs multirun
+    .hydra __pycache__ .ipynb_checkpoints node_modules site-packages
+    """.split()  # noqa: SIM905
+)
+_BUILD_FOLDER = re.compile(
+    rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$"
+)
+_CONFIG_GROUP = re.compile(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
+_BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
+_MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
+# A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
+_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
+_HYDRA_MARKERS = (".hydra", "multirun.yaml")
+_SECRET_FILE = re.compile(
+    r"""(?ix) (^|/) (
+        \.(ssh|aws|kube|gnupg|docker|secrets?)/.* | secrets/.*\.(ya?ml|json|toml|ini|cfg|conf|sh)
+        | \.env([._-][^/]*)? | \.envrc | [._]netrc | \.pypirc | \.npmrc | \.pgpass | \.git-credentials
+        | pip\.(conf|ini) | id_(rsa|dsa|ecdsa|ed25519)[^/]* | kaggle\.json | rclone\.conf
+        | [^/]*\.(env|pem|key|p12|pfx|jks|keytab|ppk) | [^/]*service[-_]?account[^/]*\.json
+        | \.?(secrets?|credentials?|api_?keys?)(\.\w+)? | keys\.(ya?ml|json|toml)
+    )$"""
+)
+# How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
+_NSHENV_FILE_START = re.compile(
+    rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"\$id":"urn:nshenv:)'
+    rb'|\{"\$schema":"[^"]*","\$defs":\{"EnvironmentCUDAConfig"'  # The first release's schema.
+    rb'|\{"changes":\[(\],"significant"|\{"path":"[^"]*","kind":"\w+","values")'
+    rb'|\{"argv":(null|\[.*?\]),"base_dir":'  # A record with its keys sorted.
+    rb"|#nshenvpatch|" + re.escape(EXPORT_HEADER.replace(" ", "").encode())
+)
+_NSHENV_FILE_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
+_BYTES_TO_RECOGNISE_FILE = 1024
+# White space, UTF-16's zero bytes, and the bytes of the byte order marks.
+_PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+
+
+def looks_secret(path: str) -> bool:
+    """Return whether an untracked file is named like a secret, and so is no code.
+
+    This is part of the definition of `changes_sha256`. What may be saved is for `secret_check` to decide.
+    """
+    stem, suffix = posixpath.splitext(posixpath.basename(path))
+    if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and ends_like_secret_name(stem):
+        return True
+    return bool(_SECRET_FILE.search(path))
+
+
+def is_named_like_secret(path: str) -> bool:
+    """Return whether a file that a run reads is to have no digest in its record, from which it could be guessed."""
+    return looks_secret(path) or posixpath.basename(path) in ("token", "stored_tokens")
+
+
+class CodeRule:
+    """Decides which untracked files are code, given their paths relative to a repository's root.
+
+    `outputs` are the run's directories. One that is the root, or holds one of `sources` (the main
+    script, the model's file), is where the code lives too, and is not set aside.
+    """
+
+    def __init__(
+        self, root: Path, outputs: Iterable[PathLike] = (), sources: Iterable[PathLike] = ()
+    ) -> None:
+        self.root = root
+        self._run_folders = {os.path.realpath(path) for path in outputs}
+        self._source_folders = {str(folder) for path in sources for folder in Path(path).resolve().parents}
+        self._is_output_cache = {"": False}
+
+    def in_output_folder(self, path: str) -> bool:
+        """Return whether a path lies, at any depth, in a folder of generated files."""
+        folder = posixpath.dirname(path)
+        if folder not in self._is_output_cache:
+            keep_alive()
+            is_output = self.in_output_folder(folder) or self._is_output_folder(folder)
+            self._is_output_cache[folder] = is_output
+        return self._is_output_cache[folder]
+
+    def _is_output_folder(self, folder: str) -> bool:
+        """Return whether this folder itself is a run's, a build's, an environment or a snapshot."""
+        location = str(self.root / folder)
+
+        def holds(name: str) -> bool:
+            return os.path.exists(os.path.join(location, name))
+
+        # A package may be called `outputs`, and a group of Hydra's configs `wandb`.
+        has_output_name = posixpath.basename(folder) in _OUTPUT_FOLDERS and not _CONFIG_GROUP.search(folder)
+        if has_output_name and not holds("__init__.py"):
+            return True
+        if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
+            return True
+        is_run = location in self._run_folders or any(map(holds, _HYDRA_MARKERS))
+        is_run = is_run or _is_loggers_folder(location) or _holds_a_runs_record(location)
+        return is_run and location not in self._source_folders
+
+    def _is_generated(self, path: str) -> bool:
+        """Return whether a file is a run's output, or one of nshenv's own."""
+        if self.in_output_folder(path) or _SUBMITIT_SCRIPT.fullmatch(posixpath.basename(path)):
+            return True
+        return path.endswith(_NSHENV_FILE_SUFFIXES) and _is_written_by_nshenv(self.root / path)
+
+    def may_be_missed(self, path: str) -> bool:
+        """Return whether to tell the user that this untracked file is left out.
+
+        Generated files are not worth naming. A module directly in `outputs` or `wandb` is, since no tool
+        writes one right into its folder.
+        """
+        if _MODULE_IN_OUTPUT_FOLDER.search(path):
+            return not self.in_output_folder(posixpath.dirname(path))
+        return not self._is_generated(path)
+
+    @staticmethod
+    def has_code_name(path: str) -> bool:
+        """Return whether a file is named as sources and configs are."""
+        name = posixpath.basename(path)
+        return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+
+    def is_code(self, path: str) -> bool:
+        """Return whether an untracked file that git does not ignore is code, unless it is part of a data set."""
+        return self.has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
+
+
+def _is_loggers_folder(folder: str) -> bool:
+    """Return whether one of Lightning's loggers writes to this folder.
+
+    They write `hparams.yaml`, but that is also a usual name for a config, so a second sign is needed.
+    """
+    if not os.path.exists(os.path.join(folder, "hparams.yaml")):
+        return False
+    if re.fullmatch(r"version_[0-9]+", os.path.basename(folder)):
+        return True
+    log_patterns = ("metrics.csv", "events.out.*")
+    return any(glob.glob(os.path.join(glob.escape(folder), pattern)) for pattern in log_patterns)
+
+
+def _holds_a_runs_record(folder: str) -> bool:
+    """Return whether a folder is some run's directory.
+
+    Such a folder has the requirements that `record_run` writes, or a record that names it as its own.
+    """
+    if _is_written_by_nshenv(os.path.join(folder, f"{FROZEN_REQUIREMENTS}.txt")):
+        return True
+    try:
+        record = read_start(os.path.join(folder, "environment.json"), MIB) or b""
+        base_dir = _BASE_DIR.search(record)
+        if base_dir is None:
+            return False
+        return bool(os.path.realpath(json.loads(base_dir[1])) == folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _is_written_by_nshenv(path: PathLike) -> bool:
+    """Return whether a file begins as one of nshenv's does, or is about to be written by this command."""
+    try:
+        start = read_start(path, _BYTES_TO_RECOGNISE_FILE)
+    except OSError:
+        return False
+    if start is None:
+        return False
+    if not start:
+        # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
+        return os.fspath(path).endswith(".lock") or is_own_output(path)
+    return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))

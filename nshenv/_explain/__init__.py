@@ -1,1 +1,0 @@
-"""Finding out why runs differ: listing them, their code diff, and bisecting."""

@@ -1,0 +1,1 @@
+"""Knowing a credential, and masking it."""

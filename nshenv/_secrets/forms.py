@@ -1,0 +1,172 @@
+"""Credentials that are known by their form, or by how a file spells them.
+
+The patterns are ours. detect-secrets, the Python library for this, brings `requests` into the environment
+being recorded, takes longer to import than a capture takes, and knows neither Hugging Face's nor wandb's tokens.
+"""
+
+import re
+import string
+from collections.abc import Sequence
+
+from .names import SERVICES, holds_secret, is_surely_secret_name
+
+# Each starts with a literal, which lets a search skip through megabytes.
+_TOKEN_FORMS = {
+    "hf_": r"[A-Za-z0-9]{20,}",
+    "api_org_": r"[A-Za-z0-9]{20,}",
+    "wandb_v1_": r"[\w-]{20,}",
+    "gh": r"[pousr]_[A-Za-z0-9]{20,}",
+    "github_pat_": r"\w{20,}",
+    "glpat-": r"[\w-]{16,}",
+    "sk-": r"(?=[\w-]{0,200}?[A-Za-z0-9]{16})[\w-]{20,}",
+    "sk_live_": r"[A-Za-z0-9]{20,}",
+    "gsk_": r"[A-Za-z0-9]{40,}",
+    "r8_": r"[A-Za-z0-9]{30,}",
+    "nvapi-": r"[\w-]{40,}",
+    "dapi": r"[0-9a-f]{32}",
+    "xox": r"[abprs]-[\w-]{10,}",
+    "AKIA": r"[A-Z0-9]{16}(?![A-Za-z0-9+/])",
+    "ASIA": r"[A-Z0-9]{16}(?![A-Za-z0-9+/])",
+    "AIza": r"[\w-]{35}(?![\w+/-])",
+    "ya29.": r"[\w-]{30,}",
+    "pypi-AgE": r"[\w-]{20,}",
+    "npm_": r"[A-Za-z0-9]{36}",
+    "eyJ": r"[\w-]{8,2048}\.[\w-]{8,}\.[\w-]*",
+    "-----BEGIN ": r"[A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+[\w+/=\s\\:,-]{40,}",
+}
+KNOWN_TOKEN = re.compile(
+    "|".join(
+        rf"{re.escape(start)}(?<![A-Za-z0-9]{re.escape(start)}){rest}" for start, rest in _TOKEN_FORMS.items()
+    )
+)
+WEBHOOK = re.compile(
+    r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/"
+    r"|telegram\.org/bot(?=[0-9]{1,16}:))[\w/@:-]+"
+)
+
+_PASSWORD = re.compile(
+    r"""(?:://|\s-u ["']?|\s--user[= ]["']?)[^\s/:@'"]{0,256}:([^\s/@'"]{6,256})(?:@[\w\[]|["']?\s)"""
+)
+_SIGNED_URL = re.compile(r"[?&](?:amp;)?(?:sig|(?:X-\w{1,8}-)?[Ss]ignature)=([\w%+/=-]{16,512})")
+_TELLING_WORD = re.compile(r"key|token|pass|secret|authorization|login")
+_LONGEST_NAME = 128
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
+_NAME = re.compile(r"[\w.-]{1,128}")
+# What stands between a name and its literal: punctuation, a type, a tag, or the word for a default.
+_FILLER = re.compile(
+    r"""(?:[\s"'=:,()\[\]|>-]|\\(?=")|\$\{(?:oc\.env:)?\w+[:,]|</name>|<value>
+    |(?:str|SecretStr|Optional|None|type|default|value|key|token|Bearer|Basic|Field)(?=[\s=:,\[\](|])){1,80}""",
+    re.VERBOSE,
+)
+_QUOTED_LITERAL = re.compile(r"""(?<=["'])[^\s"'\\]{6,512}(?=\\?["'])""")
+_BARE_LITERAL = re.compile(r"""[^\s"',;()}\]<\\]{8,512}(?![^\s"',;)}\]<\\])""")
+# As in `name = "`, `"name": "`, `["name"] = "` and `<name>`. A notebook escapes its quotes.
+_ASSIGNS = re.compile(r"""(\\?["'])?\]? *[=:] *(\\?["'])?|>""")
+_PLACEHOLDER = re.compile(
+    r"""(?ix) <.*> | \{.*\} | \$\{ | %\( | %[sd]\b | ^%\w+%$ | \*\*\* | xxxx | \.\.\. | ^[/~.$<{]
+    | your | example | dummy | fake | change | placeholder | abc123"""
+)
+_NAME_IN_CODE = re.compile(r"([a-z]+[_.])+[a-z0-9]+|([A-Z]+_)+[A-Z0-9]+")
+_CHANGE_OF_CLASS = re.compile(r"[A-Za-z](?=[0-9])|[0-9](?=[A-Za-z])")
+_LONG_PASSPHRASE = 16
+_GROUP_NAME = re.compile(r"""(?<![a-z])([a-z]+)["']?(?: *[:=]\s*\{|: *\r?\n|\]|>|\.)""")
+_REACH_OF_GROUP = 200
+"""How far before a setting the name of its group is sought, in characters."""
+_SETTING = re.compile(r"""(?m)^[ \t]*(?:export +)?["']?([\w.-]{1,128})["']? *[=:] *["']?([^\s"',]+)""")
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
+
+
+def _looks_chosen(value: str) -> bool:
+    """Return whether a value is more than a number, a word, a variable's name or a placeholder."""
+    is_mixed = any(char.isdigit() for char in value) and any(char.isalpha() for char in value)
+    is_long = len(value) >= _LONG_PASSPHRASE and value.isalpha() and value.islower()
+    return (is_mixed or is_long) and not _PLACEHOLDER.search(value) and not _NAME_IN_CODE.fullmatch(value)
+
+
+def _looks_random(value: str) -> bool:
+    return (
+        len(value) >= _LONG_PASSPHRASE and len(_CHANGE_OF_CLASS.findall(value)) >= 4 and _looks_chosen(value)
+    )
+
+
+def _is_stand_in(secret: str) -> bool:
+    """Return whether a variable's value is such as `dummy-key`, which a local server takes and code may name."""
+    return bool(_PLACEHOLDER.search(secret)) and len(_CHANGE_OF_CLASS.findall(secret)) < 4
+
+
+def _follows_service(text: str, position: int) -> bool:
+    """Return whether a setting may be in the group of a service, as the key is in `wandb: {key: ...}`."""
+    before = text[max(position - _REACH_OF_GROUP, 0) : position].lower()
+    return any(name in SERVICES for name in _GROUP_NAME.findall(before))
+
+
+def _is_secret_setting(text: str, name: re.Match[str], is_source: bool) -> bool:
+    """Return whether a name in a file, such as `api_key`, is followed by a literal that is its value."""
+    between = _FILLER.match(text, name.end())
+    if between is None:
+        return False
+    literal = _QUOTED_LITERAL.match(text, between.end()) or _BARE_LITERAL.match(text, between.end())
+    # In source code, a value with no quotes is a variable. `name=value` may be within a string, though.
+    if literal is None or (is_source and not re.search(r"""["']|^=$""", between[0])):
+        return False
+    value = literal[0]
+    if is_surely_secret_name(name[0]) and holds_secret(name[0], value):
+        is_assigned = _ASSIGNS.fullmatch(between[0]) and (between[0].endswith(("'", '"')) or not is_source)
+        return _looks_chosen(value) if is_assigned else _looks_random(value)
+    # Under other names, such as `sample_token`, random text is more often the id of something.
+    last_part = name[0].lstrip("-").rpartition(".")[2].lower()
+    if last_part == "key":
+        return _looks_random(value) and _follows_service(text, name.start())
+    return last_part in ("token", "login") and _looks_random(value)
+
+
+def _has_secret_setting(text: str, is_source: bool) -> bool:
+    # Unlike `text.lower()`, this keeps each character at its index.
+    lowered = text.encode("ascii", "replace").lower().decode()
+    end_of_name = 0
+    for word in _TELLING_WORD.finditer(lowered):
+        if word.start() < end_of_name:
+            continue
+        before = text[max(word.start() - _LONGEST_NAME, end_of_name) : word.start()]
+        name = _NAME.match(text, word.start() - len(before) + len(before.rstrip(_NAME_CHARACTERS)))
+        if name:
+            end_of_name = name.end()
+            if _is_secret_setting(text, name, is_source):
+                return True
+    return False
+
+
+def has_known_token(text: str, secrets: Sequence[str]) -> bool:
+    """Return whether text has a token of a well-known form, or one of the process's own `secrets`."""
+    if any(secret in text and not _is_stand_in(secret) for secret in secrets):
+        return True
+    for token in KNOWN_TOKEN.finditer(text):
+        is_function = text.startswith("(", token.end())
+        if not is_function and not _PLACEHOLDER.search(token[0][:12]):
+            return True
+    return False
+
+
+def has_credential(text: str, secrets: Sequence[str], is_source: bool) -> bool:
+    """Return whether the text of a file has a token, a password or a signed URL."""
+    return (
+        has_known_token(text, secrets)
+        or bool(WEBHOOK.search(text))
+        or any(map(_looks_chosen, _PASSWORD.findall(text)))
+        or any(map(_looks_chosen, _SIGNED_URL.findall(text)))
+        or _has_secret_setting(text, is_source)
+    )
+
+
+def has_possible_credential(text: str, is_source: bool) -> bool:
+    """Return whether text has what could be a credential. It is for a file whose name suggests one."""
+    if any(map(_looks_random, _LONG_WORD.findall(text))):
+        return True
+    if is_source:
+        return False
+    settings = _SETTING.findall(text)
+    if any(holds_secret(name, value) and not _PLACEHOLDER.search(value) for name, value in settings):
+        return True
+    # The file's name may be all the name that the value has.
+    words = text.split()
+    return not settings and len(words) == 1 and not words[0].startswith(("{", "[", "<"))

@@ -1,0 +1,177 @@
+"""Which files a snapshot holds, and copying them."""
+
+import contextlib
+import logging
+import os
+import posixpath
+import re
+import stat
+import zlib
+from collections.abc import Callable, Iterable
+from fnmatch import translate
+from pathlib import Path
+
+from .._code import commands, frozen, output
+from .._code.changes import Change, Changes
+from .._code.code_rule import CodeRule, looks_secret
+from .._code.output import ABSENT, GITLINK
+from .._system.errors import NshenvError
+from .._system.files import MIB, READ_FLAGS
+from .._system.progress import Progress
+
+_log = logging.getLogger("nshenv")
+_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+
+
+def matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
+    """A shell pattern for a file or a folder above it, from the root. `*` also matches `/`."""
+    pattern = posixpath.normpath(pattern).lstrip("/").replace("**/", "*")
+    return re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
+
+
+def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline: float) -> set[str]:
+    listings = (
+        (p, commands.run(rule.root / p, "ls-files", "-z", "--others", deadline=deadline)) for p in prefixes
+    )
+    others = [prefix + path for prefix, data in listings for path in os.fsdecode(data).split("\0") if path]
+    chosen = set()
+    for pattern in patterns:
+        matches = list(filter(matcher(pattern), others))
+        if not matches and not os.path.lexists(rule.root / pattern):
+            raise NshenvError(f"include {pattern!r} matches no untracked file; patterns start at {rule.root}")
+        allowed = {path for path in matches if not rule.in_output_folder(path)}
+        if matches and not allowed:
+            _log.warning("include %r matches only run outputs, which only `git add` lets in", pattern)
+        chosen |= allowed
+    return chosen
+
+
+def choose(
+    rule: CodeRule,
+    changes: dict[str, Change],
+    submodules: Iterable[str],
+    include: list[str],
+    exclude: list[str],
+    deadline: float,
+) -> tuple[list[str], list[str]]:
+    """Tracked files, new files that are code, and those asked for; and the last of these alone."""
+    prefixes = ["", *(f"{path}/" for path in submodules)]
+    paths = {
+        path for path, change in changes.items() if change.repository in prefixes and change.mode != GITLINK
+    }
+    for prefix in prefixes:
+        index = output.parse_index(commands.run(rule.root / prefix, *output.INDEX, deadline=deadline))
+        paths.update(prefix + path for path, (mode, _) in index.items() if mode != GITLINK)
+    paths -= {path for path, change in changes.items() if change.mode == ABSENT}
+    included = _included(rule, prefixes, include, deadline) - paths if include else set()
+    paths |= included
+    for pattern in exclude:
+        if not (excluded := set(filter(matcher(pattern), paths))):
+            _log.warning("exclude %r matches no file; patterns start at %s", pattern, rule.root)
+        paths -= excluded
+    paths = {path for path in paths if not path.startswith(f"{frozen.OWN_FOLDER}/")}
+    return sorted(paths), sorted(included & paths)
+
+
+def untracked_secrets(
+    changes: Changes, included: list[str], submodules: list[str], exclude: list[str]
+) -> list[str]:
+    """Return the untracked files that would be frozen, as code or by `include`, but are named like secrets."""
+    absent = tuple(prefix for prefix in changes.tree.statuses if prefix and prefix[:-1] not in submodules)
+    unwanted = list(map(matcher, exclude))
+    return [
+        path
+        for path in sorted({*filter(changes.rule.has_code_name, changes.other_untracked), *included})
+        if looks_secret(path)
+        and not path.startswith(absent)
+        and not changes.rule.in_output_folder(path)
+        and not any(matches(path) for matches in unwanted)
+    ]
+
+
+def link_to_checkout(root: Path, paths: list[str], into: Path) -> None:
+    """Give a snapshot links to files such as `credentials.py`, which its job needs and which are not to be copied."""
+    _make_folders(root, paths, into)
+    for path in paths:
+        (into / path).symlink_to(root / path)
+
+
+def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:
+    """Modules that the checkout can import and the snapshot cannot, such as an ignored `_version.py`."""
+    packages = (path.rpartition("/")[0] for path in paths if path.endswith("/__init__.py"))
+    found = {
+        posixpath.normpath(f"{folder}/{name}")
+        for folder in {*import_roots, *packages}
+        if (root / folder).is_dir()
+        for name in os.listdir(root / folder)
+        if name.endswith((".py", ".so", ".pyd"))
+    }
+    unwanted = list(map(matcher, exclude))
+    return sorted(path for path in found.difference(paths) if not any(test(path) for test in unwanted))
+
+
+def _copy_content(source: str, target: str, info: os.stat_result) -> tuple[int, int, int]:
+    size = checksum = 0
+    reader = os.open(source, READ_FLAGS)
+    try:
+        writer = os.open(target, _WRITE_FLAGS, 0o600)
+        try:
+            while chunk := os.read(reader, min(info.st_size + 1, MIB)):
+                size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+                while chunk:
+                    chunk = chunk[os.write(writer, chunk) :]
+                if size == info.st_size:
+                    break
+            handle = writer if os.utime in os.supports_fd else target
+            os.chmod(handle, stat.S_IMODE(info.st_mode))
+            os.utime(handle, ns=(info.st_atime_ns, info.st_mtime_ns))
+        finally:
+            os.close(writer)
+    finally:
+        os.close(reader)
+    return size, info.st_mtime_ns, checksum
+
+
+def _write_as_read(target: str, change: Change, content: bytes) -> tuple[int, int, int]:
+    """Write a changed file with the bytes that its digest is of, whatever has become of it since."""
+    with open(os.open(target, _WRITE_FLAGS, 0o600), "wb") as file:
+        file.write(content)
+    os.chmod(target, change.permissions)
+    os.utime(target, ns=(change.modified_ns, change.modified_ns))
+    return len(content), change.modified_ns, zlib.crc32(content)
+
+
+def _make_folders(root: Path, paths: list[str], into: Path) -> None:
+    """Make the folders of `paths` in the copy, each open to no more people than the original."""
+    leaves = {path.rpartition("/")[0] for path in paths}
+    for folder in sorted(
+        {Path(), *(above for leaf in leaves for above in (Path(leaf), *Path(leaf).parents))}
+    ):
+        (into / folder).mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            closed = ~os.stat(root / folder).st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+            os.chmod(into / folder, stat.S_IMODE(os.stat(into / folder).st_mode) & ~closed)
+
+
+def copy(
+    changes: Changes, paths: list[str], into: Path, on_progress: Progress
+) -> dict[str, tuple[int, int, int]]:
+    """Copy files and links with their modes and times; returns the manifest's `files`."""
+    root, files = changes.rule.root, {}
+    _make_folders(root, paths, into)
+    for number, path in enumerate(paths):
+        if number % 500 == 0:
+            on_progress(f"Copying file {number + 1} of {len(paths)}")
+        source, target = f"{root}/{path}", f"{into}/{path}"
+        if path in changes.contents and changes.found[path].mode in output.FILE_MODES:
+            files[path] = _write_as_read(target, changes.found[path], changes.contents[path])
+            continue
+        try:
+            info = os.lstat(source)
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # Outside a sparse checkout.
+        if stat.S_ISLNK(info.st_mode):
+            os.symlink(os.readlink(source), target)
+        elif stat.S_ISREG(info.st_mode):
+            files[path] = _copy_content(source, target, info)
+    return files
