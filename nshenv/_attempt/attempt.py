@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from .._code.patch import Limits, Patch
-from .._probes.kept_code import KeptCode, keeping_code
+from .._code.record_patch import KeptCode, keeping_code, patch_or_warning
+from .._code.saved_code import SavedCode, saved_or_warning
 from .._sections.root import EnvironmentConfig
+from .._storage.save import to_document
 from .._system.errors import NshenvError
 from .._system.time_limit import in_background, or_warning, remaining, share_of
 from .._watch.editing import edited
 from .._workspace.command import OUTPUT
-from .._workspace.record_patch import patch_or_warning
-from .._workspace.saved_code import SavedCode, saved_or_warning
 from .history import History, UnsharedCode
 from .policy import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Policy
 from .ranks import is_this_attempt
@@ -82,7 +82,7 @@ class Attempt:
     def patch(self, record: EnvironmentConfig) -> Patch | None:
         """Return the patch of the record that `capture` gave, and let go of what was kept for it."""
         kept, self._kept = self._kept, None
-        return patch_or_warning(record, kept, share_of(self.deadline, _PATCH_SHARE))
+        return patch_or_warning(to_document(record), kept, share_of(self.deadline, _PATCH_SHARE))
 
     def code(self, record: EnvironmentConfig) -> UnsharedCode:
         """Return the patch and the code that no remote has. Both wait for git, so they are made side by side."""
@@ -90,7 +90,7 @@ class Attempt:
             return UnsharedCode()
         limits, deadline = self._kept.limits, share_of(self.deadline, _PATCH_SHARE)
         saved: list[SavedCode | None] = []
-        thread = in_background(lambda: saved.append(saved_or_warning(record, limits, deadline)))
+        thread = in_background(lambda: saved.append(saved_or_warning(to_document(record), limits, deadline)))
         patch = self.patch(record)
         if thread:
             thread.join()

@@ -11,19 +11,21 @@ from typing import NamedTuple
 
 from .._code.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._code.patch import Patch, not_uploaded, patch_path_for
+from .._code.saved_code import SavedCode, saved_path_for
 from .._probes.snapshot import live_code_warnings
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
 from .._storage.load import load
-from .._storage.save import save, to_json
+from .._storage.requirements import (
+    as_requirements,
+)
+from .._storage.save import save, to_document, to_json
 from .._system import time_limit
 from .._system.errors import NshenvError, warn
 from .._system.files import AlreadyExistsError, Content, PathLike, write_atomically, write_together
 from .._system.text import printable
 from .._watch.declaring import observer_of
-from .._workspace import export
-from .._workspace.saved_code import SavedCode, saved_path_for
 
 _log = logging.getLogger("nshenv")
 _SHARE_OF_ONE_READ = 0.5
@@ -34,7 +36,7 @@ def _requirements_of(record: EnvironmentConfig) -> bytes:
     if "python_packages" in (record.not_recorded or ()):
         return unlisted
     try:
-        return export.as_requirements(record).text.encode()
+        return as_requirements(to_document(record)).text.encode()
     except Exception as error:
         warn("The requirements could not be listed", error)
         return unlisted

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .._code.code_rule import is_site_folder
 from .._code.patch import Limits
+from .._code.saved_code import saved_or_warning, saved_path_for
 from .._observer.log import WAIT_FOR_VERDICT
 from .._observer.variables import unwatched
-from .._probes.interpreter import KnownPython, is_site_folder
+from .._probes.interpreter import KnownPython
 from .._secrets.redaction import redact_arguments
 from .._sections.root import EnvironmentConfig
+from .._storage.save import to_document
 from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import write_together
@@ -24,7 +27,6 @@ from .._watch.editing import edited, merged
 from .._watch.logs import Ranks
 from .._watch.processes import Process, Role, is_helper
 from .._watch.watch import Subject, Watch
-from .._workspace.saved_code import saved_or_warning, saved_path_for
 from .attempt import Attempt
 from .policy import Policy
 
@@ -217,7 +219,9 @@ class WatchOfCommand(Watch):
         """Save the unpushed commits. They cannot change, so the command need not wait for this."""
         subject = self.subject
         if subject.record is not None and subject.file and subject.limits:
-            saved = saved_or_warning(subject.record, subject.limits, deadline_in(self._job.timeout))
+            saved = saved_or_warning(
+                to_document(subject.record), subject.limits, deadline_in(self._job.timeout)
+            )
             write_together([saved.as_file(saved_path_for(subject.file))] if saved else [])
 
     def on_ended(self) -> None:

@@ -17,11 +17,10 @@ from .._model.markers import Kind
 from .._model.paths import dotted
 from .._probes.variables import VARIABLE_KINDS
 from .._secrets.own_secrets import MASK
+from .._storage.requirements import Requirement, requirement_of
 from .._system.text import printable
 from .._watch.arguments import CONTEXT_VARIABLE, RUN_FOLDER
-from .._workspace import export
 from .._workspace.command import OUTPUT, VARIABLE_NAME, Command, Mover
-from .._workspace.export import Requirement
 from .._workspace.plan import Plan
 
 ArgumentKey = tuple[str, int]
@@ -64,7 +63,7 @@ def requirement_in(plan: Plan, name: str) -> Requirement | None:
         plan.dest / "editable"
     )
     if is_other_checkout and package.git is not None and not package.git.changes_sha256:
-        requirement = export.requirement_of(name, package)
+        requirement = requirement_of(name, package.model_dump(mode="json"))
         return requirement if requirement.line else None
     return next((item for item in packages.requirements if item.name == name), None)
 

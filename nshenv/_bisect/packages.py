@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from .._storage.archive import MAX_SIZE
+from .._code.archive import MAX_SIZE
 from .._system.files import write_atomically
 from .._workspace.environment import install_project
 from .._workspace.indexes import Index

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+from .._code.archive import SITE_PREFIX
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.progress import Progress
@@ -15,7 +16,7 @@ from .._system.text import listing
 from .._workspace import launch
 from .._workspace.command import Command, Mover
 from .._workspace.commits import git_in
-from .._workspace.layout import OWN_PARTS, SITE_PREFIX
+from .._workspace.layout import OWN_PARTS
 from .._workspace.needs import needs_of
 from .._workspace.originals import require_originals_out_of_reach
 from .._workspace.plan import Plan, make_plan

@@ -74,8 +74,8 @@ def capture(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Write this environment's record as JSON."""
+    from .._code.record_patch import keeping_code
     from .._probes import launcher, slurm
-    from .._probes.kept_code import keeping_code
     from .._storage.save import to_json
 
     if output and "{node}" in output and launcher.local_rank():
@@ -95,10 +95,15 @@ def capture(
     if not is_saved:
         print(to_json(record), end="")
         return
-    from .._workspace.record_patch import save_with_patch
+    from .._code.record_patch import save_with_patch
+    from .._storage.save import to_document
+    from .._system.files import Content
 
     path = Path(str(output).replace("{node}", slurm.node_name()))
-    patch_file = save_with_patch(record, path, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
+    file = Content(path, to_json(record).encode())
+    patch_file = save_with_patch(
+        to_document(record), file, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT))
+    )
     if patch_file:
         say(f"Wrote the uncommitted changes to {patch_file}")
 

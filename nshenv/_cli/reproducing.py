@@ -32,12 +32,17 @@ def export(
     ] = _PackageFormat.requirements,
 ) -> None:
     """Print a record's packages as a list that installs."""
-    from .._workspace.export import as_conda, as_requirements
+    from .._storage.requirements import as_requirements
+    from .._storage.save import to_document
+    from .._workspace.export import as_conda
     from .._workspace.origin import Origin
     from .._workspace.pylock import as_pylock
 
-    writers = {"requirements": as_requirements, "conda": as_conda, "pylock": as_pylock}
-    result = writers[format.value](Origin.open(record).record)
+    opened = Origin.open(record).record
+    if format is _PackageFormat.requirements:
+        result = as_requirements(to_document(opened))
+    else:
+        result = (as_conda if format is _PackageFormat.conda else as_pylock)(opened)
     print(result.text, end="")
     for note in result.notes:
         say(note)

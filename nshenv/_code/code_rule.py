@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from .frozen import MANIFEST
 FROZEN_REQUIREMENTS = "requirements_frozen"
 EXPORT_HEADER = "# Written by nshenv"
 
+_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CONFIG_SUFFIXES = frozenset(
     ".yaml .yml .toml .json .jsonc .json5 .jsonnet .libsonnet .ini .cfg .conf .gin .lock .in".split()  # noqa: SIM905
 )
@@ -196,3 +198,20 @@ def _is_written_by_nshenv(path: PathLike) -> bool:
         # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
         return os.fspath(path).endswith(".lock") or is_own_output(path)
     return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))
+
+
+def is_site_folder(path: str | Path) -> bool:
+    """Return whether a path is named as the folders that packages are installed into."""
+    return os.path.basename(path) in ("site-packages", "dist-packages")
+
+
+def is_users_file(path: Path) -> bool:
+    """Return whether a file is the user's own code.
+
+    An installed module is not, nor a launcher such as `torchrun`, nor a file of Python's own, which may
+    well lie in a checkout: pyenv is a repository.
+    """
+    scripts = os.path.join(sys.prefix, "bin")
+    folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
+    is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
+    return not is_foreign and not any(map(is_site_folder, path.parts))

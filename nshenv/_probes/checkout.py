@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._code import frozen
+from .._code.code_rule import is_users_file
 from .._model.capture import current, shared
 from .._system.errors import NshenvError
 from .._system.files import PathLike
-from .interpreter import is_site_folder, main_script
-
-_OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+from .interpreter import main_script
 
 
 @dataclass(frozen=True)
@@ -24,18 +23,6 @@ class Checkout:
     """Holds `.git`, or a snapshot's manifest."""
     within: str | None = None
     """For a snapshot, the path within it that was asked about; None for a live checkout."""
-
-
-def is_users_file(path: Path) -> bool:
-    """Return whether a file is the user's own code.
-
-    An installed module is not, nor a launcher such as `torchrun`, nor a file of Python's own, which may
-    well lie in a checkout: pyenv is a repository.
-    """
-    scripts = os.path.join(sys.prefix, "Scripts" if sys.platform == "win32" else "bin")
-    folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
-    is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
-    return not is_foreign and not any(map(is_site_folder, path.parts))
 
 
 def _script_in_argv() -> Path | None:

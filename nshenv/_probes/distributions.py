@@ -10,12 +10,13 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from .._code.code_rule import is_site_folder
 from .._model.capture import current
 from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
 from . import metadata, record_files
-from .interpreter import interpreter, is_site_folder
+from .interpreter import interpreter
 from .metadata import Headers, Origin
 from .record_files import ListedFile
 

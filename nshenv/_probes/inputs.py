@@ -6,13 +6,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from .._model.capture import current
 from .._secrets.redaction import redact
 from .._system.errors import NshenvError
-from .._system.files import PathLike, read_text
-from .._system.text import encodable, printable
+from .._system.files import PathLike, read_text, relative_name
+from .._system.text import printable
 from .._system.time_limit import deadline_in
 from .checkout import locate, manifest_of
 from .digests import BUDGET_SECONDS, Budget, Digest, digest_folder, digest_path
@@ -50,12 +49,7 @@ class Project:
 
     def name_of(self, path: str) -> str:
         """Return what a record calls an absolute path. A link within the project keeps its own name."""
-        above, name = os.path.split(path)
-        for spelling in (path, os.path.join(os.path.realpath(above), name), os.path.realpath(path)):
-            for folder in self.folders:
-                if Path(spelling).is_relative_to(folder):
-                    return str(encodable(Path(spelling).relative_to(folder).as_posix()))
-        return str(encodable(path))
+        return relative_name(path, self.folders)
 
     def path_of(self, name: str) -> str:
         """Return where a recorded name lies here."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._code.code_rule import is_site_folder
 from .._model.capture import current, shared
 from .._system import process
 from .._system.errors import NshenvError
@@ -54,11 +55,6 @@ class KnownPython(str):
             executable, version, implementation, prefix, path, _without_vendored(path)
         )
         return python
-
-
-def is_site_folder(path: str | Path) -> bool:
-    """Return whether a path is named as the folders that packages are installed into."""
-    return os.path.basename(path) in ("site-packages", "dist-packages")
 
 
 def main_script() -> Path | None:

@@ -11,6 +11,7 @@ from .._code.change_reader import read_changes
 from .._code.changes import Changes, digest_of, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.output import Commit, Status
+from .._code.record_patch import kept_code
 from .._model.capture import current, shared
 from .._secrets.redaction import redact, redact_address
 from .._system import time_limit
@@ -18,7 +19,6 @@ from .._system.errors import NshenvError
 from .._system.process import Child, Finished, TooMuchOutputError
 from .._system.time_limit import TimeLimitError
 from .checkout import Checkout, source_files
-from .kept_code import kept_code
 
 _BRANCH = ("symbolic-ref", "--quiet", "HEAD")
 _TOP_FOLDER = ("rev-parse", "--show-toplevel")

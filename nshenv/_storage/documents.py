@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from .._code import archive
 from .._system import time_limit, torch_archive
 from .._system.errors import NshenvError
 from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of
 from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
-from . import archive, checkpoints
+from . import checkpoints
 from .objects import MAX_DEPTH, TOO_DEEP, as_plain_data
 from .pasted import pasted
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._code.archive import RECORD
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
-from .archive import RECORD
 from .folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number
 from .formats import is_tracked_run, may_be_tracked_run
 

@@ -63,7 +63,7 @@ def _settle_custom_fields(record: EnvironmentConfig, fields: dict[str, Any]) -> 
             fields.pop(leaf.alias[0], None)
 
 
-def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
+def to_document(record: EnvironmentConfig) -> dict[str, Any]:
     fields: dict[str, Any]
     try:
         fields = encodable(record.model_dump(mode="json", by_alias=True))
@@ -85,7 +85,7 @@ def _as_json_values(record: EnvironmentConfig) -> dict[str, Any]:
 
 def to_json(record: EnvironmentConfig) -> str:
     """Return JSON in ASCII, with a line per package and no nulls in it, so that it is small and suits grep."""
-    fields = _as_json_values(record)
+    fields = to_document(record)
     lines = []
     for name, value in fields.items():
         text = _line_per_package(value) if name == "python_packages" and value else _indented(value)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple
 
 from .errors import NshenvError
+from .text import encodable
 from .time_limit import keep_alive
 
 PathLike = str | os.PathLike[str]
@@ -175,3 +176,13 @@ def _remove_if_there(path: Path) -> None:
 def write_atomically(path: PathLike, data: bytes, *, overwrite: bool = False) -> None:
     """Write a whole file, creating its folder. Of two racing writers, one gets `AlreadyExistsError`."""
     write_together([Content(Path(path), data)], overwrite=overwrite)
+
+
+def relative_name(path: str, folders: Sequence[str]) -> str:
+    """Return an absolute path as relative to the first folder that holds it, if one does. A link keeps its name."""
+    parent, name = os.path.split(path)
+    for spelling in (path, os.path.join(os.path.realpath(parent), name), os.path.realpath(path)):
+        for folder in folders:
+            if Path(spelling).is_relative_to(folder):
+                return str(encodable(Path(spelling).relative_to(folder).as_posix()))
+    return str(encodable(path))

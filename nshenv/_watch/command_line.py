@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._probes.interpreter import KnownPython, is_site_folder
+from .._code.code_rule import is_site_folder
+from .._probes.interpreter import KnownPython
 from .arguments import absolute, paths_named_by
 from .processes import Process, Role, as_python_command
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .._attempt.history import History
 from .._code.patch import Limits
+from .._code.saved_code import has_no_repository, sources_as_saved
 from .._compare.run_fields import run_field
 from .._model import capture
 from .._observer.log import GUARD_VARIABLE
@@ -19,11 +20,11 @@ from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._storage.any_record import AnyRecord
 from .._storage.load import from_text
+from .._storage.save import to_document
 from .._system.errors import describe
 from .._system.files import write_together
 from .._system.text import listing, printable
 from .._system.time_limit import POLL, deadline_in, in_background, or_warning, remaining
-from .._workspace.saved_code import has_no_repository, sources_as_saved
 from .collector import Collector
 from .editing import merged
 from .logs import LogFolder, Ranks
@@ -81,7 +82,7 @@ class Watch:
         usage = Usage(
             Places((*subject.project.folders, subject.cwd), str(subject.history.folder)), started_ns
         )
-        if subject.limits and subject.record is not None and has_no_repository(subject.record):
+        if subject.limits and subject.record is not None and has_no_repository(to_document(subject.record)):
             usage.room_for_contents = subject.limits.patch
         self._saved_sources: dict[str, bytes] = {}
         self.collector = Collector(self.logs, usage, self._on_process)
@@ -191,7 +192,7 @@ class Watch:
         contents = self.collector.usage.contents
         if subject.limits and contents != self._saved_sources:
             self._saved_sources = dict(contents)
-            saved = sources_as_saved(whole, self._saved_sources, subject.limits)
+            saved = sources_as_saved(to_document(whole), self._saved_sources, subject.limits)
             write_together(
                 [saved.as_file(subject.history.saved_code_path(subject.file))] if saved else [],
                 overwrite=True,

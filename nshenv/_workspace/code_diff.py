@@ -7,22 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._code.archive import SITE_PREFIX
 from .._code.patch import Limits
+from .._code.record_patch import keeping_code, save_with_patch
 from .._compare.causes import is_the_project
 from .._compare.diff import compare
 from .._model.markers import Kind
 from .._model.selection import Selection
-from .._probes.kept_code import keeping_code
 from .._sections.root import EnvironmentConfig
+from .._storage.save import to_document, to_json
 from .._system.errors import NshenvError
+from .._system.files import Content
 from .._system.progress import Progress
 from .._system.text import listing
 from .._system.time_limit import deadline_in
 from .commits import Commit, commits_between, git_in
-from .layout import SITE_PREFIX
 from .needs import Need, clear_way_to, find, needs_of
 from .plan import Plan, has_unknown_changes, make_plan
-from .record_patch import save_with_patch
 from .restore import carry_out
 
 _SIDES = ("a", "b")
@@ -50,7 +51,8 @@ def _record_of_here(folder: Path) -> Path:
         record = EnvironmentConfig.from_current_environment(
             git_root=".", skip=["hardware", "argv", "python_packages"]
         )
-    save_with_patch(record, folder / "here.json", kept, False, deadline_in(_TIME_FOR_A_PATCH))
+    file = Content(folder / "here.json", to_json(record).encode())
+    save_with_patch(to_document(record), file, kept, False, deadline_in(_TIME_FOR_A_PATCH))
     return folder / "here.json"
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig
+from .._storage.requirements import OWN_NAME, Requirement
 from .._system.errors import NshenvError
 from .._system.files import write_atomically
 from .._system.progress import Progress
 from . import export, fetch, installer, wheels
-from .export import Requirement
 from .indexes import Index
 from .installer import Installer
 from .package_plan import PackagePlan
@@ -187,7 +187,7 @@ class Builder:
         if self._plan.needs_own_copy:
             wheel, content = wheels.own_wheel()
             write_atomically(folder / wheel, content)
-            files[wheels.OWN_NAME] = folder / wheel
+            files[OWN_NAME] = folder / wheel
         items = [Requirement(name, str(file)) for name, file in files.items()]
         if items:
             self._install_together(items, self._plan.tools[0], None)

@@ -10,6 +10,7 @@ from .._code import commands, output, worktree
 from .._code.change_reader import read_changes
 from .._code.changes import Changes, digest_of, require_all_read
 from .._code.code_rule import CodeRule
+from .._code.frozen_commit import FrozenCommit
 from .._code.patch import Patch
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
@@ -17,8 +18,7 @@ from .._system.errors import NshenvError
 from .._system.files import read_start
 from .._system.progress import Progress
 from .._system.time_limit import deadline_in
-from .frozen_commit import FrozenCommit
-from .untrusted import require_safe_value
+from .._system.untrusted import require_safe_value
 
 REPO_ADVICE = ", or name that clone with --repo"
 """Ends the error for a commit that cannot be fetched. It holds for the run's own checkout only."""

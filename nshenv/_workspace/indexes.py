@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.toml import loads
-from .untrusted import require_safe_value
+from .._system.untrusted import require_safe_value
 
 ReadFile = Callable[[str], bytes | None]
 """Gives one of the project's files by its name."""

@@ -8,11 +8,7 @@ from pathlib import Path
 
 from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
-from .._storage.archive import is_plain_path
-from .._system.errors import NshenvError
 
-SITE_PREFIX = "site-packages/"
-"""Starts the name of a file among the packages."""
 OWN_PARTS = ("code", "venv", "editable", "outside", "wheels", "run", "environment.yml", ".unpacked")
 """What nshenv builds in a destination."""
 
@@ -23,21 +19,6 @@ def project_root(record: EnvironmentConfig) -> Path:
     """Return the folder from which a record's names are relative: its checkout, or else where it was started."""
     roots = (record.git.root if record.git is not None else None, run_field(record, "cwd"), record.cwd)
     return next((root for root in roots if root), Path("/"))
-
-
-def member_of(name: str) -> str:
-    """Return where a pack holds the file or folder of a recorded name, or refuse one that leads outside."""
-    if name.startswith("/"):
-        member = f"outside{name}"
-    elif name.startswith(SITE_PREFIX):
-        member = name
-    else:
-        member = f"files/{name}"
-    if not is_plain_path(member.removesuffix("/.")):
-        raise NshenvError(
-            f"refusing the record: its path {name[:200]!r} is not plain, and could lead elsewhere"
-        )
-    return member.removesuffix("/.")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._code.archive import SITE_PREFIX, member_of
 from .._code.code_rule import is_named_like_secret
 from .._model.knowledge import failed_paths
 from .._probes.digests import Budget, Digest, files_below
@@ -15,7 +16,7 @@ from .._probes.params import THE_REST
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import MIB
-from .layout import SITE_PREFIX, Layout, member_of
+from .layout import Layout
 
 _LARGEST_COPIED = 256 * MIB
 _SLOW_TO_CHECK = 16 * MIB

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._code import frozen
+from .._code.archive import Archive, is_archive
 from .._code.patch import Patch, digest_in, patch_path_for
+from .._code.saved_code import SAVED_SUFFIX, owner_of, saved_path_for
 from .._sections.root import EnvironmentConfig
 from .._storage import documents, folders, formats
 from .._storage.any_record import AnyRecord
-from .._storage.archive import Archive, is_archive
 from .._storage.formats import wandb
 from .._storage.load import load
+from .._storage.save import to_document
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike
-from .saved_code import SAVED_SUFFIX, owner_of, saved_path_for
 
 PATCH = "record.patch"
 """The patch's name in a pack."""
@@ -89,6 +90,6 @@ class Origin:
                 saved = Archive(file) if file.is_file() else None
             except NshenvError:
                 continue  # The checkout or the remote may still serve.
-            if saved and saved.facts.get("owner") == owner_of(self.record):
+            if saved and saved.facts.get("owner") == owner_of(to_document(self.record)):
                 return saved
         return None

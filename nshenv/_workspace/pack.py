@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from .._code import commands, patch_builder, worktree
+from .._code.archive import MAX_SIZE, RECORD, SITE_PREFIX, ArchiveWriter, member_of
 from .._code.change_reader import read_changes
 from .._code.code_rule import CodeRule
+from .._code.frozen_commit import Freezer, nobodys_commit
 from .._code.patch import Limits, Patch
 from .._code.secret_check import Candidate, held_back, parts_of
 from .._probes.inputs import Project, as_paths
 from .._sections.root import EnvironmentConfig
-from .._storage.archive import MAX_SIZE, RECORD, ArchiveWriter
 from .._storage.save import to_json
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, writing
@@ -27,8 +28,6 @@ from .._system.text import encodable, listing
 from .._system.time_limit import deadline_in
 from . import packed_packages
 from .anonymous import Identity, anonymous_fields
-from .frozen_commit import Freezer, nobodys_commit
-from .layout import SITE_PREFIX, member_of
 from .needs import Found, Need, clear_way_to, find, hub_revisions, needs_of, original_places, secrets_read_by
 from .origin import PATCH, Origin
 from .plan import Plan, make_plan

@@ -8,21 +8,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._code.code_rule import is_site_folder
 from .._model.knowledge import is_unknown
 from .._probes.distributions import local_path
-from .._probes.interpreter import is_site_folder
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig, version_number
+from .._storage.requirements import (
+    OWN_NAME,
+    Requirement,
+    folder_within,
+    notes_of,
+    requirements_of,
+)
+from .._storage.save import to_document
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import listing
+from .._system.untrusted import require_safe_value
 from . import export, installer
-from .export import Requirement
 from .fetch import Code
 from .indexes import Index, ProjectIndexes
 from .installer import INSTALLERS, Python
-from .untrusted import require_safe_value
-from .wheels import OWN_NAME
 
 _ARCHIVE = re.compile(r"\.(whl|zip|tar\.\w+)$")
 
@@ -104,7 +110,7 @@ def own_projects(record: EnvironmentConfig, root: Path, code: Path) -> dict[str,
     """Return the packages that were installed from folders of the checkout, as `PackagePlan.projects` has them."""
     projects = {}
     for name, package in (record.python_packages or {}).items():
-        within = export.folder_within(package, root, name)
+        within = folder_within(package.model_dump(mode="json"), root, name)
         is_ignored = package.editable and package.git is None and within != "."
         if (
             within
@@ -161,7 +167,7 @@ class _Planner:
         other, plan = package.git, self.plan
         if other is None or other.root is None or other.root in self._own_roots or not other.commit_hash:
             return False
-        inner = export.folder_within(package, other.root, name)
+        inner = folder_within(package.model_dump(mode="json"), other.root, name)
         if inner is None:
             return False
         code = Code.of(other, f"python_packages.{name}.git")
@@ -220,13 +226,13 @@ def plan_packages(
 ) -> PackagePlan:
     """Return how to build a record's environment. `packed` is the manifest of its pack, or empty."""
     planner = _Planner(record, root, dest, code, packed)
-    for requirement in export.requirements_of(record):
+    for requirement in requirements_of(to_document(record)):
         if not export.is_from_conda(record, requirement.name):
             planner.add(requirement)
     plan = planner.plan
     plan.system_sites = [] if record.conda is not None else _system_sites(record)
     lacking = [item for item in plan.requirements if not item.line]
-    plan.notes += export.notes_of(record, lacking)
+    plan.notes += notes_of(to_document(record), lacking)
     if has_lost_origins(record):
         plan.notes.append(
             "The record does not say where its packages came from, so they are asked of your index"

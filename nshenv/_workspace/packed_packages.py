@@ -11,10 +11,11 @@ from .._code.secret_check import Candidate
 from .._probes.distributions import local_path
 from .._sections.git import GitRepositoryConfig
 from .._sections.packages import EnvironmentPackageConfig
+from .._storage.requirements import OWN_NAME, folder_within
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_bytes
 from .._system.time_limit import deadline_in
-from . import export, fetch, wheels
+from . import fetch, wheels
 from .package_plan import editable_folder, own_projects
 from .plan import Plan
 
@@ -75,7 +76,7 @@ def _folder_as_recorded(
         recorded.changes_sha256,
     ):
         return folder
-    inner = export.folder_within(package, recorded.root, name)
+    inner = folder_within(package.model_dump(mode="json"), recorded.root, name)
     if recorded.changes_sha256 or inner is None:
         return None
     try:
@@ -122,7 +123,7 @@ def add_all(plan: Plan, packer: Packer, *, with_remote: bool) -> dict[str, Any]:
     for name, package in (record.python_packages or {}).items():
         folder = editable_folder(package)
         is_local = local_path(package.url) is not None or (with_remote and package.url is not None)
-        if not is_local or name == wheels.OWN_NAME or (folder and name in in_checkout):
+        if not is_local or name == OWN_NAME or (folder and name in in_checkout):
             continue
         source = _folder_as_recorded(name, package, folder, plan) if folder else None
         wheel = None if folder else _add_wheel(name, package, plan, packer)

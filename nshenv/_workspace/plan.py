@@ -6,19 +6,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._code import commands
+from .._code.archive import Archive
 from .._code.patch import Patch, left_out_notes
+from .._code.record_patch import patch_digest
+from .._code.saved_code import has_no_repository
 from .._code.secret_check import held_back_note
 from .._model.knowledge import is_unknown
 from .._probes.snapshot import live_code_warnings
 from .._secrets.redaction import redact
 from .._sections.root import EnvironmentConfig
-from .._storage.archive import Archive
+from .._storage.requirements import (
+    requirements_of,
+)
+from .._storage.save import to_document
 from .._system import unfinished
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, require_empty_folder
 from .._system.text import listing, printable
 from .._system.time_limit import deadline_in
-from . import export
+from .._system.untrusted import require_safe_value
 from .command import Command, Mover
 from .fetch import Code
 from .indexes import indexes_of, project_name
@@ -26,9 +32,6 @@ from .layout import Layout, project_root
 from .needs import needs_of, secrets_read_by
 from .origin import Origin
 from .package_plan import PackagePlan, has_lost_origins, plan_packages
-from .record_patch import patch_digest
-from .saved_code import has_no_repository
-from .untrusted import require_safe_value
 
 _MAX_PROJECT_FILE = 64 * MIB
 
@@ -145,9 +148,9 @@ def has_unknown_changes(record: EnvironmentConfig) -> bool:
 def names_code(origin: Origin) -> bool:
     """Return whether a record has code to restore: a commit or a patch, or sources that were in no repository."""
     record, section = origin.record, origin.record.git
-    if has_no_repository(record):
+    if has_no_repository(to_document(record)):
         return bool(origin.archive() or needs_of(record, Layout(project_root(record), Path())))
-    return section is not None and bool(section.commit_hash or patch_digest(section))
+    return section is not None and bool(section.commit_hash or patch_digest(to_document(record)["git"]))
 
 
 def _code_of(origin: Origin, repo: PathLike | None) -> Code | None:
@@ -156,7 +159,7 @@ def _code_of(origin: Origin, repo: PathLike | None) -> Code | None:
             f"{origin.name} names no commit, so there is no code to restore; `nshenv export` gives its packages"
         )
     section = origin.record.git
-    if section is None or has_no_repository(origin.record):
+    if section is None or has_no_repository(to_document(origin.record)):
         return None
     return Code.of(section, "git", os.fspath(repo) if repo else None)
 
@@ -204,15 +207,15 @@ def make_plan(
     # An unsafe record is refused as a whole.
     needs_of(record, layout)
     if record.python_packages:
-        export.requirements_of(record)
+        requirements_of(to_document(record))
     if not unfinished.is_abandoned(folder):
         require_empty_folder(folder)
     plan.given = {
         layout.original(os.path.expanduser(old)): Path(os.path.abspath(new))
         for old, new in (inputs or {}).items()
     }
-    if plan.code and patch_digest(record.git) and patch is not False:
-        digest = require_safe_value(patch_digest(record.git), "commit", "git.changes_sha256")
+    if plan.code and patch_digest(to_document(record)["git"]) and patch is not False:
+        digest = require_safe_value(patch_digest(to_document(record)["git"]), "commit", "git.changes_sha256")
         plan.patch = origin.patch(digest, None if patch is True else patch)
     if not packages_only:
         _note_what_is_lost(plan)

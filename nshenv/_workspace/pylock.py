@@ -12,13 +12,19 @@ from packaging.utils import canonicalize_name
 from .._secrets.redaction import redact_address
 from .._sections.root import EnvironmentConfig, version_number
 from .._storage.formats.pylock import parsed
+from .._storage.requirements import (
+    OWN_NAME,
+    Export,
+    notes_of,
+    pip_lines,
+    requirements_of,
+)
+from .._storage.save import to_document
 from .._system.errors import NshenvError
 from .._system.text import listing
 from .._system.toml import loads
-from . import export, installer
-from .export import Export
-from .untrusted import require_safe_value
-from .wheels import OWN_NAME
+from .._system.untrusted import require_safe_value
+from . import installer
 
 
 def _command(record: EnvironmentConfig) -> list[str]:
@@ -69,15 +75,15 @@ def _require_valid(text: str, versions: dict[str, str | None]) -> None:
 
 def as_pylock(record: EnvironmentConfig) -> Export:
     """Return the lock, or raise if a package cannot be given with its files and hashes."""
-    requirements = export.requirements_of(record)
+    requirements = requirements_of(to_document(record))
     lacking = [item for item in requirements if not item.line and item.name != OWN_NAME]
     if lacking:
         raise NshenvError(
-            f"no pylock was written, as no installer can get these: {'; '.join(export.notes_of(record, lacking))}"
+            f"no pylock was written, as no installer can get these: {'; '.join(notes_of(to_document(record), lacking))}"
         )
     with tempfile.TemporaryDirectory(prefix="nshenv-") as name:
         folder = Path(name)
-        (folder / "requirements.in").write_text("\n".join(export.pip_lines(requirements)) + "\n")
+        (folder / "requirements.in").write_text("\n".join(pip_lines(requirements)) + "\n")
         command = _command(record)
         complaint = installer.run_tool(command, "uv" if "compile" in command else "pip lock", folder)
         if complaint:
@@ -90,4 +96,4 @@ def as_pylock(record: EnvironmentConfig) -> Export:
     text = re.sub(r'(?<=")\w+://[^"]*@[^"]*', lambda url: redact_address(url[0]), text)
     packages = record.python_packages or {}
     _require_valid(text, {item.name: packages[item.name].version for item in requirements if item.line})
-    return Export(text, export.notes_of(record, requirements))
+    return Export(text, notes_of(to_document(record), requirements))

@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._code.code_rule import CodeRule
+from .._code.archive import member_of
+from .._code.code_rule import CodeRule, is_site_folder
+from .._code.frozen_commit import FrozenCommit
 from .._code.patch import untracked_notes
 from .._compare.changes import Diff
 from .._compare.diff import compare
@@ -16,22 +18,20 @@ from .._compare.gaps import blind_spots
 from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.selection import Selection
-from .._probes.interpreter import is_site_folder
 from .._sections.root import EnvironmentConfig
+from .._storage.requirements import OWN_NAME
 from .._system import unfinished
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_bytes, require_empty_folder
 from .._system.progress import Progress, log_progress
 from .._system.text import encodable, listing, printable
+from .._system.untrusted import require_safe_value
 from . import fetch
 from .environment import Builder, capture_of, is_other_build
-from .frozen_commit import FrozenCommit
-from .layout import OWN_PARTS, member_of
+from .layout import OWN_PARTS
 from .needs import clear_way_to, needs_of
 from .plan import Plan, make_plan
 from .supply import Supply, uncached_revisions
-from .untrusted import require_safe_value
-from .wheels import OWN_NAME
 
 _log = logging.getLogger("nshenv")
 _MUST_MATCH = (Kind.CODE, Kind.PYTHON, Kind.PACKAGES, Kind.BUILDS)

@@ -16,11 +16,11 @@ from .._code import frozen, patch_builder, worktree
 from .._code.change_reader import read_changes
 from .._code.changes import Changes, require_all_read
 from .._code.patch import Limits, bulk_data_note, left_out_notes, untracked_notes
+from .._code.record_patch import keeping_code
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._probes.checkout import locate
 from .._probes.distributions import installed, is_project
-from .._probes.kept_code import keeping_code
 from .._probes.repository import Repository
 from .._sections.git import GitRepositoryConfig
 from .._system import environ, unfinished

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._code.archive import SITE_PREFIX, member_of
 from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.progress import Progress
-from .layout import SITE_PREFIX, Layout, member_of
+from .layout import Layout
 from .needs import Need, clear_way_to, find, hub_revisions, needs_of, original_places, put
 
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from .._code.archive import is_plain_path
 from .._probes import record_files
 from .._sections.packages import EnvironmentPackageConfig
-from .._storage.archive import is_plain_path
+from .._storage.requirements import OWN_NAME
 from .._system.errors import NshenvError
 from .._system.files import read_bytes, read_text
-
-OWN_NAME = "nshenv"
 
 _OWN_PACKAGE = Path(__file__).parents[1]
 _PURE_WHEEL = b"Wheel-Version: 1.0\nGenerator: nshenv\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

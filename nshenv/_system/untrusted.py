@@ -3,8 +3,8 @@
 import re
 from pathlib import PurePosixPath
 
-from .._system.errors import NshenvError
-from .._system.text import printable
+from .errors import NshenvError
+from .text import printable
 
 _PATTERNS = {
     "name": r"[A-Za-z0-9_][A-Za-z0-9._+-]*",

@@ -21,6 +21,8 @@ from .._system.files import MIB, chunks_of, open_regular
 
 MANIFEST = "nshenv-pack.json"
 RECORD = "record.json"
+SITE_PREFIX = "site-packages/"
+"""Starts the name of a file among the packages."""
 MOST_FILES = 50_000
 MAX_SIZE = 4096 * MIB
 
@@ -234,3 +236,18 @@ class Archive:
                 mode = 0o777 if archive.getinfo(name).external_attr >> 16 & stat.S_IXUSR else 0o666
                 with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                     file.writelines(self._chunks(archive, name))
+
+
+def member_of(name: str) -> str:
+    """Return where a pack holds the file or folder of a recorded name, or refuse one that leads outside."""
+    if name.startswith("/"):
+        member = f"outside{name}"
+    elif name.startswith(SITE_PREFIX):
+        member = name
+    else:
+        member = f"files/{name}"
+    if not is_plain_path(member.removesuffix("/.")):
+        raise NshenvError(
+            f"refusing the record: its path {name[:200]!r} is not plain, and could lead elsewhere"
+        )
+    return member.removesuffix("/.")

@@ -12,21 +12,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._code import commands, output
-from .._code.blobs import read_blobs
-from .._code.secret_check import Candidate, held_back
-from .._storage.archive import is_plain_path
 from .._system.errors import NshenvError
 from .._system.time_limit import deadline_in
-from .anonymous import NOBODY
-from .untrusted import require_safe_value
+from .._system.untrusted import require_safe_value
+from . import commands, output
+from .archive import is_plain_path
+from .blobs import read_blobs
+from .secret_check import Candidate, held_back
 
 Add = Callable[[str, bytes | Path, bool], None]
 """Adds a file to a zip, given its path, its content and whether it is executable."""
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
 _MODES = (*output.FILE_MODES, "120000", output.GITLINK)
-_NOBODY_SIGNS = f"{NOBODY} <> 946684800 +0000"
+_NOBODY_SIGNS = "anonymous <> 946684800 +0000"
 
 
 class _File(NamedTuple):
