@@ -16,9 +16,8 @@ from .._system.messages import harmless_writes
 from .._system.text import printable
 from .._system.time_limit import deadline_in, or_warning
 from .._watch import report
-from .._watch.command_line import checkout_of, expected_process, files_named_by
 from .._watch.logs import Ranks
-from .._watch.processes import Process
+from .._watch.processes import Process, checkout_of, expected_process, files_named_by
 from .._watch.report import Ending
 from .._watch.watch import Subject, project_of
 from .attempt import Attempt

@@ -14,7 +14,7 @@ GUARD_VARIABLE = "NSHENV_GUARD"
 OWN_THREADS = "nshenv"
 """The name of nshenv's threads, whose reads are not the run's."""
 
-READ, SOURCE, EARLIER_SOURCE, GLIMPSE = b"R", b"S", b"E", b"G"
+READ, SOURCE, EARLIER_SOURCE, FOUND_OPEN = b"R", b"S", b"E", b"G"
 """The body of these is a file's size, its times of modification and change in nanoseconds, and its path."""
 WRITTEN, MADE = b"W", b"M"
 """The path of a file that is written, or of a folder that is new."""

@@ -12,8 +12,8 @@ import time
 from . import torch_state
 from .log import (
     EARLIER_SOURCE,
+    FOUND_OPEN,
     GATE,
-    GLIMPSE,
     GO_ON,
     GUARD_VARIABLE,
     MADE,
@@ -183,7 +183,7 @@ class Observer:
             if arguments[1]:  # Only a compiled module comes with its file.
                 self._paths.add(SOURCE, arguments[1])
         elif event == "ctypes.dlopen":
-            self._paths.add(GLIMPSE, first)
+            self._paths.add(FOUND_OPEN, first)
         elif event == "sqlite3.connect":
             self._paths.add(READ if os.access(first, os.F_OK) or first == ":memory:" else WRITTEN, first)
         elif event == "os.rename":
@@ -226,10 +226,10 @@ class Observer:
         # The watch does not answer, so spare the next process the wait.
         os.unlink(os.path.join(folder, self.setting.tag + GATE))
 
-    def _last_words(self) -> None:
+    def _log_last_state(self) -> None:
         for path, is_written in {**mapped_files("self"), **open_files("self")}.items():
             if not is_written:
-                self._paths.add(GLIMPSE, path)
+                self._paths.add(FOUND_OPEN, path)
         self._log.note(
             peak_memory=_peak_memory(), cells=_notebook_cells(), has_ended=os.getpid() == self._process
         )
@@ -239,7 +239,7 @@ class Observer:
         if self in observers():
             observers().remove(self)
             self.carefully(self._sample_torch, is_last=True)
-            self.carefully(self._last_words)
+            self.carefully(self._log_last_state)
 
 
 _guards: list[Callable[[str, tuple[Any, ...]], None]] = []

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._model.flags import by_flag
@@ -14,8 +14,8 @@ from .._probes.variables import VARIABLE_KINDS
 from .._secrets.names import holds_secret
 from .._secrets.redaction import redact, redact_arguments
 from .._workspace.command import OUTPUT
-from .places import is_within
-from .processes import Process, Role, is_python
+from .classify import is_within
+from .processes import Process, Role, absolute, is_python
 
 RUN_FOLDER = "(run folder)"
 """In a recorded argument, stands for the folder of the run's own records."""
@@ -35,19 +35,6 @@ CONTEXT_VARIABLE = re.compile(
     | VIRTUAL_ENV"""
 )
 """Matches the variables that tell where a run is, and not what it does."""
-
-
-def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
-    """Yield each path that an argument, its value after `=`, or an item of that may be."""
-    for argument in arguments:
-        values = {argument, argument.partition("=")[2]}
-        for text in values | {item for value in values for item in value.strip("[]").split(",")}:
-            if text and "\0" not in text and "\n" not in text:
-                yield absolute(text, cwd)
-
-
-def absolute(text: str, cwd: str) -> str:
-    return os.path.normpath(os.path.join(cwd, os.path.expanduser(text)))
 
 
 class Arguments:

@@ -12,9 +12,9 @@ from .._secrets.own_secrets import mask_within
 from .._sections.inputs import EnvironmentInputConfig
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError, describe
-from .collector import Collector
-from .hashing import CHANGED_TOO_SOON, Result
-from .places import Place, ancestors, is_within, package_file
+from .classify import Place, ancestors, is_within, package_file
+from .digests import DigestOrReason
+from .logs import Collector
 
 _MOST_INPUTS = 1000
 _MOST_SOURCES = 3000
@@ -40,9 +40,7 @@ class Files:
         self.problems: dict[str, str] = {}
         self.not_recorded: list[str] = []
         produced = self._usage.writes.produced
-        self._sources = {
-            path: used for path, used in self._usage.sources.items() if not produced(used.sighting)
-        }
+        self._sources = {path: used for path, used in self._usage.sources.items() if not produced(used.state)}
 
     def _name_of(self, path: str) -> str:
         within = package_file(path)
@@ -52,7 +50,7 @@ class Files:
             )
         )
 
-    def _digests(self, field: str, results: Mapping[str, Result]) -> dict[str, str]:
+    def _digests(self, field: str, results: Mapping[str, DigestOrReason]) -> dict[str, str]:
         """Return the digests that could be taken, by name. Each other one is a problem."""
         self.problems |= {
             f"run.{field}.{name}": result for name, result in results.items() if isinstance(result, str)
@@ -71,7 +69,7 @@ class Files:
             results[f"<cell {number}>"] = Digest("file", sha256=hashlib.sha256(os.fsencode(cell)).hexdigest())
         return self._digests("sources", results)
 
-    def _found_inputs(self) -> dict[str, tuple[Result, str]]:
+    def _found_inputs(self) -> dict[str, tuple[DigestOrReason, str]]:
         """Return each input that the watch found by its path, with its digest and how it was found."""
         usage = self._usage
         folders = dict.fromkeys(usage.data_sets, "open")
@@ -94,7 +92,7 @@ class Files:
                 or (used.found_by == "glimpse" and path in opened)
             )
             if used.found_by == "declaration" or not (
-                is_output or is_known or usage.writes.produced(used.sighting)
+                is_output or is_known or usage.writes.produced(used.state)
             ):
                 found[path] = (usage.result_of(used), used.found_by)
         return found
@@ -203,7 +201,7 @@ class Files:
 
     def outputs(self, budget: Budget) -> dict[str, str]:
         """Return the digest of each declared output as it is now."""
-        results: dict[str, Result] = {}
+        results: dict[str, DigestOrReason] = {}
         for path in self._collector.outputs:
             try:
                 results[self._name_of(path)] = digest_input(path, budget)
@@ -217,18 +215,14 @@ class Files:
         read = (
             file
             for file, used in usage.reads.items()
-            if used.found_by != "argument" and not usage.writes.produced(used.sighting)
+            if used.found_by != "argument" and not usage.writes.produced(used.state)
         )
         is_read = any(is_within(file, (path,)) for file in (*read, *usage.data_sets, *self._sources))
         return not is_read and (path in self._collector.outputs or usage.writes.touched(path))
 
     def edited_files(self) -> dict[str, str]:
         """Return the digest of each loaded file of a package that is not as it was installed."""
-        edits = self._usage.packages.edited.items()
-        return self._digests(
-            "edited_files",
-            {path: Digest("file", sha256=digest) if digest else CHANGED_TOO_SOON for path, digest in edits},
-        )
+        return self._digests("edited_files", self._usage.packages.edited)
 
     def libraries(self) -> dict[str, str]:
         """Return the digest of each of the user's shared libraries that is no Python module."""
@@ -237,6 +231,6 @@ class Files:
         results = {
             os.path.basename(path): usage.result_of(used)
             for path, used in usage.libraries.items()
-            if path not in modules and not usage.writes.produced(used.sighting)
+            if path not in modules and not usage.writes.produced(used.state)
         }
         return self._digests("libraries", results)

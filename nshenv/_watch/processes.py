@@ -3,12 +3,17 @@
 import contextlib
 import enum
 import os
+import platform
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from .._code.code_rule import is_site_folder
 from .._observer.log import WATCH_VARIABLE
 from .._observer.variables import is_first_rank, unwatched
 from .._probes.interpreter import KnownPython
@@ -42,6 +47,21 @@ class Role(enum.IntEnum):
     SNIPPET = 2
     """Code from `-c` or standard input."""
     PROGRAM = 3
+
+
+def absolute(text: str, cwd: str) -> str:
+    return os.path.normpath(os.path.join(cwd, os.path.expanduser(text)))
+
+
+def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
+    """Yield each path that an argument, its value after `=`, or an item of that may be."""
+    for argument in arguments:
+        texts = set()
+        for value in (argument, argument.partition("=")[2]):
+            texts.update([value, *value.strip("[]").split(",")])
+        for text in texts:
+            if text and "\0" not in text and "\n" not in text:
+                yield absolute(text, cwd)
 
 
 def program_in(command: Sequence[str]) -> list[str]:
@@ -105,7 +125,7 @@ def reaches_observer(command: Sequence[str], variables: Mapping[str, str]) -> bo
     return WATCH_VARIABLE in variables and has_path and not is_isolated
 
 
-def as_python_command(command: Sequence[str]) -> list[str] | None:
+def _as_python_command(command: Sequence[str]) -> list[str] | None:
     """Return the Python command line that a command comes to, if that shows before it is run."""
     program = shutil.which(command[0])
     if program is None or is_python(program):
@@ -117,7 +137,7 @@ def as_python_command(command: Sequence[str]) -> list[str] | None:
 
 @dataclass
 class Process:
-    """One Python process, as it described itself."""
+    """One Python process of a run."""
 
     id: int
     host: str
@@ -161,6 +181,18 @@ class Process:
             note["is_waiting"],
         )
 
+    @classmethod
+    def from_outside(cls, child: Any, command: list[str]) -> "Process":
+        """Describe one of psutil's processes."""
+        variables = child.environ()
+        cwd = child.cwd()
+        python: str | None = absolute(command[0], cwd)
+        if "/" not in command[0]:
+            folders = [absolute(folder, cwd) for folder in variables.get("PATH", "").split(os.pathsep)]
+            python = shutil.which(command[0], path=os.pathsep.join(folders))
+        host = os.uname().nodename
+        return cls(child.pid, host, time.time(), command, cwd, unwatched(variables), python or child.exe())
+
     @property
     def argv(self) -> list[str]:
         return program_in(self.command)
@@ -189,3 +221,45 @@ def main_among(processes: Iterable[Process]) -> Process | None:
         ),
         default=None,
     )
+
+
+def _described_if_ours(python: str) -> str:
+    """Return an interpreter's path. If it is the one that runs nshenv, it need not be started to be asked."""
+    is_beside_ours = os.path.dirname(python) == os.path.dirname(sys.executable)
+    flags = sys.flags
+    has_other_path = flags.ignore_environment or flags.no_user_site or getattr(flags, "safe_path", False)
+    if has_other_path or not (is_beside_ours and os.path.samefile(python, sys.executable)):
+        return python
+    # The first entry is the folder of nshenv's own script.
+    return KnownPython.of(python, sys.version, platform.python_implementation(), sys.prefix, sys.path[1:])
+
+
+def expected_process(command: list[str]) -> Process | None:
+    """Return the process that will run the user's code, if the command shows which that is."""
+    as_python = _as_python_command(command)
+    if as_python is None:
+        return None
+    python = _described_if_ours(os.path.abspath(as_python[0]))
+    process = Process(
+        id=0, host="", started=0.0, command=as_python, cwd=os.getcwd(), variables={}, python=python
+    )
+    return process if process.role > Role.WORKER else None
+
+
+def checkout_of(command: Sequence[str]) -> Path | None:
+    """Return the folder of the command's first script, if a repository holds it."""
+    for part in command:
+        if not part.endswith((".py", ".sh")):
+            continue
+        path = Path(absolute(part, os.getcwd()))
+        if os.path.isfile(path) and not any(map(is_site_folder, path.parts)):
+            script = path.resolve()
+            is_in_repository = any(os.path.lexists(folder / ".git") for folder in script.parents)
+            return script.parent if is_in_repository else None
+    return None
+
+
+def files_named_by(command: Sequence[str]) -> list[str]:
+    """Return the files that a command names, and for `make` its makefile."""
+    makefiles = ["Makefile", "makefile"] if os.path.basename(command[0]) == "make" else []
+    return list(filter(os.path.isfile, paths_named_by([*command, *makefiles], os.getcwd())))

@@ -17,9 +17,9 @@ from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._system.text import encodable, listing
 from .arguments import Arguments
-from .collector import Collector
 from .editing import edited
 from .files import Files
+from .logs import Collector
 from .processes import Process, Role
 
 _Record = TypeVar("_Record", bound=EnvironmentConfig)

@@ -25,10 +25,9 @@ from .._system.errors import describe
 from .._system.files import write_together
 from .._system.text import listing, printable
 from .._system.time_limit import POLL, deadline_in, in_background, or_warning, remaining
-from .collector import Collector
+from .classify import Places
 from .editing import merged
-from .logs import LogFolder, Ranks
-from .places import Places
+from .logs import Collector, LogFolder, Ranks
 from .processes import Process, main_among
 from .report import Ending, Report
 from .usage import Usage
@@ -215,7 +214,7 @@ class Watch:
         if self.subject.file:
             self._carefully(lambda: self._await_other_ranks(ending))
             self._carefully(self.collector.read_logs)
-            self.collector.settle_suspects()
+            self.collector.note_missing_logs()
             self._carefully(self.on_ended)
             end_of_hashing = self.collector.usage.hasher.finish()
             self.save(ending, Budget(max(end_of_hashing, deadline_in(BUDGET_SECONDS / 5))))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from nshenv._watch.data_sets import data_sets_among
+from nshenv._watch.classify import data_sets_among
 from support import UV, Venv, capture, changed, cli, commit, other_python, problems, write
 from watching import watched
 
