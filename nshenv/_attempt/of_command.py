@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._code.code_rule import is_site_folder
 from .._code.patch import Limits
 from .._code.saved_code import saved_or_warning, saved_path_for
 from .._observer.log import WAIT_FOR_VERDICT
@@ -20,6 +19,7 @@ from .._storage.save import to_document
 from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import write_together
+from .._system.folders import is_site_folder
 from .._system.text import encodable
 from .._system.time_limit import deadline_in
 from .._watch import report

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .._secrets.names import ends_like_secret_name
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
+from .._system.folders import ENVIRONMENT_MARKERS, OUTPUT_FOLDERS, is_site_folder
 from .._system.own_output import is_own_output
 from .._system.time_limit import keep_alive
 from .frozen import MANIFEST
@@ -34,12 +35,6 @@ _CODE_NAME = re.compile(
     r"|(requirements|constraints).*\.txt"
 )
 _SUBMITIT_SCRIPT = re.compile(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh")
-_OUTPUT_FOLDERS = frozenset(
-    """
-    lightning_logs nshtrainer_logs wandb mlruns outputs multirun
-    .hydra __pycache__ .ipynb_checkpoints node_modules site-packages
-    """.split()  # noqa: SIM905
-)
 _BUILD_FOLDER = re.compile(
     rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$"
 )
@@ -47,7 +42,7 @@ _CONFIG_GROUP = re.compile(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
 _BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
 _MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
 # A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
-_FOLDER_MARKERS = ("pyvenv.cfg", "conda-meta", MANIFEST)
+_FOLDER_MARKERS = (*ENVIRONMENT_MARKERS, MANIFEST)
 _HYDRA_MARKERS = (".hydra", "multirun.yaml")
 _SECRET_FILE = re.compile(
     r"""(?ix) (^|/) (
@@ -120,7 +115,7 @@ class CodeRule:
             return os.path.exists(os.path.join(location, name))
 
         # A package may be called `outputs`, and a group of Hydra's configs `wandb`.
-        has_output_name = posixpath.basename(folder) in _OUTPUT_FOLDERS and not _CONFIG_GROUP.search(folder)
+        has_output_name = posixpath.basename(folder) in OUTPUT_FOLDERS and not _CONFIG_GROUP.search(folder)
         if has_output_name and not holds("__init__.py"):
             return True
         if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
@@ -150,6 +145,11 @@ class CodeRule:
         """Return whether a file is named as sources and configs are."""
         name = posixpath.basename(path)
         return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
+
+    @staticmethod
+    def has_config_name(path: str) -> bool:
+        """Return whether a file is named as configs are, and as a run's small results may be."""
+        return posixpath.splitext(path)[1].lower() in _CONFIG_SUFFIXES
 
     def is_code(self, path: str) -> bool:
         """Return whether an untracked file that git does not ignore is code, unless it is part of a data set."""
@@ -198,11 +198,6 @@ def _is_written_by_nshenv(path: PathLike) -> bool:
         # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
         return os.fspath(path).endswith(".lock") or is_own_output(path)
     return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))
-
-
-def is_site_folder(path: str | Path) -> bool:
-    """Return whether a path is named as the folders that packages are installed into."""
-    return os.path.basename(path) in ("site-packages", "dist-packages")
 
 
 def is_users_file(path: Path) -> bool:

@@ -1,12 +1,12 @@
 """Where a class, or the main program, is defined."""
 
-import hashlib
 import os
 import re
 import sys
 from pathlib import Path
 
 from .._model.capture import shared
+from .._system.files import sha256_of
 
 _WRAPPED_MODULE_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "module")
 
@@ -71,4 +71,4 @@ def full_name(cls: type | None) -> str:
 def source_sha256(cls: type | None) -> str | None:
     """Return the digest of the whole source file."""
     file = source_file(cls)
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file else None
+    return sha256_of(file) if file else None

@@ -1,13 +1,18 @@
 """The digests of files and folders, within a budget."""
 
 import hashlib
+import itertools
+import math
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from .._code.code_rule import CodeRule
 from .._system.errors import NshenvError
-from .._system.files import MIB, chunks_of, open_regular
+from .._system.files import MIB, PathLike, open_regular, sha256_of
+from .._system.folders import NOT_CONTENT, PROJECT_FILES, TOOL_FOLDERS
 from .._system.time_limit import TimeLimitError, keep_alive, remaining
 
 BUDGET_SECONDS = 5.0
@@ -18,8 +23,11 @@ _BUDGET_BYTES = 2048 * MIB
 _MOST_FILES_HASHED = 50_000
 _SAMPLES = 16
 _SAMPLE_SIZE = 65536
-_NOT_CONTENT = frozenset({".git", "__pycache__", ".cache", ".DS_Store", ".ipynb_checkpoints"})
 _MODULUS = 1 << 256
+
+_MOST_PROJECT_ENTRIES = 200_000
+_MOST_SOURCE_BYTES = 512 * MIB
+_ENTRIES_OF_A_DATA_FOLDER = 5000
 
 
 @dataclass
@@ -52,21 +60,12 @@ class Digest:
     sha256: str | None = None
     sample_sha256: str | None = None
     revision: str | None = None
+    modified: str | None = None
+    """Only if the digest is inexact: a file's time of last change in ns, or a digest of a folder's files' times."""
 
     @property
     def is_exact(self) -> bool:
         return self.sha256 is not None or self.sample_sha256 is None
-
-
-def sha256_of(path: str, budget: Budget | None = None) -> str:
-    """Return the SHA-256 of a file's content."""
-    digest = hashlib.sha256()
-    with open_regular(path) as file:
-        for chunk in chunks_of(file):
-            if budget:
-                budget.require_time()
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _sample_of(path: str, size: int) -> str:
@@ -85,10 +84,11 @@ def digest_file(path: str, size: int, budget: Budget) -> Digest:
         return Digest("file", size, sha256=sha256_of(path))
     sample = _sample_of(path, size)
     try:
-        whole = sha256_of(path, budget) if budget.take(size) else None
+        whole = sha256_of(path, budget.require_time) if budget.take(size) else None
     except TimeLimitError:
         whole = None
-    return Digest("file", size, sha256=whole, sample_sha256=sample)
+    modified = None if whole else str(os.stat(path).st_mtime_ns)
+    return Digest("file", size, sha256=whole, sample_sha256=sample, modified=modified)
 
 
 def files_below(
@@ -101,7 +101,7 @@ def files_below(
     with os.scandir(folder) as entries:
         for entry in entries:
             budget.require_time()
-            if entry.name in _NOT_CONTENT:
+            if entry.name in NOT_CONTENT:
                 continue
             if entry.is_file():
                 yield entry.path, entry.stat()
@@ -130,12 +130,17 @@ def digest_folder(
     is_deep: bool = True,
 ) -> Digest:
     """Return the digest of a folder's listing, and if the budget allows, of its files' contents."""
-    listing, size, count, paths = _SetDigest(), 0, 0, []
+    sizes = _SetDigest()
+    times = _SetDigest()
+    size = count = 0
+    paths = []
     start = len(os.path.join(folder, ""))
     for path, info in files_below(folder, budget, is_deep=is_deep):
         if counts(path, info):
-            listing.add(path[start:], info.st_size)
-            size, count = size + info.st_size, count + 1
+            sizes.add(path[start:], info.st_size)
+            times.add(path[start:], info.st_mtime_ns)
+            size += info.st_size
+            count += 1
             if count <= _MOST_FILES_HASHED:
                 paths.append(path)
     whole = None
@@ -144,11 +149,12 @@ def digest_folder(
         try:
             for path in paths:
                 budget.require_time()
-                contents.add(path[start:], sha256_of(path, budget))
+                contents.add(path[start:], sha256_of(path, budget.require_time))
             whole = contents.hexdigest()
         except TimeLimitError:
             whole = None
-    return Digest("folder", size, count, whole, listing.hexdigest())
+    modified = None if whole else times.hexdigest()
+    return Digest("folder", size, count, whole, sizes.hexdigest(), modified=modified)
 
 
 def digest_path(
@@ -164,3 +170,51 @@ def digest_path(
     if not stat.S_ISREG(info.st_mode):
         raise NshenvError("it is a pipe or a device, which has no digest")
     return digest_file(path, info.st_size, budget)
+
+
+def _project_files(rule: CodeRule) -> Iterator[tuple[str, bool]]:
+    """Yield a project's files outside its folders of data and outputs, and whether each lies within a package."""
+    waiting = [("", False)]
+    entries_seen = 0
+    while waiting:
+        keep_alive()
+        prefix, in_package = waiting.pop()
+        in_package = in_package or os.path.isfile(rule.root / prefix / "__init__.py")
+        may_be_data = bool(prefix) and not in_package
+        try:
+            with os.scandir(rule.root / prefix) as listed:
+                most = _ENTRIES_OF_A_DATA_FOLDER if may_be_data else _MOST_PROJECT_ENTRIES + 1
+                entries = list(itertools.islice(listed, most))
+        except (FileNotFoundError, PermissionError):
+            continue  # Python cannot import from it either.
+        if may_be_data and len(entries) == _ENTRIES_OF_A_DATA_FOLDER:
+            continue
+        entries_seen += len(entries)
+        if entries_seen > _MOST_PROJECT_ENTRIES:
+            raise NshenvError(f"{rule.root} has too many files to search for code; put it under git")
+        for entry in entries:
+            path = prefix + entry.name
+            if entry.is_file():
+                yield path, in_package
+            elif entry.is_dir(follow_symlinks=False):
+                is_tools = entry.name.startswith(".") or entry.name in TOOL_FOLDERS
+                if not is_tools and not rule.in_output_folder(f"{path}/"):
+                    waiting.append((f"{path}/", in_package))
+
+
+def editable_source_sha256(folder: PathLike, outputs: Iterable[PathLike] = ()) -> str:
+    """Return a digest of the code of an editable install that no repository holds. `outputs` are the run's folders.
+
+    Nothing here tells a config from a run's `results.json`, so such files count only within a package.
+    """
+    rule = CodeRule(Path(os.path.realpath(folder)), outputs)
+    budget = Budget(math.inf, _MOST_SOURCE_BYTES)
+    contents = _SetDigest()
+    for path, in_package in _project_files(rule):
+        may_be_output = rule.has_config_name(path) and not in_package and path not in PROJECT_FILES
+        if may_be_output or not rule.is_code(path):
+            continue
+        if not budget.take(os.path.getsize(rule.root / path)):
+            raise NshenvError(f"{rule.root} has too much code to hash; put it under git")
+        contents.add(path, sha256_of(rule.root / path))
+    return contents.hexdigest()

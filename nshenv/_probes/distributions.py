@@ -10,17 +10,16 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from .._code.code_rule import is_site_folder
 from .._model.capture import current
 from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
+from .._system.folders import PROJECT_FILES, is_site_folder
 from . import metadata, record_files
 from .interpreter import interpreter
 from .metadata import Headers, Origin
 from .record_files import ListedFile
 
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _SOURCE_FOLDERS = ("src", "lib", "python")
 _CONDA_BUILD_PATH = re.compile(r"/(conda-bld|feedstock_root|croot|rattler-build_[^/]*)/")
 _FIRST_READ_SIZE = 4096
@@ -106,7 +105,7 @@ def local_path(url: str | None) -> Path | None:
 
 def is_project(folder: Path) -> bool:
     """Return whether a folder is the top of a Python project's source."""
-    return any(os.path.isfile(folder / name) for name in _PROJECT_FILES)
+    return any(os.path.isfile(folder / name) for name in PROJECT_FILES)
 
 
 def _project_folder(location: Path) -> Path | None:

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._code.code_rule import is_site_folder
 from .._model.capture import current, shared
 from .._system import process
 from .._system.errors import NshenvError
+from .._system.folders import is_site_folder
 
 _ANSWER_TAG = "nshenv-interpreter:"
 # Runs on any Python 3, with nothing installed.

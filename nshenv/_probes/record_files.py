@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .._system.files import chunks_of, open_regular, read_bytes
+from .._system.files import hash_file, read_bytes
 
 # What differs between two installs of one wheel.
 _INSTALLERS_OWN = re.compile(rb"[^/]*-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json),")
@@ -31,11 +31,8 @@ class ListedFile:
         algorithm, _, expected = self.hash.partition("=")
         if algorithm not in hashlib.algorithms_guaranteed or algorithm.startswith("shake"):
             return True  # Nothing says otherwise.
-        digest = hashlib.new(algorithm, usedforsecurity=False)
         try:
-            with open_regular(os.path.join(site, self.path)) as file:
-                for chunk in chunks_of(file):
-                    digest.update(chunk)
+            digest = hash_file(os.path.join(site, self.path), algorithm)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
         # A few wheels have it in hexadecimal.

@@ -44,7 +44,8 @@ class EnvironmentInputConfig(Section):
 
     @classmethod
     def _of(cls, digest: Digest, found_by: str | None) -> Self:
-        return cls(**vars(digest), is_exact=digest.is_exact, found_by=found_by)
+        known = {name: value for name, value in vars(digest).items() if name in cls.model_fields}
+        return cls(**known, is_exact=digest.is_exact, found_by=found_by)
 
     @classmethod
     def _read_all(

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, BinaryIO, NamedTuple
 
@@ -17,7 +18,7 @@ MIB = 1 << 20
 TEMPORARY_SUFFIX = ".nshenv-tmp"
 
 # O_NONBLOCK keeps a named pipe, where a file was expected, from blocking for ever.
-READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 
 class AlreadyExistsError(NshenvError):
@@ -186,3 +187,20 @@ def relative_name(path: str, folders: Sequence[str]) -> str:
             if Path(spelling).is_relative_to(folder):
                 return str(encodable(Path(spelling).relative_to(folder).as_posix()))
     return str(encodable(path))
+
+
+def hash_file(
+    path: PathLike, algorithm: str = "sha256", on_chunk: Callable[[], None] = lambda: None
+) -> "hashlib._Hash":
+    """Return the hash of a regular file's content. `on_chunk` may raise to give up."""
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with open_regular(path) as file:
+        for chunk in chunks_of(file):
+            on_chunk()
+            digest.update(chunk)
+    return digest
+
+
+def sha256_of(path: PathLike, on_chunk: Callable[[], None] = lambda: None) -> str:
+    """Return the SHA-256 of a regular file's content, in hexadecimal."""
+    return hash_file(path, "sha256", on_chunk).hexdigest()

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from packaging.utils import canonicalize_name
 
 from .._probes import record_files
-from .._probes.digests import BUDGET_SECONDS, Budget, Digest, sha256_of
+from .._probes.digests import BUDGET_SECONDS, Budget, Digest
 from .._probes.inputs import digest_input
 from .._probes.record_files import ListedFile
 from .._system.errors import NshenvError, describe
-from .._system.files import MIB, read_text
+from .._system.files import MIB, read_text, sha256_of
 from .._system.time_limit import LEAST_TIME, deadline_in, in_background, remaining
 from .classify import FileState
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._code.code_rule import is_site_folder
 from .._observer.log import WATCH_VARIABLE
 from .._observer.variables import is_first_rank, unwatched
 from .._probes.interpreter import KnownPython
 from .._system.files import read_start
+from .._system.folders import is_site_folder
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?(\.exe)?")
 _OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._code.code_rule import is_site_folder
 from .._model.knowledge import is_unknown
 from .._probes.distributions import local_path
 from .._sections.packages import EnvironmentPackageConfig
@@ -23,6 +22,7 @@ from .._storage.requirements import (
 from .._storage.save import to_document
 from .._system.errors import NshenvError
 from .._system.files import PathLike
+from .._system.folders import is_site_folder
 from .._system.text import listing
 from .._system.untrusted import require_safe_value
 from . import export, installer

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._code.archive import member_of
-from .._code.code_rule import CodeRule, is_site_folder
+from .._code.code_rule import CodeRule
 from .._code.frozen_commit import FrozenCommit
 from .._code.patch import untracked_notes
 from .._compare.changes import Diff
@@ -23,6 +23,7 @@ from .._storage.requirements import OWN_NAME
 from .._system import unfinished
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike, read_bytes, require_empty_folder
+from .._system.folders import is_site_folder
 from .._system.progress import Progress, log_progress
 from .._system.text import encodable, listing, printable
 from .._system.untrusted import require_safe_value

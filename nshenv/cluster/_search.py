@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._system.folders import TOOL_FOLDERS
 from .._system.time_limit import keep_alive
 from ._candidates import Entries, entries_of, has_known_layout
 
@@ -16,19 +17,6 @@ MOST_ENTRIES = 200_000
 _USUAL_FOLDER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
 _SAYS_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt")
 _SAYS_OUTPUT = re.compile(r"(?i)(output|run|save|experiment)s?")
-_NOT_OUTPUT = frozenset(
-    {
-        ".git",
-        ".cache",
-        ".nshenv",
-        ".venv",
-        ".pixi",
-        "__pycache__",
-        "node_modules",
-        "site-packages",
-        "lost+found",
-    }
-)
 
 
 @dataclass
@@ -84,7 +72,7 @@ def _subfolders(folder: Path, left_out: Collection[str] = ()) -> list[Path]:
         names = [entry.name for entry in listed if entry.is_symlink() or entry.is_dir()]
     names = [name for name in names if name not in left_out]
     names.sort(key=lambda name: (not _USUAL_FOLDER.fullmatch(name), name))
-    return [folder / name for name in names if name not in _NOT_OUTPUT]
+    return [folder / name for name in names if name not in TOOL_FOLDERS]
 
 
 def search_beneath(root: Path, left_out: Collection[str] = ()) -> Findings:
