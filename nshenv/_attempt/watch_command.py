@@ -9,10 +9,9 @@ from typing import Any
 
 from .._observer.variables import for_watch
 from .._sections.root import EnvironmentConfig
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, harmless_writes
 from .._system.foreground import collecting_signals, run_as_a_shell_would, status_if_not_runnable
 from .._system.inherited import Inherited, variables_for
-from .._system.messages import harmless_writes
 from .._system.text import printable
 from .._system.time_limit import deadline_in, or_warning
 from .._watch import report

@@ -13,9 +13,8 @@ from .._compare.change import Change
 from .._compare.changes import Diff, as_dict
 from .._compare.sources import Source
 from .._system import unfinished
-from .._system.errors import NshenvError, describe
+from .._system.errors import NshenvError, Progress, describe, log_progress
 from .._system.files import PathLike
-from .._system.progress import Progress, log_progress
 from .inquiry import Inquiry, NoCauseError, not_applied
 from .task import SCRATCH, Task, make_task
 from .trials import Journal, Trials

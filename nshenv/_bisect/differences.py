@@ -16,7 +16,7 @@ from .._model.knowledge import is_unknown
 from .._model.markers import Kind
 from .._model.paths import dotted
 from .._probes.variables import VARIABLE_KINDS
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._storage.requirements import Requirement, requirement_of
 from .._system.text import printable
 from .._watch.arguments import CONTEXT_VARIABLE, RUN_FOLDER

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from .._compare.run_fields import run_field
 from .._system import process
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress
 from .._system.files import MIB
-from .._system.progress import Progress
 from .._system.text import listing, printable
 from .._system.time_limit import deadline_in
 from .._workspace.launch import output_places

@@ -10,8 +10,7 @@ from typing import IO
 
 from .._code.archive import SITE_PREFIX
 from .._sections.root import EnvironmentConfig
-from .._system.errors import NshenvError
-from .._system.progress import Progress
+from .._system.errors import NshenvError, Progress
 from .._system.text import listing
 from .._workspace import launch
 from .._workspace.command import Command, Mover

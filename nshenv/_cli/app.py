@@ -1,12 +1,36 @@
 """The `nshenv` program. A command imports what it needs when it runs, since imports are most of its time."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperCommand
 
 from . import clusters, comparing, explaining, records, reproducing, restoring, running
-from .help import Command
+
+
+class _Command(TyperCommand):
+    """Names arguments as a manual page does, without their Python types, and ends with an example."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [piece.replace("{", "").replace("}", "") for piece in super().collect_usage_pieces(ctx)]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            name, text = parameter.get_help_record(ctx) or ("", "")
+            if parameter.param_type_name == "argument":
+                sections["Arguments"].append((str(parameter.metavar), text))
+            else:
+                sections["Options"].append((name, text))
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        formatter.write(f"\nExample:\n  nshenv {self.name} {self.epilog}\n")
+
 
 app = Typer(
     add_completion=False,
@@ -60,4 +84,4 @@ _COMMANDS: dict[Callable[..., None], str] = {
 for command, example in _COMMANDS.items():
     # What follows the first word of the command that `run` is given is that command's, also without `--`.
     settings = {"allow_interspersed_args": command is not running.run}
-    app.command(cls=Command, epilog=example, context_settings=settings)(command)
+    app.command(cls=_Command, epilog=example, context_settings=settings)(command)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._system.messages import harmless_writes
+from .._system.errors import harmless_writes
 from .._system.text import printable
 
 if TYPE_CHECKING:

@@ -1,18 +1,21 @@
 """The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
 
+import contextlib
 import glob
+import itertools
 import json
 import os
 import posixpath
 import re
+import stat
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from .._secrets.names import ends_like_secret_name
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
 from .._system.folders import ENVIRONMENT_MARKERS, OUTPUT_FOLDERS, is_site_folder
-from .._system.own_output import is_own_output
 from .._system.time_limit import keep_alive
 from .frozen import MANIFEST
 
@@ -65,6 +68,13 @@ _NSHENV_FILE_SUFFIXES = (".json", ".lock", ".txt", ".yml", ".yaml", ".patch")
 _BYTES_TO_RECOGNISE_FILE = 1024
 # White space, UTF-16's zero bytes, and the bytes of the byte order marks.
 _PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
+
+MOST_JSON_FILES = 5000
+"""More than this in one series or below one folder are data."""
+
+_NUMBER = re.compile(r"[0-9]+")
+
+_STANDARD_OUTPUT = 1
 
 
 def looks_secret(path: str) -> bool:
@@ -196,7 +206,7 @@ def _is_written_by_nshenv(path: PathLike) -> bool:
         return False
     if not start:
         # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
-        return os.fspath(path).endswith(".lock") or is_own_output(path)
+        return os.fspath(path).endswith(".lock") or _is_own_output(path)
     return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))
 
 
@@ -210,3 +220,71 @@ def is_users_file(path: Path) -> bool:
     folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
     is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
     return not is_foreign and not any(map(is_site_folder, path.parts))
+
+
+def _series_of(path: str) -> str:
+    return _NUMBER.sub("#", path)
+
+
+def _are_many(paths: Iterable[str], rule: CodeRule) -> bool:
+    """Return whether too many of these lie outside the runs' outputs, which must not tip the balance."""
+    counted = itertools.filterfalse(rule.in_output_folder, paths)
+    return any(True for _ in itertools.islice(counted, MOST_JSON_FILES, None))
+
+
+def _without_data_sets(paths: list[str], folder: str, rule: CodeRule, found: dict[str, int]) -> list[str]:
+    """Return the sorted JSON files below a folder, without its data sets. The deepest crowded folder is one."""
+    keep_alive()
+    if len(paths) <= MOST_JSON_FILES:
+        return paths
+    if rule.in_output_folder(folder + "file"):
+        return []
+    rest: list[str] = []
+    for child, group in itertools.groupby(paths, key=lambda path: path[: path.find("/", len(folder)) + 1]):
+        files = list(group)
+        rest += _without_data_sets(files, child, rule, found) if child else files
+    if len(rest) > MOST_JSON_FILES:
+        counts = Counter(map(_series_of, rest))
+        for series, count in counts.items():
+            members = (path for path in rest if _series_of(path) == series)
+            if count > MOST_JSON_FILES and _are_many(members, rule):
+                found[series] = count
+        rest = [path for path in rest if _series_of(path) not in found]
+    if folder and _are_many(rest, rule):
+        found[folder] = len(rest)
+        return []
+    return rest
+
+
+def set_aside_bulk_data(untracked: list[str], rule: CodeRule, found: dict[str, int]) -> list[str]:
+    """Return the untracked paths that are in no data set. Each data set is added to `found`, with its size."""
+    json_files = sorted(path for path in untracked if path.endswith(".json"))
+    if len(json_files) <= MOST_JSON_FILES:
+        return untracked
+    return [path for path in untracked if not path.endswith(".json")] + _without_data_sets(
+        json_files, "", rule, found
+    )
+
+
+def _is_open_in_pipeline(path: PathLike) -> bool:
+    """Return whether another command of this process's parent, such as `tee`, has a file open."""
+    import psutil
+
+    real_path = os.path.realpath(path)
+    with contextlib.suppress(psutil.Error):
+        for sibling in psutil.Process(os.getppid()).children():
+            with contextlib.suppress(psutil.Error):
+                if any(file.path == real_path for file in sibling.open_files()):
+                    return True
+    return False
+
+
+def _is_own_output(path: PathLike) -> bool:
+    """Return whether standard output is redirected to a file, directly or through a pipeline."""
+    try:
+        output = os.fstat(_STANDARD_OUTPUT)
+        if stat.S_ISFIFO(output.st_mode):
+            return _is_open_in_pipeline(path)
+        return os.path.samestat(output, os.stat(path))
+    except OSError:
+        return False

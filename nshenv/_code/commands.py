@@ -2,11 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from .._system import process
 from .._system.errors import NshenvError
-from .._system.files import PathLike
+from .._system.files import MIB, PathLike
+from . import commands
 
 TIME_OUTSIDE_A_JOB = 3600
 """Seconds for a command that the user waits for, such as a fetch."""
@@ -26,10 +28,13 @@ _LOCATION_VARIABLES = (
     "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_DIFF_OPTS",
 )  # fmt: skip
 
+_BATCH = 8 * MIB
+_ROOM_PER_HEADER = 128
+
 
 def executable() -> str:
     """Return the path of the git program, or raise an error that says it is missing."""
-    path = shutil.which(os.environ.get("GIT_PYTHON_GIT_EXECUTABLE") or "git")
+    path = shutil.which("git")
     if not path:
         raise NshenvError("git is not installed, or not on PATH")
     return path
@@ -69,3 +74,22 @@ def run(
 ) -> bytes:
     """Run a git command in `folder` and return its output. Raise `NshenvError` if it fails."""
     return start(folder, *arguments, env=env, settings=settings, stdin=stdin).finish(deadline).output()
+
+
+def read_blobs(folder: Path, sizes: Mapping[str, int], deadline: float) -> Iterator[tuple[str, bytes]]:
+    """Yield the id and the content of each blob, given their sizes by id. A bounded amount is read at a time."""
+    waiting = list(sizes)
+    while waiting:
+        batch = [waiting.pop()]
+        total = sizes[batch[0]]
+        while waiting and total + sizes[waiting[-1]] <= _BATCH:
+            batch.append(waiting.pop())
+            total += sizes[batch[-1]]
+        child = commands.start(folder, "cat-file", "--batch", stdin="\n".join([*batch, ""]).encode())
+        data = child.finish(deadline, total + _ROOM_PER_HEADER * len(batch)).output()
+        position = 0
+        for blob in batch:
+            # Each blob follows a line that describes it, and is followed by a line break.
+            start = data.index(b"\n", position) + 1
+            yield blob, data[start : start + sizes[blob]]
+            position = start + sizes[blob] + 1

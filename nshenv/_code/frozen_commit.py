@@ -17,7 +17,7 @@ from .._system.time_limit import deadline_in
 from .._system.untrusted import require_safe_value
 from . import commands, output
 from .archive import is_plain_path
-from .blobs import read_blobs
+from .commands import read_blobs
 from .secret_check import Candidate, held_back
 
 Add = Callable[[str, bytes | Path, bool], None]
@@ -28,7 +28,7 @@ _MODES = (*output.FILE_MODES, "120000", output.GITLINK)
 _NOBODY_SIGNS = "anonymous <> 946684800 +0000"
 
 
-class _File(NamedTuple):
+class _TreeEntry(NamedTuple):
     mode: str
     blob: str
     size: int
@@ -50,14 +50,14 @@ def _lfs_path(oid: str) -> str:
     return f"lfs/objects/{oid[:2]}/{oid[2:4]}/{oid}"
 
 
-def _files_in(folder: Path, commit: str, deadline: float) -> dict[str, _File]:
+def _files_in(folder: Path, commit: str, deadline: float) -> dict[str, _TreeEntry]:
     listed = _git(folder, "ls-tree", "-r", "-z", "--long", commit, deadline=deadline)
     files = {}
     for item in os.fsdecode(listed).split("\0")[:-1]:
         facts, _, path = item.partition("\t")
         mode, _, blob, size = facts.split()
         # A submodule has no size, and nor has a file that a partial clone lacks.
-        files[path] = _File(mode, blob, int(size) if size.isdigit() else 0)
+        files[path] = _TreeEntry(mode, blob, int(size) if size.isdigit() else 0)
     return files
 
 
@@ -105,7 +105,7 @@ class Freezer:
             "removed": [path for path in in_base if path not in files or prefix + path in lacking],
         }
 
-    def _add_files(self, folder: Path, files: dict[str, _File]) -> list[str]:
+    def _add_files(self, folder: Path, files: dict[str, _TreeEntry]) -> list[str]:
         """Add the files that have room and pass the check, the smallest first. Return the others."""
         fitting, too_large = {}, []
         for path, file in sorted(files.items(), key=lambda item: item[1].size):
@@ -133,7 +133,7 @@ class Freezer:
         return held + too_large
 
     def _contents(
-        self, folder: Path, files: dict[str, _File]
+        self, folder: Path, files: dict[str, _TreeEntry]
     ) -> Iterator[tuple[str, bytes, tuple[str, Path] | None]]:
         """Yield each file's path and content, and for one of Git LFS the name and place of what it stands for."""
         paths_by_blob: dict[str, list[str]] = {}

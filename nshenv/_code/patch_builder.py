@@ -1,23 +1,116 @@
 """Making a patch from one reading of a working tree, with a fixed number of git commands for each repository."""
 
+import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .._system.time_limit import keep_alive, remaining, share_of
-from .blobs import read_blobs
-from .changes import Changes, digest_of, urgency
+from .._system.time_limit import half_of, keep_alive, remaining
+from . import commands, output
+from .changes import Changes, FileChange, digest_of, urgency
+from .commands import read_blobs
 from .output import ABSENT, GITLINK
 from .patch import Limits, Patch
-from .scratch_index import ScratchIndex, Span
 from .secret_check import Candidate, held_back
 
+_DIFF_OPTIONS = (
+    "--cached",
+    "--patch",
+    "--binary",
+    "--full-index",
+    "--no-renames",
+    "--ignore-submodules=none",
+)
+_EMPTY_TREE = b"tree 0\0"
+
+_Span = tuple[int, int]
+"""The start and the size of a part of a file."""
+
 _BYTES_TO_TELL_BINARY = 8000
-# The shares of the time after which no more files are checked or added, so that git has time for those that were.
-_CHECKING_SHARE = 0.25
-_STAGING_SHARE = 0.5
+
+
+class _ScratchIndex:
+    """An index and an object store in the folder `scratch`.
+
+    It serves one repository: the submodule at `prefix` below `root`, or for "" the top one.
+    """
+
+    def __init__(self, root: Path, prefix: str, commit: str | None, scratch: Path, deadline: float) -> None:
+        self._folder = root / prefix
+        self._prefix = prefix
+        self._scratch = scratch
+        self._deadline = deadline
+        facts = commands.run(
+            self._folder, "rev-parse", "--show-object-format", "--git-path", "objects", deadline=deadline
+        )
+        self._algorithm, _, objects = os.fsdecode(facts).removesuffix("\n").partition("\n")
+        self._base = commit or hashlib.new(self._algorithm, _EMPTY_TREE, usedforsecurity=False).hexdigest()
+        (scratch / "objects" / "info").mkdir(parents=True)
+        (scratch / "objects" / "info" / "alternates").write_bytes(os.fsencode(self._folder / objects) + b"\n")
+        self._entries: list[bytes] = []
+        self.diff_file = scratch / "diff"
+
+    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        env = {
+            "GIT_INDEX_FILE": str(self._scratch / "index"),
+            "GIT_OBJECT_DIRECTORY": str(self._scratch / "objects"),
+        }
+        return commands.run(
+            self._folder,
+            *arguments,
+            deadline=self._deadline,
+            env=env,
+            settings=["core.quotePath=true"],
+            stdin=stdin,
+        )
+
+    def committed_sizes(self, changes: Mapping[str, FileChange]) -> dict[str, int | None]:
+        """Return the size in the commit of each file that it has; None where a partial clone lacks the content."""
+        ids = {path: change.head_id for path, change in changes.items() if change.head_id}
+        if not ids:
+            return {}
+        answer = self._git(*output.OBJECT_SIZES, stdin="\n".join([*ids.values(), ""]).encode())
+        return dict(zip(ids, output.parse_object_sizes(answer), strict=True))
+
+    def _store_blob(self, content: bytes) -> str:
+        """Write `content` to the object store and return its id. `git add` would pass it through filters."""
+        header = b"blob %d\0" % len(content)
+        blob_id = hashlib.new(self._algorithm, header, usedforsecurity=False)
+        blob_id.update(content)
+        name = blob_id.hexdigest()
+        packer = zlib.compressobj(zlib.Z_NO_COMPRESSION)
+        # Git files an object under the first two digits of its id.
+        folder = self._scratch / "objects" / name[:2]
+        folder.mkdir(exist_ok=True)
+        with open(folder / name[2:], "wb") as file:
+            file.writelines((packer.compress(header), packer.compress(content), packer.flush()))
+        return name
+
+    def stage(self, path: str, change: FileChange, content: bytes) -> None:
+        """Add a changed or deleted file to what `diff` covers."""
+        keep_alive()
+        blob_id = "0" * len(self._base) if change.mode == ABSENT else self._store_blob(content)
+        self._entries.append(os.fsencode(f"{change.mode} {blob_id}\t{path.removeprefix(self._prefix)}\0"))
+
+    def diff(self) -> dict[str, _Span]:
+        """Write the diff of all that was staged to `diff_file`, and return where each path's part lies."""
+        self._git("read-tree", self._base)
+        self._git("update-index", "-z", "--index-info", stdin=b"".join(self._entries))
+        prefixes = (f"--src-prefix=a/{self._prefix}", f"--dst-prefix=b/{self._prefix}")
+        self._git("diff-index", *_DIFF_OPTIONS, *prefixes, f"--output={self.diff_file}", self._base, "--")
+        starts: dict[str, int] = {}
+        with open(self.diff_file, "rb") as file:
+            position = 0
+            for line in file:
+                if line.startswith(output.DIFF_START):
+                    # A file that became a link has two parts in a row.
+                    starts.setdefault(output.parse_diff_start(line), position)
+                position += len(line)
+        ends = [*list(starts.values())[1:], position]
+        return {path: (start, end - start) for (path, start), end in zip(starts.items(), ends, strict=False)}
 
 
 def _is_binary(content: bytes) -> bool:
@@ -40,12 +133,14 @@ def _widest_mode(changes: Changes, paths: Iterable[str]) -> int:
     return mode
 
 
-class _Builder:
+class _PatchBuilder:
     def __init__(self, changes: Changes, limits: Limits, deadline: float, allowed: Collection[str]) -> None:
-        self._changes, self._limits, self._deadline = changes, limits, deadline
+        self._changes = changes
+        self._limits = limits
+        self._deadline = deadline
         self._allowed = allowed
         self._committed_room = 2 * limits.edited_bytes
-        self.parts: dict[str, tuple[Path, Span]] = {}
+        self.parts: dict[str, tuple[Path, _Span]] = {}
         """Where the diff of each file lies."""
         self.held_back: set[str] = set()
 
@@ -63,9 +158,10 @@ class _Builder:
         """Diff those of one repository's files that may go into the patch."""
         changes = self._changes
         root = changes.rule.root
-        last_check = share_of(self._deadline, _CHECKING_SHARE)
-        last_staging = share_of(self._deadline, _STAGING_SHARE)
-        index = ScratchIndex(root, prefix, changes.tree.statuses[prefix].commit, scratch, self._deadline)
+        # After these moments no more files are added or checked, so that git has time for those that were.
+        last_staging = half_of(self._deadline)
+        last_check = half_of(last_staging)
+        index = _ScratchIndex(root, prefix, changes.tree.statuses[prefix].commit, scratch, self._deadline)
         committed_sizes = index.committed_sizes({path: changes.found[path] for path in paths})
         chosen: list[str] = []
 
@@ -96,7 +192,9 @@ class _Builder:
 
     def fitting_parts(self) -> dict[str, bytes]:
         """Return the diff of each file that has room, the most needed and then the smallest first."""
-        found, room, chosen = self._changes.found, self._limits.patch, {}
+        found = self._changes.found
+        room = self._limits.patch
+        chosen = {}
         paths = [path for path in self.parts if path in found]
         for path in sorted(
             paths, key=lambda path: (urgency(path, found[path].is_tracked), self.parts[path][1][1])
@@ -120,7 +218,7 @@ def build(changes: Changes, limits: Limits, deadline: float, allowed: Collection
     files = {path: change for path, change in changes.found.items() if change.mode != GITLINK}
     candidates = [path for path, change in files.items() if path in changes.contents or change.mode == ABSENT]
     candidates.sort(key=lambda path: (urgency(path, files[path].is_tracked), files[path].size))
-    builder = _Builder(changes, limits, deadline, allowed)
+    builder = _PatchBuilder(changes, limits, deadline, allowed)
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         for number, prefix in enumerate(changes.tree.statuses):
             paths = [path for path in candidates if files[path].repository == prefix]

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._secrets.own_secrets import mask_within, own_secrets
+from .._secrets.redaction import mask_within, own_secrets
 from .._system.errors import NshenvError
 from .._system.files import AlreadyExistsError, Content, write_together
 from .._system.text import encodable, printable
-from .._system.time_limit import or_warning, remaining, share_of
+from .._system.time_limit import LEAST_TIME, deadline_in, half_of, or_warning, remaining
 from . import frozen
 from .changes import Changes
 from .patch import Limits, Patch, bulk_data_note, digest_in, left_out_notes, patch_path_for, untracked_notes
@@ -25,8 +25,6 @@ from .patch_builder import build
 
 _log = logging.getLogger("nshenv")
 _DIGEST_FIELD = "git.changes_sha256"
-# The share of the time that may go into naming files which are not code.
-_NOTES_SHARE = 0.05
 
 
 @dataclass
@@ -85,7 +83,7 @@ def _patch_of_checkout(root: str, kept: KeptCode, deadline: float) -> Patch | No
     for folder, changes in kept.by_root.items():
         as_recorded = mask_within(encodable(str(folder)), own_secrets())
         if root in (str(folder), as_recorded):
-            _name_what_is_not_code(changes, share_of(deadline, _NOTES_SHARE))
+            _name_what_is_not_code(changes, min(half_of(deadline), deadline_in(LEAST_TIME)))
             return build(changes, kept.limits, deadline) if changes.found else None
     return None
 

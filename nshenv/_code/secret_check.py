@@ -18,7 +18,7 @@ from typing import IO, NamedTuple
 
 from .._secrets.forms import has_credential, has_known_token, has_possible_credential
 from .._secrets.names import is_secret_name
-from .._secrets.own_secrets import own_secrets
+from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
 from .._system.files import MIB, chunks_of, open_regular, read_start
 from .._system.text import listing

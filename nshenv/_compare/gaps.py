@@ -8,7 +8,7 @@ from .._model.knowledge import UNLISTED_PACKAGES, failed_paths, lacked_paths, un
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted, matcher
 from .._model.selection import FieldTest, Selection
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._sections.packages import BUILD_PATHS
 from .._sections.root import EnvironmentConfig
 from .here import options_to_match

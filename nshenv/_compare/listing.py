@@ -13,9 +13,8 @@ from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.finding import Run, find_runs
 from .._storage.load import Loader
-from .._system.errors import NshenvError, describe
+from .._system.errors import NshenvError, Progress, describe
 from .._system.files import PathLike
-from .._system.progress import Progress
 from .._system.text import as_list, natural_key
 from .columns import UNKNOWN, Cells, differing_columns
 from .run_values import (

@@ -12,7 +12,7 @@ from pydantic import GetJsonSchemaHandler, ValidationError, model_validator
 from pydantic_core import TzInfo
 from typing_extensions import Self
 
-from .._secrets.own_secrets import mask_within, own_secrets
+from .._secrets.redaction import mask_within, own_secrets
 from .._system.errors import NshenvError
 from .._system.text import encodable
 from . import capture, defaults, safe_globals, schema

@@ -11,8 +11,7 @@ from typing import Any
 
 from pydantic import AnyUrl, BaseModel, ValidationError
 
-from .._secrets.own_secrets import mask_within, own_secrets
-from .._secrets.redaction import redact_arguments, redact_value
+from .._secrets.redaction import mask_within, own_secrets, redact_arguments, redact_value
 from .._system import time_limit
 from .._system.errors import NshenvError
 from .._system.text import encodable

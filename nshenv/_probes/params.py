@@ -15,8 +15,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
 from .._model.capture import current, not_looked_at
 from .._secrets.names import holds_secret
-from .._secrets.own_secrets import MASK, own_secrets
-from .._secrets.redaction import redact, redact_arguments, redact_value
+from .._secrets.redaction import MASK, own_secrets, redact, redact_arguments, redact_value
 from .._system.errors import NshenvError
 from .._system.text import encodable
 from .._system.time_limit import keep_alive

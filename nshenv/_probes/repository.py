@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._code import commands, output, submodules, worktree
-from .._code.change_reader import read_changes
-from .._code.changes import Changes, digest_of, require_all_read
+from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.output import Commit, Status
 from .._code.record_patch import kept_code

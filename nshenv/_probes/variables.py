@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 
 from .._model.markers import KeyKinds, Kind
 from .._observer.variables import unwatched
-from .._secrets.own_secrets import own_secrets
-from .._secrets.redaction import redact_value
+from .._secrets.redaction import own_secrets, redact_value
 
 _RECORDED_PREFIXES = (
     "CUDA_", "CUDNN_", "CUBLAS_", "CUBLASLT_", "NVIDIA_", "NCCL_", "GLOO_", "ROCM_", "ROCR_", "HIP_", "HSA_",

@@ -1,7 +1,7 @@
 """Whether an option, a variable or a key holds a credential, judging by its name and its value.
 
 In model training most things called a token or a key are neither, and a rerun needs the command as it was
-typed. So a name is sure (`api_key`), doubtful (`stage_key`) or harmless (`eos_token`), and for a doubtful
+typed. So a name is sure (`api_key`), ambiguous (`stage_key`) or harmless (`eos_token`), and for an ambiguous
 one the value decides.
 """
 
@@ -37,7 +37,7 @@ _SURE_BEFORE = {
     | _words("api access private auth refresh bearer oauth bot sas security personal deploy"),
 }
 _OTHER_OWNERS = _words("api auth access db database mysql postgres redis mongo smtp ftp proxy")
-_DOUBTFUL_LAST_WORDS = _words("pass pw pwd auth sig signature pat bearer dsn webhook creds key token")
+_AMBIGUOUS_LAST_WORDS = _words("pass pw pwd auth sig signature pat bearer dsn webhook creds key token")
 _HARMLESS_BEFORE = _words(
     """
     bos eos pad unk mask sep cls start end stop special per next max min num class image sort label text cache
@@ -68,11 +68,11 @@ _PLAIN_VALUE = re.compile(r"-?[0-9]{1,5}(\.[0-9]+)?(e-?[0-9]+)?|<[^<>]{1,32}>|\[
 _IDENTIFIER = re.compile(r"[a-z]{1,12}([_./ ]([a-z]{1,12}|[0-9]{1,2}))*")
 
 
-class _Verdict(enum.Enum):
+class _Secrecy(enum.Enum):
     HARMLESS = enum.auto()
-    DOUBTFUL = enum.auto()
+    POSSIBLE = enum.auto()
     """A credential unless its value is a number or a special token."""
-    DOUBTFUL_KEY = enum.auto()
+    POSSIBLE_KEY = enum.auto()
     """The same, but it may also be the key of a mapping."""
     SURE = enum.auto()
 
@@ -86,7 +86,7 @@ def _has_sure_pair(words: list[str]) -> bool:
     return words[-2:] == ["key", "id"]
 
 
-def _verdict_on_ending(name: str) -> _Verdict:
+def _secrecy_of_ending(name: str) -> _Secrecy:
     """Judge a name that says last what it holds, as most do."""
     *groups, leaf = name.rstrip(".").split(".")
     own = [word.lower() for word in _WORD.findall(leaf)]
@@ -97,56 +97,56 @@ def _verdict_on_ending(name: str) -> _Verdict:
         or own[-1] in _HARMLESS_LAST_WORDS
         or own[0] in _HARMLESS_FIRST_WORDS
     ):
-        return _Verdict.HARMLESS
+        return _Secrecy.HARMLESS
     if any(word.removesuffix("s").endswith(_SURE_ENDINGS) for word in words) or _has_sure_pair(words):
-        return _Verdict.SURE
+        return _Secrecy.SURE
     while len(words) > 1 and words[-1] in _FILLER_LAST_WORDS:
         words.pop()
     last, before = words[-1], words[-2] if len(words) > 1 else ""
-    if last not in _DOUBTFUL_LAST_WORDS and not last.endswith("token"):
-        return _Verdict.HARMLESS
+    if last not in _AMBIGUOUS_LAST_WORDS and not last.endswith("token"):
+        return _Secrecy.HARMLESS
     # In `image.token`, the group says nothing of what the token is. In `image.key`, it does.
     is_qualified = len(own) > 1 or last != "token"
     if (is_qualified and before in _HARMLESS_BEFORE) or (last == "key" and before in _HARMLESS_BEFORE_KEY):
-        return _Verdict.HARMLESS
+        return _Secrecy.HARMLESS
     may_name_something = (last == "key" and before and not name.isupper()) or last == "signature"
-    return _Verdict.DOUBTFUL_KEY if may_name_something else _Verdict.DOUBTFUL
+    return _Secrecy.POSSIBLE_KEY if may_name_something else _Secrecy.POSSIBLE
 
 
 @functools.lru_cache(maxsize=4096)
-def _verdict_on(name: str) -> _Verdict:
-    verdict = _verdict_on_ending(name)
+def _secrecy_of(name: str) -> _Secrecy:
+    secrecy = _secrecy_of_ending(name)
     words = [word.lower() for word in _WORD.findall(name.rpartition(".")[2])]
     # `token_hf` and `key_for_wandb` say first what they hold, and last whose it is.
     ends_with_owner = len(words) > 1 and (words[-1] in SERVICES or words[-1] in _OTHER_OWNERS)
-    if verdict is _Verdict.HARMLESS and ends_with_owner and words[0] in _DOUBTFUL_LAST_WORDS:
-        return _verdict_on_ending(f"{words[-1]}_{words[0]}")
-    return verdict
+    if secrecy is _Secrecy.HARMLESS and ends_with_owner and words[0] in _AMBIGUOUS_LAST_WORDS:
+        return _secrecy_of_ending(f"{words[-1]}_{words[0]}")
+    return secrecy
 
 
 def ends_like_secret_name(name: str) -> bool:
     """As `is_secret_name`, going by the name's ending alone. `changes_sha256` is defined by this."""
-    return _verdict_on_ending(name) is not _Verdict.HARMLESS
+    return _secrecy_of_ending(name) is not _Secrecy.HARMLESS
 
 
 def is_secret_name(name: str) -> bool:
     """Return whether something of this name may hold a credential."""
-    return _verdict_on(name) is not _Verdict.HARMLESS
+    return _secrecy_of(name) is not _Secrecy.HARMLESS
 
 
 def is_surely_secret_name(name: str) -> bool:
     """Return whether a name leaves no doubt, as `api_key` does and `token` does not."""
-    return _verdict_on(name) is _Verdict.SURE
+    return _secrecy_of(name) is _Secrecy.SURE
 
 
 def holds_secret(name: str, value: str) -> bool:
     """Return whether this value, under this name, is a credential. A switch, a reference or a file is none."""
-    verdict = _verdict_on(name)
-    if verdict is _Verdict.HARMLESS or _NO_VALUE.fullmatch(value):
+    secrecy = _secrecy_of(name)
+    if secrecy is _Secrecy.HARMLESS or _NO_VALUE.fullmatch(value):
         return False
-    if verdict is _Verdict.SURE:
+    if secrecy is _Secrecy.SURE:
         return True
-    if verdict is _Verdict.DOUBTFUL_KEY and _IDENTIFIER.fullmatch(value):
+    if secrecy is _Secrecy.POSSIBLE_KEY and _IDENTIFIER.fullmatch(value):
         return False
     # A sweep names its folders `pass=2/lr=1`.
     first = _ONE_SETTING.match(value)

@@ -3,12 +3,21 @@
 Every pattern here is linear in its input: a record's text can be megabytes long.
 """
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import quote
 
 from .forms import KNOWN_TOKEN, WEBHOOK
 from .names import holds_secret, is_secret_name, is_surely_secret_name
-from .own_secrets import MASK, mask_within, own_secrets
+
+MASK = "***"
+
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+# Masking `postgres` or `1` wherever it appears would damage paths and arguments, and hide nothing.
+_TOO_COMMON = re.compile(r".{0,5}|[A-Za-z][a-z]{0,11}|[0-9.]{0,7}|[/~](\.?[a-z0-9_.-]+/?)+")
 
 # A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`. Where it is
 # unclear which `@` ends it, the last before a `host/` does: a wrong URL is better than a leak.
@@ -54,6 +63,42 @@ _BARE_NAME = re.compile(r"[A-Za-z][\w.]{0,128}")
 _ASSIGNMENT = re.compile(r"(?:--?[\w-]+=)??[-+~]{0,2}([\w./-]+)=")
 
 
+def own_secrets() -> list[str]:
+    """Return the credentials in this process's variables."""
+    return secrets_in([dict(os.environ)])
+
+
+def secrets_in(environments: Iterable[Mapping[str, str]]) -> list[str]:
+    """Return the credentials in some processes' variables, also as a URL spells them, the longest first."""
+    found = set()
+    for variables in environments:
+        for name, value in variables.items():
+            if is_secret_name(name) and holds_secret(name, value.strip()):
+                found.add(value.strip())
+            elif "@" in value:
+                found.update(_URL_PASSWORD.findall(value))
+    distinctive = {value for value in found if not _TOO_COMMON.fullmatch(value)}
+    escaped = {quote(value, safe="", errors="surrogateescape") for value in distinctive}
+    return sorted(distinctive | escaped, key=len, reverse=True)
+
+
+def mask_within(value: Any, secrets: Sequence[str]) -> Any:
+    """Return a string, a path, or lists and dicts of them, with each of `secrets` masked."""
+    if not secrets:
+        return value
+    if isinstance(value, str):
+        for secret in secrets:
+            if secret in value:
+                value = value.replace(secret, MASK)
+    elif isinstance(value, PurePath) and any(secret in str(value) for secret in secrets):
+        return type(value)(mask_within(str(value), secrets))
+    elif isinstance(value, list):
+        return [mask_within(item, secrets) for item in value]
+    elif isinstance(value, dict):
+        return {mask_within(key, secrets): mask_within(item, secrets) for key, item in value.items()}
+    return value
+
+
 def _without_userinfo(text: str, replacement: str) -> str:
     def replace(match: re.Match[str]) -> str:
         is_login = match.string.endswith(_NAMING_SCHEMES, 0, match.start()) and ":" not in match[0]
@@ -78,9 +123,12 @@ def _value_after(text: str, name: re.Match[str]) -> re.Match[str] | None:
 
 
 def _mask_named_values(text: str) -> str:
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for name in _NAMED.finditer(text):
-        value = _value_after(text, name) if name.start() >= done and is_secret_name(name[0]) else None
+        if name.start() < done or not is_secret_name(name[0]):
+            continue
+        value = _value_after(text, name)
         if value and holds_secret(name[0], value[0].strip("\\\"'")):
             pieces += [text[done : value.start()], MASK]
             done = value.end()
@@ -136,7 +184,8 @@ def _redact_argument(argument: str, before: Sequence[str], secrets: Sequence[str
 def redact_arguments(arguments: Iterable[str]) -> list[str]:
     """Return a command line with the names of secret options kept and their values masked."""
     result: list[str] = []
-    secrets, name = own_secrets(), None
+    secrets = own_secrets()
+    name = None
     for argument in arguments:
         if name and not argument.startswith("--") and holds_secret(name, argument):
             result.append(MASK)

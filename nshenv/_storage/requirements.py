@@ -10,7 +10,7 @@ from urllib.parse import quote
 from .._code.code_rule import EXPORT_HEADER
 from .._model.knowledge import NOTES_ON_PACKAGES
 from .._probes.distributions import local_path
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._system.errors import NshenvError
 from .._system.text import printable
 from .._system.untrusted import require_safe_value

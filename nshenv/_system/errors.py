@@ -1,14 +1,19 @@
-"""The base of every error, and the one way an exception becomes a message."""
+"""Errors and messages: one line, no credentials, and no harm from a broken standard error."""
 
+import contextlib
 import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._secrets.redaction import redact
-from .messages import protect
 from .text import encodable, printable
 
-# Here, since whatever logs has imported this module first.
-protect(logging.getLogger("nshenv"))
+Progress = Callable[[str], None]
+"""Is told each step as it begins."""
+
+_log = logging.getLogger("nshenv")
 
 
 class NshenvError(Exception):
@@ -41,4 +46,78 @@ def describe(error: BaseException) -> str:
 
 def warn(what: str, error: Exception) -> None:
     """Log what went wrong, and why, on one line and without credentials."""
-    logging.getLogger("nshenv").warning("%s", printable(f"{what}: {describe(error)}"))
+    _log.warning("%s", printable(f"{what}: {describe(error)}"))
+
+
+@contextlib.contextmanager
+def _without_sigpipe() -> Iterator[None]:
+    """Discard the SIGPIPE of a write within the block. A job may have set that signal to end it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    was_pending = signal.SIGPIPE in signal.sigpending()
+    try:
+        yield
+    finally:
+        if not was_pending and signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _can_flush() -> bool:
+    try:
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError) as error:
+        if isinstance(error, TimeoutError):
+            raise  # It is a signal handler's.
+        return False
+    return True
+
+
+def _discard_buffered() -> None:
+    """Empty the buffer of standard error. Python would try it again at exit, and then exit with 120."""
+    raw = getattr(getattr(sys.stderr, "buffer", None), "raw", None)
+    if raw is None:
+        return
+    # A buffer has no way to be cleared, so for one flush its file takes everything and writes nothing.
+    raw.write = len
+    try:
+        _can_flush()
+    finally:
+        del raw.write
+
+
+@contextlib.contextmanager
+def harmless_writes() -> Iterator[None]:
+    """Within the block, a write to a standard error that is full, dead or closed has no effect."""
+    with _without_sigpipe():
+        # What the job itself has left in the buffer is not ours to discard.
+        was_empty = _can_flush()
+        try:
+            yield
+        except OSError as error:
+            if error.errno is None:
+                raise  # It is a signal handler's.
+        except ValueError:
+            if not getattr(sys.stderr, "closed", False):
+                raise
+        if was_empty and not _can_flush():
+            _discard_buffered()
+
+
+def _protect(logger: logging.Logger) -> None:
+    """Make a logger's writes harmless. Its handlers are the job's, so this goes around them all."""
+    call_handlers = logger.callHandlers
+
+    def call_harmlessly(record: logging.LogRecord) -> None:
+        with harmless_writes():
+            call_handlers(record)
+
+    logger.callHandlers = call_harmlessly  # type: ignore[method-assign]
+
+
+def log_progress(step: str) -> None:
+    """Log a step at INFO level, for callers that have no status line."""
+    _log.info("%s", printable(step))
+
+
+# Here, since whatever logs has imported this module first.
+_protect(_log)

@@ -26,7 +26,7 @@ from .time_limit import POLL
 NOT_FOUND = 127
 NOT_EXECUTABLE = 126
 
-# These tell a process of its own faults, writes, children and use of the terminal.
+# These tell a process of its own crashes, writes, children and use of the terminal.
 _OWN_SIGNALS = {
     signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS,
     signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU,

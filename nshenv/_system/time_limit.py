@@ -47,6 +47,16 @@ def share_of(deadline: float, share: float) -> float:
     return deadline_in(remaining(deadline) * share)
 
 
+def half_of(deadline: float) -> float:
+    """Return the deadline for a step after which others still have as much to do."""
+    return share_of(deadline, 0.5)
+
+
+def most_of(deadline: float) -> float:
+    """Return the deadline for the main step, after which only its result is left to deal with."""
+    return share_of(deadline, 0.8)
+
+
 class _Worker(Generic[T]):
     """A thread that does steps in order, and shows whether it is getting on."""
 
@@ -76,7 +86,8 @@ class _Worker(Generic[T]):
     def _wait(self, is_stalled: Callable[[float], bool]) -> bool:
         """Return True when the steps are done, or False when `is_stalled` says so of the seconds of silence."""
         # Silence is counted in polls and not by the clock, which runs on while a job is suspended.
-        silence, signs = 0.0, self.signs_of_life
+        silence = 0.0
+        signs = self.signs_of_life
         while not self._running.acquire(timeout=POLL):
             keep_alive()
             silence = silence + POLL if signs == self.signs_of_life else 0.0

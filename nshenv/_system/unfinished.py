@@ -1,8 +1,8 @@
 """Folders that are being filled, and what a killed process left of one."""
 
 import contextlib
+import fcntl
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -12,10 +12,6 @@ MARKER = ".nshenv-unfinished"
 
 def _try_lock(file: IO[bytes]) -> bool:
     """Lock a file until it is closed or this process ends. Return False if another process holds it."""
-    if sys.platform == "win32":
-        return True
-    import fcntl
-
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

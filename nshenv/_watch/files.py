@@ -8,7 +8,7 @@ from .._probes.digests import Budget, Digest
 from .._probes.distributions import local_path
 from .._probes.inputs import Project, digest_input
 from .._probes.params import THE_REST
-from .._secrets.own_secrets import mask_within
+from .._secrets.redaction import mask_within
 from .._sections.inputs import EnvironmentInputConfig
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError, describe

@@ -11,8 +11,7 @@ from .._model.annotations import hidden_fields
 from .._probes.blas import blas_among
 from .._probes.digests import Budget
 from .._probes.inputs import Project
-from .._secrets.own_secrets import mask_within, secrets_in
-from .._secrets.redaction import redact, redact_arguments
+from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in
 from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._system.text import encodable, listing

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .._probes.variables import VARIABLE_KINDS
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
 

@@ -16,9 +16,8 @@ from .._model.markers import Kind
 from .._model.selection import Selection
 from .._sections.root import EnvironmentConfig
 from .._storage.save import to_document, to_json
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress
 from .._system.files import Content
-from .._system.progress import Progress
 from .._system.text import listing
 from .._system.time_limit import deadline_in
 from .commits import Commit, commits_between, git_in

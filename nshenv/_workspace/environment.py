@@ -8,9 +8,8 @@ from pathlib import Path
 from .._sections.packages import EnvironmentPackageConfig
 from .._sections.root import EnvironmentConfig
 from .._storage.requirements import OWN_NAME, Requirement
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress
 from .._system.files import write_atomically
-from .._system.progress import Progress
 from . import export, fetch, installer, wheels
 from .indexes import Index
 from .installer import Installer

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._sections.root import EnvironmentConfig, version_number
 from .._storage.requirements import (
     Export,

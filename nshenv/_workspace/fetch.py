@@ -7,16 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._code import commands, output, worktree
-from .._code.change_reader import read_changes
-from .._code.changes import Changes, digest_of, require_all_read
+from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.frozen_commit import FrozenCommit
 from .._code.patch import Patch
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress
 from .._system.files import read_start
-from .._system.progress import Progress
 from .._system.time_limit import deadline_in
 from .._system.untrusted import require_safe_value
 

@@ -10,7 +10,7 @@ from .._compare.run_fields import run_field
 from .._observer import guard
 from .._observer.log import GUARD_VARIABLE
 from .._probes.variables import VARIABLE_KINDS
-from .._secrets.own_secrets import MASK
+from .._secrets.redaction import MASK
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
 from .._storage.folders import DEFAULT_FILENAME

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._code import commands, patch_builder, worktree
 from .._code.archive import MAX_SIZE, RECORD, SITE_PREFIX, ArchiveWriter, member_of
-from .._code.change_reader import read_changes
+from .._code.changes import read_changes
 from .._code.code_rule import CodeRule
 from .._code.frozen_commit import Freezer, nobodys_commit
 from .._code.patch import Limits, Patch
@@ -21,9 +21,8 @@ from .._code.secret_check import Candidate, held_back, parts_of
 from .._probes.inputs import Project, as_paths
 from .._sections.root import EnvironmentConfig
 from .._storage.save import to_json
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress, log_progress
 from .._system.files import MIB, PathLike, writing
-from .._system.progress import Progress, log_progress
 from .._system.text import encodable, listing
 from .._system.time_limit import deadline_in
 from . import packed_packages

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from .._sections.root import EnvironmentConfig
 from .._system import unfinished
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress, log_progress
 from .._system.files import PathLike
 from .._system.foreground import collecting_signals, run_in_foreground
-from .._system.progress import Progress, log_progress
 from .._system.text import listing, printable
 from .command import Command, outside_outputs
 from .launch import (

@@ -21,10 +21,9 @@ from .._model.selection import Selection
 from .._sections.root import EnvironmentConfig
 from .._storage.requirements import OWN_NAME
 from .._system import unfinished
-from .._system.errors import NshenvError, describe
+from .._system.errors import NshenvError, Progress, describe, log_progress
 from .._system.files import PathLike, read_bytes, require_empty_folder
 from .._system.folders import is_site_folder
-from .._system.progress import Progress, log_progress
 from .._system.text import encodable, listing, printable
 from .._system.untrusted import require_safe_value
 from . import fetch

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing_extensions import Self
 
 from .._code import frozen, patch_builder, worktree
-from .._code.change_reader import read_changes
-from .._code.changes import Changes, require_all_read
+from .._code.changes import Changes, read_changes, require_all_read
 from .._code.patch import Limits, bulk_data_note, left_out_notes, untracked_notes
 from .._code.record_patch import keeping_code
 from .._model import capture
@@ -24,7 +23,7 @@ from .._probes.distributions import installed, is_project
 from .._probes.repository import Repository
 from .._sections.git import GitRepositoryConfig
 from .._system import environ, unfinished
-from .._system.errors import NshenvError, describe
+from .._system.errors import NshenvError, Progress, describe
 from .._system.files import (
     TEMPORARY_SUFFIX,
     PathLike,
@@ -32,7 +31,6 @@ from .._system.files import (
     temporary_sibling,
     write_together,
 )
-from .._system.progress import Progress
 from .._system.text import as_list, listing
 from .._system.time_limit import deadline_in
 from . import import_hook, snapshot_files

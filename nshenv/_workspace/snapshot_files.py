@@ -12,12 +12,11 @@ from fnmatch import translate
 from pathlib import Path
 
 from .._code import commands, frozen, output
-from .._code.changes import Change, Changes
+from .._code.changes import Changes, FileChange
 from .._code.code_rule import CodeRule, looks_secret
 from .._code.output import ABSENT, GITLINK
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, Progress
 from .._system.files import MIB, READ_FLAGS
-from .._system.progress import Progress
 
 _log = logging.getLogger("nshenv")
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -48,7 +47,7 @@ def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline
 
 def choose(
     rule: CodeRule,
-    changes: dict[str, Change],
+    changes: dict[str, FileChange],
     submodules: Iterable[str],
     include: list[str],
     exclude: list[str],
@@ -132,7 +131,7 @@ def _copy_content(source: str, target: str, info: os.stat_result) -> tuple[int, 
     return size, info.st_mtime_ns, checksum
 
 
-def _write_as_read(target: str, change: Change, content: bytes) -> tuple[int, int, int]:
+def _write_as_read(target: str, change: FileChange, content: bytes) -> tuple[int, int, int]:
     """Write a changed file with the bytes that its digest is of, whatever has become of it since."""
     with open(os.open(target, _WRITE_FLAGS, 0o600), "wb") as file:
         file.write(content)

@@ -10,7 +10,7 @@ from .._code.archive import SITE_PREFIX, member_of
 from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
 from .._system import environ
-from .._system.progress import Progress
+from .._system.errors import Progress
 from .layout import Layout
 from .needs import Need, clear_way_to, find, hub_revisions, needs_of, original_places, put
 

@@ -17,7 +17,7 @@ from typing import Annotated
 import pytest
 
 import nshenv
-from nshenv._code import bulk_data, change_reader
+from nshenv._code import changes, code_rule
 from nshenv._storage import documents
 from nshenv._system import torch_archive
 from nshenv.cluster import resolve_resume_path
@@ -76,9 +76,9 @@ def test_13000_json_files_are_data_and_are_named(repo, caplog):
     ],
 )
 def test_which_json_files_are_a_data_set(tmp_path, monkeypatch, files, data_sets):
-    monkeypatch.setattr(bulk_data, "MOST_JSON_FILES", 3)
+    monkeypatch.setattr(code_rule, "MOST_JSON_FILES", 3)
     found, configs = {}, ["a/config.json", "top.json"]
-    rest = bulk_data.set_aside_bulk_data([*configs, *files], change_reader.CodeRule(tmp_path), found)
+    rest = code_rule.set_aside_bulk_data([*configs, *files], code_rule.CodeRule(tmp_path), found)
     assert found == data_sets
     assert set(rest) == {*configs, *([] if data_sets else files)}
 
@@ -90,7 +90,7 @@ def test_when_not_all_can_be_read_the_digest_is_unknown_and_the_edit_is_still_sa
     commit(repo, {"weights.bin": b"\0"})
     write(repo, {"train.py": "edited", "a.yaml": "1", "b.yaml": "2"})
     if cause == "too many files":
-        monkeypatch.setattr(change_reader, "_MOST_UNTRACKED_FILES", 1)
+        monkeypatch.setattr(changes, "_MOST_UNTRACKED_FILES", 1)
     elif cause == "a huge file":
         os.truncate("weights.bin", (2 << 40) + 99)
     else:
