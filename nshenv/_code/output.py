@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._system.errors import NshenvError
 
@@ -78,7 +79,8 @@ def _parse_entry(item: str) -> tuple[str, Entry]:
 
 def parse_status(data: bytes) -> Status:
     """Return the commit, the branch and the dirty paths from the output of `STATUS`."""
-    status, headers = Status(), {}
+    status = Status()
+    headers = {}
     for item in _split_at_nul(data, "status"):
         if item.startswith("? "):
             status.untracked.append(item.removeprefix("? "))
@@ -154,6 +156,31 @@ def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
             raise _unexpected_output("ls-files")
         mode, object_id, _stage = parts
         index[path] = (mode, object_id)
+    return index
+
+
+class IndexEntry(NamedTuple):
+    """A tracked path, with the marks that tell git not to look at its file."""
+
+    mode: str
+    id: str
+    is_assumed_unchanged: bool
+    skips_worktree: bool
+
+
+MARKED_INDEX = (*INDEX, "-v")
+
+
+def parse_marked_index(data: bytes) -> dict[str, IndexEntry]:
+    """Return each tracked path's entry from the output of `MARKED_INDEX`, where a letter tells its marks."""
+    index = {}
+    for item in _split_at_nul(data, "ls-files"):
+        facts, _, path = item.partition("\t")
+        parts = facts.split(" ")
+        if not path or len(parts) != 4:
+            raise _unexpected_output("ls-files")
+        tag, mode, object_id, _stage = parts
+        index[path] = IndexEntry(mode, object_id, tag.islower(), tag.upper() == "S")
     return index
 
 

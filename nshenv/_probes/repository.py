@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._code import commands, output, submodules, worktree
+from .._code import commands, output, worktree
 from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.output import Commit, Status
@@ -228,9 +228,9 @@ class Repository:
 
     def submodules(self) -> dict[str, str] | None:
         """Return the commit of each submodule that is checked out, by path; None if there are none."""
-        if not submodules.may_have_any(self.top_folder()):
+        if not worktree.may_have_submodules(self.top_folder()):
             return None
-        return submodules.read(self.top_folder(), shared(self.tree), current().deadline) or None
+        return worktree.submodule_commits(self.top_folder(), shared(self.tree), current().deadline) or None
 
     def has_files_in(self, folder: Path) -> bool:
         """Return whether git sees anything in a folder of its tree, which it may ignore as a whole."""
