@@ -18,9 +18,9 @@ class _StandardError(logging.Handler):
 def main() -> None:
     # Imports are most of a command's time, and create no garbage worth looking for.
     gc.disable()
-    from .._system.errors import describe
+    from .._system.errors import NshenvError, describe
     from .app import app
-    from .output import say
+    from .output import say, say_traceback
 
     logger = logging.getLogger("nshenv")
     if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
@@ -45,6 +45,9 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except Exception as error:
+    except (NshenvError, OSError) as error:
         say(describe(error))
         sys.exit(2)
+    except Exception as error:
+        say_traceback(error)
+        sys.exit(2)  # Not Python's 1, which a script would take for a difference or for nothing to resume.

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .._secrets.redaction import redact
 from .._system.errors import harmless_writes
-from .._system.text import printable
+from .._system.text import encodable, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -39,8 +40,20 @@ def size_text(count: int | None) -> str | None:
 
 
 def say(message: str) -> None:
+    """Print a message of one line on standard error."""
     with harmless_writes():
         print(f"nshenv: {printable(message)}", file=sys.stderr)
+
+
+def say_traceback(error: Exception) -> None:
+    """Print the traceback of an error of nshenv's own, without credentials, and ask for a report."""
+    import traceback
+
+    with harmless_writes():
+        for part in traceback.format_exception(error):
+            for line in redact(encodable(part)).splitlines():
+                print(printable(line), file=sys.stderr)
+    say("This is a bug in nshenv. Please report it, with the command and the lines above.")
 
 
 def markdown_text(text: str) -> str:
