@@ -1,18 +1,20 @@
-"""Child processes that end by a deadline. Most also use bounded memory, and do not mind a fork elsewhere."""
+"""Child processes that end by a deadline, use bounded memory, and do not mind a fork elsewhere."""
 
 import contextlib
+import fcntl
 import io
 import os
+import re
 import selectors
+import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO
 
 from .._observer.variables import unwatched
 from .._secrets.redaction import redact
@@ -25,6 +27,12 @@ _GRACE = 0.2
 """Seconds that a child is waited for although the deadline has passed, and again after it was killed."""
 _FIRST_PAUSE = 0.0002
 _PIPE_SIZE = 65536
+
+_SHELL = "/bin/sh"
+_PRINT_STATUS = '"$@"; echo "nshenv-exit-status=$?" >&2'
+_PRINTED_STATUS = re.compile(rb"nshenv-exit-status=([0-9]+)\n")
+_STATUS_LOST = 256
+"""Stands for the status of a child that was reaped by someone else. No real one is so high."""
 
 
 class TooMuchOutputError(NshenvError):
@@ -52,16 +60,6 @@ class Finished:
         return self.out
 
 
-class Child(Protocol):
-    """A running process whose output is collected."""
-
-    def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
-        """Wait for the child. One that has already ended is read even if the deadline has passed."""
-
-    def stop(self) -> None:
-        """End the child and those that it started. One stuck in a driver is not waited for."""
-
-
 def _file_holding(data: bytes) -> IO[bytes]:
     """Return a child's input as a file. A pipe would never end while a forked process held its other side."""
     if not data:
@@ -72,23 +70,40 @@ def _file_holding(data: bytes) -> IO[bytes]:
     return file
 
 
-class _Spawned:
-    """A child from `posix_spawn`, which counts as ended when it exits.
+def _reporting_its_status(command: Sequence[str]) -> Sequence[str]:
+    """Return the command to start. Where its exit status may never reach us, a shell runs it and prints that.
+
+    The kernel discards the status in a job that ignores SIGCHLD, and a job's own handler may collect it first.
+    """
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL or not os.path.exists(_SHELL):
+        return command
+    program = shutil.which(command[0])
+    return [_SHELL, "-c", _PRINT_STATUS, "sh", program, *command[1:]] if program else command
+
+
+class Child:
+    """A running process whose output is collected. It comes from `posix_spawn`, and has ended when it exits.
 
     `subprocess` waits for pipes to close, as it starts a child and as it reads from one. A data loader that
     forks at that moment holds them open for as long as its workers live.
     """
 
     def __init__(
-        self, command: Sequence[str], label: str, env: Mapping[str, str], stdin: IO[bytes], leads_group: bool
+        self,
+        command: Sequence[str],
+        label: str,
+        env: Mapping[str, str],
+        stdin: IO[bytes],
+        cwd: PathLike | None,
+        leads_group: bool,
     ) -> None:
-        import fcntl
-
-        self._label, self._leads_group = label, leads_group
+        self._label = label
+        self._leads_group = leads_group or cwd is not None
         self._code: int | None = None
         self._is_being_read = False
         self._reaping = threading.Lock()
         self._pipes: list[io.FileIO] = []
+        self._opened: subprocess.Popen[bytes] | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             streams = [stdin.fileno()]
             for _ in ("output", "errors"):
@@ -97,34 +112,49 @@ class _Spawned:
                 self._pipes.append(ours.enter_context(io.FileIO(reading)))
                 os.set_blocking(reading, False)
                 streams.append(writing)
-            actions = []
-            for number, stream in enumerate(streams):
+            copies = []
+            for stream in streams:
                 # If the job has closed a standard stream, a pipe may have its number and be overwritten.
-                copy = fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, len(streams))
-                theirs.callback(os.close, copy)
-                actions.append((os.POSIX_SPAWN_DUP2, copy, number))
-            self._id = os.posix_spawnp(
-                command[0],
-                list(command),
-                env,
-                file_actions=actions,
-                setpgroup=0 if leads_group else os.getpgrp(),
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two.
-            )
+                copies.append(fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, len(streams)))
+                theirs.callback(os.close, copies[-1])
+            self._id = self._spawn(_reporting_its_status(command), env, copies, cwd)
             ours.pop_all()
+
+    def _spawn(
+        self, command: Sequence[str], env: Mapping[str, str], streams: list[int], cwd: PathLike | None
+    ) -> int:
+        if cwd is not None:
+            # `posix_spawn` cannot change the folder. No capture asks for that.
+            stdin, stdout, stderr = streams
+            self._opened = subprocess.Popen(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, cwd=cwd, start_new_session=True
+            )
+            return self._opened.pid
+        return os.posix_spawnp(
+            command[0],
+            list(command),
+            env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
+            setpgroup=0 if self._leads_group else os.getpgrp(),
+            # Python ignores the first two, and a job may ignore the third.
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD),
+        )
 
     def _has_ended(self) -> bool:
         with self._reaping:
             if self._code is None:
                 try:
                     found, status = os.waitpid(self._id, os.WNOHANG)
+                    self._code = os.waitstatus_to_exitcode(status) if found else None
                 except ChildProcessError:
-                    found, status = self._id, 0  # The job reaps all children itself.
-                self._code = os.waitstatus_to_exitcode(status) if found else None
+                    self._code = _STATUS_LOST
+                if self._opened:
+                    self._opened.returncode = self._code
             return self._code is not None
 
     def _read_to_end(self, deadline: float, limit: int) -> list[bytearray]:
-        outputs, pause = [bytearray(), bytearray()], _FIRST_PAUSE
+        outputs = [bytearray(), bytearray()]
+        pause = _FIRST_PAUSE
         with selectors.PollSelector() as selector:
             for pipe, output in zip(self._pipes, outputs, strict=True):
                 selector.register(pipe, selectors.EVENT_READ, output)
@@ -149,15 +179,25 @@ class _Spawned:
                     pause = min(2 * pause, POLL)
 
     def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
+        """Wait for the child. One that has already ended is read even if the deadline has passed."""
         self._is_being_read = True
         try:
             out, err = self._read_to_end(max(deadline, deadline_in(_GRACE)), limit)
-            return Finished(self._label, self._code or 0, bytes(out), bytes(err))
+            code = self._code or 0
+            if printed := _PRINTED_STATUS.search(err):
+                code = int(printed[1])
+                err = err[: printed.start()]
+            elif code == _STATUS_LOST:
+                raise NshenvError(
+                    f"the exit status of {self._label} is unknown, as other code has collected it"
+                )
+            return Finished(self._label, code, bytes(out), bytes(err))
         finally:
             self._is_being_read = False
             self.stop()
 
     def stop(self) -> None:
+        """End the child and those that it started. One stuck in a driver is not waited for."""
         # Once the child is reaped, its id may belong to a stranger.
         with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
             if self._code is None:
@@ -168,52 +208,6 @@ class _Spawned:
         if not self._is_being_read:
             for pipe in self._pipes:
                 pipe.close()
-
-
-class _Opened:
-    """A child from `subprocess`: on Windows, and for one in another folder, which `posix_spawn` cannot give.
-
-    Its output is not held to a limit.
-    """
-
-    def __init__(
-        self,
-        command: Sequence[str],
-        label: str,
-        env: Mapping[str, str],
-        stdin: IO[bytes],
-        cwd: PathLike | None,
-    ) -> None:
-        self._label = label
-        self._process = subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=env,
-            cwd=cwd,
-            start_new_session=True,
-        )
-
-    def finish(self, deadline: float, limit: int = MAX_OUTPUT) -> Finished:
-        deadline = max(deadline, deadline_in(_GRACE))
-        try:
-            while True:
-                require_time_left(deadline, self._label)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    out, err = self._process.communicate(timeout=POLL)
-                    return Finished(self._label, self._process.returncode, out, err)
-        finally:
-            self.stop()
-
-    def stop(self) -> None:
-        if self._process.returncode is not None:
-            return
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            if sys.platform != "win32":
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-            self._process.communicate(timeout=_GRACE)
 
 
 def start(
@@ -227,13 +221,11 @@ def start(
 ) -> Child:
     """Start a command, and return it without waiting. With `may_prompt`, it can ask at the terminal."""
     # What nshenv runs for itself is no part of a watched run.
-    label, env = label or command[0], unwatched(os.environ if env is None else env)
+    env = unwatched(os.environ if env is None else env)
     keep_alive()
     try:
         with _file_holding(stdin) as file:
-            if cwd is None and hasattr(os, "posix_spawnp"):
-                return _Spawned(command, label, env, file, leads_group=not may_prompt)
-            return _Opened(command, label, env, file, cwd)
+            return Child(command, label or command[0], env, file, cwd, leads_group=not may_prompt)
     except OSError as error:
         raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
 
