@@ -5,6 +5,8 @@ waits. Python runs signal handlers in the main thread alone, so this also keeps 
 out of every `except` within the work: it arises in the waiting caller, and goes up from there.
 """
 
+import _thread
+import contextlib
 import contextvars
 import threading
 import time
@@ -122,15 +124,30 @@ _worker: contextvars.ContextVar[_Worker[Any] | None] = contextvars.ContextVar("n
 
 
 def _started(thread: threading.Thread) -> bool:
-    """Start a thread. Return False if the process may have no more, or is shutting down."""
+    """Start a thread. Return False if the process may have no more, or is shutting down.
+
+    `Thread.start` turns what a signal handler raises within it into an error of its own. So a bare thread calls
+    it, since no handler runs there.
+    """
+    is_over = threading.Lock()
+    is_over.acquire()
+
+    def start() -> None:
+        try:
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+        finally:
+            is_over.release()
+
     try:
-        thread.start()
+        _thread.start_new_thread(start, ())
     except RuntimeError as error:
-        is_from_python = type(error).__module__ == "builtins" and thread.ident is None
-        if not is_from_python:
+        is_from_handler = error.__traceback__ is not None and error.__traceback__.tb_next is not None
+        if is_from_handler:
             raise
         return False
-    return True
+    is_over.acquire()
+    return thread.ident is not None
 
 
 def is_supervised() -> bool:

@@ -1,16 +1,18 @@
 """A job's signals reach the job, and a killed command leaves nothing in the way."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 import nshenv
-from support import BIN, cli, fake_git, python, tree, wait_for, write
+from support import BIN, capture, cli, fake_git, git, problems, python, tree, wait_for, write
 
 SIGNALLED_JOB = """
     import os, signal, sys, threading, typing, nshenv, psutil
@@ -127,3 +129,41 @@ def test_a_killed_snapshot_or_restore_starts_clean(repo, tmp_path, arguments, mo
     assert os.listdir("../out") == ["copy"] and not list(Path("../out").rglob("*unfinished*"))
     assert tree("../out/copy/code" if "restore" in arguments else "../out/copy") == tree(repo)
     assert "not an empty folder" in cli(*arguments.split(), status=2).stderr
+
+
+def test_what_a_handler_raises_as_a_thread_starts_reaches_the_caller(repo):
+    def handler(number, frame):
+        raise TimeoutError
+
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ in ("start_new_thread", "start_joinable_thread"):
+            time.sleep(0.1)  # The thread is under way before its starter goes on.
+            signal.raise_signal(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            sys.setprofile(interrupt)
+            capture(skip="python_packages")
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGUSR1, before)
+
+
+def reap_all(number, frame):
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+@pytest.mark.parametrize("action", [signal.SIG_IGN, reap_all])
+def test_a_failed_git_is_a_failure_in_a_job_that_takes_its_childrens_statuses(repo, tmp_path, action):
+    head = git(repo, "rev-parse", "HEAD")
+    fake_git(tmp_path / "bin", 'case "$*" in *" config "*) echo broken >&2; exit 3;; esac')
+    before = signal.signal(signal.SIGCHLD, action)
+    try:
+        record = capture(skip="python_packages", git_root=".", strict=False)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert problems(record)["git.remote_url"] == "git config failed: broken"
+    assert record.git.commit_hash == head
