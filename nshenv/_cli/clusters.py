@@ -15,7 +15,7 @@ def resume(
         Option(min=1, metavar="N", help="Number of pp<k> folders; by default the most that any has."),
     ] = None,
 ) -> None:
-    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if the choice is in doubt."""
+    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if it is unclear which is newest."""
     from ..cluster import resolve_resume_path
 
     path = resolve_resume_path(folder, pipeline_stages=pipeline_stages)

@@ -266,3 +266,14 @@ def test_a_local_rank_of_minus_one_is_unset(variables, local_rank):
     os.environ.update(variables, LOCAL_RANK="-1")
     TorchDistributedEnvironment().export()
     assert os.environ["LOCAL_RANK"] == local_rank
+
+
+@pytest.mark.slow
+def test_resuming_imports_no_pydantic_and_its_command_no_model():
+    code = """
+        import sys, nshenv.cluster
+        print(nshenv.cluster.resolve_resume_path("."), "pydantic" in sys.modules)
+        from nshenv._cli.app import app
+        print(app(["resume", "."], standalone_mode=False), "nshconfig" in sys.modules)
+    """
+    assert python(code).splitlines() == ["None False", "1 False"]

@@ -1,32 +1,24 @@
-"""Which entries of one folder are checkpoints or look like them, and in what order they were saved."""
+"""Finding what may be a checkpoint, in one folder and in a bounded search beneath it."""
 
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from .._system.files import read_text
-from .._system.text import natural_key
-from .._system.time_limit import keep_alive
-from ._checkpoints import contents_of, outermost_step, stored_step, training_keys
-from ._layouts import first_match, is_secondary, layout_of, layouts_named
-from ._whole_files import begins_as_saved_state
+from ..._system.files import read_text
+from ..._system.folders import TOOL_FOLDERS
+from ..._system.time_limit import keep_alive
+from .checkpoints import contents_of, training_keys
+from .formats import begins_as_saved_state
+from .layouts import first_match, is_secondary, layout_of, layouts_named
 
-# Not `loss_step=0.5`, which is a metric.
-_STEP_IN_NAME = re.compile(
-    r"""(?x) (?: (?:^|-|global_)step[=_-]? | ^iter[_-]? | ^checkpoint- )
-    (?P<digits> [0-9]{1,18} (?:,[0-9]{3}(?![0-9]))* ) (?![0-9])
-    (?P<rounding> (?:\.[0-9]+)? (?:[eE]\+?[0-9]{1,2})? ) (?P<unit> [kKmM]? )"""
-)
-_UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 # Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
 _BEFORE_A_SLASH = re.compile(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
 _MOST_SLASHES = 4
 HAS_A_NUMBER = re.compile(r"(?!\.).*[0-9]")
-_EPOCH_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:epoch|ep)[=_-]?([0-9]{1,18})(?![0-9]|\.[0-9])")
 
 # Other layouts are not guessed at, but a job must not start over in silence beside them.
 _NUMBERED_SAVE = re.compile(r"(?i)(checkpoint|ckpt|epoch|snapshot)[_-]?[0-9]+|.*\.orbax-checkpoint-tmp.*")
@@ -54,6 +46,13 @@ _SUBMITITS_FILE = re.compile(r"[0-9_]+(submitted|result)\.pkl")
 _ENOUGH_TO_SHOW_SIGNS = 1000
 # A run may write these by the thousand, and none is worth opening.
 _NEVER_STATE = re.compile(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
+
+MOST_ENTRIES = 200_000
+
+# The folders that frameworks put between a run's root and its checkpoints.
+_USUAL_FOLDER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
+_SAYS_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt")
+_SAYS_OUTPUT = re.compile(r"(?i)(output|run|save|experiment)s?")
 
 
 def looks_like_checkpoint(name: str) -> bool:
@@ -139,7 +138,7 @@ def _split_checkpoints(folder: Path, slashes: int = 1) -> Iterator[Path]:
 
 
 @dataclass
-class Entries:
+class FolderEntries:
     """What one folder holds."""
 
     names: list[str]
@@ -151,9 +150,9 @@ class Entries:
     """Those that accompany a checkpoint, or are parts of one."""
 
 
-def entries_of(folder: Path) -> Entries:
+def entries_of(folder: Path) -> FolderEntries:
     """List a folder and sort out its entries."""
-    entries = Entries(sorted(os.listdir(folder)))
+    entries = FolderEntries(sorted(os.listdir(folder)))
     for name in entries.names:
         keep_alive()
         path = folder / name
@@ -185,71 +184,115 @@ def latest_in(folder: Path) -> Path | None:
     return latest if latest.exists() else None
 
 
-class Progress(NamedTuple):
-    """How far training had come at a checkpoint; -1 where that is not known."""
+@dataclass
+class SearchResult:
+    """What lies beneath a folder."""
 
-    step: int = -1
-    ordinal: int = -1
-    """The number of an epoch or of a save, which orders checkpoints that have no step."""
-    is_guess: bool = False
-    """Whether the step is just the last number in a name, which may count something else."""
-
-
-def progress_of(path: Path, folder: Path, by_any_number: bool) -> Progress:
-    """Return how far training had come at one of a folder's checkpoints."""
-    keep_alive()
-    is_split = path.parent != folder and path.is_relative_to(folder)
-    name = str(path.relative_to(folder)) if is_split else path.name
-    if match := _STEP_IN_NAME.search(name):
-        digits = match["digits"].replace(",", "")
-        if not match["rounding"] and not match["unit"]:
-            return Progress(int(digits))
-        # `step=1e+03` and `step_10k` may be rounded, so the step inside comes first.
-        rounded = round(float(digits + match["rounding"]) * _UNITS[match["unit"].lower()])
-        return Progress(stored_step(path) or rounded)
-    # The number in `hpc_ckpt_3.ckpt` or `epoch=3.ckpt` is no step, so look inside.
-    if name.endswith(".ckpt"):
-        step = stored_step(path)
-        return Progress() if step is None else Progress(step)
-    for _, match in layouts_named(name):
-        groups = match.groupdict()
-        if "step" in groups:
-            return Progress(int(groups["step"]))
-        if "count" in groups and not by_any_number:
-            return Progress(ordinal=int(groups["count"]))
-    numbers = re.findall(r"[0-9]{1,18}", re.sub(r"[0-9]+\.[0-9]+", "", name)) if by_any_number else []
-    if numbers:
-        return Progress(int(numbers[-1]), is_guess=True)
-    step = outermost_step(path)
-    return Progress() if step is None else Progress(step)
+    save_folders: list[Path] = field(default_factory=list)
+    """The folders that hold a run's checkpoints."""
+    lookalikes: list[Path] = field(default_factory=list)
+    """What may be a checkpoint, elsewhere."""
+    dangling: list[Path] = field(default_factory=list)
+    """The links to nothing that are named as a folder of checkpoints is."""
+    unreadable: list[Path] = field(default_factory=list)
+    """The folders that could not be listed."""
+    was_cut_short: bool = False
 
 
-def epoch_of(path: Path) -> int:
-    """Return the epoch in a checkpoint's name; -1 if there is none."""
-    match = _EPOCH_IN_NAME.search(path.name)
-    return int(match[1]) if match else -1
+def is_usual_place(folder: Path, root: Path) -> bool:
+    """Return whether a folder is where frameworks keep the checkpoints of the run at `root`."""
+    return all(map(_USUAL_FOLDER.fullmatch, folder.relative_to(root).parts))
 
 
-def _with_epochs_in_order(ordered: list[Path], progress: dict[Path, Progress]) -> list[Path]:
-    """Let those that tell only their epoch swap places by it. One such as `last.ckpt` keeps its place by time."""
-    epochs = {
-        path: epoch_of(path) for path in ordered if progress[path] == Progress() and epoch_of(path) >= 0
-    }
-    by_epoch = iter(sorted(epochs, key=epochs.__getitem__, reverse=True))
-    return [next(by_epoch) if path in epochs else path for path in ordered]
+def is_dangling(path: Path) -> bool:
+    """Return whether a path is a link to nothing, as one to a disk that is not mounted is."""
+    return os.path.islink(path) and not os.path.exists(path)
 
 
-def newest_first(folder: Path, paths: list[Path], by_any_number: bool) -> list[tuple[Path, Progress]]:
-    """Order a folder's checkpoints. With `by_any_number`, the last number in any name is a step."""
-    progress = {path: progress_of(path, folder, by_any_number) for path in paths}
+def _may_hold_checkpoints(name: str) -> bool:
+    return bool(
+        _USUAL_FOLDER.fullmatch(name) or _SAYS_CHECKPOINT.search(name) or _SAYS_OUTPUT.fullmatch(name)
+    )
 
-    def age(path: Path) -> tuple[object, ...]:
+
+def _is_save_folder(folder: Path, root: Path, entries: FolderEntries) -> bool:
+    if is_usual_place(folder, root):
+        if entries.candidates or "latest" in entries.names:
+            return True
+        # Not `version_0/`, where an exported model may lie beside `checkpoints/`.
+        return bool(entries.unknown and _SAYS_CHECKPOINT.search(folder.name))
+    # Elsewhere a name is not enough: `samples/step_100/` may hold pictures.
+    return any(not os.path.isdir(path) or has_known_layout(path) for path in entries.candidates)
+
+
+def _lookalikes(folder: Path, entries: FolderEntries) -> list[Path]:
+    """Return what may be a checkpoint. A folder such as `epoch_1/` is left to be judged by its files."""
+    paths = [*entries.candidates, *(folder / name for name in entries.unknown + entries.secondary)]
+    return [path for path in paths if _SAYS_CHECKPOINT.search(path.name) or not os.path.isdir(path)]
+
+
+def _subfolders(folder: Path, left_out: Collection[str] = ()) -> list[Path]:
+    """Return the folders to look in, with the usual ones first, so that no link to them takes their place."""
+    with os.scandir(folder) as listed:
+        names = [entry.name for entry in listed if entry.is_symlink() or entry.is_dir()]
+    names = [name for name in names if name not in left_out]
+    names.sort(key=lambda name: (not _USUAL_FOLDER.fullmatch(name), name))
+    return [folder / name for name in names if name not in TOOL_FOLDERS]
+
+
+def search_beneath(root: Path, left_out: Collection[str] = ()) -> SearchResult:
+    """Look through the folders beneath `root`, level by level, following each link once.
+
+    `left_out` names entries of `root` that are not to be entered, such as its own checkpoints.
+    """
+    found = SearchResult()
+    # A link may lead back to the root, or up to where other runs lie.
+    real_root = root.resolve()
+    visited = {real_root, *real_root.parents}
+    waiting = deque(_subfolders(root, left_out))
+    entries_seen = 0
+    while waiting and entries_seen < MOST_ENTRIES:
         keep_alive()
+        folder = waiting.popleft()
+        if _may_hold_checkpoints(folder.name) and is_dangling(folder):
+            found.dangling.append(folder)
+        real_folder = Path(os.path.realpath(folder))
+        if real_folder in visited or not os.path.isdir(folder):
+            continue
+        visited.add(real_folder)
         try:
-            # A link such as `last.ckpt` yields to the file of the same step.
-            return (progress[path][:2], not path.is_symlink(), path.stat().st_mtime, natural_key(path.name))
+            entries = entries_of(folder)
+            subfolders = _subfolders(folder)
+        except FileNotFoundError:
+            continue  # It was removed meanwhile.
         except OSError:
-            return (Progress()[:2], False, 0.0, [])
+            if is_usual_place(folder, root):
+                raise
+            found.unreadable.append(folder)
+            continue
+        entries_seen += 1 + len(entries.names)
+        if _is_save_folder(folder, root, entries):
+            found.save_folders.append(folder)
+            continue
+        found.lookalikes += _lookalikes(folder, entries)
+        waiting.extend(subfolders)
+    found.was_cut_short = bool(waiting)
+    return found
 
-    ordered = _with_epochs_in_order(sorted(paths, key=age, reverse=True), progress)
-    return [(path, progress[path]) for path in ordered]
+
+def search_beside(folder: Path, entries: FolderEntries, chosen: Path, by_any_number: bool) -> SearchResult:
+    """Search beneath a folder without entering its own checkpoints, of which there may be thousands."""
+    depth = len(folder.parts)
+    own = {path.parts[depth] for path in entries.candidates}
+    if chosen.parent == folder:
+        own.add(chosen.name)
+    if by_any_number:
+        numbered = filter(HAS_A_NUMBER.match, entries.names)
+        own.update(name for name in numbered if not is_usual_place(folder / name, folder))
+    return search_beneath(folder, {*own, *entries.unknown, *entries.secondary, "latest"})
+
+
+def save_folder_of_same_run(folder: Path, found: SearchResult) -> Path | None:
+    """Return the one usual folder of checkpoints beneath a run's root. Several may be several runs."""
+    usual = [save_folder for save_folder in found.save_folders if is_usual_place(save_folder, folder)]
+    return usual[0] if len(usual) == 1 else None

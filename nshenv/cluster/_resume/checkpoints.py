@@ -1,4 +1,4 @@
-"""Whether a checkpoint was written to its end. Nothing is unpickled to find out."""
+"""What one checkpoint holds, and whether it is whole. Nothing is unpickled to find out."""
 
 import itertools
 import os
@@ -6,19 +6,22 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .._system import torch_archive
-from .._system.errors import NshenvError
-from .._system.time_limit import keep_alive
-from ._dcp import DCP_FILE, dcp_fault, pipeline_fault, stage_count
-from ._layouts import LAYOUTS, Layout, first_match, layout_of, layouts_named
-from ._whole_files import (
+from ..._system import torch_archive
+from ..._system.errors import NshenvError
+from ..._system.time_limit import keep_alive
+from .formats import (
+    DCP_FILE,
     UncheckableError,
-    file_fault,
+    check_dcp,
+    check_file,
+    check_pipeline,
     is_cut_off,
     is_legacy_torch_file,
     is_state,
     is_whole_archive,
+    stage_count,
 )
+from .layouts import LAYOUTS, CheckpointLayout, first_match, layout_of, layouts_named
 
 _LIGHTNING_KEYS = frozenset({"pytorch-lightning_version", "loops", "optimizer_states"})
 # `param_groups` is in every optimizer's state, and `_metadata` in every module's.
@@ -59,12 +62,14 @@ def contents_of(folder: Path) -> Iterator[str]:
 
 def stored_step(path: Path) -> int | None:
     """Return the `global_step` in a Lightning checkpoint: among its first keys, or after DeepSpeed's own."""
-    archive, most_values = path, _FIRST_VALUES
+    archive = path
+    most_values = _FIRST_VALUES
     try:
         if path.is_dir():
             archive = path / torch_archive.SHARDED_META
             if deepspeed := min(path.glob("checkpoint/*mp_rank_00_model_states.pt"), default=None):
-                archive, most_values = deepspeed, _VALUES_OF_A_MODEL
+                archive = deepspeed
+                most_values = _VALUES_OF_A_MODEL
         for key, value in itertools.pairwise(itertools.islice(torch_archive.literals(archive), most_values)):
             if key == "global_step" and isinstance(value, int):
                 return value
@@ -106,7 +111,7 @@ def training_keys(path: Path) -> set[str]:
         return set()
 
 
-def _archive_fault(path: Path) -> str | None:
+def _check_archive(path: Path) -> str | None:
     if not is_whole_archive(path):
         if is_legacy_torch_file(path):
             raise UncheckableError(
@@ -121,16 +126,16 @@ def _archive_fault(path: Path) -> str | None:
     return "it holds weights only, from which Lightning cannot resume" if is_weights_only else None
 
 
-def _layout_fault(folder: Path, layout: Layout, contents: list[str]) -> str | None:
+def _check_layout(folder: Path, layout: CheckpointLayout, contents: list[str]) -> str | None:
     if marker := first_match(layout.unfinished, contents):
         return f"{marker} marks it as unfinished"
-    for description, pattern in layout.needs.items():
+    for description, pattern in layout.required.items():
         if not first_match(pattern, contents):
             return f"it has no {description}, so it is not a complete save of {layout.framework}"
-    return layout.test(folder) if layout.test else None
+    return layout.check(folder) if layout.check else None
 
 
-def _contents_fault(folder: Path, contents: list[str]) -> str | None:
+def _check_contents(folder: Path, contents: list[str]) -> str | None:
     """Check each file by its format, and each folder of shards against its marker."""
     sharded: set[Path] = set()
     for name in contents:
@@ -139,26 +144,26 @@ def _contents_fault(folder: Path, contents: list[str]) -> str | None:
         if DCP_FILE.fullmatch(path.name):
             sharded.add(path.parent)
         elif not path.name.startswith(".") and not path.is_dir():
-            fault = file_fault(path)
-            if fault:
-                return fault
+            reason = check_file(path)
+            if reason:
+                return reason
     for part in sorted(sharded):
-        if fault := dcp_fault(part):
-            return fault if part == folder else f"in {part.name}, {fault}"
+        if reason := check_dcp(part):
+            return reason if part == folder else f"in {part.name}, {reason}"
     return None
 
 
-def fault_of(path: Path, most_stages: Callable[[], int]) -> str | None:
+def check_checkpoint(path: Path, most_stages: Callable[[], int]) -> str | None:
     """Return why a checkpoint cannot be used, or None. A pipelined one must have `most_stages()` stages.
 
     Raise `UncheckableError` if there is no telling.
     """
     path = path.resolve()
-    for test in (layout.test_beside for layout in LAYOUTS if layout.test_beside):
-        if fault := test(path):
-            return fault
+    for known in LAYOUTS:
+        if known.check_beside and (reason := known.check_beside(path)):
+            return reason
     if not path.is_dir():
-        return _archive_fault(path)
+        return _check_archive(path)
     contents = sorted(contents_of(path))
     if not contents:
         return "it is empty, so the save did not finish"
@@ -166,8 +171,8 @@ def fault_of(path: Path, most_stages: Callable[[], int]) -> str | None:
     if layout is None:
         return "its layout is unknown; if it is one of your own, pass is_complete"
     if own_stages := stage_count(path):
-        return pipeline_fault(path, max(most_stages(), own_stages))
-    return _layout_fault(path, layout, contents) or _contents_fault(path, contents)
+        return check_pipeline(path, max(most_stages(), own_stages))
+    return _check_layout(path, layout, contents) or _check_contents(path, contents)
 
 
 def was_never_finished(path: Path) -> bool:
@@ -206,12 +211,14 @@ def files_lost_since(previous: Path, folder: Path) -> list[str]:
     There are none if it has others in their place, as when the weights are now split in another way.
     """
     try:
-        before, now = sorted(contents_of(previous)), sorted(contents_of(folder))
+        before = sorted(contents_of(previous))
+        now = sorted(contents_of(folder))
     except OSError:
         return []  # The earlier one may be being removed.
     if layout_of(previous.name, before) is not layout_of(folder.name, now):
         return []
-    earlier, kept = _state_files(before), _state_files(now)
+    earlier = _state_files(before)
+    kept = _state_files(now)
     new_suffixes = {Path(key).suffix for key in kept.keys() - earlier.keys()}
     lost = [name for key, name in earlier.items() if key not in kept]
     if ".safetensors" in new_suffixes:

@@ -1,0 +1,1 @@
+"""Finding the checkpoint to resume from. `nshenv resume` imports this alone, and so no pydantic."""
