@@ -17,7 +17,7 @@ from nshenv.cluster import (
     is_requeued,
     log_job_info,
 )
-from support import DATA, write
+from support import DATA, python, write
 
 CASES = {case["name"]: case for case in json.loads((DATA / "schedulers.json").read_text())}
 SIX = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
