@@ -10,15 +10,15 @@ if TYPE_CHECKING:
     from ._attempt.watch_block import watch as watch
     from ._bisect.bisection import bisect as bisect
     from ._compare.change import Change as Change
-    from ._compare.changes import Diff as Diff
+    from ._compare.check import MismatchError as MismatchError
+    from ._compare.check import check as check
     from ._compare.diff import diff as diff
-    from ._compare.gate import MismatchError as MismatchError
-    from ._compare.gate import check as check
     from ._compare.listing import list_runs as list_runs
     from ._compare.lock import write_lock as write_lock
+    from ._compare.report import Diff as Diff
     from ._model.markers import Kind as Kind
     from ._model.markers import ReadBy as ReadBy
-    from ._model.section import Section as Section
+    from ._sections.base import Section as Section
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
     from ._sections.bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
     from ._sections.torch import EnvironmentTorchConfig as EnvironmentTorchConfig
     from ._storage.load import load as load
-    from ._storage.save import save as save
+    from ._storage.load import save as save
     from ._system.errors import NshenvError as NshenvError
     from ._watch.declaring import declare as declare
     from ._workspace.pack import pack as pack
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Change": "_compare.change",
     "CodeSnapshot": "_workspace.snapshot",
-    "Diff": "_compare.changes",
+    "Diff": "_compare.report",
     "EnvironmentCUDAConfig": "_sections.gpu",
     "EnvironmentClassInformationConfig": "_sections.class_information",
     "EnvironmentCondaConfig": "_sections.conda",
@@ -79,13 +79,13 @@ _MODULES = {
     "EnvironmentTorchConfig": "_sections.torch",
     "GitRepositoryConfig": "_sections.git",
     "Kind": "_model.markers",
-    "MismatchError": "_compare.gate",
+    "MismatchError": "_compare.check",
     "NshenvError": "_system.errors",
     "ReadBy": "_model.markers",
     "Restored": "_workspace.restore",
-    "Section": "_model.section",
+    "Section": "_sections.base",
     "bisect": "_bisect.bisection",
-    "check": "_compare.gate",
+    "check": "_compare.check",
     "declare": "_watch.declaring",
     "diff": "_compare.diff",
     "list_runs": "_compare.listing",
@@ -94,7 +94,7 @@ _MODULES = {
     "rerun": "_workspace.rerun",
     "record_run": "_attempt.record_run",
     "restore": "_workspace.restore",
-    "save": "_storage.save",
+    "save": "_storage.load",
     "watch": "_attempt.watch_block",
     "write_lock": "_compare.lock",
 }

@@ -16,12 +16,12 @@ from ._attempt.recording import Settings
 from ._attempt.trainer_recording import Resumed, Team, TrainerRecording
 from ._code.patch import Limits
 from ._compare.sources import Source
-from ._model.options import CaptureOptions
 from ._model.selection import Terms
 from ._observer.observer import observers
+from ._probes.request import CaptureOptions
 from ._sections.root import EnvironmentConfig, version_number
 from ._storage.checkpoints import CHECKPOINT_KEY
-from ._storage.folders import DEFAULT_FILENAME
+from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.time_limit import or_warning
 from ._watch.declaring import declare

@@ -17,15 +17,15 @@ from ._attempt.recording import Settings, deadline_for
 from ._attempt.trainer_recording import Resumed, Team, TrainerRecording, Verdict
 from ._code.patch import Limits
 from ._compare.sources import Source
-from ._model.options import CaptureOptions
 from ._model.selection import Terms
 from ._probes.inputs import as_paths
 from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
+from ._probes.request import CaptureOptions
 from ._probes.torch import process_group
 from ._probes.training_setup import model_settings, optimizer_settings, scheduler_settings
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
-from ._storage.folders import DEFAULT_FILENAME
+from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.files import write_atomically
 from ._system.time_limit import or_warning

@@ -15,7 +15,7 @@ from .._code.saved_code import SavedCode, saved_path_for
 from .._probes.snapshot import live_code_warnings
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
-from .._storage.folders import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
+from .._storage.finding import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number, was_refused
 from .._storage.load import load
 from .._storage.requirements import (
     as_requirements,

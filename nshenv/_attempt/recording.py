@@ -10,8 +10,8 @@ from typing import Any
 from .._code.patch import Limits
 from .._compare.sources import Source
 from .._model.capture import DEFAULT_TIMEOUT
-from .._model.options import require_known_options
 from .._model.selection import Terms
+from .._probes.request import require_known_options
 from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import PathLike

@@ -8,11 +8,11 @@ from typing_extensions import TypeVar, Unpack
 
 from .._code.patch import Limits
 from .._compare.sources import Source
-from .._model.options import CaptureOptions
 from .._model.selection import Terms
 from .._probes.inputs import as_paths
+from .._probes.request import CaptureOptions
 from .._sections.root import EnvironmentConfig
-from .._storage.folders import DEFAULT_FILENAME
+from .._storage.finding import DEFAULT_FILENAME
 from .._system.files import PathLike
 from .._watch.declaring import Paths
 from .._watch.from_within import ending_by

@@ -39,7 +39,7 @@ def diff(
     only: Only = None,
     ignore: Ignore = None,
     include: Annotated[
-        list[str] | None, Option(metavar="WHAT", help="Count these as significant too, such as rounding.")
+        list[str] | None, Option(metavar="WHAT", help="Count these too: unused, or a path of context.")
     ] = None,
     all_fields: Annotated[
         bool, Option("--all", help="Volatile fields too, and rows that repeat a cause.")
@@ -61,23 +61,22 @@ def diff(
                 "it takes none of --only, --ignore, --include, --all and --python", param_hint="--code"
             )
         raise Exit(_diff_code(records, format))
-    from .._compare.diff import diff_named
-    from .._compare.sources import gather_sources
+    from .._compare.diff import diff_runs, open_runs
     from .diff_view import print_diff
 
     with progress() as step:
-        named = gather_sources(records, step, latest=latest)
-    if python and len(named) > 1:
+        runs = open_runs(records, step, latest=latest)
+    if python and len(runs) > 1:
         raise BadParameter(
             "--python stands for this environment, which only a single record is compared with"
         )
-    result = diff_named(
-        named,
+    result = diff_runs(
+        runs,
         lambda **options: here(python, timeout, skip=["argv"], **options),
         only=only or (),
         ignore=ignore or (),
         include=include or (),
-        volatile=all_fields,
+        shows_all=all_fields,
     )
     print_diff(result, format.value)
     raise Exit(int(bool(result)))
@@ -93,14 +92,16 @@ def lock(
     python: Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Lock this environment's Python, packages, platform and GPUs."""
-    from .._compare.lock import asks_for_builds, write_lock
+    """Lock this environment's Python, packages and their builds, platform and GPUs."""
+    from .._compare.lock import asks_for_builds, make_lock
+    from .._system.files import write_atomically
 
     if str(file) == "-":
         raise BadParameter("a lock is written to a file, not to standard output")
     include = [*(include or ()), *(["inputs"] if input else [])]
-    record = here(python, timeout, inputs=input or None, builds=asks_for_builds([*(only or ()), *include]))
-    write_lock(file, record, only=only or (), ignore=ignore or (), include=include, overwrite=force)
+    choice = (only or (), ignore or (), include)
+    run = here(python, timeout, inputs=input or None, builds=asks_for_builds(*choice))
+    write_atomically(file, make_lock(run, *choice).to_bytes(), overwrite=force)
 
 
 def check(
@@ -116,14 +117,13 @@ def check(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Check this environment against a lock or a record."""
-    from .._compare.expectation import Expectation
-    from .._compare.installed_files import with_edited_files
+    from .._compare.check import Expectation
     from .diff_view import print_diff
 
     expectation = Expectation.open(file, only or (), ignore or (), include or ())
-    violations = expectation.violations(here(python, timeout, **expectation.capture_options()))
+    violations = expectation.violations(here(python, timeout, **expectation.capture_options()).facts)
     if files:
         with progress() as step:
-            violations = with_edited_files(violations, expectation.exemptions(), python, step)
+            violations = expectation.with_edited_files(violations, python, step)
     print_diff(violations, format.value)
     raise Exit(int(bool(violations)))

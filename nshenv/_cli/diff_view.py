@@ -5,9 +5,7 @@ import re
 import textwrap
 
 from .._compare import report
-from .._compare.changes import Diff
-from .._compare.report import Row
-from .._model.markers import Kind
+from .._compare.report import Diff, Row
 from .._system.text import printable
 from .output import Line, markdown_text, print_markdown, print_styled, terminal_width
 
@@ -80,8 +78,9 @@ def _print_as_table(diff: Diff) -> None:
     widths, is_pair = _widths(diff, report.rows(diff)), len(diff.labels) == 2
     _print_row([([printable(header)], "bold") for header in report.headers(diff)], widths)
     for row in report.rows(diff, max(*widths[2:], _NARROWEST_VALUE)) if is_pair else report.rows(diff):
-        counts = row.is_significant or row.kind is Kind.ROUNDING
-        styles = ["cyan", "", *(["red", "green"] if is_pair else [""]), ""] if counts else ["dim"] * 5
+        styles = (
+            ["cyan", "", *(["red", "green"] if is_pair else [""]), ""] if row.is_significant else ["dim"] * 5
+        )
         texts = [[row.kind.value], [row.path], *_value_cells(row, diff), [row.action]]
         _print_row(list(zip(texts, styles, strict=False)), [*widths, len(row.action) + 1])
         indent = " " * (widths[0] + 2 * _GAP)

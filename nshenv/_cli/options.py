@@ -12,7 +12,7 @@ from .output import progress, say
 
 if TYPE_CHECKING:
     from .._code.patch import Limits
-    from .._sections.root import EnvironmentConfig
+    from .._storage.run import Run
 
 
 class Format(str, enum.Enum):
@@ -36,11 +36,11 @@ Python = Annotated[
 Timeout = Annotated[
     float, Option(metavar="SECONDS", callback=_positive, help="Time limit for reading the environment.")
 ]
-Only = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Just these. {_TERM}")]
-Ignore = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Not these. {_TERM}")]
+Only = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Fields to take, and no others. {_TERM}")]
+Ignore = Annotated[list[str] | None, Option(metavar="WHAT", help=f"Fields to leave out. {_TERM}")]
 Include = Annotated[
     list[str] | None,
-    Option(metavar="WHAT", help="These too, such as code or numerics, beside the default kinds."),
+    Option(metavar="WHAT", help="Fields to add to the default kinds, such as code or numerics."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -70,15 +70,18 @@ def _mention_other_environment() -> None:
         say(f"describing {sys.prefix}, not the active environment; for that one, add --python {active}")
 
 
-def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConfig":
+def here(python: str | None, timeout: float, **options: Any) -> "Run":
+    """Capture this environment, or that of another interpreter."""
     from .._probes import interpreter
-    from .._probes.request import can_skip
-    from .._sections.root import EnvironmentConfig
+    from .._probes.request import SKIP_ADVICE, can_skip
+    from .._sections.capture import capture_document
+    from .._sections.table import FIELDS
+    from .._storage.run import Run
     from .._system.time_limit import deadline_in
 
     for path in options.get("skip", ()):
-        if not can_skip(EnvironmentConfig, path):
-            raise BadParameter(f"{path!r} is no field that is read alone", param_hint="--skip")
+        if not can_skip(FIELDS, path):
+            raise BadParameter(f"cannot skip {path!r}. {SKIP_ADVICE}", param_hint="--skip")
     if python == "":
         raise BadParameter("it is empty; is the variable that you gave it set?", param_hint="--python")
     if python is None:
@@ -88,4 +91,4 @@ def here(python: str | None, timeout: float, **options: Any) -> "EnvironmentConf
         interpreter.ask(python, deadline_in(timeout))
     with progress() as step:
         step("Reading the environment")
-        return EnvironmentConfig.from_current_environment(python=python, timeout=timeout, **options)
+        return Run(capture_document(python=python, timeout=timeout, **options))

@@ -1,26 +1,32 @@
 """A record on one screen."""
 
 import json
+import shlex
+import signal
 from collections import Counter
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
-from .._model.custom import json_values, table_of
-from .._model.knowledge import UNLISTED_PACKAGES, is_unknown
+from .._model.arguments import is_users_command
+from .._model.document import UNLISTED_PACKAGES
 from .._model.paths import FieldPath, dotted
-from .._model.section import Section
-from .._model.values import leaves
+from .._probes.interpreter import version_number
+from .._sections.base import Section
 from .._sections.git import GitRepositoryConfig
 from .._sections.gpu import EnvironmentCUDAConfig
 from .._sections.hardware import EnvironmentHardwareConfig
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
-from .._sections.root import EnvironmentConfig, version_number
+from .._sections.root import EnvironmentConfig
+from .._sections.run import EnvironmentRunConfig
+from .._storage.facts import Facts
+from .._storage.run import Run
 from .._system.text import listing
 from ..cluster._job import describe_job
 from .output import Line, size_text
-from .run_view import run_lines
 
 _S = TypeVar("_S", bound=Section)
+_MAX_COMMAND = 400
 _MAX_PROBLEMS = 6
 _MAX_CUSTOM_FIELDS = 6
 
@@ -34,17 +40,17 @@ def _parts(*parts: tuple[str, Any]) -> str:
     return ", ".join(template.format(value) for template, value in parts if value not in (None, "", False))
 
 
-def _code(record: EnvironmentConfig) -> str:
+def _code(record: EnvironmentConfig, facts: Facts) -> str:
     git = _or_empty(record.git, GitRepositoryConfig)
     if not git.is_git_repo:
         return "not in a git repository" if git.is_git_repo is False else ""
     if git.commit_hash:
         place = git.commit_hash[:12]
     else:
-        place = "commit unknown" if is_unknown(record, "git", "commit_hash") else "no commit"
+        place = "commit unknown" if not facts.knows("git", "commit_hash") else "no commit"
     if git.branch:
         place += f" on {git.branch}"
-    elif not is_unknown(record, "git", "branch"):
+    elif facts.knows("git", "branch"):
         place += ", detached"
     counts = _parts(
         ("{} changed", len(git.changed_files or ())), ("{} untracked", len(git.untracked_files or ()))
@@ -55,11 +61,11 @@ def _code(record: EnvironmentConfig) -> str:
     return _parts(("{}", place), ("{}", state), ("not pushed", git.is_pushed is False))
 
 
-def _torch(record: EnvironmentConfig, cuda: EnvironmentCUDAConfig) -> str:
+def _torch(record: EnvironmentConfig, facts: Facts, cuda: EnvironmentCUDAConfig) -> str:
     package = (record.python_packages or {}).get("torch")
     version = (record.torch is not None and record.torch.version) or (package is not None and package.version)
     if not version:
-        return "" if is_unknown(record, "torch", "version") else "not installed"
+        return "" if not facts.knows("torch", "version") else "not installed"
     return _parts(
         ("{}", version),
         ("CUDA {}", cuda.version),
@@ -102,7 +108,61 @@ def _share(mine: object, total: object) -> str | None:
     return f"{mine} of {total}" if mine and total else str(mine or total or "")
 
 
-def summary(record: EnvironmentConfig) -> list[Line]:
+def _outcome(run: EnvironmentRunConfig) -> str:
+    if run.exit_code is None:
+        return "did not end before this was written: it ran on, or was killed together with nshenv"
+    names = {-number.value: number.name for number in signal.Signals}
+    text = f"killed by {names[run.exit_code]}" if run.exit_code in names else f"exit {run.exit_code}"
+    if run.started_at and run.ended_at:
+        text += f" after {timedelta(seconds=round(run.ended_at.timestamp() - run.started_at.timestamp()))}"
+    return text + (f", {size_text(run.peak_memory)} at most" if run.peak_memory else "")
+
+
+def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> Iterator[str]:
+    """Yield what would keep the run from repeating."""
+    inputs = record.inputs or {}
+    inexact = listing((name for name, item in inputs.items() if not item.is_exact), 3)
+    if inexact:
+        yield f"these inputs are inexact: {inexact}"
+    if run is None:
+        return
+    if run.is_torch_seeded is False:
+        yield "torch was never seeded"
+    variables = record.environment_variables
+    if variables is not None and variables.get("PYTHONHASHSEED", "random") == "random":
+        yield "PYTHONHASHSEED was unset, so the order of sets varies"
+    if record.git is not None and record.git.is_pushed is False:
+        yield "the commit was not pushed"
+    if run.edited_files:
+        yield f"installed files were edited: {listing(run.edited_files, 3)}"
+    if run.exit_code is not None:
+        yield from (f"the watch missed some of the run: {reason}" for reason in run.unseen or ())
+
+
+def _run_lines(record: EnvironmentConfig) -> tuple[list[Line], list[Line]]:
+    """Return the lines that go before those on the environment, and those that go after."""
+    run = record.run
+    argv = record.argv if is_users_command(record.argv) else None
+    command = shlex.join((run.command if run is not None else argv) or ())
+    params, inputs = record.params or {}, record.inputs or {}
+    before = {
+        "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",
+        "Outcome": _outcome(run) if run is not None else "",
+        "Error": run.error if run is not None else "",
+        "Params": listing((f"{key}={value}"[:60] for key, value in params.items()), 6),
+        "Inputs": listing(
+            name + (f"@{item.revision[:12]}" if item.revision else "") for name, item in inputs.items()
+        ),
+        "Sources": listing(run.sources or ()) if run is not None else "",
+        "Outputs": listing(run.outputs or ()) if run is not None else "",
+    }
+    after = [Line(["May not repeat", text], "yellow") for text in _obstacles(record, run)]
+    return [Line([name, text]) for name, text in before.items() if text], after
+
+
+def summary(run: Run) -> list[Line]:
+    """Return the lines that describe a record on one screen."""
+    record = run.record
     hardware = _or_empty(record.hardware, EnvironmentHardwareConfig)
     linux = _or_empty(record.linux, EnvironmentLinuxEnvironmentConfig)
     cuda = _or_empty(hardware.cuda, EnvironmentCUDAConfig)
@@ -110,13 +170,13 @@ def summary(record: EnvironmentConfig) -> list[Line]:
     launcher, container = record.launcher, linux.container
     is_limited = (hardware.ram_limit or 0) < (hardware.ram_total or 1 << 70)
     leading = {
-        "Code": _code(record),
+        "Code": _code(record, run.facts),
         "Python": _parts(
             ("{}", version_number(record.python_version or "")),
             ("{}", record.python_implementation),
             ("{}", record.python_executable),
         ),
-        "torch": _torch(record, cuda),
+        "torch": _torch(record, run.facts, cuda),
         "GPUs": _gpus(hardware, cuda),
         "CPUs": _parts(
             ("{}", _share(hardware.cpu_count_available, hardware.cpu_count_logical)),
@@ -151,8 +211,8 @@ def summary(record: EnvironmentConfig) -> list[Line]:
     }
     lines = [Line([name, text or "unknown"]) for name, text in leading.items()]
     lines += [Line([name, str(text)]) for name, text in further.items() if text]
-    before, after = run_lines(record)
-    return [*before, *lines, *_custom_fields(record), *after, *_problems(record)]
+    before, after = _run_lines(record)
+    return [*before, *lines, *_custom_fields(run.facts), *after, *_problems(record)]
 
 
 def _problems(record: EnvironmentConfig) -> Iterator[Line]:
@@ -169,14 +229,14 @@ def _line(path: FieldPath, value: Any) -> Line:
     return Line([dotted(path), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
 
 
-def _custom_fields(record: EnvironmentConfig) -> list[Line]:
-    values = json_values(record, table_of(EnvironmentConfig, [record]).custom)
-    lines = [_line(path, value) for path, (_, value) in values.items()]
+def _custom_fields(facts: Facts) -> list[Line]:
+    lines = [
+        _line(path, value) for path, field, value in facts.known() if field in facts.table.custom.values()
+    ]
     more = len(lines) - _MAX_CUSTOM_FIELDS
     return lines if more <= 0 else [*lines[:_MAX_CUSTOM_FIELDS], Line(["...", f"and {more} more; see --all"])]
 
 
-def everything(record: EnvironmentConfig) -> list[Line]:
+def everything(run: Run) -> list[Line]:
     """Return a line for every field that has a value."""
-    found = leaves([record], table_of(EnvironmentConfig, [record]))
-    return [_line(leaf.path, leaf.values[0]) for leaf in found if leaf.values[0] is not None]
+    return [_line(path, value) for section in run.facts.sections.values() for path, value in section.items()]

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
@@ -24,6 +24,27 @@ from .options import (
 )
 from .output import print_markdown, print_table, say
 
+if TYPE_CHECKING:
+    from .._storage.run import Run
+
+_LONG_AGO = "1970-01-02T00:00:00Z"
+
+
+def _newest_run(path: Path) -> "Run":
+    """Return the record that a path stands for; for a folder, its newest attempt."""
+    from .._model.types import parse_moment
+    from .._storage.run import Opener, runs_at
+
+    found = runs_at(path)
+    own = [files for files in found if files.name == str(path)] or found
+    opener = Opener()
+    runs = [opener.open(files.attempts[-1]) for files in own]
+    newest = max(runs, key=lambda run: parse_moment(run.document.get("captured_at") or _LONG_AGO).timestamp())
+    count = sum(len(files.attempts) for files in own)
+    if path.is_dir() and (count > 1 or newest.is_refused):
+        say(f"{newest.name} is the newest of {count}{', and was refused' if newest.is_refused else ''}")
+    return newest
+
 
 def show(
     record: Annotated[
@@ -38,17 +59,17 @@ def show(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Describe this environment, or a saved one, on one screen."""
-    from .._storage.arguments import newest_record
-    from .._storage.save import to_json
-    from .record_view import everything, summary
+    from .._model.document import to_json
 
     if record and python:
         raise BadParameter("give a record or --python, not both")
-    found = newest_record(record) if record else here(python, timeout)
+    run = _newest_run(record) if record else here(python, timeout)
     if format is Format.json:
-        print(to_json(found), end="")
+        print(to_json(run.document), end="")
         return
-    lines = everything(found) if all_fields else summary(found)
+    from .record_view import everything, summary
+
+    lines = everything(run) if all_fields else summary(run)
     if format is Format.markdown:
         print_markdown(["Field", "Value"], lines)
     elif lines:
@@ -75,14 +96,14 @@ def capture(
 ) -> None:
     """Write this environment's record as JSON."""
     from .._code.record_patch import keeping_code
+    from .._model.document import problems_of, to_json
     from .._probes import launcher, slurm
-    from .._storage.save import to_json
 
     if output and "{node}" in output and launcher.local_rank():
         return
     is_saved = output not in (None, "-")
     with keeping_code(limits(max_file_size, max_patch_size) if patch and is_saved else None) as kept:
-        record = here(
+        run = here(
             python,
             timeout,
             variables=variable or (),
@@ -90,20 +111,17 @@ def capture(
             inputs=input or None,
             builds=is_saved if builds is None else builds,
         )
-    for problem in record.problems or ():
-        say(f"{problem.field}: {problem.message}")
+    for field, message in problems_of(run.document).items():
+        say(f"{field}: {message}")
     if not is_saved:
-        print(to_json(record), end="")
+        print(to_json(run.document), end="")
         return
     from .._code.record_patch import save_with_patch
-    from .._storage.save import to_document
     from .._system.files import Content
 
     path = Path(str(output).replace("{node}", slurm.node_name()))
-    file = Content(path, to_json(record).encode())
-    patch_file = save_with_patch(
-        to_document(record), file, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT))
-    )
+    file = Content(path, to_json(run.document).encode())
+    patch_file = save_with_patch(run.document, file, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
     if patch_file:
         say(f"Wrote the uncommitted changes to {patch_file}")
 
@@ -117,26 +135,40 @@ def validate(
     ] = False,
 ) -> None:
     """Check that saved records are sound."""
-    from .._model.plausibility import doubts_about
-    from .._storage.arguments import every_record
+    from .._sections.table import FIELDS
     from .._storage.documents import UnreadableError
-    from .._storage.load import Loader
+    from .._storage.run import Opener, files_at
     from .._system.text import printable
 
-    loader, status = Loader(strict=True), 0
-    for name, outcome in (item for file in files for item in every_record(loader, file)):
-        if isinstance(outcome, NshenvError):
-            say(describe(outcome))
-            status = max(status, 2 if isinstance(outcome, UnreadableError) else 1)
-            continue
-        doubts = doubts_about(outcome)
-        for doubt in doubts:
-            say(f"{name}: {'' if strict else 'warning: '}{doubt.field}: {doubt.message}")
-        if strict and doubts:
-            status = max(status, 1)
-        else:
-            print(printable(f"{name}: valid"))
-    raise Exit(status)
+    opener = Opener(strict=True)
+
+    def status_of(file: str) -> int:
+        run = opener.open(file)
+        implausible = FIELDS.implausible(run.document)
+        for path, reason in implausible.items():
+            say(f"{run.name}: {'' if strict else 'warning: '}{path}: {reason}")
+        if strict and implausible:
+            return 1
+        print(printable(f"{run.name}: valid"))
+        return 0
+
+    def status_of_error(error: NshenvError) -> int:
+        say(describe(error))
+        return 2 if isinstance(error, UnreadableError) else 1
+
+    statuses = [0]
+    for path in files:
+        try:
+            found = [file for file, _ in files_at(path)]
+        except NshenvError as error:
+            found = []
+            statuses.append(status_of_error(error))
+        for file in found:
+            try:
+                statuses.append(status_of(file))
+            except NshenvError as error:
+                statuses.append(status_of_error(error))
+    raise Exit(max(statuses))
 
 
 def schema(
@@ -145,8 +177,8 @@ def schema(
     ] = False,
 ) -> None:
     """Print the record's JSON schema (draft 2020-12)."""
-    from .._model.schema import plain_form
     from .._sections.root import EnvironmentConfig
+    from .._sections.schema import plain_form
 
     full = EnvironmentConfig.model_json_schema()
     print(json.dumps(plain_form(full) if plain else full, indent=1))

@@ -7,8 +7,7 @@ import sys
 from datetime import timedelta
 from typing import Any
 
-from .._compare.columns import UNKNOWN
-from .._compare.listing import ALWAYS, Row, with_nulls
+from .._compare.listing import ALWAYS, UNKNOWN, Row, with_nulls
 from .._system.text import listing, printable
 from .output import Line, print_markdown, print_styled, say, terminal_width
 
@@ -18,7 +17,7 @@ _DIGEST = re.compile(r"[0-9a-f]{40,64}")
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _LONG_NAME = re.compile(
-    r"(?:params|run\.arguments|run\.variables)\.(.+)|python_packages\.(.+)\.version|inputs\.(.+)\.sha256"
+    r"(?:params|run\.arguments|run\.variables|run\.outputs)\.(.+)|python_packages\.(.+)\.version|inputs\.(.+)\.sha256"
 )
 _COLOURS = {"failed": "red", "killed": "red", "damaged": "red", "refused": "yellow", "unfinished": "yellow"}
 

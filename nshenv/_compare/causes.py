@@ -1,102 +1,174 @@
-"""Which changes only repeat another, so that a report gives one row to each cause. JSON keeps them all."""
+"""Which changes are causes. Others only follow from one, or are changes to what no run used."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from .._code.code_rule import CodeRule
+from .._model.markers import Kind
 from .._model.paths import FieldPath
-from .._sections.root import EnvironmentConfig
+from .._probes.distributions import local_path
+from .._storage.facts import Facts
 from .change import Change
+
+Changes = Mapping[FieldPath, Change]
 
 COMMIT: FieldPath = ("git", "commit_hash")
 EDITS: FieldPath = ("git", "changes_sha256")
-_CLASSES = ("config", "model", "datamodule")
 
 
-def uncommitted_code(record: EnvironmentConfig) -> list[str]:
+def uncommitted_code(facts: Facts) -> list[str]:
     """Return the files that may be behind a record's digest of its uncommitted changes."""
-    git = record.git
-    if git is None or not git.changes_sha256:
+    if not facts.value(*EDITS):
         return []
-    return [*(git.changed_files or ()), *filter(CodeRule.has_code_name, git.untracked_files or ())]
+    untracked = filter(CodeRule.has_code_name, facts.value("git", "untracked_files") or ())
+    return [*(facts.value("git", "changed_files") or ()), *untracked]
 
 
-def parameter_for(flag: str) -> FieldPath:
-    """Return the path of the parameter that an argument such as `--batch-size` would set."""
-    return "params", flag.lstrip("-+").replace("-", "_")
-
-
-def _root_of(record: EnvironmentConfig) -> Path | None:
-    return None if record.git is None else record.git.root
-
-
-def is_the_project(name: str, records: Sequence[EnvironmentConfig]) -> bool:
+def is_the_project(name: str, records: Sequence[Facts]) -> bool:
     """Return whether a package is, in every record, an editable install of that record's own checkout."""
-    for record in records:
-        package = (record.python_packages or {}).get(name)
-        if package is None or package.git is None or package.git.root != _root_of(record):
+    roots = [
+        (facts.value("python_packages", name, "git", "root"), facts.value("git", "root")) for facts in records
+    ]
+    return all(of_package and of_package == own for of_package, own in roots)
+
+
+def _follows_from(change: Change, causes: Sequence[Change]) -> bool:
+    """Return whether records that agree in the causes always agree in this change."""
+    unknown = set(change.unknown)
+    if not causes or any(not unknown.issuperset(cause.unknown) for cause in causes):
+        return False
+    seen: dict[str, str] = {}
+    for index, value in enumerate(change.values):
+        given = repr([cause.values[index] for cause in causes])
+        if index not in unknown and seen.setdefault(given, repr(value)) != repr(value):
             return False
     return True
 
 
+def _told_by(paths: Sequence[FieldPath], change: Change, changes: Changes) -> bool:
+    return _follows_from(change, [changes[path] for path in paths if path in changes])
+
+
+def is_echo(path: FieldPath, changes: Changes) -> bool:
+    """Return whether a change says nothing new, and so is left out: the build of an upgraded package, and the like."""
+    change = changes[path]
+    if path[-1] == "code_build":
+        return True
+    if path[:2] == ("run", "torch_switches"):
+        return ("torch", path[2]) in changes and changes["torch", path[2]].values == change.values
+    if path[0] == "inputs":
+        digests = [(*path[:2], name) for name in ("sha256", "sample_sha256", "revision")]
+        if not change.is_significant:
+            return any(digest in changes for digest in digests)
+        return path[-1] == "sample_sha256" and _told_by(digests[:1], change, changes)
+    if path[0] == "python_packages" or path[:2] == ("conda", "packages"):
+        version = (*path[: 2 if path[0] == "python_packages" else 3], "version")
+        if not change.is_significant:
+            return version in changes
+        return change.kind is Kind.BUILDS and path[-1] == "build" and _told_by([version], change, changes)
+    return False
+
+
 class _Causes:
-    def __init__(self, changes: Mapping[FieldPath, Change], records: Sequence[EnvironmentConfig]) -> None:
-        self._changes, self._records = changes, records
-        self._uncommitted = {name for record in records for name in uncommitted_code(record)}
+    def __init__(self, changes: Changes, records: Sequence[Facts]) -> None:
+        self._changes = changes
+        self._records = records
+        self._uncommitted = {name for facts in records for name in uncommitted_code(facts)}
+        self._has_other_arguments = any(path[:2] == ("run", "arguments") for path in changes)
 
-    def _agrees_with(self, other: FieldPath, change: Change) -> bool:
-        """Return whether another path changed in the same way. An argument's text stands for its value."""
-        twin = self._changes.get(other)
-        return twin is not None and list(map(str, twin.values)) == list(map(str, change.values))
-
-    def _is_of_changed_code(self, name: str) -> bool:
-        """Return whether the row of the commit or of the edits covers a file, given its path from the root."""
+    def _of_source(self, name: str) -> list[FieldPath]:
+        """Return what would tell of a change in a file, given its path from the checkout."""
         if os.path.isabs(name) or name.startswith(("../", "<")):
-            return False
-        return COMMIT in self._changes or (EDITS in self._changes and name in self._uncommitted)
+            return []
+        return [COMMIT, EDITS] if COMMIT in self._changes or name in self._uncommitted else []
 
-    def _class_follows_its_file(self, role: str) -> bool:
-        classes = [getattr(record, role) for record in self._records]
-        if any(item is None or not item.source_file_path for item in classes):
-            return False
-        if len({item.full_name for item in classes}) > 1:
-            return False
-        package = canonicalize_name((classes[0].module or "").partition(".")[0])
-        if ("python_packages", package, "version") in self._changes:
-            return True
-        root, file = _root_of(self._records[0]), classes[0].source_file_path
-        if root is None or "site-packages" in file.parts:
-            return False
-        return self._is_of_changed_code(os.path.relpath(file, root))
+    def _of_class(self, role: str) -> list[FieldPath]:
+        first = self._records[0]
+        is_one_class = len({facts.value(role, "full_name") for facts in self._records}) == 1
+        if not is_one_class or not all(facts.value(role, "source_file_path") for facts in self._records):
+            return []
+        package = canonicalize_name((first.value(role, "module") or "").partition(".")[0])
+        causes: list[FieldPath] = [("python_packages", package, "version")]
+        root = first.value("git", "root")
+        file = first.value(role, "source_file_path")
+        if root and "site-packages" not in Path(file).parts:
+            causes += self._of_source(os.path.relpath(file, root))
+        return causes
 
-    def is_repeat(self, path: FieldPath, change: Change) -> bool:
-        """Return whether another change tells the cause of this one."""
-        if path[0] == "python_packages" and path[2] == "git":
-            return is_the_project(path[1], self._records) and self._agrees_with(path[2:], change)
-        if path[0] in _CLASSES and path[1] == "source_sha256":
-            return self._class_follows_its_file(path[0])
-        if path[:2] == ("run", "sources"):
-            return self._is_of_changed_code(path[2])
-        if path[:2] == ("run", "arguments"):
-            return self._agrees_with(parameter_for(path[2]), change)
+    def _possible_causes(self, path: FieldPath) -> list[FieldPath]:
+        match path:
+            case ("python_packages", name, "git", *rest) if is_the_project(name, self._records):
+                return [("git", *rest)]
+            case ("config" | "model" | "datamodule" as role, "source_sha256"):
+                return self._of_class(role)
+            case ("run", "sources", name):
+                return self._of_source(name)
+            case ("loaded_sources", name):
+                return [("run", "sources", name), *self._of_source(name)]
+            case ("run", "arguments", flag):
+                return [("params", flag.lstrip("-+").replace("-", "_"))]
+            case ("run", "torch_seed"):
+                return [("seed",)]
+            case ("git", "changed_files"):
+                return [EDITS]
+            case ("torch", "version"):
+                return [("python_packages", "torch", "version")]
+            case ("conda", "packages", name, "version"):
+                return [("python_packages", canonicalize_name(name), "version")]
+        return []
+
+    def is_repeat(self, path: FieldPath) -> bool:
         if path in (("argv",), ("run", "command")):
-            return any(other[:2] == ("run", "arguments") for other in self._changes)
-        if path == ("git", "changed_files"):
-            return EDITS in self._changes
-        if path == ("torch", "version"):
-            return ("python_packages", "torch", "version") in self._changes
-        if path[:2] == ("conda", "packages") and path[-1] == "version":
-            return self._agrees_with(("python_packages", canonicalize_name(path[2]), "version"), change)
-        return path == ("run", "torch_seed") and self._agrees_with(("seed",), change)
+            return self._has_other_arguments
+        return _told_by(self._possible_causes(path), self._changes[path], self._changes)
 
 
-def repeats_among(
-    changes: Mapping[FieldPath, Change], records: Sequence[EnvironmentConfig]
-) -> Iterator[FieldPath]:
-    """Yield the path of each change whose cause another change tells."""
+def repeats_among(changes: Changes, records: Sequence[Facts]) -> list[FieldPath]:
+    """Return the changes whose cause another change tells. They get no row in a report, and no column in `ls`."""
     causes = _Causes(changes, records)
     # What the user asked to count keeps its row.
-    return (path for path, item in changes.items() if not item.is_included and causes.is_repeat(path, item))
+    return [path for path, change in changes.items() if not change.is_included and causes.is_repeat(path)]
+
+
+def _is_from_checkout(name: str, facts: Facts) -> bool:
+    """Return whether a package was installed from the record's checkout, and so holds a copy of its code."""
+    folder = local_path(facts.value("python_packages", name, "url"))
+    root = facts.value("git", "root")
+    return bool(folder and root and folder.is_relative_to(root))
+
+
+def unused_among(changes: Changes, records: Sequence[Facts], read_the_same: bool) -> set[FieldPath]:
+    """Return the changes to packages that no run loaded, and to commits and edits if all ran the same code.
+
+    Args:
+        read_the_same: Whether the runs' sources and inputs are equal.
+    """
+    used = {name for facts in records for name in facts.value("run", "packages")}
+    rebuilt = {path[1] for path in changes if path[0] == "python_packages" and path[2:] == ("build",)} & used
+    ran_the_same_code = read_the_same and not any(
+        _is_from_checkout(name, facts) for name in rebuilt for facts in records
+    )
+
+    def is_unused_package(name: str) -> bool:
+        is_installed = any(facts.value("python_packages", name, "version") for facts in records)
+        return is_installed and name not in used
+
+    def is_unused(path: FieldPath) -> bool:
+        match path:
+            case ("python_packages", name, "git" | "source_sha256", *_):
+                return name not in used or ran_the_same_code
+            case ("python_packages", name, *_):
+                return name not in used
+            case ("conda", "packages", name, *_):
+                # Of conda's other packages, such as a compiler's runtime, no import tells.
+                return is_unused_package(canonicalize_name(name))
+            case ("torch", *_):
+                return is_unused_package("torch")
+            case ("git", *_):
+                return ran_the_same_code
+        return False
+
+    return {path for path, change in changes.items() if change.is_significant and is_unused(path)}

@@ -40,14 +40,14 @@ class Change:
     reason: str | None = None
     """For a locked field that could not be verified, why not."""
     is_included: bool = False
-    """Whether it counts because `include` or a lock names it, whatever its kind."""
+    """Whether it counts because `include` names it, whatever its kind."""
     is_unused: bool = False
-    """Whether all the runs were watched, and none used what changed. It still counts, since a watch can miss things."""
+    """Whether all the runs were watched, and none used what changed. Then it does not count."""
 
     @property
     def is_significant(self) -> bool:
-        """Whether it makes the diff true."""
-        return self.is_included or self.kind.is_significant
+        """Whether it counts, and so makes the verdict "different"."""
+        return self.is_included or (self.kind.is_significant and not self.is_unused)
 
     @property
     def action(self) -> str:
@@ -60,6 +60,12 @@ class Change:
         if before is None or after is None:
             return "added" if before is None else "removed"
         return _direction(before, after) if is_package_version(self.path) else "changed"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the change as `--format json` has it."""
+        fields = {"path": self.path, "kind": self.kind.value, "values": self.values, "action": self.action}
+        optional = {"unknown": list(self.unknown), "unused": self.is_unused, "reason": self.reason}
+        return fields | {name: value for name, value in optional.items() if value}
 
 
 def _direction(before: str, after: str) -> str:
@@ -79,7 +85,7 @@ def in_order(changes: Iterable[Change]) -> list[Change]:
         changes,
         key=lambda item: (
             not item.is_significant,
-            item.is_unused,
+            not item.is_unused,
             kinds.index(item.kind),
             natural_key(item.path),
         ),

@@ -1,168 +1,161 @@
-"""Comparing two or more records."""
+"""`diff`: opening what the user named, comparing it, and finding the files behind a change of code."""
 
-import itertools
 import logging
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from .._model.custom import class_that_captures, table_of
-from .._model.dumped import spelling
-from .._model.fields import FieldTable
-from .._model.knowledge import VERSION_SUFFIXES, unknown_test, warn_of_empty_kinds
-from .._model.markers import Kind
-from .._model.paths import FieldPath, dotted, has_wildcard
-from .._model.selection import UNUSED, Selection, Terms
-from .._model.values import leaves
-from .._sections.root import EnvironmentConfig
-from .._storage.load import require_record_class
-from .._system.errors import NshenvError
-from . import sources
-from .causes import repeats_among
-from .change import Change, in_order, is_package_version, release_only
-from .changes import Diff
-from .code_files import files_behind
-from .commands import command_changes
-from .gaps import glimpsed_by_some, not_compared
-from .here import options_to_match
-from .implied import has_patch_of_other_tool, implied_changes
-from .moved import moved_files
-from .sources import Named, Source
-from .unused import unused_among, were_watched_whole
+from .._code import commands, output
+from .._code.patch import Patch
+from .._model.fields import union_of
+from .._model.paths import dotted
+from .._storage.run import (
+    NoRunError,
+    Opener,
+    RecordClass,
+    Run,
+    Source,
+    files_at,
+    is_record,
+    require_record_class,
+)
+from .._system.errors import NshenvError, Progress
+from .._system.time_limit import deadline_in
+from .causes import COMMIT, EDITS, uncommitted_code
+from .check import class_to_capture_with, options_to_match
+from .compare import compare
+from .report import Diff, loaded_files
+from .rule import Rule, Terms, warn_of_empty_terms
 
-_PATCH = ("git", "partial_changes_sha256")
+_TIME_FOR_GIT = 3.0
+_COMMIT_ID = re.compile(r"[0-9a-f]{40,64}")
 
 _log = logging.getLogger("nshenv")
 
 
-def warn_of_absent_packages(selection: Selection, records: Sequence[EnvironmentConfig], effect: str) -> None:
-    """Warn of a package that was asked for by name and that no record has, since it may be a typo."""
-    if not selection.only:
-        return
-    names = {
-        "python_packages.": {name for record in records for name in record.python_packages or ()},
-        "conda.packages.": {
-            name for record in records for name in getattr(record.conda, "packages", None) or ()
-        },
-    }
-    for term, (prefix, known) in itertools.product(selection.only, names.items()):
-        rest = term.removeprefix(prefix)
-        name = (
-            rest.partition(".")[0]
-            if prefix == "python_packages."
-            else re.sub(r"\.(version|build)$", "", rest)
-        )
-        if rest != term and not has_wildcard(name) and name not in known and rest not in known:
-            _log.warning("No package is named %s, %s", name, effect)
-
-
-def _changes(
-    records: Sequence[EnvironmentConfig], table: FieldTable, selection: Selection
-) -> Iterator[tuple[FieldPath, Change]]:
-    tests = [unknown_test(record, table) for record in records]
-    is_cut = [VERSION_SUFFIXES in (record.not_recorded or ()) for record in records]
-    for path, kind, _, values in leaves(records, table, differing=True):
-        if path == _PATCH and all(map(has_patch_of_other_tool, records)):
-            kind = Kind.CODE
-        if not selection.holds(path, kind):
+def open_runs(
+    sources: Sequence[Source], on_progress: Progress, cls: RecordClass = None, *, latest: bool = False
+) -> list[Run]:
+    """Return each record among the sources. A folder with none is passed over if two others are left to compare."""
+    opener = Opener(cls)
+    runs = []
+    empty_folders = []
+    for source in sources:
+        if is_record(source):
+            runs.append(Run.of(source))
             continue
-        # A thousand nodes' records share a few tests.
-        is_unknown = {test: test(path) for test in set(tests)}
-        known = [index for index, test in enumerate(tests) if not is_unknown[test]]
-        compared = {spelling(values[index]) for index in known}
-        if any(is_cut) and path[0] == "python_packages" and path[2:] == ("version",):
-            whole = {values[index] for index in known if not is_cut[index]}
-            compared = whole if len(whole) > 1 else {repr(release_only(values[index])) for index in known}
-        if len(compared) > 1:
-            unknown = tuple(index for index, test in enumerate(tests) if is_unknown[test])
-            shown = [None if is_unknown[test] else value for test, value in zip(tests, values, strict=True)]
-            yield path, Change(dotted(path), kind, shown, unknown, is_included=selection.includes(path, kind))
-    for path, change in implied_changes(records, table):
-        if selection.holds(path, change.kind):
-            yield path, change
+        try:
+            files = list(files_at(source, latest=latest))
+        except NoRunError as error:
+            empty_folders.append(error)
+            continue
+        for file, run_name in files:
+            on_progress(f"Reading record {len(runs) + 1}")
+            runs.append(opener.open(file))
+            runs[-1].folder = run_name
+    for error in empty_folders:
+        if len(runs) < 2:
+            raise error
+        _log.info("passed over %s", error)
+    return runs
 
 
-def _without_echoes(changes: dict[FieldPath, Change]) -> dict[FieldPath, Change]:
-    """Drop what says nothing new: the context and build of a package whose version changed, and the like."""
-    packages = {path[:-1] for path, change in changes.items() if is_package_version(change.path)}
-    inputs = {path[:-1] for path, change in changes.items() if path[0] == "inputs" and change.is_significant}
-
-    def is_echo(path: FieldPath, change: Change) -> bool:
-        if path[:-1] in inputs:
-            has_whole_digest = path[-1] == "sample_sha256" and (*path[:-1], "sha256") in changes
-            return has_whole_digest or not change.is_significant
-        if path[:2] == ("run", "torch_switches"):
-            return ("torch", path[2]) in changes and changes["torch", path[2]].values == change.values
-        if path[-1] == "code_build":
-            return True
-        is_of_changed_package = any(path[:length] in packages for length in range(len(path)))
-        return is_of_changed_package and (
-            path[-1] == "build" if change.kind is Kind.BUILDS else not change.is_significant
-        )
-
-    return {path: change for path, change in changes.items() if not is_echo(path, change)}
+def _all_differ(values: Sequence[object]) -> bool:
+    return None not in values and len(set(values)) == len(values)
 
 
-def compare(
-    records: Sequence[EnvironmentConfig],
-    labels: list[str],
-    selection: Selection = Selection(),
-    *,
-    volatile: bool = False,
-    noun: str = "records",
-) -> Diff:
-    """Return what differs between records that are already in memory."""
-    table = table_of(EnvironmentConfig, records)
-    if volatile or Kind.VOLATILE.value in selection.only:
-        found = dict(_changes(records, table, selection))
-    else:
-        steady = replace(selection, ignore=(*selection.ignore, Kind.VOLATILE.value))
-        found = _without_echoes(dict(_changes(records, table, steady)))
-    alike = glimpsed_by_some(records) | moved_files(records)
-    found = {path: change for path, change in found.items() if path[:2] not in alike and path not in alike}
-    unused = unused_among(found, records, alike)
-    # Even `--ignore context` does not let two commands pass for one. Naming `argv` does.
-    tells_commands = replace(selection, ignore=tuple({*selection.ignore} - {Kind.CONTEXT.value})).holds(
-        ("argv",), Kind.CONTEXT
-    )
-    commands = tuple(command_changes(records)) if tells_commands else ()
-    listed = {
-        path: change for path, change in found.items() if path not in unused or UNUSED not in selection.ignore
-    }
-    repeats = frozenset(() if volatile else map(dotted, repeats_among(listed, records)))
-    gaps = not_compared(records, labels, table, selection)
-    changes = [replace(change, is_unused=path in unused) for path, change in listed.items()]
-    return Diff(labels, in_order(changes), gaps, noun, commands, repeats)
+def _labels(runs: Sequence[Run], are_nodes: bool) -> list[str]:
+    """Return a name for each record. A file goes by its name, one in memory by its node; among many, by both."""
+    by_stem = _all_differ([run.file.stem for run in runs if run.file])
+    labels = []
+    for number, run in enumerate(runs, 1):
+        if run.file is None:
+            labels.append(str(run.node) if are_nodes else f"record {number}")
+            continue
+        label = run.folder or (run.file.stem if by_stem and run.file.name else str(run.file))
+        if are_nodes and len(runs) > 2 and str(run.node) not in label:
+            label += f" ({run.node})"
+        labels.append(f"{label} (refused)" if run.is_refused else label)
+    return labels
 
 
-def diff_named(
-    named: Sequence[Named],
-    here: Callable[..., EnvironmentConfig],
+def _files_between_commits(runs: Sequence[Run], commits: list[Any]) -> list[str]:
+    """Return the files that differ between two commits, if a checkout that has both is at hand."""
+    if not all(_COMMIT_ID.fullmatch(str(commit)) for commit in commits):
+        return []
+    roots = [run.facts.value("git", "root") for run in runs]
+    for root in dict.fromkeys([*filter(None, roots), "."]):
+        try:
+            arguments = ("diff-tree", "-r", "-z", "--name-only", *commits, "--")
+            names = commands.run(root, *arguments, deadline=deadline_in(_TIME_FOR_GIT))
+        except NshenvError:
+            continue
+        return os.fsdecode(names).split("\0")[:-1]
+    return []
+
+
+def _edits_by_file(run: Run) -> dict[str, object] | None:
+    """Return what a record's patch does to each file; None if the patch is not beside the record."""
+    if run.facts.value(*EDITS) is None:
+        return {}
+    file = run.patch_beside()
+    if file is None:
+        return None
+    try:
+        patch = Patch.read(file)
+        parts = re.split(rb"(?m)^(?=diff --git )", patch.body)[1:]
+        return {output.parse_diff_start(part.partition(b"\n")[0]): part for part in parts} | patch.left_out
+    except (NshenvError, ValueError):
+        return None
+
+
+def _files_between_edits(runs: Sequence[Run]) -> list[str]:
+    """Return the files whose uncommitted edits differ; without the patches, all that have such edits."""
+    if len(runs) == 2:
+        first, second = map(_edits_by_file, runs)
+        if first is not None and second is not None:
+            return sorted(name for name in first | second if first.get(name) != second.get(name))
+    return sorted({name for run in runs for name in uncommitted_code(run.facts)})
+
+
+def with_files_behind(result: Diff, runs: Sequence[Run]) -> Diff:
+    """Return a diff that names the files behind a change of commit or edits. Those that a run loaded come first."""
+    changes = {change.path: change for change in result.changes if not change.is_unused}
+    files = {}
+    if dotted(EDITS) in changes:
+        files[dotted(EDITS)] = _files_between_edits(runs)
+    if dotted(COMMIT) in changes and len(runs) == 2:
+        files[dotted(COMMIT)] = _files_between_commits(runs, changes[dotted(COMMIT)].values)
+    loaded = loaded_files(changes)
+    in_order = [(path, sorted(names, key=lambda name: name not in loaded)) for path, names in files.items()]
+    return replace(result, _files=tuple(in_order))
+
+
+def diff_runs(
+    runs: Sequence[Run],
+    here: Callable[..., Run],
     *,
     only: Terms,
     ignore: Terms,
     include: Terms,
-    volatile: bool,
+    shows_all: bool,
 ) -> Diff:
-    """Return what differs between named records; one alone is compared with the record that `here` gives."""
-    if not named:
+    """Return what differs between runs. One alone is compared with what `here` gives for a capture's options."""
+    if not runs:
         raise NshenvError("diff needs at least one record")
-    records, labels = [item.record for item in named], sources.labels(named)
-    noun = "nodes" if sources.are_nodes(named) else "records"
-    if len(records) == 1:
-        records, labels = [*records, here(**options_to_match(records[0]))], [*labels, "here"]
-        named = [*named, Named(records[1])]
+    are_nodes = _all_differ([run.node for run in runs])
+    labels = _labels(runs, are_nodes)
+    if len(runs) == 1:
+        runs = [runs[0], here(**options_to_match(runs[0].facts))]
+        labels.append("here")
+    records = [run.facts for run in runs]
     # Only now, since the options may name a field that a file declares.
-    table = table_of(EnvironmentConfig, records)
-    selection = Selection.parse(table, only, ignore, include)
-    warn_of_empty_kinds(
-        records, table, (*selection.only, *selection.include), "so there is nothing to compare for it"
-    )
-    warn_of_absent_packages(selection, records, "so there is nothing to compare for it")
-    if UNUSED in selection.ignore and not were_watched_whole(records):
-        _log.warning("Nothing counts as unused, since not every run was watched, whole and to its end")
-    result = compare(records, labels, selection, volatile=volatile, noun=noun)
-    return replace(result, _files=tuple(files_behind(result.changes, named).items()))
+    rule = Rule.parse(union_of(facts.table for facts in records), only, ignore, include)
+    warn_of_empty_terms(records, rule, "so there is nothing to compare for it")
+    result = compare(records, rule, labels, noun="nodes" if are_nodes else "records", shows_all=shows_all)
+    return with_files_behind(result, runs)
 
 
 def diff(
@@ -171,26 +164,25 @@ def diff(
     ignore: Terms = (),
     include: Terms = (),
     volatile: bool = False,
-    cls: type[EnvironmentConfig] | None = None,
+    cls: RecordClass = None,
     latest: bool = False,
 ) -> Diff:
     """Return what differs between records, files of records, or folders of them; one alone, from here.
 
-    The result is false when nothing significant differs.
+    The result is false only if its `verdict` is `"same"`.
 
     Args:
         only: Kinds (`"packages"`) and path patterns (`"python_packages.nvidia-*"`) to compare.
         ignore: Kinds and patterns to pass over.
-        include: Kinds and patterns that count as significant too, such as `"rounding"`.
+        include: Paths of context that count too; or `"unused"`, for the packages and commits that no run used.
         volatile: List the volatile fields as well.
         cls: The subclass that reads the files and captures "here"; by default, that of a lone record.
         latest: Let each run's folder stand for its newest attempt, and not for all of them.
     """
-    if cls is not None:
-        require_record_class(cls)
-    named = sources.gather_sources(records, lambda _: None, cls, latest=latest)
-    lone = records[0] if len(records) == 1 else None
-    here = cls or (class_that_captures(lone) if isinstance(lone, EnvironmentConfig) else EnvironmentConfig)
-    return diff_named(
-        named, here.from_current_environment, only=only, ignore=ignore, include=include, volatile=volatile
-    )
+    require_record_class(cls)
+    runs = open_runs(records, lambda _: None, cls, latest=latest)
+
+    def here(**options: Any) -> Run:
+        return Run.here(cls or class_to_capture_with(*records), **options)
+
+    return diff_runs(runs, here, only=only, ignore=ignore, include=include, shows_all=volatile)

@@ -1,34 +1,34 @@
-"""A table with one row for each run beneath some folders."""
+"""A table with one row for each run beneath some folders, and a column for each cause of a difference."""
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .._model.fields import FieldTable
-from .._model.selection import Terms
-from .._sections.root import EnvironmentConfig
-from .._storage.any_record import AnyRecord
-from .._storage.finding import Run, find_runs
-from .._storage.load import Loader
-from .._system.errors import NshenvError, Progress, describe
+from .._model.document import Document, items_of, value_at
+from .._model.markers import Kind
+from .._model.paths import dotted
+from .._model.types import parse_moment
+from .._sections.table import FIELDS
+from .._storage.facts import Facts
+from .._storage.finding import RunFiles, find_runs
+from .._storage.run import Opener
+from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike
-from .._system.text import as_list, natural_key
-from .columns import UNKNOWN, Cells, differing_columns
-from .run_values import (
-    Document,
-    Values,
-    other_values,
-    outcome_of,
-    package_values,
-    read_document,
-    unknown_in,
-    value_at,
-)
+from .._system.text import natural_key
+from .causes import COMMIT
+from .change import Change
+from .compare import compare
+from .report import causes
+from .rule import Rule, Terms, split_terms
 
 Row = dict[str, Any]
+
+UNKNOWN: Any = object()
+"""The cell of a run whose record says nothing about that column."""
 
 ALWAYS = ("run", "status", "start", "duration", "commit")
 _STATUSES = ("ok", "failed", "killed", "unfinished", "recorded", "refused", "damaged")
@@ -42,69 +42,96 @@ _SHORT_FOR = (
     "run.variables.{}",
     "python_packages.{}.version",
 )
-_PACKAGE_TABLES_KEPT = 8
-_DAMAGED = Cells({}, {}, ("*",), ended_early=True)
+_SHOWN_ANYWAY = (dotted(COMMIT), "run.exit_code")
+_KINDS_FIRST = (Kind.PARAMS, Kind.NUMERICS, Kind.INPUTS, Kind.CODE, Kind.PACKAGES)
+_WHAT_COUNTS = Rule(ignore=(Kind.CONTEXT.value,))
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     row: Row
     """The columns that every run has, and those that were asked for by name."""
-    cells: Cells
+    facts: Facts | None
+    """None if the record is damaged."""
 
 
-class _Reader:
-    """Reads runs one at a time, and keeps what they have in common only once."""
+def _value_named(value: Any, path: str) -> Any:
+    """Return what JSON holds at a dotted path, whose keys may have dots of their own; None if nothing."""
+    items = items_of(value)
+    if path in items:
+        return items[path]
+    for index, character in enumerate(path):
+        if character == "." and path[:index] in items:
+            found = _value_named(items[path[:index]], path[index + 1 :])
+            if found is not None:
+                return found
+    return None
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = [name for name in names if name not in (*ALWAYS, *_IF_ANY)]
-        self._loader = Loader()
-        self._recent: list[tuple[object, Values]] = []
-        self._shared: dict[Any, Any] = {}
 
-    def _share(self, values: Values) -> Values:
-        share = self._shared.setdefault
-        return {
-            share(path, path): share(value, value) if type(value) is str else value
-            for path, value in values.items()
-        }
+def _outcome_of(document: Document) -> Row:
+    """Return a run's status, start, duration in seconds, commit, exit code and error."""
+    run = document.get("run") or {}
+    exit_code = run.get("exit_code")
+    if exit_code is None:
+        status = "unfinished" if run else "recorded"
+    elif exit_code < 0:
+        status = "killed"
+    else:
+        status = "failed" if exit_code else "ok"
+    started = run.get("started_at") or document.get("captured_at")
+    duration = None
+    if started and run.get("ended_at"):
+        duration = round(parse_moment(run["ended_at"]).timestamp() - parse_moment(started).timestamp(), 3)
+    return {
+        "status": status,
+        "start": parse_moment(started).isoformat(timespec="seconds") if started else None,
+        "duration": duration,
+        "commit": value_at(document, *COMMIT),
+        "exit_code": exit_code,
+        "error": run.get("error"),
+    }
 
-    def _packages(self, document: Document) -> Values:
-        listed = document.get("python_packages")
-        for earlier, values in self._recent:
-            if earlier == listed:
-                return values
-        values = self._share(package_values(document))
-        self._recent = [(listed, values), *self._recent][:_PACKAGE_TABLES_KEPT]
-        return values
 
-    def _entry(self, run: Run) -> _Entry:
-        document = read_document(run.file, self._loader)
-        row = outcome_of(document) | ({"status": "refused"} if run.is_refused else {})
-        for name in self._names:
-            found = (value_at(document, template.format(name)) for template in _SHORT_FOR)
-            row[name] = next((value for value in found if value is not None), None)
-        unknown, ended_early = unknown_in(document), row["status"] not in ("ok", "recorded")
-        unknown = self._shared.setdefault(unknown, unknown)
-        return _Entry(
-            row, Cells(self._packages(document), self._share(other_values(document)), unknown, ended_early)
-        )
+def _entry_of(files: RunFiles, opener: Opener, names: Iterable[str]) -> _Entry:
+    row: Row = {"run": files.name, "attempts": len(files.attempts)}
+    try:
+        run = opener.open(files.attempts[-1])
+    except NshenvError as error:
+        return _Entry(row | {"status": "damaged", "error": str(error)}, None)
+    row |= _outcome_of(run.document)
+    if files.attempts[-1] in files.refused:
+        row["status"] = "refused"
+    # An unwatched run's arguments are in its facts alone.
+    arguments = {path[2]: value for path, value in run.facts.values_under("run", "arguments").items()}
+    for name in names:
+        for document in (run.document, {"run": {"arguments": arguments}}):
+            for template in _SHORT_FOR:
+                if name not in (*ALWAYS, *_IF_ANY) and row.get(name) is None:
+                    row[name] = _value_named(document, template.format(name))
+    return _Entry(row, run.facts)
 
-    def _fault_in(self, run: Run, error: Exception) -> str:
-        """Return what is wrong with a record that could not be read as plain JSON."""
-        try:
-            self._loader.load(run.file, AnyRecord)
-        except NshenvError as cause:
-            return str(cause)
-        return f"{run.file}: {describe(error)}"
 
-    def read(self, run: Run) -> _Entry:
-        try:
-            entry = self._entry(run)
-        except (NshenvError, AttributeError, LookupError, TypeError, ValueError) as error:
-            entry = _Entry({"status": "damaged", "error": self._fault_in(run, error)}, _DAMAGED)
-        entry.row.update(run=run.name, attempts=run.attempts)
-        return entry
+def _column_order(change: Change) -> tuple[int, list[tuple[int, str]]]:
+    rank = _KINDS_FIRST.index(change.kind) if change.kind in _KINDS_FIRST else len(_KINDS_FIRST)
+    return rank, natural_key(change.path)
+
+
+def _differing_columns(entries: Sequence[_Entry]) -> dict[str, list[Any]]:
+    """Return a column for each row that a diff of these runs would count. Parameters come first."""
+    records = {index: entry.facts for index, entry in enumerate(entries) if entry.facts}
+    if len(records) < 2:
+        return {}
+    result = compare(list(records.values()), _WHAT_COUNTS, [""] * len(records))
+    columns = {}
+    for change in sorted(causes(result), key=_column_order):
+        if change.path in _SHOWN_ANYWAY:
+            continue
+        unknown = set(change.unknown)
+        columns[change.path] = column = [UNKNOWN] * len(entries)
+        for position, index in enumerate(records):
+            if position not in unknown:
+                column[index] = change.values[position]
+    return columns
 
 
 def _matches(name: str, value: Any, wanted: object) -> bool:
@@ -136,30 +163,32 @@ def _require_known_status(where: Sequence[tuple[str, object]]) -> None:
 
 def _require_known(names: Iterable[str], entries: list[_Entry]) -> None:
     """Refuse a name that is no field and that no run has, since it is likely a typo."""
-    table = FieldTable(EnvironmentConfig)
     for name in names:
-        is_field = name in (*ALWAYS, *_IF_ANY) or table.beneath(name)
+        is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)
         if entries and not is_field and all(entry.row.get(name) is None for entry in entries):
             raise NshenvError(f"no run has a field, parameter, argument or package named {name!r}")
 
 
 def table_of_runs(
-    paths: Iterable[PathLike],
+    paths: Sequence[PathLike],
     where: Sequence[tuple[str, object]],
     columns: Terms,
     on_progress: Progress,
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
-    asked = [name.strip() for item in as_list(columns) for name in item.split(",")]
+    asked = split_terms(columns)
     names = [*asked, *(name.removesuffix("!") for name, _ in where)]
     _require_known_status(where)
-    reader, entries = _Reader(names), list[_Entry]()
-    for run in find_runs(paths):
+    for path in paths:
+        if not os.path.exists(path):
+            raise NshenvError(f"{path}: there is no such file or folder")
+    opener = Opener()
+    entries: list[_Entry] = []
+    for files in find_runs(paths, enters_runs=True):
         on_progress(f"Reading run {len(entries) + 1}")
-        entries.append(reader.read(run))
+        entries.append(_entry_of(files, opener, names))
     _require_known(names, entries)
     entries = [item for item in entries if all(_passes(item.row, name, value) for name, value in where)]
-    entries.sort(key=lambda item: natural_key(item.row["run"]))
     # One attempt and exit code 0 go without saying.
     notable = [
         name
@@ -168,7 +197,7 @@ def table_of_runs(
     ]
     table = {name: [item.row.get(name) for item in entries] for name in (*ALWAYS, *asked)}
     spelled_out = {template.format(name) for name in asked for template in _SHORT_FOR}
-    differing = differing_columns([item.cells for item in entries])
+    differing = _differing_columns(entries)
     table |= {name: column for name, column in differing.items() if name not in spelled_out}
     table |= {name: [item.row.get(name) for item in entries] for name in notable}
     return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]

@@ -2,246 +2,239 @@
 
 import json
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from .._model.custom import kind_named, table_of
-from .._model.fields import Field, FieldTable
-from .._model.fingerprint import canonical_sha256
-from .._model.knowledge import (
-    UNLISTED_PACKAGES,
-    VERSION_SUFFIXES,
-    failures,
-    known_leaves,
-    lacked_paths,
-    unknown_paths,
-    warn_of_empty_kinds,
-)
-from .._model.markers import LOCKED_BY_DEFAULT, NEVER_LOCKED, OPT_IN, Kind
-from .._model.paths import dotted
-from .._model.selection import UNUSED, Selection, Terms, named_by, require_lockable
-from .._sections.root import EnvironmentConfig
-from .._storage import documents, formats
-from .._storage.load import require_record_class
+from .._model.document import Document
+from .._model.fields import FieldTable, declared_in
+from .._model.markers import Kind
+from .._model.paths import FieldPath, dotted
+from .._sections.table import FIELDS
+from .._storage import documents
+from .._storage.facts import Cause, Facts
+from .._storage.run import RecordClass, Run, require_record_class
 from .._storage.search import LOCK_KIND
 from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
-from .._system.text import as_list, listing
-from .diff import warn_of_absent_packages
-from .here import options_for
+from .._system.text import listing
+from .fingerprint import canonical_sha256
+from .rule import UNUSED, Rule, Terms, named_by, require_lockable, split_terms, warn_of_empty_terms
 
-LOCK_VERSION = 2
+if TYPE_CHECKING:
+    from .._sections.root import EnvironmentConfig
+
+LOCK_VERSION = 3
+LOCKED_BY_DEFAULT = ("accelerator", "builds", "packages", "platform", "python")
+NEVER_LOCKED = ("run", Kind.RESULTS.value, Kind.CONTEXT.value, Kind.VOLATILE.value)
+"""A check comes before the run, when nothing of it is known."""
+
+# Versions 1 and 2 enforced these kinds only where `include` named them.
+_ONCE_OPT_IN = (Kind.PARAMS, Kind.INPUTS, Kind.BUILDS, Kind.ROUNDING)
 
 _log = logging.getLogger("nshenv")
 
 
 @dataclass(frozen=True)
 class Lock:
-    """A lock in memory. The defaults are what a lock of version 1, in a file or a pickle, stands for."""
+    """A lock's content. The names are the keys of its file."""
 
-    selection: Selection
-    """What is enforced. A selected path that is not in `values` must be absent."""
-    values: dict[str, Any]
-    not_recorded: tuple[str, ...]
-    """Selected paths that were not looked at, and so are not enforced."""
-    record_format: int = 1
+    record_format: int
     """Of the record that it was made from. A field that came later is not enforced."""
-    subclass_fields: tuple[tuple[str, str], ...] = ()
-    """The path and kind of each field that the record's class added. Another class's are not enforced."""
-    version: int = 1
+    only: list[str]
+    ignore: list[str]
+    """With `only`, what is enforced. An enforced path that is not in `values` must be absent."""
+    not_recorded: list[str]
+    """Chosen paths that were not looked at, and so are not enforced."""
+    subclass_fields: dict[str, str]
+    """The kind of each field that the record's class added. Another class's are not enforced."""
+    values: dict[str, Any]
+    holds_any_section: bool = field(default=False, repr=False)
+    """Whether it also enforces each of our sections that a subclass holds, as version 1 did without listing them."""
 
-    @classmethod
-    def of(cls, record: EnvironmentConfig, selection: Selection) -> "Lock":
-        """Return the lock that holds a record's selected values."""
-        table = table_of(EnvironmentConfig, [record])
-        leaves = (leaf for leaf in known_leaves(record, table) if selection.enforces(leaf.path, leaf.kind))
-        return cls(
-            selection,
-            values={dotted(leaf.path): leaf.values[0] for leaf in leaves},
-            not_recorded=unknown_paths(record, table),
-            record_format=record.schema_version or 1,
-            subclass_fields=tuple(
-                sorted((dotted(path), leaf.kind.value) for path, leaf in table.custom.items())
-            ),
-            version=LOCK_VERSION,
-        )
+    @property
+    def rule(self) -> Rule:
+        return Rule(tuple(self.only), tuple(self.ignore))
 
-    def scope(self) -> Selection:
-        """Return the selection as the lock's writer read it.
-
-        In version 1 a path also covered the keys that begin with it and a dot, and `values` was chosen so.
-        """
-        if self.version > 1:
-            return self.selection
-        return Selection(_with_longer_keys(self.selection.only), _with_longer_keys(self.selection.ignore))
-
-    def table(self, model: type[EnvironmentConfig], records: Iterable[EnvironmentConfig] = ()) -> FieldTable:
-        """Return the fields of a model and of some records, with the kinds that they had in this lock."""
-        custom = table_of(model, records).custom
-        for text, kind in self.subclass_fields:
-            template = tuple(text.split("."))
-            custom[template] = replace(custom.get(template, Field(Kind.CONTEXT)), kind=kind_named(kind))
-        return FieldTable(EnvironmentConfig, custom)
-
-    def unheard_of(self, table: FieldTable) -> tuple[str, ...]:
-        """Return the fields of a table that the lock's record did not have."""
-        own = {text for text, _ in self.subclass_fields}
-        newer = [path for path, leaf in table.ours.items() if leaf.since > self.record_format]
-        # Version 1 declared nothing, and enforced the sections of ours that a subclass held.
-        unsure = [path for path, leaf in table.custom.items() if self.version > 1 or leaf.since > 1]
-        added = [path for path in unsure if path not in table.ours and dotted(path) not in own]
-        return tuple(map(dotted, [*newer, *added]))
+    def facts(self, other: FieldTable = FIELDS) -> Facts:
+        """Return the lock as the record that it expects, beside one that has the `other` fields."""
+        kinds = dict(self.subclass_fields)
+        if self.holds_any_section:
+            ours = {
+                (path[-1], item.kind) for path, item in FIELDS.ours.items() if path[1:] and item.since == 1
+            }
+            for template, item in other.custom.items():
+                if template[1:] and (template[-1], item.kind) in ours:
+                    kinds[dotted(template)] = item.kind.value
+        document: Document = {text.partition(".")[0]: {} for text in kinds}
+        document["subclass_fields"] = {text: {"kind": kind} for text, kind in kinds.items()}
+        table = FIELDS.extended(declared_in(document))
+        for text, value in self.values.items():
+            path = table.locate(text)
+            if path is None:
+                # A later release, or a subclass under version 1, had this field.
+                path = tuple(text.split("."))
+                document["subclass_fields"][text] = {"kind": Kind.PACKAGES.value}
+            _put(document, path, value)
+        for text in kinds:
+            if "." not in text and text not in self.values:
+                document[text] = None
+        return Facts(document | {"schema_version": self.record_format, "not_recorded": self.not_recorded})
 
     def to_bytes(self) -> bytes:
         """Return the lock's file."""
-        body = {
-            "kind": LOCK_KIND,
-            "schema_version": LOCK_VERSION,
-            "record_format": self.record_format,
-            "only": self.selection.only,
-            "ignore": self.selection.ignore,
-            "include": self.selection.include,
-            "not_recorded": self.not_recorded,
-            "subclass_fields": dict(self.subclass_fields),
-            "values": dict(sorted(self.values.items())),
-        }
+        body = {"kind": LOCK_KIND, "schema_version": LOCK_VERSION, **vars(self)}
+        del body["holds_any_section"]
         return (json.dumps({**body, "sha256": canonical_sha256(body)}, indent=1) + "\n").encode()
 
     @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Lock":
+    def from_data(cls, data: dict[str, Any]) -> "Lock":
         """Return the lock in a file's JSON, or raise if it is too new or was altered."""
-        version = documents.format_version(document) or 1
+        version = documents.format_version(data) or 1
         if version > LOCK_VERSION:
             raise NshenvError(
                 f"the lock has format {version}, which is newer than this nshenv; upgrade nshenv"
             )
-        sealed = {key: value for key, value in document.items() if key not in ("sha256", "$schema")}
+        sealed = {key: value for key, value in data.items() if key not in ("sha256", "$schema")}
         body = {"record_format": 1, "include": [], "subclass_fields": {}, **sealed}
-        if not _is_well_formed(body) or canonical_sha256(sealed) != document.get("sha256"):
+        if not _is_well_formed(body) or canonical_sha256(sealed) != data.get("sha256"):
             raise NshenvError(
                 "the lock does not match its digest, so it was edited or damaged; "
                 "restore it, or write it again with `nshenv lock --force`"
             )
-        return cls(
-            Selection(tuple(body["only"]), tuple(body["ignore"]), tuple(body["include"])),
-            body["values"],
-            tuple(body["not_recorded"]),
+        lock = cls(
             body["record_format"],
-            tuple(body["subclass_fields"].items()),
-            version,
+            body["only"],
+            body["ignore"],
+            body["not_recorded"],
+            body["subclass_fields"],
+            body["values"],
         )
+        return lock if version == LOCK_VERSION else upgrade_lock(lock, version, body["include"])
 
 
-def _with_longer_keys(terms: tuple[str, ...]) -> tuple[str, ...]:
-    return (*terms, *(f"{term}.*" for term in terms if "." in term))
+def _put(document: Document, path: FieldPath, value: Any) -> None:
+    for step in path[:-1]:
+        if not isinstance(document.get(step), dict):
+            document[step] = {}
+        document = document[step]
+    document[path[-1]] = value
 
 
 def _is_well_formed(body: dict[str, Any]) -> bool:
-    lists = [body.get(name) for name in ("only", "ignore", "include", "not_recorded")]
-    return (
-        all(isinstance(items, list) and all(isinstance(item, str) for item in items) for items in lists)
-        and all(isinstance(body.get(name), dict) for name in ("values", "subclass_fields"))
-        and isinstance(body["record_format"], int)
+    for name in ("only", "ignore", "include", "not_recorded"):
+        if not isinstance(body.get(name), list) or not all(isinstance(item, str) for item in body[name]):
+            return False
+    has_dicts = isinstance(body.get("values"), dict) and isinstance(body["subclass_fields"], dict)
+    return has_dicts and isinstance(body["record_format"], int)
+
+
+def upgrade_lock(lock: Lock, version: int, include: list[str]) -> Lock:
+    """Return a lock of version 1 or 2 in today's terms, so that it enforces just what it did."""
+    only = list(lock.only)
+    ignore = list(lock.ignore)
+    if version == 1:
+        # A path also covered the keys that begin with it and a dot.
+        only += [f"{term}.*" for term in lock.only if "." in term]
+        ignore += [f"{term}.*" for term in lock.ignore if "." in term]
+    table = lock.facts().table
+    narrowed = list(include)
+    for term in only:
+        named = named_by(table, term)
+        if not any(kind in _ONCE_OPT_IN for kind in named.values()):
+            narrowed.append(term)
+        elif term not in include:
+            # `hardware` held the GPUs, and not the instruction sets.
+            narrowed += [
+                dotted(path)
+                for path, kind in named.items()
+                if kind.is_significant and kind not in _ONCE_OPT_IN
+            ]
+    # An input that was too large to hash was held to its samples alone.
+    inexact = [path for path in lock.not_recorded if path.startswith("inputs.")]
+    return replace(
+        lock, only=sorted(set(narrowed)) or only, ignore=ignore + inexact, holds_any_section=version == 1
     )
 
 
-def opt_in_terms(table: FieldTable, terms: Iterable[str]) -> tuple[str, ...]:
-    """Return the terms that ask for an opt-in kind.
-
-    One that also covers older kinds, such as `hardware`, does not: it must mean what it did when it was written.
-    """
-    asking = []
-    for term in terms:
-        kinds = set(named_by(table, term).values()).difference(NEVER_LOCKED)
-        if kinds <= set(OPT_IN):
-            asking.append(term)
-    return tuple(asking)
+def lock_rule(table: FieldTable, only: Terms = (), ignore: Terms = (), include: Terms = ()) -> Rule:
+    """Return the rule of a new lock: the default kinds unless `only` names others, and those in `include`."""
+    given = Rule.parse(table, only, ignore, include)
+    terms = tuple(sorted({*(given.only or LOCKED_BY_DEFAULT), *given.include}))
+    require_lockable(table, [*terms, *(term for term in given.ignore if term == UNUSED)])
+    return Rule(terms, given.ignore)
 
 
-def lock_selection(table: FieldTable, only: Terms = (), ignore: Terms = (), include: Terms = ()) -> Selection:
-    """Return the kinds that are locked by default unless `only` says otherwise, and those in `include`."""
-    given = Selection.parse(table, only, ignore, include)
-    terms = tuple(sorted({*(given.only or map(str, LOCKED_BY_DEFAULT)), *given.include}))
-    require_lockable(table, terms)
-    if UNUSED in given.ignore:
-        raise NshenvError(
-            "only a diff of watched runs can ignore what is unused; a check comes before the run"
+def asks_for_builds(only: Terms, ignore: Terms, include: Terms) -> bool:
+    """Return whether a lock with these options may hold a package's build, which a capture reads only on request."""
+    terms = [*(split_terms(only) or LOCKED_BY_DEFAULT), *split_terms(include)]
+    may_name_builds = any(term == Kind.BUILDS or term.startswith(("python_packages", "*")) for term in terms)
+    return may_name_builds and Kind.BUILDS not in split_terms(ignore)
+
+
+def make_lock(run: Run, only: Terms = (), ignore: Terms = (), include: Terms = ()) -> Lock:
+    """Return the lock of a record, or raise if the record does not know all that is chosen."""
+    facts = run.facts
+    rule = lock_rule(facts.table, only, ignore, include)
+    enforced = rule.ignoring(*NEVER_LOCKED)
+    gaps = [gap for pattern, gap in facts.gaps.items() if enforced.counted_beneath(facts.table, pattern)]
+    values = {dotted(path): value for path, item, value in facts.known() if enforced.counts(path, item.kind)}
+    for gap in gaps:
+        is_input = gap.name.startswith("inputs.") and gap.name.endswith(".sha256")
+        modified = (
+            facts.value("inputs", gap.name[len("inputs.") : -len(".sha256")], "modified")
+            if is_input
+            else None
         )
-    return Selection(terms, given.ignore, opt_in_terms(table, terms))
-
-
-def _warn_of_what_escapes(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> None:
-    """Warn of what the writer may think the lock holds, and it does not."""
-    warn_of_absent_packages(selection, [record], "so the lock holds it as absent")
-    warn_of_empty_kinds([record], table, selection.include, "so the lock holds none")
-    unseen = [
-        name
-        for name, package in (record.python_packages or {}).items()
-        if package.editable
-        and package.git is None
-        and selection.holds(("python_packages", name, "git"), Kind.CODE)
-    ]
-    if unseen:
-        _log.warning(
-            "The lock cannot hold the code of these editable installs, which git does not see: %s",
-            listing(unseen),
-        )
-
-
-def make_lock(record: EnvironmentConfig, table: FieldTable, selection: Selection) -> Lock:
-    """Return a lock that is fit to be written, or raise if the record does not know all that is selected."""
-
-    def is_enforced(path: str) -> bool:
-        return bool(selection.beneath(table, path, selection.enforces))
-
-    for path, reason in failures(record).items():
-        if is_enforced(path):
+        if modified:
+            values[gap.name.removesuffix("sha256") + "modified"] = modified
+        elif gap.cause is Cause.FAILED:
             raise NshenvError(
-                f"cannot lock {path}, which could not be read: {reason}; "
-                f"mend that, or leave it out with --ignore {path}"
+                f"cannot lock {gap.name}, which could not be read: {gap.reason}; "
+                f"mend that, or leave it out with --ignore {gap.name}"
             )
-    if {VERSION_SUFFIXES, UNLISTED_PACKAGES} & {*(record.not_recorded or ())}:
+    if facts.has_cut_versions or ("python_packages",) in facts.partial:
         raise NshenvError(
             "this record's package list is inexact, so it cannot be locked; check against it instead"
         )
-    lock = Lock.of(record, selection)
-    if not lock.values:
+    if not values:
         raise NshenvError("nothing to lock: the selection holds no significant field that has a value")
-    _warn_of_what_escapes(record, table, selection)
-    inexact = [path for path in lock.not_recorded if path.startswith("inputs.")]
-    lacked = listing(filter(is_enforced, [*lacked_paths(record, table), *inexact]))
-    if lacked:
-        _log.warning("The record has no %s, so the lock does not hold that", lacked)
-    return replace(lock, not_recorded=tuple(filter(is_enforced, lock.not_recorded)))
-
-
-def asks_for_builds(terms: Iterable[str]) -> bool:
-    """Return whether a user's options name the kind `builds`, or one of its fields."""
-    parts = (part.strip() for term in terms for part in term.split(","))
-    return any(part == Kind.BUILDS.value or part.endswith((".build", ".overwritten_by")) for part in parts)
+    asked = Rule.parse(facts.table, only, (), include)
+    warn_of_empty_terms([facts], asked, "so the lock holds it as absent")
+    asked = Rule((*asked.only, *asked.include))
+    lacked = [gap.name for gap in gaps if asked.only and asked.counted_beneath(facts.table, gap.name)]
+    version = run.document.get("schema_version") or 1
+    not_recorded = run.document.get("not_recorded") or ()
+    if any(name not in not_recorded for name in lacked):
+        _log.warning("The record has no %s, so the lock does not hold that", listing(lacked))
+    return Lock(
+        version,
+        list(rule.only),
+        list(rule.ignore),
+        sorted({gap.name for gap in gaps}),
+        dict(sorted((dotted(path), item.kind.value) for path, item in facts.table.custom.items())),
+        dict(sorted(values.items())),
+    )
 
 
 def write_lock(
     path: PathLike,
-    record: EnvironmentConfig | None = None,
+    record: "EnvironmentConfig | None" = None,
     *,
     only: Terms = (),
     ignore: Terms = (),
     include: Terms = (),
     overwrite: bool = False,
-    cls: type[EnvironmentConfig] = EnvironmentConfig,
+    cls: RecordClass = None,
 ) -> None:
     """Lock this environment, or `record`. The same environment gives the same bytes.
 
-    Python, packages, platform and accelerator are locked unless `only` names other kinds or paths.
-    `include` adds to them (`"code"`, `"inputs"`), and `ignore` takes away. `cls` captures the environment.
+    Python, packages and their builds, platform and accelerator are locked unless `only` names other kinds or
+    paths. `include` adds to them (`"code"`, `"inputs"`), and `ignore` takes away. `cls` captures the environment.
     """
     require_record_class(cls)
-    only, include = as_list(only), as_list(include)
-    if record is None:
-        record = cls.from_current_environment(**options_for((), asks_for_builds([*only, *include])))
-    record = formats.upgraded(record)
-    table = table_of(EnvironmentConfig, [record])
-    lock = make_lock(record, table, lock_selection(table, only, ignore, include))
-    write_atomically(path, lock.to_bytes(), overwrite=overwrite)
+    only = split_terms(only)
+    ignore = split_terms(ignore)
+    include = split_terms(include)
+    builds = asks_for_builds(only, ignore, include)
+    run = Run.here(cls, builds=builds) if record is None else Run.of(record)
+    write_atomically(path, make_lock(run, only, ignore, include).to_bytes(), overwrite=overwrite)

@@ -1,40 +1,88 @@
-"""A diff as rows of printable text, which every output format lays out in its own way."""
+"""The result of a comparison, and its rows as printable text, which every output format lays out in its own way."""
 
 import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from .._model import notebook
 from .._model.markers import Kind
 from .._system.text import listing, printable
+from . import notebook
 from .change import Change
-from .commands import flag_changes
+from .results import Results
 
-_MAX_VALUE, _MAX_CONTEXT = 120, 48
+_MAX_VALUE = 120
+_MAX_CONTEXT = 48
 _MAX_GROUPS = 12
-_COMMIT, _SOURCES = "git.commit_hash", "run.sources."
+_COMMIT = "git.commit_hash"
+_SOURCES = ("run.sources.", "loaded_sources.")
 
 
-class Comparison(Protocol):
-    """What a report needs of a `Diff`, which prints itself through this module."""
+class Obstacle(NamedTuple):
+    """Something that was to be recorded and could not be seen."""
+
+    label: str
+    path: str | None
+    """None if it is whatever a watch missed."""
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    """What differs between records. It is false only if they are known to be the same, and prints as a report."""
+
+    labels: list[str]
+    """A name for each record."""
+    changes: list[Change]
+    """Those that count first, grouped by kind; then what no run used, and context."""
+    not_compared: list[str] = field(default_factory=list)
+    """Significant paths that a record failed to read, left out, or has no field for."""
+    noun: str = "records"
+    """What the records stand for."""
+    results: Results | None = None
+    """Whether the runs' exit codes and declared outputs are `"equal"` or `"different"`; None if not known."""
+    suspects: list[str] = field(default_factory=list)
+    """What may be to blame if the results differ and nothing else that was recorded does."""
+    _obstacles: tuple[Obstacle, ...] = ()
+    _repeats: frozenset[str] = frozenset()
+    """The paths whose cause another change tells, and which so get no row in a report."""
+    _files: tuple[tuple[str, list[str]], ...] = ()
+    """The files behind each change of code, by its path."""
 
     @property
-    def labels(self) -> list[str]: ...
+    def significant(self) -> list[Change]:
+        """The changes that count."""
+        return [change for change in self.changes if change.is_significant]
+
     @property
-    def changes(self) -> list[Change]: ...
-    @property
-    def not_compared(self) -> list[str]: ...
-    @property
-    def noun(self) -> str: ...
-    @property
-    def _command_changes(self) -> tuple[str, ...]: ...
-    @property
-    def _repeats(self) -> frozenset[str]: ...
-    @property
-    def _files(self) -> tuple[tuple[str, list[str]], ...]: ...
+    def verdict(self) -> Literal["same", "different", "unknown"]:
+        """`"unknown"` if no difference was found, but something that was to be recorded could not be seen."""
+        if any(not change.reason for change in self.significant):
+            return "different"
+        return "unknown" if self.significant or self._obstacles else "same"
+
+    def __bool__(self) -> bool:
+        return self.verdict != "same"
+
+    def __repr__(self) -> str:
+        return "\n".join([headline(self), *as_lines(self), *footnotes(self)])
+
+    def _repr_html_(self) -> str:
+        return _as_html(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--format json` prints."""
+        return {
+            "verdict": self.verdict,
+            "results": self.results,
+            "changes": [change.to_dict() for change in self.changes],
+            "significant": bool(self.significant),
+            "labels": self.labels,
+            "not_compared": self.not_compared,
+            "suspects": self.suspects,
+        }
 
 
 @dataclass(frozen=True)
@@ -87,7 +135,7 @@ def _abridged(texts: list[str], most: int) -> list[str]:
     return [text if len(text) <= most else f"{text[: most - 3]}..." for text in shown]
 
 
-def _groups(texts: list[str], diff: Comparison, most: int) -> list[str]:
+def _groups(texts: list[str], diff: Diff, most: int) -> list[str]:
     """Return a line per distinct value, the largest group first, so that the odd ones come last and by name."""
     labels: dict[str, list[str]] = {}
     names = short_labels(diff.labels)
@@ -113,16 +161,22 @@ def _merged(changes: Iterable[Change]) -> Iterable[tuple[str, Change, int]]:
         yield (pattern if len(group) > 1 else group[0].path), group[0], len(group)
 
 
-def _causes(diff: Comparison) -> list[Change]:
-    return [change for change in diff.changes if change.path not in diff._repeats]
+def causes(diff: Diff) -> list[Change]:
+    """Return the changes that get a row: one for each cause."""
+    return [change for change in diff.changes if change.path not in diff._repeats and not change.is_unused]
 
 
-def _files_detail(change: Change, diff: Comparison) -> str:
+def loaded_files(paths: Iterable[str]) -> set[str]:
+    """Return the names of the loaded source files among some dotted paths."""
+    return {path.removeprefix(start) for path in paths for start in _SOURCES if path.startswith(start)}
+
+
+def _files_detail(change: Change, diff: Diff) -> str:
     """Return the files behind a change of code. Loaded ones that no row or list names go with the commit."""
     by_path = dict(diff._files)
     files = by_path.get(change.path, [])
     named = {name for names in by_path.values() for name in names}
-    loaded = [path.removeprefix(_SOURCES) for path in sorted(diff._repeats) if path.startswith(_SOURCES)]
+    loaded = sorted(loaded_files(diff._repeats))
     has_commit = any(item.path == _COMMIT for item in diff.changes)
     takes_rest = change.path == (_COMMIT if has_commit else "git.changes_sha256")
     others = [name for name in loaded if name not in named] if takes_rest else []
@@ -131,18 +185,16 @@ def _files_detail(change: Change, diff: Comparison) -> str:
     return "; ".join(parts)
 
 
-def _detail(change: Change, diff: Comparison) -> str:
+def _detail(change: Change, diff: Diff) -> str:
     if change.reason:
         return f"unverifiable: {printable(change.reason)}"
-    if change.path == "argv" and len(change.values) == 2 and all(change.values):
-        return listing(flag_changes(change.values), 3)
     return _files_detail(change, diff) if change.kind is Kind.CODE else ""
 
 
-def rows(diff: Comparison, widest: int = _MAX_VALUE) -> list[Row]:
+def rows(diff: Diff, widest: int = _MAX_VALUE) -> list[Row]:
     """Return the rows of a diff's table, with no value longer than `widest`."""
     result = []
-    for path, change, count in _merged(change for change in _causes(diff) if not change.is_unused):
+    for path, change, count in _merged(causes(diff)):
         unknown = set(change.unknown)
         whole = [
             "(unknown)" if i in unknown else _text(v)
@@ -165,73 +217,87 @@ def short_labels(labels: list[str]) -> list[str]:
     return list(folders) if is_redundant else labels
 
 
-def headers(diff: Comparison) -> list[str]:
+def headers(diff: Diff) -> list[str]:
     """Return the names of the table's columns."""
     return ["kind", "path", *(short_labels(diff.labels) if len(diff.labels) == 2 else ["values"])]
 
 
-def _differences(count: int, adjective: str) -> str:
-    return f"{count or 'No'} {adjective} difference{'' if count == 1 else 's'}"
+def _cannot_tell(diff: Diff, who: str) -> str:
+    """Return why records cannot be called the same, and what to do about that."""
+    if not diff._obstacles:
+        paths = listing((change.path for change in diff.significant), 3)
+        return f"Cannot tell whether {who} differ: {paths} could not be checked. Mend that, or use --ignore."
+    label, path, reason = diff._obstacles[0]
+    why = (
+        f"{path} of {label} is unknown, as {reason}"
+        if path
+        else f"the watch of {label} missed some of it, as {reason}"
+    )
+    more = f" (and {len(diff._obstacles) - 1} more)" if diff._obstacles[1:] else ""
+    advice = f"Record equal results with `nshenv run --output PATH`, or pass over it with `--ignore {path or 'run.unseen'}`."
+    return f"Cannot tell whether {who} differ: {why}{more}. {advice}"
 
 
-def headline(diff: Comparison) -> str:
-    """Return the verdict. Differences in rounding or in the commands may not count, but are never passed over."""
-    labels, causes = short_labels(diff.labels), _causes(diff)
-    sides = f"between {labels[0]} and {labels[1]}" if len(labels) == 2 else f"among {len(labels)} {diff.noun}"
-    significant = sum(change.is_significant for change in causes)
-    rounding = sum(change.kind is Kind.ROUNDING and not change.is_significant for change in causes)
-    verdict = f"{_differences(significant, 'significant')} {sides}"
-    if rounding:
-        verdict += f", {'and' if significant else 'but'} {_differences(rounding, 'rounding')}"
-    if diff._command_changes and not significant:
-        verdict += (
-            f", {'and' if rounding else 'but'} the commands differ: {listing(diff._command_changes, 3)}"
-        )
-    return printable(f"{verdict}.")
+def headline(diff: Diff) -> str:
+    """Return the verdict, after what is known of the results."""
+    labels = short_labels(diff.labels)
+    is_pair = len(labels) == 2
+    who = f"{labels[0]} and {labels[1]}" if is_pair else f"{len(labels)} {diff.noun}"
+    if diff.verdict == "unknown":
+        return printable(_cannot_tell(diff, who))
+    count = sum(change.is_significant for change in causes(diff))
+    verdict = f"{count or 'No'} significant difference{'' if count == 1 else 's'}"
+    results = {"equal": "The results are equal. ", "different": "The results differ. ", None: ""}[
+        diff.results
+    ]
+    return printable(f"{results}{verdict} {'between' if is_pair else 'among'} {who}.")
 
 
 def _unused_line(changes: list[Change], count: int) -> str:
     """Return the line that stands for the changes to what no run used."""
-    names = (
-        re.match(r"(?:python_packages|conda\.packages)\.([^.]+)\.(?!git\.)|(torch)\.", item.path)
-        for item in changes
-    )
-    packages = sorted({match[1] or match[2] for match in names if match})
-    parts = (
-        [f"{len(packages)} package{'s' * (len(packages) > 1)} ({listing(packages, 3)})"] if packages else []
-    )
-    parts += ["a commit"] if any(change.path.endswith("git.commit_hash") for change in changes) else []
-    parts += (
-        ["uncommitted edits"] if any(change.path.endswith("git.changes_sha256") for change in changes) else []
-    )
+    packages = set()
+    for change in changes:
+        match = re.match(r"(?:python_packages|conda\.packages)\.([^.]+)\.(?!git\.)|(torch)\.", change.path)
+        if match:
+            packages.add(match[1] or match[2])
+    parts = []
+    if packages:
+        parts.append(f"{len(packages)} package{'s' * (len(packages) > 1)} ({listing(sorted(packages), 3)})")
+    if any(change.path.endswith("git.commit_hash") for change in changes):
+        parts.append("a commit")
+    if any(change.path.endswith("git.changes_sha256") for change in changes):
+        parts.append("uncommitted edits")
     who = "neither run" if count == 2 else "no run"
-    return f"Also {' and '.join(parts)} that {who} used; `--ignore unused` lets that go."
+    return f"Not counted, as {who} used it: {' and '.join(parts) or 'code'}. `--include unused` counts it."
 
 
-def footnotes(diff: Comparison) -> list[str]:
-    """Return the lines below the table: what changed and was not used, and what could not be compared."""
+def footnotes(diff: Diff) -> list[str]:
+    """Return the lines below the table: the suspects, what no run used, and what could not be compared."""
+    lines = []
+    if diff.suspects:
+        lines.append(
+            printable(f"Nothing else that was recorded differs. Suspects: {'; '.join(diff.suspects)}.")
+        )
     unused = [change for change in diff.changes if change.is_unused]
-    lines = [_unused_line(unused, len(diff.labels))] if unused else []
-    return lines + ([f"Unknown, so not compared: {listing(diff.not_compared)}"] if diff.not_compared else [])
+    if unused:
+        lines.append(_unused_line(unused, len(diff.labels)))
+    if diff.not_compared:
+        lines.append(f"Unknown, so not compared: {listing(diff.not_compared)}")
+    return lines
 
 
-def _as_line(row: Row, diff: Comparison) -> str:
+def _as_line(row: Row, diff: Diff) -> str:
     """Return a row on one line, for a log."""
     values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
     return f"[{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else "")
 
 
-def as_lines(diff: Comparison) -> list[str]:
+def as_lines(diff: Diff) -> list[str]:
     """Return the rows as indented lines."""
     return [f"  {_as_line(row, diff)}" for row in rows(diff)]
 
 
-def as_text(diff: Comparison) -> str:
-    """Return the whole report as plain text."""
-    return "\n".join([headline(diff), *as_lines(diff), *footnotes(diff)])
-
-
-def as_html(diff: Comparison) -> str:
+def _as_html(diff: Diff) -> str:
     """Return the whole report for a notebook."""
     is_pair = len(diff.labels) == 2
     cells = [

@@ -1,1 +1,1 @@
-"""What every model builds on: the base class, field markers, the state of a capture, and paths."""
+"""What a record is made of, without pydantic: markers, the field table, documents, and a capture."""

@@ -1,20 +1,25 @@
-"""The state of one capture, and the one place where a reader's failure is caught."""
+"""One capture: its state, the walk that runs each field's reader, and the one place where a failure is caught."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .._secrets.redaction import mask_within, own_secrets
 from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.process import Child
 from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError, deadline_in, keep_alive
+from .document import items_of
+from .fields import Field, Fields
+from .markers import ReadBy, ReadFrom
 from .paths import FieldPath, dotted
 
 T = TypeVar("T")
@@ -32,17 +37,17 @@ _path: ContextVar[FieldPath] = ContextVar("nshenv_field", default=())
 class Capture:
     """The state of one call of `from_current_environment`, so that nothing is cached between calls."""
 
-    deadline: float = field(default_factory=lambda: deadline_in(DEFAULT_TIMEOUT))
+    deadline: float = dataclasses.field(default_factory=lambda: deadline_in(DEFAULT_TIMEOUT))
     strict: bool = False
     skip: Collection[str] = ()
     python: str | None = None
     """Another interpreter to describe."""
-    run_dirs: dict[str, Path] = field(default_factory=dict)
+    run_dirs: dict[str, Path] = dataclasses.field(default_factory=dict)
     model_source: Path | None = None
-    problems: list[dict[str, str]] = field(default_factory=list)
-    not_recorded: list[str] = field(default_factory=list)
-    children: list[Child] = field(default_factory=list)
-    _results: dict[Hashable, tuple[Any, Exception | None]] = field(default_factory=dict)
+    problems: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    not_recorded: list[str] = dataclasses.field(default_factory=list)
+    children: list[Child] = dataclasses.field(default_factory=list)
+    _results: dict[Hashable, tuple[Any, Exception | None]] = dataclasses.field(default_factory=dict)
 
     def path_of(self, name: str) -> FieldPath:
         """Return the path of a field of the section being read; for "", of that section itself."""
@@ -61,6 +66,12 @@ class Capture:
         """Return whether a field of the section being read has failed or was skipped."""
         path = dotted(self.path_of(name))
         return path in self.not_recorded or any(problem["field"] == path for problem in self.problems)
+
+    def forget(self, name: str) -> None:
+        """Drop what was noted of a field of the section being read, since it is to be read in another way."""
+        path = dotted(self.path_of(name))
+        self.problems[:] = [problem for problem in self.problems if problem["field"] != path]
+        self.not_recorded[:] = [other for other in self.not_recorded if other != path]
 
     def fail(self, name: str, error: Exception) -> None:
         """Add a field's failure to the problems; in a strict capture, raise it."""
@@ -171,3 +182,83 @@ def shared(source: Callable[..., T], *arguments: Hashable) -> T:
 def not_looked_at() -> None:
     """Say that the field being read cannot be looked at here, which is not the same as absent."""
     current().not_recorded.append(dotted(current().path_of("")))
+
+
+def _as_json(field: Field, value: Any) -> Any:
+    assert field.to_json is not None
+    try:
+        return field.to_json(value)
+    except (TypeError, ValueError) as error:
+        raise NshenvError(f"an unusable value was read: {error}") from None
+
+
+def read_items(fields: Fields, subjects: Mapping[str, object]) -> dict[str, dict[str, Any]]:
+    """Return a section for each of some subjects. One that cannot be read is left out."""
+    sections = {}
+    for key, subject in subjects.items():
+        section = current().read(key, functools.partial(read_section, fields, subject))
+        if section is not None:
+            sections[mask_within(encodable(key), shared(own_secrets))] = section
+    return sections
+
+
+def _fill(field: Field, found: Any) -> Any:
+    """Return a field's JSON, given what its reader found."""
+    if found is None:
+        return None
+    if field.inner is None:
+        return _as_json(field, found)
+    if field.collection is None:
+        return read_section(field.inner, found)
+    if not isinstance(found, field.collection):
+        raise NshenvError(f"an unusable value was read: the field cannot hold a {type(found).__name__}")
+    sections = read_items(field.inner, items_of(found))
+    return sections if field.collection is dict else list(sections.values())
+
+
+def _read_field(field: Field, subject: object) -> Any:
+    if ReadBy in field.markers:
+        return _fill(field, field.markers[ReadBy].reader())
+    if ReadFrom in field.markers:
+        return _fill(field, field.markers[ReadFrom].reader(subject))
+    return read_section(field.inner or {}, subject)
+
+
+def _take_values(fields: Fields, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the JSON of the values that one reader gave for a whole section."""
+    state = current()
+    values = {}
+    for name, field in fields.items():
+        value = given.get(name)
+        if value is None:
+            continue
+        if field.inner is not None:
+            values[name] = state.read(name, functools.partial(_fill, field, value))
+            continue
+        try:
+            values[name] = _as_json(field, value)
+        except NshenvError as error:
+            state.fail(name, error)
+    return values
+
+
+def read_section(fields: Fields, subject: object) -> dict[str, Any]:
+    """Return a section as JSON, with a null for each field that is absent or could not be read.
+
+    The subject is what the section describes, such as one repository, and its `ReadFrom` readers get that. The
+    reader of a field that holds a section gives that section's subject, or None if there is none. A subject that
+    is a dict holds the values themselves: a reader per field of each package would slow a capture noticeably.
+    """
+    if isinstance(subject, dict):
+        values = _take_values(fields, subject)
+    else:
+        to_read = {name: field for name, field in fields.items() if field.is_read}
+        values = current().read_each(
+            {name: functools.partial(_read_field, field, subject) for name, field in to_read.items()}
+        )
+    secrets = shared(own_secrets)
+    section = dict.fromkeys(fields)
+    for name, value in values.items():
+        is_cleaned = fields[name].inner is not None
+        section[name] = value if is_cleaned else mask_within(encodable(value), secrets)
+    return section

@@ -1,18 +1,17 @@
-"""What a field says beside its type: how much a difference matters, what reads it, and since when."""
+"""What a field says beside its type. The field table is made from these alone."""
 
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import GetJsonSchemaHandler
-
 from .._system.errors import NshenvError
 
 
 class Kind(str, enum.Enum):
-    """Marks how much a difference in a field matters. Diff, locks, fingerprints and the schema read it."""
+    """Marks what a difference in a field means. Diff, locks, fingerprints and the schema read it."""
 
+    RESULTS = "results"
     PYTHON = "python"
     PACKAGES = "packages"
     PLATFORM = "platform"
@@ -29,47 +28,85 @@ class Kind(str, enum.Enum):
     def __str__(self) -> str:
         return self.value
 
-    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         return {**handler(schema), "x-kind": self.value}
 
     @property
     def is_significant(self) -> bool:
-        """Whether a difference of this kind makes a diff true without being asked for."""
-        return self not in (Kind.ROUNDING, Kind.CONTEXT, Kind.VOLATILE)
+        """Whether a difference of this kind counts without being asked for."""
+        return self not in (Kind.CONTEXT, Kind.VOLATILE)
 
 
-LOCKED_BY_DEFAULT = (Kind.PYTHON, Kind.PACKAGES, Kind.PLATFORM, Kind.ACCELERATOR)
-NEVER_LOCKED = (Kind.CONTEXT, Kind.VOLATILE)
-OPT_IN = (Kind.PARAMS, Kind.INPUTS, Kind.BUILDS, Kind.ROUNDING)
-"""The kinds that the first release lacked. They fail a lock or stop a job only if `include` names them."""
+class Scope(enum.Flag):
+    """Marks what a top field describes, so that `nshenv run` knows where to get it."""
+
+    INTERPRETER = enum.auto()
+    """The Python that runs the user's code, which need not be the one that runs nshenv."""
+    NODE = enum.auto()
+    """The machine on which that Python runs."""
+    PROCESS = enum.auto()
+    """The variables with which that Python was started."""
+    PROGRAM = enum.auto()
+    """What only the program can tell, by a `record_run` or a callback."""
 
 
 @dataclass(frozen=True)
 class Since:
-    """Marks the format that brought a field. In an older record or lock, the field is not recorded."""
+    """Marks the format that brought a field. In an older record or lock, the field is unknown."""
 
     format: int
 
-    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         return {**handler(schema), "x-since": self.format}
 
 
 @dataclass(frozen=True)
-class ComparedAs:
-    """The part of a field's value that counts in a comparison."""
+class Personal:
+    """Marks a field that names a person, a host or a job. An anonymous pack drops it."""
 
-    convert: Callable[[Any], Any]
+    is_author: bool = False
+    """Whether it names whoever wrote the code. A record that may be uploaded drops those too."""
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Marks a field that fills up while a run goes on. Until the run has ended well, what it lacks is unknown."""
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """Marks a field of which only a part is compared, shown and locked."""
+
+    trim: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class ComparedAs:
+    """Marks a field whose values have several spellings. The function gives the one by which they compare."""
+
+    normalize: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Plausible:
+    """Marks a test for values that have the right type and yet cannot be true, such as rank 9 of 2.
+
+    The test gets the value and its section, and returns what is wrong or None. It is no part of the type, because
+    a variable can say anything, and a record of that must still load.
+    """
+
+    test: Callable[[Any, Mapping[str, Any]], str | None]
 
 
 @dataclass(frozen=True, eq=False)
 class KeyKinds:
-    """The keys of a dict field whose kind is not the field's own."""
+    """Marks the keys of a dict field whose kind is not the field's own."""
 
     kinds: Mapping[str, Kind]
     since: Mapping[str, int] = field(default_factory=dict)
     """The format that brought a key, for those that the field's first format did not record."""
 
-    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         return {**handler(schema), "x-key-kinds": {key: kind.value for key, kind in self.kinds.items()}}
 
 

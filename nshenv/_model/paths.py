@@ -31,19 +31,23 @@ def starts_like(path: FieldPath, template: FieldPath) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def matcher(patterns: tuple[str, ...]) -> Callable[[FieldPath], bool]:
-    """Return a test of whether a path is at or under one of these dotted, shell-style patterns.
+def matcher(patterns: tuple[str, ...]) -> Callable[[FieldPath], str | None]:
+    """Return a function that finds which of these dotted, shell-style patterns a path is at or under.
 
     A pattern must end where a step does, so `packages.ruamel.yaml` does not cover `ruamel.yaml.clib`.
     """
     exact = set(patterns)
-    wild = [translate(pattern) for pattern in patterns if has_wildcard(pattern)]
-    expression = re.compile("|".join(wild)) if wild else None
+    wild = {pattern: re.compile(translate(pattern)) for pattern in patterns if has_wildcard(pattern)}
 
-    def matches(path: FieldPath) -> bool:
+    # The records of a sweep share their patterns, and are asked about the same paths.
+    @functools.lru_cache(maxsize=4096)
+    def first_match(path: FieldPath) -> str | None:
         for prefix in itertools.accumulate(path, lambda above, step: f"{above}.{step}"):
-            if prefix in exact or (expression and expression.match(prefix)):
-                return True
-        return False
+            if prefix in exact:
+                return prefix
+            for pattern, expression in wild.items():
+                if expression.match(prefix):
+                    return pattern
+        return None
 
-    return matches
+    return first_match

@@ -82,6 +82,12 @@ def devices() -> list[Device] | None:
     return found
 
 
+def numbered_devices() -> list[Device] | None:
+    """Return `devices`, each with its index."""
+    found = devices()
+    return None if found is None else [{**device, "index": index} for index, device in enumerate(found)]
+
+
 def count() -> int | None:
     """Return the number of `devices`."""
     found = devices()

@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from .._model.capture import current
+from .._model.capture import current, not_looked_at
 from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_text, relative_name
@@ -147,3 +148,22 @@ def read_inputs(inputs: PathLike | Iterable[PathLike], git_root: PathLike | None
         else:
             readers[name] = functools.partial(read, name, path)
     return found | {name: digest for name, digest in state.read_each(readers).items() if digest}
+
+
+def input_entry(digest: Digest, found_by: str | None) -> dict[str, Any]:
+    """Return the values of one of a record's `inputs`."""
+    return {**vars(digest), "is_exact": digest.is_exact, "found_by": found_by}
+
+
+def declared_inputs(
+    inputs: PathLike | Iterable[PathLike] | None, git_root: PathLike | None
+) -> dict[str, dict[str, Any]] | None:
+    """Return a record's `inputs`. With none given, they are not recorded."""
+    if inputs is None:
+        not_looked_at()
+        return None
+    digests = read_inputs(inputs, git_root)
+    current().not_recorded += [
+        f"inputs.{name}.sha256" for name, digest in digests.items() if not digest.is_exact
+    ]
+    return {name: input_entry(digests[name], "declaration") for name in sorted(digests)}

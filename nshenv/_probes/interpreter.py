@@ -151,3 +151,8 @@ def _describe_interpreter() -> Interpreter:
 def interpreter() -> Interpreter:
     """Return the interpreter that the capture under way describes."""
     return shared(_describe_interpreter)
+
+
+def version_number(python_version: str) -> str:
+    """Return `3.11.7` from `3.11.7 (main, ...) [GCC 12.2.0]`. A free-threaded build gets a `t`."""
+    return python_version.strip().partition(" ")[0] + ("t" if "free-threading" in python_version else "")

@@ -41,7 +41,7 @@ def python_command() -> tuple[list[str], str]:
 
 def seed(given: int | None) -> int | None:
     """Return the seed that the caller gave, else the one that Lightning's `seed_everything` set."""
-    return environ.integer("PL_GLOBAL_SEED") if given is None else given
+    return environ.integer("PL_GLOBAL_SEED") if given is None else int(given)
 
 
 def seeds_workers() -> bool | None:

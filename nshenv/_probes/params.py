@@ -11,8 +11,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
-
 from .._model.capture import current, not_looked_at
 from .._secrets.names import holds_secret
 from .._secrets.redaction import MASK, own_secrets, redact, redact_arguments, redact_value
@@ -43,6 +41,12 @@ def bounded(value: Any, most: int = _MAX_VALUE) -> Any:
     return value if len(text) <= most else f"{text[: most // 2]}... (sha256 {_digest(value)})"
 
 
+def _is_pydantic(value: object, *names: str) -> bool:
+    """Return whether a value is of one of these classes of pydantic. If that was never imported, it cannot be."""
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(value, tuple(getattr(pydantic, name) for name in names))
+
+
 def _is_record(value: object) -> bool:
     """Return whether a value is nshenv's or nshtrainer's record of an environment."""
     return any(cls.__name__ == "EnvironmentConfig" for cls in type(value).__mro__)
@@ -64,7 +68,7 @@ def _named_parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
     cls = type(value)
     if cls.__module__.startswith("omegaconf.") and isinstance(value, Mapping):
         return _omegaconf_items(value)
-    if isinstance(value, BaseModel):
+    if _is_pydantic(value, "BaseModel"):
         fields = {name: item for name, item in vars(value).items() if name in cls.model_fields}
         return (fields | (value.model_extra or {})).items()
     if isinstance(value, Mapping):
@@ -109,7 +113,7 @@ class _Flattener:
 
     def _scalar(self, key: str, value: Any) -> Any:
         """Return the JSON of a value that has no parts, with credentials masked."""
-        if isinstance(value, Secret | SecretStr | SecretBytes):
+        if _is_pydantic(value, "Secret", "SecretStr", "SecretBytes"):
             return MASK
         if isinstance(value, enum.Enum):
             value = value.value if isinstance(value.value, str) else value.name

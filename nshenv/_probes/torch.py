@@ -87,3 +87,8 @@ def build_facts() -> dict[str, str] | None:
 def build_fact(name: str) -> str | None:
     """Return one of `build_facts`, such as `cuda` or `__version__`."""
     return (shared(build_facts) or {}).get(name)
+
+
+def build_if_installed() -> object:
+    """Return the subject of the torch section; None if torch is not installed."""
+    return None if shared(build_facts) is None else "torch"

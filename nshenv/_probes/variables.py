@@ -33,10 +33,14 @@ _NAMES_SINCE_FORMAT_2 = (
     "ATEN_CPU_CAPABILITY", "DNNL_DEFAULT_FPMATH_MODE", "DNNL_MAX_CPU_ISA", "NPY_DISABLE_CPU_FEATURES",
     "NPY_ENABLE_CPU_FEATURES", "ONEDNN_DEFAULT_FPMATH_MODE", "ONEDNN_MAX_CPU_ISA",
 )  # fmt: skip
+# The time zone and the locale. Python sets `LC_CTYPE` itself, so that one would tell of Python and not of the job.
+_NAMES_SINCE_FORMAT_3 = ("LANG", "LC_ALL", "LC_COLLATE", "LC_NUMERIC", "TZ")
 VARIABLE_KINDS = KeyKinds(
     dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS)
-    | dict.fromkeys((*_NAMES_THAT_CHANGE_ROUNDING, *_NAMES_SINCE_FORMAT_2), Kind.ROUNDING),
-    since=dict.fromkeys(_NAMES_SINCE_FORMAT_2, 2),
+    | dict.fromkeys(
+        (*_NAMES_THAT_CHANGE_ROUNDING, *_NAMES_SINCE_FORMAT_2, *_NAMES_SINCE_FORMAT_3), Kind.ROUNDING
+    ),
+    since=dict.fromkeys(_NAMES_SINCE_FORMAT_2, 2) | dict.fromkeys(_NAMES_SINCE_FORMAT_3, 3),
 )
 
 

@@ -4,9 +4,14 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import Kind, ReadBy, ReadFrom
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+    ReadBy,
+    ReadFrom,
+)
 from .._probes import batch, host, launcher
+from . import checks
+from .base import Section
 
 
 class _BatchJob(Section):
@@ -25,10 +30,14 @@ class _BatchJob(Section):
     array_task_id: Annotated[str | None, Kind.CONTEXT, ReadFrom(lambda job: job.array_task_id)] = None
     """Index within the array."""
 
-    num_tasks: Annotated[int | None, Kind.CONTEXT, ReadFrom(lambda job: job.slot_count())] = None
+    num_tasks: Annotated[
+        int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadFrom(lambda job: job.slot_count())
+    ] = None
     """Number of slots, which need not be the number of processes."""
 
-    num_nodes: Annotated[int | None, Kind.CONTEXT, ReadFrom(lambda job: job.node_count())] = None
+    num_nodes: Annotated[
+        int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadFrom(lambda job: job.node_count())
+    ] = None
     """Number of worker hosts."""
 
     node: Annotated[str | int | None, Kind.CONTEXT, ReadFrom(lambda job: job.node_index())] = None
@@ -61,8 +70,7 @@ class EnvironmentLSFInformationConfig(_BatchJob):
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None outside an LSF job."""
-        job = batch.lsf_job()
-        return cls._collect(job) if job else None
+        return cls._read(batch.lsf_job)
 
 
 class EnvironmentPBSInformationConfig(_BatchJob):
@@ -71,5 +79,4 @@ class EnvironmentPBSInformationConfig(_BatchJob):
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None outside a PBS job, and under SLURM, which can set PBS's variables."""
-        job = batch.pbs_job()
-        return cls._collect(job) if job else None
+        return cls._read(batch.pbs_job)

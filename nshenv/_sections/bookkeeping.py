@@ -2,8 +2,11 @@
 
 from typing import Annotated
 
-from .._model.markers import Kind
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+)
+from . import checks
+from .base import Section
 
 
 class EnvironmentProblemConfig(Section):
@@ -19,7 +22,7 @@ class EnvironmentProblemConfig(Section):
 class EnvironmentSubclassFieldConfig(Section):
     """What a program that lacks the record's class must know to compare one of that class's own fields."""
 
-    kind: Annotated[str | None, Kind.VOLATILE] = None
+    kind: Annotated[str | None, Kind.VOLATILE, checks.KIND] = None
     """The field's kind, such as `inputs`."""
 
     alias: Annotated[list[str] | None, Kind.VOLATILE] = None

@@ -5,9 +5,13 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import Kind, ReadFrom
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+    ReadFrom,
+)
 from .._probes import classes
+from . import checks
+from .base import Section
 
 
 class EnvironmentClassInformationConfig(Section):
@@ -28,13 +32,13 @@ class EnvironmentClassInformationConfig(Section):
     source_file_path: Annotated[Path | None, Kind.CONTEXT, ReadFrom(classes.source_file)] = None
     """The source file that defines the class."""
 
-    source_sha256: Annotated[str | None, Kind.CODE, ReadFrom(classes.source_sha256)] = None
+    source_sha256: Annotated[str | None, Kind.CODE, checks.SHA256, ReadFrom(classes.source_sha256)] = None
     """SHA-256 of the whole source file, as it is on disk at the capture."""
 
     @classmethod
     def from_class(cls, cls_: type) -> Self:
         """Describe a class."""
-        return cls._collect(cls_)
+        return cls._describing(cls_)
 
     @classmethod
     def from_instance(cls, instance: object) -> Self:
@@ -44,4 +48,4 @@ class EnvironmentClassInformationConfig(Section):
     @classmethod
     def from_current_environment(cls, obj: object = None) -> Self:
         """Describe a class or an instance; given nothing, the main program."""
-        return cls._collect(None) if obj is None else cls.from_instance(obj)
+        return cls._describing(None) if obj is None else cls.from_instance(obj)

@@ -1,15 +1,17 @@
 """The conda environment that the interpreter belongs to."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model import capture
-from .._model.markers import Kind, ReadBy, ReadFrom
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+    ReadBy,
+    ReadFrom,
+)
 from .._probes import conda
+from .base import Section
 
 
 class EnvironmentCondaPackageConfig(Section):
@@ -27,13 +29,7 @@ class EnvironmentCondaPackageConfig(Section):
     @classmethod
     def from_current_environment(cls) -> dict[str, Self]:  # type: ignore[override]
         """Every conda package, keyed by name."""
-        with capture.join() as state:
-            return state.read("", cls._read_all) or {}
-
-    @classmethod
-    def _read_all(cls) -> dict[str, Self]:
-        packages = conda.packages().items()
-        return cls._collect_each({name: functools.partial(cls._collect, item) for name, item in packages})
+        return cls._read_each(conda.packages)
 
 
 class EnvironmentCondaConfig(Section):
@@ -46,15 +42,11 @@ class EnvironmentCondaConfig(Section):
     """Name of the environment."""
 
     packages: Annotated[
-        dict[str, EnvironmentCondaPackageConfig] | None,
-        Kind.PACKAGES,
-        ReadBy(EnvironmentCondaPackageConfig._read_all),
+        dict[str, EnvironmentCondaPackageConfig] | None, Kind.PACKAGES, ReadBy(conda.packages)
     ] = None
     """Its packages, keyed by name."""
 
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None if conda did not install the interpreter, whichever environment the shell has active."""
-        with capture.join() as state:
-            prefix = state.read("", conda.prefix)
-            return None if prefix is None else cls._collect(prefix)
+        return cls._read(conda.prefix)

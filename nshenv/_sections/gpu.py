@@ -1,63 +1,50 @@
 """GPUs, their driver and their libraries."""
 
-import functools
 from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model import capture
-from .._model.markers import Kind, ReadBy, ReadFrom
-from .._model.section import Section
-from .._model.types import Count
+from .._model.markers import (
+    Kind,
+    Personal,
+    ReadBy,
+)
 from .._probes import gpu, gpu_libraries, torch
+from .base import Count, Section
 
 
 class EnvironmentGPUConfig(Section):
     """One GPU, or one MIG instance."""
 
-    index: Annotated[Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("index"))] = None
+    index: Annotated[Count | None, Kind.CONTEXT] = None
     """The number by which this process addresses it, as in `cuda:0`."""
 
-    name: Annotated[str | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("name"))] = None
+    name: Annotated[str | None, Kind.ACCELERATOR] = None
     """Model name."""
 
-    total_memory: Annotated[
-        Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("total_memory"))
-    ] = None
+    total_memory: Annotated[Count | None, Kind.CONTEXT] = None
     """Memory, in bytes. NVML reports more than CUDA does for the same device."""
 
-    major: Annotated[Count | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("major"))] = None
+    major: Annotated[Count | None, Kind.ACCELERATOR] = None
     """Major number of the compute capability."""
 
-    minor: Annotated[Count | None, Kind.ACCELERATOR, ReadFrom(lambda device: device.get("minor"))] = None
+    minor: Annotated[Count | None, Kind.ACCELERATOR] = None
     """Minor number of the compute capability."""
 
-    multi_processor_count: Annotated[
-        Count | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("multi_processor_count"))
-    ] = None
+    multi_processor_count: Annotated[Count | None, Kind.CONTEXT] = None
     """Number of streaming multiprocessors; null when the source is NVML."""
 
-    uuid: Annotated[str | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("uuid"))] = None
+    uuid: Annotated[str | None, Kind.CONTEXT, Personal()] = None
     """Unique id of the device."""
 
-    source: Annotated[str | None, Kind.CONTEXT, ReadFrom(lambda device: device.get("source"))] = None
+    source: Annotated[str | None, Kind.CONTEXT] = None
     """Who described it: `cuda`, `nvml` or `torch`."""
 
     @classmethod
     def from_current_environment(cls, index: int = 0) -> Self:
         """The visible GPU with this index; every field is null if there is none."""
-        with capture.join() as state:
-            found = state.read("", gpu.devices) or []
-            return cls._collect({**found[index], "index": index}) if 0 <= index < len(found) else cls()
-
-    @classmethod
-    def _read_all(cls) -> list[Self] | None:
-        count = gpu.count()
-        if count is None:
-            return None
-        indexes = range(count)
-        readers = {str(index): functools.partial(cls.from_current_environment, index) for index in indexes}
-        return list(cls._collect_each(readers).values())
+        section = cls._read(lambda: dict(enumerate(gpu.numbered_devices() or ())).get(index))
+        return cls() if section is None else section
 
 
 class EnvironmentCUDAConfig(Section):

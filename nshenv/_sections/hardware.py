@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import NonNegativeFloat
-
-from .._model.markers import Kind, ReadBy, Since
-from .._model.section import Section
-from .._model.types import Count
+from .._model.markers import (
+    Kind,
+    Personal,
+    ReadBy,
+    Since,
+)
 from .._probes import cgroup, gpu, hardware
 from .._probes.blas import loaded_blas
+from . import checks
+from .base import Count, NonNegative, Section
 from .gpu import EnvironmentCUDAConfig, EnvironmentGPUConfig
 
 
@@ -36,7 +39,7 @@ class EnvironmentHardwareConfig(Section):
     cpu_count_available: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.available_processors)] = None
     """Number of logical processors that this process may run on (its affinity)."""
 
-    cpu_quota: Annotated[NonNegativeFloat | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
+    cpu_quota: Annotated[NonNegative | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
     """The tightest cgroup limit on processor time, in processors; null if unlimited."""
 
     cpu_frequency_current: Annotated[
@@ -59,7 +62,7 @@ class EnvironmentHardwareConfig(Section):
     ram_limit: Annotated[Count | None, Kind.CONTEXT, ReadBy(cgroup.ram_limit)] = None
     """The tightest cgroup limit on memory, in bytes; null if unlimited."""
 
-    disk_path: Annotated[Path | None, Kind.CONTEXT, ReadBy(hardware.disk_path)] = None
+    disk_path: Annotated[Path | None, Kind.CONTEXT, Personal(), ReadBy(hardware.disk_path)] = None
     """Mount point of the file system that the disk figures describe: the run's, or the working directory's."""
 
     disk_total: Annotated[Count | None, Kind.CONTEXT, ReadBy(lambda: hardware.disk_usage().total)] = None
@@ -71,12 +74,10 @@ class EnvironmentHardwareConfig(Section):
     disk_free: Annotated[int | None, Kind.VOLATILE, ReadBy(lambda: hardware.disk_usage().free)] = None
     """Space left on that file system, in bytes."""
 
-    gpu_count: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu.count)] = None
+    gpu_count: Annotated[Count | None, Kind.ACCELERATOR, checks.counts("gpus"), ReadBy(gpu.count)] = None
     """Number of GPUs that the process sees: 0 with none, null if the probe failed or cannot read their make."""
 
-    gpus: Annotated[
-        list[EnvironmentGPUConfig] | None, Kind.ACCELERATOR, ReadBy(EnvironmentGPUConfig._read_all)
-    ] = None
+    gpus: Annotated[list[EnvironmentGPUConfig] | None, Kind.ACCELERATOR, ReadBy(gpu.numbered_devices)] = None
     """The GPUs that the process sees, in CUDA's order."""
 
     cuda: Annotated[EnvironmentCUDAConfig | None, Kind.ACCELERATOR] = None

@@ -5,10 +5,14 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import Kind, ReadBy, Since
-from .._model.section import Section
-from .._model.types import Count, Duration, Triple
+from .._model.markers import (
+    Kind,
+    Personal,
+    ReadBy,
+    Since,
+)
 from .._probes import hardware, host
+from .base import Count, Duration, Section, Triple
 
 
 class EnvironmentContainerConfig(Section):
@@ -29,19 +33,19 @@ class EnvironmentContainerConfig(Section):
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None outside a container."""
-        return cls._collect() if host.container_runtime() else None
+        return cls._read(host.container_runtime)
 
 
 class EnvironmentLinuxEnvironmentConfig(Section):
-    """The operating system and the user. On macOS and Windows, the fields that apply there."""
+    """The operating system and the user. On macOS, the fields that apply there."""
 
-    user: Annotated[str | None, Kind.CONTEXT, ReadBy(host.user_name)] = None
+    user: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(host.user_name)] = None
     """Login name of the user; null for a user id that has none."""
 
-    uid: Annotated[int | None, Kind.CONTEXT, ReadBy(host.user_id)] = None
+    uid: Annotated[int | None, Kind.CONTEXT, Personal(), ReadBy(host.user_id)] = None
     """Numeric id of the user."""
 
-    hostname: Annotated[str | None, Kind.CONTEXT, ReadBy(host.hostname)] = None
+    hostname: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(host.hostname)] = None
     """Name of the host."""
 
     system: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: platform.system())] = None
@@ -50,7 +54,7 @@ class EnvironmentLinuxEnvironmentConfig(Section):
     release: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: platform.release())] = None
     """Kernel release."""
 
-    version: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: platform.version())] = None
+    version: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(lambda: platform.version())] = None
     """Kernel build string."""
 
     machine: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: platform.machine())] = None
@@ -81,8 +85,7 @@ class EnvironmentLinuxEnvironmentConfig(Section):
     """Average number of runnable processes over 1, 5 and 15 minutes."""
 
     container: Annotated[
-        EnvironmentContainerConfig | None,
-        Kind.CONTEXT,
+        EnvironmentContainerConfig | None, Kind.CONTEXT, Personal(), ReadBy(host.container_runtime)
     ] = None
     """The container; null outside one."""
 

@@ -3,9 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from .._model.markers import KeyKinds, Kind
-from .._model.section import Section
-from .._model.types import Count, Moment
+from .._model.arguments import number_by_value
+from .._model.markers import (
+    ComparedAs,
+    Gathered,
+    KeyKinds,
+    Kind,
+    Personal,
+)
+from .base import Count, Moment, Section
 
 _ROUNDING_SWITCHES = KeyKinds(
     dict.fromkeys(("attention_backends", "mkldnn_enabled", "num_threads"), Kind.ROUNDING)
@@ -27,10 +33,10 @@ class EnvironmentRunConfig(Section):
     ended_at: Annotated[Moment | None, Kind.VOLATILE] = None
     """When it ended; null if it still runs, or was killed together with its watch."""
 
-    exit_code: Annotated[int | None, Kind.CONTEXT] = None
+    exit_code: Annotated[int | None, Kind.RESULTS, Gathered()] = None
     """Its exit status, or -N for signal N; null if it never ended."""
 
-    error: Annotated[str | None, Kind.CONTEXT] = None
+    error: Annotated[str | None, Kind.CONTEXT, Personal()] = None
     """The last line of the exception that ended it, with credentials masked."""
 
     uncaught_errors: Annotated[list[str] | None, Kind.CONTEXT] = None
@@ -39,7 +45,7 @@ class EnvironmentRunConfig(Section):
     peak_memory: Annotated[Count | None, Kind.VOLATILE] = None
     """The most resident memory of any one of its processes, in bytes."""
 
-    arguments: Annotated[dict[str, Any] | None, Kind.PARAMS] = None
+    arguments: Annotated[dict[str, Any] | None, Kind.PARAMS, ComparedAs(number_by_value)] = None
     """The program and its arguments, by flag. One that only names where output goes is `(output)`."""
 
     interpreter_flags: Annotated[list[str] | None, Kind.PARAMS] = None
@@ -48,19 +54,19 @@ class EnvironmentRunConfig(Section):
     world_size: Annotated[int | None, Kind.PARAMS] = None
     """Number of ranks."""
 
-    variables: Annotated[dict[str, str] | None, Kind.PARAMS] = None
+    variables: Annotated[dict[str, str] | None, Kind.PARAMS, ComparedAs(number_by_value), Gathered()] = None
     """The environment variables that its sources and configs ask for by name, other than credentials."""
 
-    sources: Annotated[dict[str, str] | None, Kind.CODE] = None
+    sources: Annotated[dict[str, str] | None, Kind.CODE, Gathered()] = None
     """SHA-256 of each loaded source file or compiled module that no package owns, and of a notebook's cells."""
 
     packages: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The packages that it imported or loaded a library from."""
 
-    edited_files: Annotated[dict[str, str] | None, Kind.BUILDS] = None
+    edited_files: Annotated[dict[str, str] | None, Kind.BUILDS, Gathered()] = None
     """SHA-256 of each loaded file of a package that is not what the package's RECORD says."""
 
-    libraries: Annotated[dict[str, str] | None, Kind.BUILDS] = None
+    libraries: Annotated[dict[str, str] | None, Kind.BUILDS, Gathered()] = None
     """Digest, by file name, of each shared library that it loaded from outside the packages and the system."""
 
     system_libraries: Annotated[list[str] | None, Kind.CONTEXT] = None
@@ -69,10 +75,10 @@ class EnvironmentRunConfig(Section):
     is_torch_seeded: Annotated[bool | None, Kind.CONTEXT] = None
     """Whether it seeded torch; null if it did not import torch."""
 
-    torch_seed: Annotated[int | None, Kind.NUMERICS] = None
+    torch_seed: Annotated[int | None, Kind.NUMERICS, Gathered()] = None
     """The last seed that it gave torch."""
 
-    torch_switches: Annotated[dict[str, Any] | None, Kind.NUMERICS, _ROUNDING_SWITCHES] = None
+    torch_switches: Annotated[dict[str, Any] | None, Kind.NUMERICS, Gathered(), _ROUNDING_SWITCHES] = None
     """The switches of the `torch` section as it left them. Those that move only the last bits are `rounding`."""
 
     written_folders: Annotated[list[str] | None, Kind.CONTEXT] = None
@@ -84,7 +90,7 @@ class EnvironmentRunConfig(Section):
     written_outside: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The files that it left outside the checkout; if they are many, their folders."""
 
-    outputs: Annotated[dict[str, str] | None, Kind.CONTEXT] = None
+    outputs: Annotated[dict[str, str] | None, Kind.RESULTS, Gathered()] = None
     """SHA-256 of each declared output; `missing`, or past the budget `inexact:` and the digest of its samples."""
 
     unseen: Annotated[list[str] | None, Kind.CONTEXT] = None

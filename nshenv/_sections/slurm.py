@@ -5,10 +5,14 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import Kind, ReadBy
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+    ReadBy,
+)
 from .._probes import slurm
 from .._system.environ import integer, text
+from . import checks
+from .base import Section
 
 
 class EnvironmentSLURMInformationConfig(Section):
@@ -32,16 +36,20 @@ class EnvironmentSLURMInformationConfig(Section):
     array_task_id: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: text("SLURM_ARRAY_TASK_ID"))] = None
     """Index within the array."""
 
-    num_tasks: Annotated[int | None, Kind.CONTEXT, ReadBy(lambda: integer("SLURM_NTASKS"))] = None
+    num_tasks: Annotated[
+        int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadBy(lambda: integer("SLURM_NTASKS"))
+    ] = None
     """`SLURM_NTASKS`; null unless a number of tasks was asked for."""
 
-    num_nodes: Annotated[int | None, Kind.CONTEXT, ReadBy(slurm.node_count)] = None
+    num_nodes: Annotated[int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadBy(slurm.node_count)] = None
     """Number of nodes of the job, of which a step may use fewer."""
 
     node: Annotated[str | int | None, Kind.CONTEXT, ReadBy(lambda: text("SLURM_NODEID"))] = None
     """This node's index, `SLURM_NODEID`, as text."""
 
-    global_rank: Annotated[int | None, Kind.CONTEXT, ReadBy(lambda: integer("SLURM_PROCID"))] = None
+    global_rank: Annotated[
+        int | None, Kind.CONTEXT, checks.rank_among("num_tasks"), ReadBy(lambda: integer("SLURM_PROCID"))
+    ] = None
     """This task's index, `SLURM_PROCID`."""
 
     local_rank: Annotated[int | None, Kind.CONTEXT, ReadBy(lambda: integer("SLURM_LOCALID"))] = None
@@ -65,13 +73,19 @@ class EnvironmentSLURMInformationConfig(Section):
     tasks_per_node: Annotated[list[int] | None, Kind.CONTEXT, ReadBy(slurm.tasks_per_node)] = None
     """Number of tasks on each node, of the step if there is one."""
 
-    cpus_per_task: Annotated[int | None, Kind.CONTEXT, ReadBy(lambda: integer("SLURM_CPUS_PER_TASK"))] = None
+    cpus_per_task: Annotated[
+        int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadBy(lambda: integer("SLURM_CPUS_PER_TASK"))
+    ] = None
     """Number of processors per task, if asked for."""
 
-    memory_per_node: Annotated[int | None, Kind.CONTEXT, ReadBy(slurm.memory_per_node)] = None
+    memory_per_node: Annotated[
+        int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadBy(slurm.memory_per_node)
+    ] = None
     """Memory allotted on this node, in bytes, if asked for."""
 
-    gpus_per_node: Annotated[int | None, Kind.CONTEXT, ReadBy(slurm.gpus_per_node)] = None
+    gpus_per_node: Annotated[int | None, Kind.CONTEXT, checks.NOT_NEGATIVE, ReadBy(slurm.gpus_per_node)] = (
+        None
+    )
     """Number of GPUs allotted on this node."""
 
     restart_count: Annotated[
@@ -87,4 +101,4 @@ class EnvironmentSLURMInformationConfig(Section):
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None outside a SLURM job."""
-        return cls._collect() if slurm.raw_job_id() else None
+        return cls._read(slurm.raw_job_id)

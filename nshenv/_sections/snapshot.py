@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from .._model.markers import Kind, ReadBy
-from .._model.section import Section
+from .._model.markers import (
+    Kind,
+    ReadBy,
+)
 from .._probes import snapshot
+from .base import Section
 
 
 class EnvironmentSnapshotConfig(Section):

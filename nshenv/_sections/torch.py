@@ -4,13 +4,14 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model import capture
-from .._model.capture import shared
-from .._model.markers import Kind, ReadBy, Since
-from .._model.section import Section
-from .._model.types import Count
+from .._model.markers import (
+    Kind,
+    ReadBy,
+    Since,
+)
 from .._observer.torch_switches import SWITCHES
-from .._probes.torch import build_fact, build_facts, noting_callers_threads, switch, thread_count
+from .._probes.torch import build_fact, build_if_installed, noting_callers_threads, switch, thread_count
+from .base import Count, Section
 
 
 class EnvironmentTorchConfig(Section):
@@ -69,7 +70,5 @@ class EnvironmentTorchConfig(Section):
     @classmethod
     def from_current_environment(cls) -> Self | None:  # type: ignore[override]
         """None if torch is not installed."""
-        with capture.join() as state, noting_callers_threads():
-            if state.read("", lambda: shared(build_facts)) is None:
-                return None
-            return cls._collect()
+        with noting_callers_threads():
+            return cls._read(build_if_installed)

@@ -1,4 +1,4 @@
-"""Validating the record in a document."""
+"""Loading and saving a record as a model."""
 
 import json
 import logging
@@ -8,36 +8,27 @@ from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 
-from .._model.annotations import hidden_fields
-from .._model.custom import declared_templates
-from .._model.fields import templates_of
+from .._model.document import Document, to_json
+from .._model.fields import declared_in
 from .._model.paths import FieldPath, dotted, starts_like
-from .._sections.packages import EnvironmentPackageConfig
-from .._sections.root import SCHEMA_VERSION, EnvironmentConfig
+from .._sections.boundary import to_document
+from .._sections.root import EnvironmentConfig
+from .._sections.subclass import by_alias
+from .._sections.table import FIELDS, with_own_fields_renamed
 from .._system.errors import NshenvError
-from .._system.files import PathLike
+from .._system.files import PathLike, write_atomically
 from .._system.text import listing, printable
 from . import documents, formats
-from .any_record import AnyRecord, Place
-from .search import find_record
+from .search import find_record, not_a_record_class
 
-_MOST_SHARED_PACKAGES = 20_000
-_FAULTS_NAMED = 3
-_OFTEN_ALIKE = ("python_packages", "python_path", "conda", "git", "torch")
-"""The large fields in which the nodes of one job, or the runs of one sweep, seldom differ."""
-_LATER_NAMES = ("params", "inputs", "run")
+Place = tuple[str | int, ...]
+"""The keys and indexes that lead to a value in a file's JSON."""
+
+_MISTAKES_NAMED = 3
 _NO_SUCH_FIELD = "the record has no such field"
-_PACKAGES = EnvironmentConfig.model_fields["python_packages"].annotation
 
 _log = logging.getLogger("nshenv")
 _Record = TypeVar("_Record", bound=EnvironmentConfig)
-
-
-def require_record_class(cls: object) -> None:
-    """Raise unless a `cls` argument is `EnvironmentConfig` or a subclass."""
-    if not (isinstance(cls, type) and issubclass(cls, EnvironmentConfig)):
-        given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
-        raise NshenvError(f"cls must be EnvironmentConfig or a subclass of it, not {given}")
 
 
 def _steps(place: Place) -> FieldPath:
@@ -56,164 +47,126 @@ def _without(value: Any, place: Place) -> tuple[Any, Any]:
 def _as_template(place: Place) -> str:
     """Return a dropped field's path with `*` for the keys above it: it is dropped from every package alike."""
     *above, name = _steps(place)
-    for template in templates_of(EnvironmentConfig):
+    for template in FIELDS.ours:
         if len(template) > len(above) and starts_like(tuple(above), template):
             return dotted((*template[: len(above)], name))
     return dotted(_steps(place))
 
 
-def _refusal(faults: list[str]) -> NshenvError:
-    more = f" (and {len(faults) - _FAULTS_NAMED} more)" if len(faults) > _FAULTS_NAMED else ""
-    return NshenvError(printable("; ".join(fault[:300] for fault in faults[:_FAULTS_NAMED]) + more))
+def _refusal(mistakes: list[str]) -> NshenvError:
+    more = f" (and {len(mistakes) - _MISTAKES_NAMED} more)" if len(mistakes) > _MISTAKES_NAMED else ""
+    return NshenvError(printable("; ".join(mistake[:300] for mistake in mistakes[:_MISTAKES_NAMED]) + more))
 
 
-class Loader:
-    """Loads records. Those from one loader share their equal parts, which saves most of the work."""
-
-    def __init__(self, *, strict: bool = False) -> None:
-        """`strict` refuses what the schema does, such as `"2"` for a number or an undeclared field."""
-        self._strict = strict
-        self._packages: dict[tuple[str, str, str], tuple[Any, EnvironmentPackageConfig]] = {}
-        self._last: dict[str, tuple[Any, Any]] = {}
-        """The JSON and the value of each of `_OFTEN_ALIKE` in the last record."""
-
-    def _shared(self, name: str, fields: Any) -> Any:
-        """Return a package's model, which is an earlier one if that had the same fields."""
-        if not isinstance(fields, dict):
-            return fields
-        key = (name, str(fields.get("version")), str(fields.get("path")))
-        seen = self._packages.get(key)
-        if seen and seen[0] == fields:
-            return seen[1]
+def _validate_known(
+    fields: dict[str, Any], cls: type[_Record], prefix: str, strict: bool
+) -> tuple[_Record, dict[Place, Any]]:
+    """Return the record, and the values for which the class has no field. Other mistakes are raised."""
+    try:
+        if strict:
+            return cls.model_validate_json(json.dumps(fields, default=str), strict=True), {}
+        return cls.model_validate(fields), {}
+    except ValidationError as error:
+        errors = error.errors(include_url=False, include_input=False)
+    mistakes = [item for item in errors if item["type"] != "extra_forbidden"]
+    if mistakes:
+        raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {item['msg']}" for item in mistakes])
+    extra = {}
+    for item in errors:
         try:
-            package = EnvironmentPackageConfig.model_validate(fields)
-        except ValidationError:
-            return fields  # The record's validation reports it, with its whole path.
-        if len(self._packages) < _MOST_SHARED_PACKAGES:
-            self._packages[key] = fields, package
-        return package
-
-    def _validate(self, fields: dict[str, Any], cls: type[_Record]) -> _Record:
-        if self._strict:
-            return cls.model_validate_json(json.dumps(fields, default=str), strict=True)
-        return cls.model_validate(fields)
-
-    def _validate_known(
-        self, fields: dict[str, Any], cls: type[_Record], prefix: str
-    ) -> tuple[_Record, dict[Place, Any]]:
-        """Return the record, and the values for which the class has no field. Other faults are raised."""
-        try:
-            return self._validate(fields, cls), {}
-        except ValidationError as error:
-            errors = error.errors(include_url=False, include_input=False)
-        faults = [item for item in errors if item["type"] != "extra_forbidden"]
-        if faults:
-            raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {item['msg']}" for item in faults])
-        unknown = {}
-        for item in errors:
-            try:
-                fields, unknown[item["loc"]] = _without(fields, item["loc"])
-            except (KeyError, TypeError):
-                # It lies in a union, whose choice pydantic names as a step.
-                raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {_NO_SUCH_FIELD}"]) from None
-        return self._validate_known(fields, cls, prefix)[0], unknown
-
-    def _validate_sharing(
-        self, fields: dict[str, Any], cls: type[_Record], prefix: str
-    ) -> tuple[_Record, dict[Place, Any]]:
-        """As `_validate_known`, with what earlier records had too taken from them. A subclass sees every field."""
-        may_share = cls is AnyRecord and not self._strict
-        last = self._last if may_share else {}
-        alike = {name: value for name, (raw, value) in last.items() if fields.get(name) == raw}
-        rest = {name: value for name, value in fields.items() if name not in alike}
-        packages = rest.get("python_packages")
-        has_our_packages = cls.model_fields["python_packages"].annotation == _PACKAGES
-        if not self._strict and isinstance(packages, dict) and has_our_packages:
-            rest["python_packages"] = {key: self._shared(key, item) for key, item in packages.items()}
-        record, unknown = self._validate_known(rest, cls, prefix)
-        record = record.model_copy(update=alike) if alike else record
-        if may_share and not unknown:
-            self._last = {name: (fields.get(name), getattr(record, name)) for name in _OFTEN_ALIKE}
-        return record, unknown
-
-    def from_document(self, document: Any, name: str, cls: type[_Record]) -> _Record:
-        """Return the record in a file's data. `name` is what warnings call the file."""
-        prefix, fields = find_record(document, name)
-        is_newer = (documents.format_version(fields) or 0) > SCHEMA_VERSION
-        theirs = _subclass_values_under_our_names(fields, cls)
-        ours = {key: value for key, value in fields.items() if key not in theirs} if theirs else fields
-        record, unknown = self._validate_sharing(ours, cls, prefix)
-        unknown |= {(key,): fields[key] for key in theirs}
-        declared = _declared_among(record, unknown)
-        undeclared = [place for place in unknown if place not in declared]
-        # The first release did not declare a subclass's fields, which lie at the top.
-        mistakes = [place for place in undeclared if not is_newer and (self._strict or len(place) > 1)]
-        if mistakes:
-            raise _refusal([f"{prefix}{dotted(_steps(place))}: {_NO_SUCH_FIELD}" for place in mistakes])
-        if isinstance(record, AnyRecord):
-            record._kept = {place: unknown.pop(place) for place in declared}
-        if unknown:
-            origin = "a newer nshenv" if is_newer else "a subclass, or by mistake"
-            paths = listing(prefix + dotted(_steps(place)) for place in unknown)
-            _log.warning("%s has fields written by %s, which are left out: %s", name, origin, paths)
-        elif is_newer:
-            _log.warning("%s has format %s, which is newer than this nshenv", name, record.schema_version)
-        record = formats.upgraded(record)
-        # So that saving this record again does not turn what it lost into "absent".
-        dropped = [place for place in unknown if place[0] not in cls.model_computed_fields]
-        lost = {declared.get(place) or _as_template(place) for place in dropped}
-        lost |= _missing_values(record, fields)
-        if lost:
-            record = record.model_copy(update={"not_recorded": sorted({*(record.not_recorded or ()), *lost})})
-        return record
-
-    def load(self, path: PathLike, cls: type[_Record]) -> _Record:
-        """Return the record in a file. An error names the file."""
-        with documents.naming(path):
-            return self.from_document(formats.read(path), printable(str(path)), cls)
+            fields, extra[item["loc"]] = _without(fields, item["loc"])
+        except (KeyError, TypeError):
+            # It lies in a union, whose choice pydantic names as a step.
+            raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {_NO_SUCH_FIELD}"]) from None
+    return _validate_known(fields, cls, prefix, strict)[0], extra
 
 
-def _subclass_values_under_our_names(fields: dict[str, Any], cls: type[EnvironmentConfig]) -> list[str]:
-    """Return the keys, such as `params`, under which a file has a subclass's own field and `cls` expects ours."""
-    not_recorded = fields.get("not_recorded")
-    return [
-        name
-        for name in _LATER_NAMES
-        if fields.get(name) is not None
-        and name not in hidden_fields(cls)
-        and (fields.get("schema_version") == 1 or (isinstance(not_recorded, list) and name in not_recorded))
-    ]
-
-
-def _declared_among(record: EnvironmentConfig, places: Iterable[Place]) -> dict[Place, str]:
+def _declared_among(fields: dict[str, Any], places: Iterable[Place]) -> dict[Place, str]:
     """Return those of the places that hold a field which the record declares, each with that field's path."""
-    declared, found = declared_templates(record), {}
+    declared = declared_in(fields)
+    found = {}
     for place in places:
-        for template, leaf in declared.items():
-            if len(place) <= len(template) and any(
-                starts_like(_steps(place), t) for t in (template, leaf.alias)
+        steps = _steps(place)
+        for template, field in declared.items():
+            if len(place) <= len(template) and (
+                starts_like(steps, template) or starts_like(steps, field.alias)
             ):
                 found[place] = dotted(template[: len(place)])
     return found
 
 
-def _missing_values(record: EnvironmentConfig, fields: dict[str, Any]) -> set[str]:
-    """Return the top fields that the record declares and its file lacks.
+def _missing_values(fields: dict[str, Any]) -> set[str]:
+    """Return the top fields that a record declares and lacks. A config that types it as the base class saves it so."""
+    missing = set()
+    for template, field in declared_in(fields).items():
+        if template[0] not in FIELDS.top and fields.keys().isdisjoint((template[0], *field.alias[:1])):
+            missing.add(template[0])
+    return missing
 
-    A config that types a subclass's record as the base class saves it so.
+
+def _validate(
+    prefix: str, fields: dict[str, Any], name: str, cls: type[_Record], *, strict: bool, keeps_declared: bool
+) -> tuple[_Record, dict[Place, Any]]:
+    """Return a file's record, and with `keeps_declared` the values of a subclass that `cls` has no field for."""
+    is_newer = (documents.format_version(fields) or 0) > FIELDS.format
+    fields = with_own_fields_renamed(fields)
+    record, extra = _validate_known(by_alias(cls, fields), cls, prefix, strict)
+    declared = _declared_among(fields, extra)
+    # Format 1 did not declare a subclass's fields, which lie at the top.
+    mistakes = [place for place in extra if place not in declared and (strict or len(place) > 1)]
+    if mistakes and not is_newer:
+        raise _refusal([f"{prefix}{dotted(_steps(place))}: {_NO_SUCH_FIELD}" for place in mistakes])
+    kept = {place: extra.pop(place) for place in declared if keeps_declared}
+    if extra:
+        origin = "a newer nshenv" if is_newer else "a subclass, or by mistake"
+        paths = listing(prefix + dotted(_steps(place)) for place in extra)
+        _log.warning("%s has fields written by %s, which are left out: %s", name, origin, paths)
+    elif is_newer:
+        _log.warning("%s has format %s, which is newer than this nshenv", name, record.schema_version)
+    if formats.is_nshtrainers(fields):
+        record = cls.model_validate(formats.upgraded(record.model_dump(mode="json")))
+    # So that saving this record again does not turn what it lost into "absent".
+    dropped = [place for place in extra if place[0] not in cls.model_computed_fields]
+    lost = {declared.get(place) or _as_template(place) for place in dropped} | _missing_values(fields)
+    if lost:
+        record = record.model_copy(update={"not_recorded": sorted({*(record.not_recorded or ()), *lost})})
+    return record, kept
+
+
+def validated_document(
+    prefix: str, fields: dict[str, Any], name: str, cls: type[EnvironmentConfig] | None, strict: bool
+) -> Document:
+    """Return a file's record as plain data, once pydantic has checked it. Without `cls`, it keeps what it declares.
+
+    Args:
+        prefix: The record's path within the file, with a closing dot.
+        strict: Refuse what the schema does, such as `"2"` for a number or an undeclared field.
     """
-    return {
-        template[0]
-        for template, leaf in declared_templates(record).items()
-        if template[0] not in EnvironmentConfig.model_fields
-        and fields.keys().isdisjoint((template[0], *leaf.alias[:1]))
-    }
+    record, kept = _validate(
+        prefix, fields, name, cls or EnvironmentConfig, strict=strict, keeps_declared=cls is None
+    )
+    document = to_document(record)
+    for (*above, key), value in kept.items():
+        parent: Any = document
+        for step in above:
+            parent = parent[step]
+        parent[key] = value
+    return document
+
+
+def to_record(document: Document, cls: type[_Record]) -> _Record:
+    """Return the model of a sound document. The fields of a subclass that `cls` lacks are left out."""
+    return _validate_known(by_alias(cls, document), cls, "", strict=False)[0]
+
+
+def _from_data(data: Any, name: str, cls: type[_Record]) -> _Record:
+    return _validate(*find_record(data, name), name, cls, strict=False, keeps_declared=False)[0]
 
 
 def from_text(text: str, name: str, cls: type[_Record]) -> _Record:
     """Return the record in JSON text. Errors call it `name`."""
     with documents.naming(name):
-        return Loader().from_document(documents.parse(text.encode()), name, cls)
+        return _from_data(documents.parse(text.encode()), name, cls)
 
 
 @overload
@@ -229,5 +182,19 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
         raise NshenvError(
             f"load takes a path, not a {type(path).__name__}; see EnvironmentConfig.model_validate"
         )
-    require_record_class(cls)
-    return Loader().load(path, cls)
+    if not (isinstance(cls, type) and issubclass(cls, EnvironmentConfig)):
+        raise not_a_record_class(cls)
+    with documents.naming(path):
+        return _from_data(formats.read(path), printable(str(path)), cls)
+
+
+def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) -> None:
+    """Write a record as JSON. The file appears whole or not at all, and its folder is created."""
+    if not isinstance(record, EnvironmentConfig):
+        raise NshenvError(f"save takes an EnvironmentConfig and then a path, not a {type(record).__name__}")
+    try:
+        record = type(record).model_validate(record)  # This checks a draft, and passes any other record.
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NshenvError(f"cannot save the draft: {dotted(_steps(first['loc']))}: {first['msg']}") from error
+    write_atomically(path, to_json(to_document(record, is_for_file=True)).encode(), overwrite=overwrite)

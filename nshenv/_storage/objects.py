@@ -5,9 +5,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
-
+from .._model.types import duration_text, moment_text, parse_duration
 from .._system.errors import NshenvError
 from .._system.files import MIB
 from .._system.text import encodable
@@ -42,9 +40,9 @@ def _simple_value(name: str, arguments: list[Any]) -> Any:
     if name == "datetime.datetime":
         return _datetime(*arguments)
     if name == "datetime.timedelta":
-        return to_jsonable_python(timedelta(*arguments))
+        return duration_text(timedelta(*arguments))
     if name == "datetime.timezone":
-        return TypeAdapter(timedelta).validate_python(arguments[0]).total_seconds()
+        return parse_duration(arguments[0]).total_seconds()
     if cls == "OrderedDict" and arguments:
         return dict(arguments[0])
     # A set, an enum, pydantic's time zone, and the `_codecs.encode` by which pickles spell bytes.
@@ -86,7 +84,10 @@ class _Flattener:
             return self._object(value, depth)
         if isinstance(value, bytes):
             return value.decode("latin-1")
-        return encodable(value) if isinstance(value, str | int | float | None) else to_jsonable_python(value)
+        if isinstance(value, datetime):
+            return moment_text(value)
+        # Whatever else YAML and TOML have is a date or a time.
+        return encodable(value) if isinstance(value, str | int | float | None) else str(value)
 
     def _object(self, value: Object, depth: int) -> Any:
         if value.items:

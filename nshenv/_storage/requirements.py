@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from .._code.code_rule import EXPORT_HEADER
-from .._model.knowledge import NOTES_ON_PACKAGES
+from .._model.document import NOTES_ON_PACKAGES
 from .._probes.distributions import local_path
 from .._secrets.redaction import MASK
 from .._system.errors import NshenvError

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from .._sections.root import EnvironmentConfig
+from .._sections.table import FIELDS
 from .._system.errors import NshenvError
 from .._system.text import listing, printable
 from . import formats
@@ -26,7 +26,7 @@ def _looks_like_record(value: dict[str, Any], is_top: bool) -> bool:
     distinctive, fields = value.keys() & DISTINCTIVE_FIELDS, value.keys() - {"$schema"}
     if len(distinctive) >= 3 or (distinctive and "schema_version" in fields):
         return True
-    if not fields <= EnvironmentConfig.model_fields.keys():
+    if not fields <= FIELDS.top.keys():
         return False
     return len(distinctive) >= 2 or (is_top and len(fields) > 1 and "schema_version" in fields)
 
@@ -85,3 +85,9 @@ def find_record(document: Any, name: str) -> tuple[str, dict[str, Any]]:
             "%s holds several records: %s is read, and not %s", name, printable(path[:-1]), listing(rivals)
         )
     return path, fields
+
+
+def not_a_record_class(cls: object) -> NshenvError:
+    """Return the error for a wrong `cls` argument."""
+    given = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
+    return NshenvError(f"cls must be EnvironmentConfig or a subclass of it, not {given}")

@@ -53,7 +53,7 @@ def declare(params: object = None, inputs: Paths = (), outputs: Paths = ()) -> N
 
 def observer_of(folder: Path, filename: str) -> Any:
     """Return the observer of the enclosing watch that records into this folder under this name, if there is one."""
-    from .._storage.folders import attempt_number
+    from .._storage.finding import attempt_number
 
     for observer in observers():
         record = observer.setting.record

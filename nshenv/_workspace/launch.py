@@ -13,7 +13,7 @@ from .._probes.variables import VARIABLE_KINDS
 from .._secrets.redaction import MASK
 from .._sections.root import EnvironmentConfig
 from .._storage.any_record import AnyRecord
-from .._storage.folders import DEFAULT_FILENAME
+from .._storage.finding import DEFAULT_FILENAME
 from .._storage.load import load
 from .._system.errors import NshenvError
 from .command import Command, Mover, outside_outputs

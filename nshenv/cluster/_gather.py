@@ -7,13 +7,15 @@ from typing import Any
 
 from typing_extensions import TypeVar, Unpack
 
-from .._model.options import CaptureOptions, require_known_options
+from .._model.document import to_json
 from .._probes import slurm
+from .._probes.request import CaptureOptions, require_known_options
 from .._probes.torch import noting_callers_threads, process_group
+from .._sections.boundary import to_document
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig
-from .._storage.load import from_text, require_record_class
-from .._storage.save import to_json
+from .._storage.load import from_text
+from .._storage.run import require_record_class
 from .._system.environ import text
 from .._system.errors import NshenvError, describe
 from .._system.time_limit import within
@@ -23,12 +25,12 @@ _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
 def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:
     try:
-        record = to_json(capture())
+        record = to_json(to_document(capture(), is_for_file=True))
     except Exception as error:
         # The other ranks are waiting, so this one must answer.
         linux = EnvironmentLinuxEnvironmentConfig(hostname=slurm.node_name())
         problem = EnvironmentProblemConfig(field="*", message=describe(error))
-        record = to_json(EnvironmentConfig(linux=linux, problems=[problem]))
+        record = to_json(to_document(EnvironmentConfig(linux=linux, problems=[problem])))
     # Every rank's share is padded to the longest, so size matters.
     return zlib.compress(record.encode())
 

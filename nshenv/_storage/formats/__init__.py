@@ -21,6 +21,7 @@ from . import (
     wandb,
 )
 from .conversion import Fields
+from .nshtrainer import is_nshtrainers as is_nshtrainers
 from .nshtrainer import upgraded as upgraded
 
 # Each has a `NAME`, `recognises(document)` and `convert(document)`, and the first that recognises one reads it.

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
 
-from ..._model.fields import templates_of
 from ..._model.paths import dotted
 from ..._probes.params import flatten
 from ..._secrets.redaction import redact_address
-from ..._sections.root import SCHEMA_VERSION, EnvironmentConfig
+from ..._sections.table import FIELDS
 
 Fields = dict[str, Any]
 
@@ -41,10 +40,15 @@ def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Ite
     held = {*_filled(fields, ""), *absent}
     holds_something = {prefix for path in held for prefix in _prefixes(path)}
     missing = set(unusable)
-    for template in map(dotted, templates_of(EnvironmentConfig)):
+    for template in map(dotted, FIELDS.ours):
         missing.add(next((prefix for prefix in _prefixes(template) if prefix not in holds_something), ""))
-    missing -= {"", "schema_version", "problems", "not_recorded", "subclass_fields"}
-    return {**fields, "schema_version": SCHEMA_VERSION, "problems": [], "not_recorded": sorted(missing)}
+    bookkeeping = {
+        "schema_version": FIELDS.format,
+        "problems": [],
+        "not_recorded": [],
+        "subclass_fields": None,
+    }
+    return {**fields, **bookkeeping, "not_recorded": sorted(missing - {"", *bookkeeping})}
 
 
 def parse_platform(text: str) -> Fields:

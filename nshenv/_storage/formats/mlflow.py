@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..._model.knowledge import VERSION_SUFFIXES
+from ..._model.document import VERSION_SUFFIXES
 from ..._system.files import read_start, read_text
 from .. import documents
 from .conversion import Fields, checkout, outcome, parameters, with_gaps_named

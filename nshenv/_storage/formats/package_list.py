@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from packaging.utils import canonicalize_name
 
-from ..._model.knowledge import UNLISTED_PACKAGES
+from ..._model.document import UNLISTED_PACKAGES
 from ..._secrets.redaction import redact_address
 from .conversion import Fields
 

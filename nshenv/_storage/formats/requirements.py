@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from ..._code.code_rule import EXPORT_HEADER
-from ..._model.knowledge import NOTES_ON_PACKAGES
+from ..._model.document import NOTES_ON_PACKAGES
 from ..._probes.distributions import local_path
 from ..._secrets.redaction import redact
 from ..._system.errors import NshenvError

@@ -4,19 +4,12 @@ import html
 import json
 from collections.abc import Iterable, Sequence
 
+from .._model.document import Document, problems_of
+from .._model.paths import dotted
+from .._storage.facts import Facts
 from .._system.text import printable
-from .fields import FieldTable
-from .knowledge import failures, known_leaves
-from .paths import dotted
-from .record import Record
 
-_FOLDED = {
-    "python_packages": "Packages",
-    "conda": "conda",
-    "params": "Parameters",
-    "inputs": "Inputs",
-    "run": "Run",
-}
+_LONGEST_UNFOLDED = 12
 _CELL_STYLE = "text-align: left; overflow-wrap: anywhere"
 
 
@@ -45,19 +38,26 @@ def display(parts: Iterable[str]) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def record_as_html(record: Record, fields: FieldTable) -> str:
+def record_as_html(document: Document) -> str:
     """Return a record's main fields as a table, with each long group of them folded beneath it."""
-    groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("", *_FOLDED.values(), "Context")}
-    for path, kind, _, (value,) in known_leaves(record, fields):
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if kind.is_significant:
-            groups[_FOLDED.get(path[0], "")].append((dotted(path), text))
+    groups: dict[str, list[tuple[str, str]]] = {}
+    context = []
+    for path, field, value in Facts(document).known():
+        row = (dotted(path), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        if field.kind.is_significant:
+            groups.setdefault(path[0], []).append(row)
         elif path[0] != "python_packages":
-            groups["Context"].append((dotted(path), text))
-    groups["Problems"] = [(path, str(reason)) for path, reason in failures(record).items()]
+            context.append(row)
+    folded = {name: rows for name, rows in groups.items() if len(rows) > _LONGEST_UNFOLDED}
     headers = ("field", "value")
-    parts = [table(headers, groups.pop(""))]
-    for title, rows in groups.items():
+    parts = [table(headers, [row for name, rows in groups.items() if name not in folded for row in rows])]
+    for title, rows in {
+        **folded,
+        "Context": context,
+        "Problems": list(problems_of(document).items()),
+    }.items():
         if rows:
-            parts.append(f"<details><summary>{title} ({len(rows)})</summary>{table(headers, rows)}</details>")
+            parts.append(
+                f"<details><summary>{_escaped(title)} ({len(rows)})</summary>{table(headers, rows)}</details>"
+            )
     return display(parts)

@@ -1,0 +1,181 @@
+"""Lining records up before they are compared: the same file under another name, and what only some could know."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from .._model.fields import FieldTable
+from .._model.markers import Kind
+from .._model.paths import FieldPath, dotted
+from .._storage.facts import Cause, Facts, Unknown, unlisted
+
+_INPUTS: FieldPath = ("inputs",)
+_SOURCES: FieldPath = ("run", "sources")
+_OUTPUTS: FieldPath = ("run", "outputs")
+_ARGUMENTS: FieldPath = ("run", "arguments")
+_PACKAGES: FieldPath = ("python_packages",)
+_OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
+_IS_DIRTY: FieldPath = ("git", "is_dirty")
+
+
+def _paired(
+    records: Sequence[Facts],
+    above: FieldPath,
+    roles: Sequence[Mapping[str, object]],
+    name_of: Callable[..., str],
+) -> list[Facts]:
+    """Give one name to the keys that play one role in every record, and are not in all under one name already.
+
+    Args:
+        roles: For each record, the role of each key that may have another name elsewhere.
+        name_of: Gives the new name, from the role and the first record's key.
+    """
+    holders = Counter(key for table in roles for key in table)
+    keys_by_role: dict[object, list[list[str]]] = {}
+    for index, table in enumerate(roles):
+        for key, role in table.items():
+            if holders[key] < len(records):
+                keys = keys_by_role.setdefault(role, [])
+                if len(keys) == index:
+                    keys.append([])
+                if len(keys) == index + 1:
+                    keys[index].append(key)
+    new_keys: list[dict[str, str]] = [{} for _ in records]
+    for role, keys in keys_by_role.items():
+        if len(keys) == len(records) and all(len(own) == 1 for own in keys):
+            for renames, (key,) in zip(new_keys, keys, strict=True):
+                renames[key] = name_of(role, keys[0][0])
+    return [facts.renamed(above, new) if new else facts for facts, new in zip(records, new_keys, strict=True)]
+
+
+def _moved_files(records: Sequence[Facts]) -> list[Facts]:
+    """Pair the inputs and sources that are equal, and lay in each run's own folder or outside the checkout."""
+    folders = ["/"]
+    for facts in records:
+        if facts.value("base_dir") and facts.value("git", "root"):
+            folders.append(os.path.relpath(facts.value("base_dir"), facts.value("git", "root")) + "/")
+    own_folders = set(folders)
+
+    def may_move(name: str) -> bool:
+        return any(name[: index + 1] in own_folders for index, letter in enumerate(name) if letter == "/")
+
+    for above, digest_fields in ((_INPUTS, [("sha256",), ("sample_sha256",)]), (_SOURCES, [()])):
+        roles = []
+        for facts in records:
+            table = {}
+            for name in filter(may_move, facts.keys(*above)):
+                digests = [facts.value(*above, name, *field) for field in digest_fields]
+                if any(digests):
+                    table[name] = (os.path.basename(name), next(filter(None, digests)))
+            roles.append(table)
+        records = _paired(records, above, roles, lambda role, first: first)
+    return list(records)
+
+
+def _shortest_endings(names: set[str]) -> dict[str, str]:
+    """Return the fewest last steps of each path that tell it from the others."""
+    endings = {name: [name[index:] for index in range(len(name)) if name[index - 1] == "/"] for name in names}
+    counts = Counter(ending for own in endings.values() for ending in own)
+    return {
+        name: min((e for e in own if counts[e] == 1), key=len, default=name) for name, own in endings.items()
+    }
+
+
+def _outputs_by_role(records: Sequence[Facts]) -> list[Facts]:
+    """Pair `out/a/model.pt` with `out/b/model.pt`; and of what is left, `model-a.pt` with `model-b.pt`."""
+    by_ending = [_shortest_endings(facts.keys(*_OUTPUTS)) for facts in records]
+    records = _paired(records, _OUTPUTS, by_ending, lambda role, first: role)
+    by_suffix = [{name: os.path.splitext(name)[1] for name in facts.keys(*_OUTPUTS)} for facts in records]
+    records = _paired(records, _OUTPUTS, by_suffix, lambda role, first: first)
+    # An output that only some runs declared may well have been written by the others.
+    undeclared = {_OUTPUTS: unlisted(dotted(_OUTPUTS), Cause.NOT_HELD)}
+    return [facts.but(partial=undeclared | facts.partial) for facts in records]
+
+
+def _inexact_inputs(records: Sequence[Facts]) -> list[Facts]:
+    """Take an input that was too large to hash for the same if its time is too. Its size is in its samples' digest."""
+    settled = []
+    for name in records[0].keys(*_INPUTS):
+        times = {facts.value(*_INPUTS, name, "modified") for facts in records}
+        if len(times) == 1 and None not in times:
+            settled.append(Unknown(f"inputs.{name}.sha256", Cause.WITHHELD, "it was too large to hash"))
+    return [facts.but(gaps=settled) if settled else facts for facts in records]
+
+
+def _inputs_that_others_could_miss(records: Sequence[Facts]) -> list[Facts]:
+    """Do not take an input for absent in a run that had no watch, or if the others saw it only by chance."""
+    ways: dict[str, set[str]] = {}
+    for facts in records:
+        for name in facts.keys(*_INPUTS):
+            ways.setdefault(name, set()).add(facts.value(*_INPUTS, name, "found_by"))
+    by_chance = [name for name, found_by in ways.items() if found_by == {"glimpse"}]
+    has_watch = any(facts.is_watched for facts in records)
+    aligned = []
+    for facts in records:
+        missed = set(by_chance) - facts.keys(*_INPUTS)
+        if missed:
+            facts = facts.but(gaps=[Unknown(f"inputs.{name}", Cause.NOT_HELD) for name in missed])
+        if has_watch and not facts.is_watched:
+            facts = facts.but(partial={_INPUTS: unlisted("inputs", Cause.NOT_HELD)} | facts.partial)
+        aligned.append(facts)
+    return aligned
+
+
+def _steps_of_a_script(records: Sequence[Facts]) -> list[Facts]:
+    """Do not compare the arguments of a script's steps with those of a run that has not seen them all.
+
+    A watch adds each further Python step under its name, with how often it ran.
+    """
+    has_steps = any(
+        type(value) is int for facts in records for value in facts.values_under(*_ARGUMENTS).values()
+    )
+    commands = {repr(facts.value("run", "command")) for facts in records if facts.is_watched}
+    if not has_steps or len(commands) > 1:
+        return list(records)
+    too_early = Unknown(dotted(_ARGUMENTS), Cause.TOO_EARLY, "not all of the script's steps were seen")
+    has_seen_all = [facts.value("run", "exit_code") == 0 for facts in records]
+    return [
+        facts if seen else facts.but(gaps=[too_early])
+        for facts, seen in zip(records, has_seen_all, strict=True)
+    ]
+
+
+def _conda_exports(records: Sequence[Facts]) -> list[Facts]:
+    """Compare the `pip:` lists of conda exports whole. Each has all that pip installed, if not all that Python has."""
+    if not all(_PACKAGES in facts.partial and facts.keys("conda", "packages") for facts in records):
+        return list(records)
+    return [
+        facts.but(partial={path: gap for path, gap in facts.partial.items() if path != _PACKAGES})
+        for facts in records
+    ]
+
+
+def aligned(records: Sequence[Facts]) -> list[Facts]:
+    """Return the records as they are to be compared with each other."""
+    for step in (
+        _moved_files,
+        _outputs_by_role,
+        _inexact_inputs,
+        _inputs_that_others_could_miss,
+        _steps_of_a_script,
+        _conda_exports,
+    ):
+        records = step(records)
+    return list(records)
+
+
+def with_kinds_for(records: Sequence[Facts], table: FieldTable) -> FieldTable:
+    """Return the table, with the context fields that stand for the code where another tool saved a patch."""
+    with_patch = [
+        facts
+        for facts in records
+        if facts.value(*_OTHER_TOOLS_PATCH) and not facts.knows("git", "changes_sha256")
+    ]
+    with_patch = [
+        facts for facts in with_patch if facts.gaps.get("git.changes_sha256") not in facts.failures()
+    ]
+    paths = [_OTHER_TOOLS_PATCH] if len(with_patch) == len(records) else []
+    if any(facts.value(*_IS_DIRTY) for facts in with_patch):
+        paths.append(_IS_DIRTY)
+    return table.extended({path: replace(table.templates[path], kind=Kind.CODE) for path in paths})

@@ -1,0 +1,192 @@
+"""The one comparison. `diff`, `check`, drift, `ls`, `restore`, `rerun` and `bisect` all ask it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .._model.document import spelling
+from .._model.fields import Field, FieldTable, union_of
+from .._model.markers import Kind
+from .._model.paths import FieldPath, dotted
+from .._storage.facts import Cause, Facts, Unknown, Values
+from .alignment import aligned, with_kinds_for
+from .causes import is_echo, repeats_among, unused_among
+from .change import Change, in_order, is_package_version, release_only
+from .report import Diff, Obstacle
+from .results import results_of, suspects
+from .rule import UNUSED, Rule
+
+_SOME_VERSION = "(some version)"
+_WHAT_A_RUN_READ = Rule(("run.sources", "inputs"))
+
+
+def _unequal_paths(records: Sequence[Facts]) -> dict[FieldPath, None]:
+    """Return the paths that do not hold one value in all records, whether or not all of them know it."""
+    paths: dict[FieldPath, None] = {}
+    nothing: Values = {}
+    for name in dict.fromkeys(name for facts in records for name in facts.sections):
+        # Records share their equal sections, so among a thousand there are few.
+        sections = [facts.sections.get(name, nothing) for facts in records]
+        first, *others = {id(section): section for section in sections}.values()
+        for other in others:
+            for path, value in other.items():
+                expected = first.get(path)
+                if expected != value or (type(value) is not str and spelling(expected) != spelling(value)):
+                    paths[path] = None
+            paths |= dict.fromkeys(first.keys() - other.keys())
+    for facts in records:
+        for gap in facts.gaps.values():
+            if gap.is_present:
+                paths[tuple(gap.name.split("."))] = None
+    return paths
+
+
+def _differ(path: FieldPath, field: Field, column: list[Any], records: Sequence[Facts]) -> bool:
+    """Return whether the records that know a path disagree on it."""
+    known = [
+        (facts, value) for facts, value in zip(records, column, strict=True) if not isinstance(value, Unknown)
+    ]
+    is_surely_present = any(isinstance(value, Unknown) and value.is_present for value in column)
+    if is_surely_present and any(value is None for _, value in known):
+        return True
+    if any(facts.has_cut_versions for facts, _ in known) and is_package_version(dotted(path)):
+        if len({release_only(value) for _, value in known}) > 1:
+            return True
+        known = [(facts, value) for facts, value in known if not facts.has_cut_versions]
+    return len({spelling(field.normalized(value)) for _, value in known}) > 1
+
+
+def _change_of(path: FieldPath, kind: Kind, column: list[Any], rule: Rule) -> Change:
+    values = []
+    unknown = []
+    for index, value in enumerate(column):
+        if isinstance(value, Unknown) and not value.is_present:
+            unknown.append(index)
+        if isinstance(value, Unknown):
+            value = _SOME_VERSION if value.is_present else None
+        values.append(value)
+    return Change(dotted(path), kind, values, tuple(unknown), is_included=rule.includes(path, kind))
+
+
+class _Comparison:
+    """The changes between aligned records, and what could not be compared."""
+
+    def __init__(self, records: Sequence[Facts], table: FieldTable, rule: Rule) -> None:
+        self.changes: dict[FieldPath, Change] = {}
+        self.gaps: list[dict[str, Unknown]] = [{} for _ in records]
+        """For each record, what it does not know that is worth a word, by name."""
+        for path in _unequal_paths(records):
+            field = table.field_at(path)
+            if field is None or not rule.selects(path, field.kind):
+                continue
+            column = [facts.at(path) for facts in records]
+            if _differ(path, field, column, records):
+                self.changes[path] = _change_of(path, field.kind, column, rule)
+            if rule.counts(path, field.kind):
+                self._note_what_only_others_have(column)
+        counted: dict[str, bool] = {}
+        for gaps, facts in zip(self.gaps, records, strict=True):
+            masked = [Unknown(dotted(path), Cause.WITHHELD) for path in facts.masked]
+            for gap in (*facts.gaps.values(), *masked):
+                if gap.cause not in (Cause.FAILED, Cause.WITHHELD):
+                    continue
+                if gap.name not in counted:
+                    counted[gap.name] = bool(rule.counted_beneath(table, gap.name))
+                if counted[gap.name]:
+                    gaps[gap.name] = gap
+
+    def _note_what_only_others_have(self, column: list[Any]) -> None:
+        if any(value is not None and not isinstance(value, Unknown) for value in column):
+            for gaps, value in zip(self.gaps, column, strict=True):
+                if isinstance(value, Unknown) and value.cause is not Cause.IRRELEVANT:
+                    gaps[value.name] = value
+
+    def failures(self) -> Iterator[tuple[int, Unknown]]:
+        """Yield what counts, was to be recorded and could not be, with its record's index."""
+        for index, gaps in enumerate(self.gaps):
+            yield from ((index, gap) for gap in gaps.values() if gap.cause is Cause.FAILED)
+
+
+def _unused(
+    changes: dict[FieldPath, Change], records: list[Facts], table: FieldTable, has_equal_results: bool
+) -> set[FieldPath]:
+    """Return the changes to what no run used, if the watches were complete or equal results make up for that."""
+    if not changes or not all(facts.value("run", "packages") is not None for facts in records):
+        return set()
+    are_complete = all(facts.value("run", "exit_code") is not None and not facts.unseen for facts in records)
+    if not are_complete and not has_equal_results:
+        return set()
+    read = _Comparison(records, table, _WHAT_A_RUN_READ)
+    differ = any(change.is_significant for change in read.changes.values())
+    # A run that failed had not come to all that the others read.
+    is_in_doubt = any(
+        gap.cause in (Cause.FAILED, Cause.TOO_EARLY) for gaps in read.gaps for gap in gaps.values()
+    )
+    return unused_among(changes, records, not differ and (has_equal_results or not is_in_doubt))
+
+
+def _blind_watches(records: Sequence[Facts], table: FieldTable, rule: Rule) -> list[tuple[int, str]]:
+    """Return why each watch is known to have missed something, if that bears on what counts."""
+    is_waived = Rule(ignore=tuple(term for term in rule.ignore if term.startswith("run")))
+    if not is_waived.selects(("run", "unseen"), Kind.CONTEXT):
+        return []
+    if not any(rule.counted_beneath(table, pattern) for pattern in _WHAT_A_RUN_READ.only):
+        return []
+    return [(index, " and ".join(facts.unseen)) for index, facts in enumerate(records) if facts.unseen]
+
+
+def compare(
+    records: Sequence[Facts],
+    rule: Rule,
+    labels: Sequence[str],
+    *,
+    noun: str = "records",
+    shows_all: bool = False,
+) -> Diff:
+    """Return what differs between records, and the verdict.
+
+    Args:
+        labels: A name for each record.
+        noun: What the records stand for.
+        shows_all: Keep the volatile fields, and the changes that only follow from another.
+    """
+    records = aligned(records)
+    table = with_kinds_for(records, union_of(facts.table for facts in records))
+    shows_all = shows_all or Kind.VOLATILE in rule.only
+    found = _Comparison(records, table, rule if shows_all else rule.ignoring(Kind.VOLATILE.value))
+    changes = {
+        path: item for path, item in found.changes.items() if shows_all or not is_echo(path, found.changes)
+    }
+
+    results = results_of(records)
+    is_ignored = not Rule(ignore=rule.ignore).selects(("run", "outputs", "*"), Kind.RESULTS)
+    has_results_row = any(change.kind is Kind.RESULTS for change in changes.values())
+    if is_ignored or (results == "different" and not has_results_row):
+        results = None
+
+    unused = set() if UNUSED in rule.include else _unused(changes, records, table, results == "equal")
+    for path in unused:
+        changes[path] = replace(changes[path], is_unused=True)
+        if UNUSED in rule.ignore:
+            del changes[path]
+
+    not_compared = [
+        f"{name} ({label})" for gaps, label in zip(found.gaps, labels, strict=True) for name in gaps
+    ]
+    obstacles = [Obstacle(labels[index], gap.name, gap.reason) for index, gap in found.failures()]
+    for index, reason in _blind_watches(records, table, rule):
+        not_compared.append(f"some of what the run used, as {reason} ({labels[index]})")
+        if all(facts.is_watched for facts in records):
+            obstacles.append(Obstacle(labels[index], None, reason))
+
+    has_cause = any(item.is_significant and item.kind is not Kind.RESULTS for item in changes.values())
+    return Diff(
+        list(labels),
+        in_order(changes.values()),
+        not_compared,
+        noun,
+        results,
+        suspects=list(suspects(records)) if results == "different" and not has_cause else [],
+        _obstacles=() if results == "equal" else tuple(obstacles),
+        _repeats=frozenset(() if shows_all else map(dotted, repeats_among(changes, records))),
+    )

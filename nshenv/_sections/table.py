@@ -1,0 +1,67 @@
+"""The field table of the record, read from the sections' markers without pydantic.
+
+Importing pydantic and defining the models takes longer than most commands do. Yet the sections are the one place
+where a field is written down. So their modules are imported a second time, under another package name, in which
+`base` and `record` are replaced by the plain classes below. The same class statements then give plain classes.
+"""
+
+import importlib
+import sys
+import types
+from datetime import datetime, timedelta
+from typing import Annotated, Any
+
+from .._model.fields import Fields, FieldTable, PlainSection, fields_of
+from .._model.types import AtLeast
+
+_PLAIN_PACKAGE = "nshenv._plain_sections"
+_PLAIN_BASE = {
+    "Section": PlainSection,
+    "Record": PlainSection,
+    "Count": Annotated[int, AtLeast(0)],
+    "FormatNumber": Annotated[int, AtLeast(1)],
+    "NonNegative": Annotated[float, AtLeast(0)],
+    "Duration": timedelta,
+    "Moment": datetime,
+    "Triple": tuple[float, float, float],
+}
+
+
+def _add_plain_package() -> None:
+    package = types.ModuleType(_PLAIN_PACKAGE)
+    package.__path__ = sys.modules[__package__].__path__
+    sys.modules[_PLAIN_PACKAGE] = package
+    for name in ("base", "record"):
+        module = types.ModuleType(f"{_PLAIN_PACKAGE}.{name}")
+        vars(module).update(_PLAIN_BASE)
+        sys.modules[module.__name__] = module
+
+
+def section_fields(module: str, name: str) -> Fields:
+    """Return the fields of the section that has this name in this module of the package."""
+    return fields_of(getattr(importlib.import_module(f"{_PLAIN_PACKAGE}.{module}"), name))
+
+
+_add_plain_package()
+FIELDS = FieldTable(section_fields("root", "EnvironmentConfig"))
+
+
+def with_own_fields_renamed(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored record's values, with `own_params` for a subclass's own field named `params`, and so on.
+
+    A subclass could once have such a field. Its record is of a format that lacked ours, or says that ours was
+    not recorded.
+    """
+    version = values.get("schema_version")
+    if version not in (1, 2):
+        return values
+    not_recorded = values.get("not_recorded")
+    renamed = {}
+    for name, value in values.items():
+        field = FIELDS.top.get(name)
+        is_later = field is not None and field.since > 1 and field.kind.is_significant and value is not None
+        lacks_ours = field is not None and (
+            field.since > version or (isinstance(not_recorded, list) and name in not_recorded)
+        )
+        renamed[f"own_{name}" if is_later and lacks_ours else name] = value
+    return renamed

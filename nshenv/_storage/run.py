@@ -1,0 +1,236 @@
+"""Run: opens anything that names a run, be it a record in memory, a file, a pack, a checkpoint or a folder."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .._code.patch import digest_in, not_uploaded, patch_path_for
+from .._model.document import Document, edited, items_of, value_at
+from .._model.fields import Field, declared_in
+from .._sections.capture import capture_document
+from .._sections.table import FIELDS, with_own_fields_renamed
+from .._system.errors import NshenvError
+from .._system.files import PathLike
+from .._system.text import listing, printable
+from . import documents, formats
+from .facts import Facts, Recent
+from .finding import REFUSED_SUFFIX, RunFiles, find_runs
+from .search import find_record, not_a_record_class
+
+if TYPE_CHECKING:
+    from .._sections.root import EnvironmentConfig
+
+Source: TypeAlias = "EnvironmentConfig | PathLike"
+RecordClass: TypeAlias = "type[EnvironmentConfig] | None"
+"""A user's subclass of the record; None for none."""
+
+_STANDARD_INPUT = "-"
+
+
+def is_record(value: object) -> bool:
+    """Return whether a value is a record's model. If the models were never imported, it cannot be."""
+    root = sys.modules.get("nshenv._sections.root")
+    return root is not None and isinstance(value, root.EnvironmentConfig)
+
+
+def require_record_class(cls: object) -> None:
+    """Raise unless a `cls` argument is None, `EnvironmentConfig` or a subclass."""
+    root = sys.modules.get("nshenv._sections.root")
+    if cls is None or (root and isinstance(cls, type) and issubclass(cls, root.EnvironmentConfig)):
+        return
+    raise not_a_record_class(cls)
+
+
+def _is_subclass(cls: RecordClass) -> bool:
+    return cls is not None and cls.__module__ != "nshenv._sections.root"
+
+
+def _checked(value: Any, field: Field) -> Any:
+    """Return the JSON of one of our own fields. Raise `LookupError`, `TypeError` or `ValueError` if it is unsound."""
+    if value is None:
+        return None
+    if field.to_json:
+        return field.to_json(value)
+
+    def section(given: Any) -> dict[str, Any]:
+        if not isinstance(given, dict) or field.inner is None:
+            raise TypeError("it is no section")
+        return {name: _checked(part, field.inner[name]) for name, part in given.items()}
+
+    if field.collection is None:
+        return section(value)
+    if not isinstance(value, field.collection):
+        raise TypeError("it is another collection")
+    items = {key: section(item) for key, item in items_of(value).items()}
+    return items if field.collection is dict else list(items.values())
+
+
+class Run:
+    """One attempt's record, and the file that it came from."""
+
+    def __init__(
+        self,
+        document: Document,
+        file: Path | None = None,
+        name: str | None = None,
+        recent: Recent | None = None,
+    ) -> None:
+        self.document = document
+        self.file = file
+        self.name = name or printable(str(file or "the record"))
+        """What messages call it."""
+        self.folder: str | None = None
+        """The run's folder, if this attempt stands for the whole run."""
+        self._recent = recent
+
+    @classmethod
+    def open(cls, source: Source, record_class: RecordClass = None) -> "Run":
+        """Return the run that a record, a file or a folder names. Of a run's attempts, the last that was accepted."""
+        if is_record(source):
+            return cls.of(source)
+        return Opener(record_class).open(file_of(source))
+
+    @classmethod
+    def of(cls, record: Any) -> "Run":
+        """Return the run of a record's model."""
+        from .._sections.boundary import to_document  # This needs pydantic, which the model has imported.
+
+        return cls(formats.upgraded(to_document(record)))
+
+    @classmethod
+    def here(cls, record_class: RecordClass = None, **options: Any) -> "Run":
+        """Capture this environment, to compare it with a record. This process's own command is no part of that."""
+        if record_class is not None and _is_subclass(record_class):
+            document = cls.of(record_class.from_current_environment(**options)).document
+        else:
+            document = capture_document(**options)
+        return cls(edited(document, {"argv": None}, not_recorded=["argv"]), name="here")
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        """What the record knows."""
+        return Facts(self.document, self._recent)
+
+    @functools.cached_property
+    def record(self) -> "EnvironmentConfig":
+        """The record's model, without a subclass's own fields."""
+        from .._sections.root import EnvironmentConfig
+        from .load import to_record
+
+        return to_record(self.document, EnvironmentConfig)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the attempt was not allowed to run."""
+        return bool(self.file and self.file.name and self.file.with_suffix(REFUSED_SUFFIX).exists())
+
+    @property
+    def node(self) -> str | None:
+        """The name of the host on which it was captured."""
+        name: str | None = value_at(self.document, "slurm", "hostname") or value_at(
+            self.document, "linux", "hostname"
+        )
+        return name
+
+    def patch_beside(self) -> Path | None:
+        """Return the file with this record's uncommitted changes, if it lies beside the record."""
+        digest = value_at(self.document, "git", "changes_sha256")
+        if not digest or not self.file or not self.file.name:
+            return None
+        usual = patch_path_for(self.file)
+        return next((file for file in (usual, not_uploaded(usual)) if digest_in(file) == digest), None)
+
+
+class Opener:
+    """Opens files. Runs from one opener share their equal sections, which saves most of the work."""
+
+    def __init__(self, record_class: RecordClass = None, *, strict: bool = False) -> None:
+        """Without a class, a record keeps the fields that it declares. `strict` refuses all that the schema does."""
+        self._class = record_class if _is_subclass(record_class) else None
+        self._strict = strict
+        self._checked = Recent()
+        self._flattened = Recent()
+
+    def _plainly_sound(self, fields: dict[str, Any]) -> Document | None:
+        """Return a record that is sound as it stands; None if pydantic must convert it, or say what is wrong."""
+        if self._class or self._strict or with_own_fields_renamed(fields).keys() != fields.keys():
+            return None
+        document = {}
+        try:
+            for name in fields.keys() & FIELDS.top.keys():
+                check = functools.partial(_checked, fields[name], FIELDS.top[name])
+                document[name] = self._checked.result(name, fields[name], check)
+        except (LookupError, TypeError, ValueError, OverflowError):
+            return None
+        declared = {field.alias[0] for field in declared_in(document).values()} - FIELDS.top.keys()
+        is_newer = (document.get("schema_version") or 0) > FIELDS.format
+        if is_newer or fields.keys() - document.keys() != declared:
+            return None
+        return formats.upgraded({name: document.get(name, value) for name, value in fields.items()})
+
+    def from_data(self, data: Any, name: str, file: Path | None = None) -> Run:
+        """Return the run in what a file holds. `name` is what messages call the file."""
+        prefix, fields = find_record(data, name)
+        document = self._plainly_sound(fields)
+        if document is None:
+            from .load import validated_document  # This needs pydantic, which is slow to import.
+
+            document = validated_document(prefix, fields, name, self._class, self._strict)
+        return Run(document, file, name, self._flattened)
+
+    def from_text(self, text: str, name: str) -> Run:
+        """Return the run in JSON text."""
+        with documents.naming(name):
+            return self.from_data(documents.parse(text.encode()), name)
+
+    def open(self, file: PathLike) -> Run:
+        """Return the run in one file, in another tool's folder, or for `-` on standard input. An error names it."""
+        if str(file) == _STANDARD_INPUT:
+            with documents.naming("standard input"):
+                return self.from_data(documents.read_standard_input(), "standard input")
+        with documents.naming(file):
+            return self.from_data(formats.read(file), printable(str(file)), Path(file))
+
+
+class NoRunError(documents.UnreadableError):
+    """A folder holds no record."""
+
+
+def runs_at(path: object) -> list[RunFiles]:
+    """Return the runs that a path stands for, or raise if there is none."""
+    if not isinstance(path, str | os.PathLike):
+        raise NshenvError(f"a run is a record or a path, not a {type(path).__name__}; unpack a list with *")
+    runs = find_runs([path])
+    if not runs:
+        raise NoRunError(f"{printable(str(path))}: the folder holds no record, at any depth")
+    return runs
+
+
+def file_of(path: object) -> str:
+    """Return the one file that a path stands for."""
+    runs = runs_at(path)
+    own = [run for run in runs if run.name == str(Path(str(path)))]
+    if len(runs) > 1 and not own:
+        names = listing((run.name for run in runs), 3)
+        raise NshenvError(f"{printable(str(path))} holds {len(runs)} runs; name one of {names}")
+    return (own or runs)[0].last_accepted
+
+
+def files_at(path: object, *, latest: bool = False) -> Iterator[tuple[str, str | None]]:
+    """Yield each file that a path stands for and, if that stands for a whole run, the run's name.
+
+    A run's folder stands for all its attempts, or with `latest` for the last that was accepted. A folder of runs
+    stands for that one of each.
+    """
+    folder = str(Path(str(path)))
+    runs = runs_at(path)
+    own = [run for run in runs if run.name == folder]
+    for run in own if latest and own else runs:
+        is_beneath = os.path.dirname(run.attempts[0]) not in (folder, "") and run.attempts[0] != folder
+        if (latest or is_beneath) and run.name != run.attempts[0]:
+            yield run.last_accepted, run.name
+        else:
+            yield from ((file, None) for file in run.attempts)
