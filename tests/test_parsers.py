@@ -12,17 +12,17 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nshenv._storage.save import to_json
 from packaging.direct_url import ArchiveInfo, DirectUrl, DirInfo, VcsInfo
 from packaging.requirements import Requirement
 
 import nshenv
 from nshenv._cli import record_view
 from nshenv._code import output
-from nshenv._probes import cgroup, metadata, visible_devices
+from nshenv._probes import gpu, hardware, metadata
+from nshenv._probes.schedulers import slurm
 from nshenv._secrets.redaction import redact, redact_arguments
 from nshenv._storage import documents
-from nshenv._storage.save import to_json
-from nshenv._system import hostlist
 from nshenv._workspace import export
 from support import DATA
 
@@ -46,19 +46,19 @@ def value_or_our_error(parse, *arguments):
 @pytest.mark.slow
 @given(text_from("n", "[", "]", "-", ",", " ", "0", "12", "[1-3]", "[1-999999]", "%s", "٣"))
 def test_host_lists(text):
-    hosts = value_or_our_error(hostlist.expand_hosts, text) or []
-    assert hostlist.expand_hosts(",".join(hosts)) == hosts
+    hosts = value_or_our_error(slurm.expand_hosts, text) or []
+    assert slurm.expand_hosts(",".join(hosts)) == hosts
 
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(1, 9)), min_size=1, max_size=4))
 def test_task_counts(groups):
     text = ",".join(f"{count}(x{nodes})" if nodes > 1 else str(count) for count, nodes in groups)
-    assert hostlist.expand_counts(text) == [count for count, nodes in groups for _ in range(nodes)]
+    assert slurm.expand_counts(text) == [count for count, nodes in groups for _ in range(nodes)]
 
 
 @given(text_from("2", "(x", ")", ",", "3(x4)", "999999999", "²"))
 def test_damaged_task_counts_give_no_list_beyond_the_limit(text):
-    assert len(value_or_our_error(hostlist.expand_counts, text) or []) <= hostlist.MAX_HOSTS
+    assert len(value_or_our_error(slurm.expand_counts, text) or []) <= slurm.MAX_HOSTS
 
 
 WORDS = st.text("aZ1.:;é<@ ", min_size=1, max_size=8).filter(str.strip)
@@ -164,7 +164,7 @@ def test_a_direct_url_that_packaging_wrote_is_read_without_its_login(info, login
     document = DirectUrl(url=url, subdirectory=subdirectory, **{key: info}).to_dict()
     document["url"] = url.replace("https://", f"https://{login}")
     system = getattr(info, "vcs", "git")
-    assert metadata.parse_direct_url(json.dumps(document).encode()) == metadata.Origin(
+    assert metadata.parse_direct_url(json.dumps(document).encode()) == metadata.DirectURL(
         url=url if system == "git" else f"{system}+{url}",
         commit=getattr(info, "commit_id", None),
         subdirectory=subdirectory,
@@ -259,16 +259,16 @@ def test_other_output_is_never_taken_for_a_commit(data):
 def test_cgroup_files(memberships, mounts, limit):
     assert all(
         ".." not in Path(folder).parts or ".." in mounts
-        for folder in cgroup.folders(memberships, mounts, "memory")
+        for folder in hardware.folders(memberships, mounts, "memory")
     )
-    found = value_or_our_error(cgroup.parse_limit, limit)
+    found = value_or_our_error(hardware.parse_limit, limit)
     assert found is None or (limit.isdecimal() and found == int(limit))
 
 
 @given(text_from("0", "1", "-1", ",", " ", "GPU-", "MIG-", "a", "9" * 30))
 def test_visible_devices(setting):
     gpus = [{"uuid": f"GPU-{name}", "instances": {}} for name in "ab"]
-    uuids = [device["uuid"] for device in visible_devices.visible(gpus, setting)]
+    uuids = [device["uuid"] for device in gpu.visible(gpus, setting)]
     assert len(set(uuids)) == len(uuids)
 
 

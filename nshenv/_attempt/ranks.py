@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 
-from .._probes import job_hosts, launcher
+from .._probes.schedulers import batch, launcher
 from .._probes.torch import process_group
 from .._sections.root import EnvironmentConfig
 from .._system import environ
@@ -59,7 +59,7 @@ def own_rank() -> int:
     try:
         # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
         others = map(launcher.number_in, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
-        is_beyond_first_host = job_hosts.is_beyond_first_lsf_host() and launcher.rank() is None
+        is_beyond_first_host = batch.is_beyond_first_lsf_host() and launcher.rank() is None
         return launcher.rank() or next(filter(None, others), int(is_beyond_first_host))
     except NshenvError:
         return 0

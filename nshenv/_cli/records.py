@@ -97,7 +97,7 @@ def capture(
     """Write this environment's record as JSON."""
     from .._code.record_patch import keeping_code
     from .._model.document import problems_of, to_json
-    from .._probes import launcher, slurm
+    from .._probes.schedulers import launcher, slurm
 
     if output and "{node}" in output and launcher.local_rank():
         return

@@ -11,9 +11,9 @@ from .._model.capture import Capture, shared
 from .._model.fields import FieldTable, union_of
 from .._model.markers import Kind
 from .._model.paths import dotted, matcher
-from .._probes.builds import edited_files
 from .._probes.distributions import installed
 from .._probes.inputs import RecordedInputs
+from .._probes.packages import edited_files
 from .._sections.table import FIELDS
 from .._storage import documents, formats
 from .._storage.facts import Cause, Facts, Unknown

@@ -53,10 +53,6 @@ class Capture:
         """Return the path of a field of the section being read; for "", of that section itself."""
         return (*_path.get(), name) if name else _path.get()
 
-    def share_of_time(self, share: float) -> float:
-        """Return an earlier deadline, which leaves time for the readers that come later."""
-        return time_limit.share_of(self.deadline, share)
-
     def note(self, name: str, message: str) -> None:
         """Add a problem that is no failure, such as a list that was cut."""
         keep_alive()

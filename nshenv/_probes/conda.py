@@ -13,7 +13,7 @@ from .interpreter import interpreter
 
 
 @dataclass(frozen=True)
-class Package:
+class CondaPackage:
     """One package's file in `conda-meta`, with what its name tells."""
 
     file: Path
@@ -44,10 +44,10 @@ def environment_name(folder: Path) -> str:
     return "base" if (folder / "condabin").is_dir() else folder.name
 
 
-def packages() -> dict[str, Package]:
+def packages() -> dict[str, CondaPackage]:
     """Return the environment's packages by name."""
     found = {}
     for file in sorted(Path(interpreter().prefix, "conda-meta").glob("*-*-*.json")):
         name, version, build = file.stem.rsplit("-", 2)
-        found[name] = Package(file, version, build)
+        found[name] = CondaPackage(file, version, build)
     return found

@@ -15,24 +15,21 @@ from .._system import time_limit
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, READ_FLAGS, read_start, read_text
 from .._system.folders import PROJECT_FILES, is_site_folder
-from . import metadata, record_files
+from . import metadata
 from .interpreter import interpreter
-from .metadata import Headers, Origin
-from .record_files import ListedFile
+from .metadata import DirectURL, Headers, ListedFile
 
 _SOURCE_FOLDERS = ("src", "lib", "python")
 _CONDA_BUILD_PATH = re.compile(r"/(conda-bld|feedstock_root|croot|rattler-build_[^/]*)/")
 _FIRST_READ_SIZE = 4096
 _MAX_METADATA_SIZE = 4 * MIB
 _MAX_INSTALLER_LENGTH = 100
-# The share of the capture's remaining time that reading the packages may take.
-_TIME_SHARE = 0.8
 _MOST_STALLS = 2
 _FILES_TO_TELL_THE_WINNER = 50
 # Just below the whole, so that a copy with no RECORD wins only if some of the other's files are not there.
 _SHARE_WITHOUT_RECORD = 0.99
 
-Reader = Callable[[str], bytes | None]
+_MetadataReader = Callable[[str], bytes | None]
 """Gives the start of a file in a package's metadata folder; for "", of the entry itself."""
 
 
@@ -54,19 +51,19 @@ class Distribution:
         return self.headers.version
 
     @cached_property
-    def origin(self) -> Origin:
+    def origin(self) -> DirectURL:
         """Where this copy was installed from; empty for one from an index or a conda channel."""
         if self.is_develop:
             project = _project_folder(self.location) or self.location
-            return Origin(project.as_uri(), editable=True)
+            return DirectURL(project.as_uri(), editable=True)
         if self.direct_url is None:
-            return Origin()
+            return DirectURL()
         origin = metadata.parse_direct_url(self.direct_url)
         url = origin.url or ""
         # A conda package names the folder that it was built in, on the builder's machine.
         is_built_by_conda = self.installer == "conda" or _CONDA_BUILD_PATH.search(url) is not None
         if is_built_by_conda and url.startswith("file:") and not origin.editable:
-            return Origin()
+            return DirectURL()
         return origin
 
     def editable_folder(self) -> Path | None:
@@ -97,10 +94,7 @@ def local_path(url: str | None) -> Path | None:
         return None
     from urllib.parse import unquote
 
-    path = unquote(re.sub(r"^file:(//[^/]*)?", "", url), errors="surrogateescape")
-    # On Windows, the URL's path has a slash before the drive: `/C:/project`.
-    has_drive = os.name == "nt" and path[2:3] == ":"
-    return Path(path[1:] if has_drive else path)
+    return Path(unquote(re.sub(r"^file:(//[^/]*)?", "", url), errors="surrogateescape"))
 
 
 def is_project(folder: Path) -> bool:
@@ -139,7 +133,7 @@ def _is_metadata_name(name: str) -> bool:
     return name.endswith((".dist-info", ".egg-info", "EGG-INFO")) and not name.startswith(("~", "."))
 
 
-def _folder_reader(folder: str) -> Reader:
+def _folder_reader(folder: str) -> _MetadataReader:
     """Return a reader for a metadata folder on disk. An egg-info may be a single file instead."""
 
     def read(name: str) -> bytes | None:
@@ -151,7 +145,7 @@ def _folder_reader(folder: str) -> Reader:
     return read
 
 
-def _zip_reader(archive: str, folder: str) -> Reader:
+def _zip_reader(archive: str, folder: str) -> _MetadataReader:
     """Return a reader for a metadata folder in a zip."""
 
     def read(name: str) -> bytes | None:
@@ -188,7 +182,7 @@ def _develop_folders(listings: dict[str, list[str]]) -> Iterator[str]:
                 yield os.path.realpath(os.path.join(entry, link.splitlines()[0]))
 
 
-def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, Reader]]:
+def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, _MetadataReader]]:
     """Yield the name and a reader of each metadata folder in a path entry, which may be a zip."""
     if not names and os.path.isfile(entry) and zipfile.is_zipfile(entry):
         with zipfile.ZipFile(entry) as archive:
@@ -200,7 +194,7 @@ def _metadata_folders(entry: str, names: list[str]) -> Iterator[tuple[str, Reade
         yield name, _folder_reader(f"{entry}{os.sep}{name}")
 
 
-def _read_distribution(location: Path, name: str, read: Reader, is_develop: bool) -> Distribution:
+def _read_distribution(location: Path, name: str, read: _MetadataReader, is_develop: bool) -> Distribution:
     """Return the package that the metadata folder `name` describes."""
     is_egg = not name.endswith(".dist-info")
     headers_file = "PKG-INFO" if is_egg else "METADATA"
@@ -229,7 +223,7 @@ def _guess_package_name(folder_name: str) -> str:
     return canonicalize_name(stem.partition("-")[0] or folder_name)
 
 
-def _copies_on_path() -> Iterator[tuple[Path, str, Reader, bool]]:
+def _copies_on_path() -> Iterator[tuple[Path, str, _MetadataReader, bool]]:
     """Yield the arguments of `_read_distribution` for each metadata folder, in the order of the path."""
     listings = {entry: _names_in(entry) for entry in interpreter().installed_path}
     develop_folders = set(_develop_folders(listings))
@@ -249,7 +243,7 @@ def _copies_on_path() -> Iterator[tuple[Path, str, Reader, bool]]:
 
 
 def _distribution_or_error(
-    location: Path, name: str, read: Reader, is_develop: bool
+    location: Path, name: str, read: _MetadataReader, is_develop: bool
 ) -> Distribution | Exception:
     try:
         return _read_distribution(location, name, read, is_develop)
@@ -260,7 +254,7 @@ def _distribution_or_error(
 def _listed_files(copy: Distribution) -> set[ListedFile]:
     """Return the files in a copy's RECORD; none if it has no RECORD that can be read."""
     try:
-        return set(record_files.parsed(record_files.lines_of(copy.metadata_folder) or ()))
+        return set(metadata.parsed(metadata.lines_of(copy.metadata_folder) or ()))
     except OSError:
         return set()
 
@@ -287,10 +281,11 @@ def _put_winner_first(copies: list[Distribution]) -> None:
 
 def installed() -> Installed:
     """Return every package on the path of the interpreter being described."""
-    copies, result = list(_copies_on_path()), Installed()
-    deadline = max(current().share_of_time(_TIME_SHARE), time_limit.deadline_in(time_limit.LEAST_TIME))
+    copies = list(_copies_on_path())
+    result = Installed()
+    deadline = max(time_limit.most_of(current().deadline), time_limit.deadline_in(time_limit.LEAST_TIME))
 
-    def read_in_time(copy: tuple[Path, str, Reader, bool]) -> Distribution | Exception:
+    def read_in_time(copy: tuple[Path, str, _MetadataReader, bool]) -> Distribution | Exception:
         if not time_limit.remaining(deadline):
             return NshenvError("it was not read within the time limit")
         return _distribution_or_error(*copy)

@@ -1,8 +1,8 @@
 """The operating system, the user and the container."""
 
-import getpass
 import glob
 import os
+import pwd
 import re
 import socket
 import sys
@@ -24,19 +24,15 @@ def hostname() -> str:
 
 def user_name() -> str | None:
     """Return the login name; None for a user id that has none, as is usual in a container."""
-    if sys.platform == "win32":
-        return getpass.getuser()
-    import pwd
-
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return None
 
 
-def user_id() -> int | None:
-    """Return the numeric id of the user; None on Windows."""
-    return None if sys.platform == "win32" else os.getuid()
+def user_id() -> int:
+    """Return the numeric id of the user."""
+    return os.getuid()
 
 
 def _quoted_setting(path: str, name: str) -> str | None:
@@ -76,9 +72,9 @@ def uptime() -> timedelta:
     return timedelta(seconds=round(time.time() - boot_time()))
 
 
-def load_average() -> tuple[float, float, float] | None:
-    """Return the load over 1, 5 and 15 minutes; None on Windows."""
-    return None if sys.platform == "win32" else os.getloadavg()
+def load_average() -> tuple[float, float, float]:
+    """Return the load over 1, 5 and 15 minutes."""
+    return os.getloadavg()
 
 
 def loaded_modules() -> list[str] | None:

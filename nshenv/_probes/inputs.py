@@ -13,7 +13,7 @@ from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_text, relative_name
 from .._system.text import printable
-from .._system.time_limit import deadline_in
+from .._system.time_limit import deadline_in, half_of
 from .checkout import locate, manifest_of
 from .digests import BUDGET_SECONDS, Budget, Digest, digest_folder, digest_path
 
@@ -23,8 +23,6 @@ _HUB_PATH = re.compile(
     r"(.*/(models|datasets|spaces)--([\w.-]+?))(?:/snapshots/([0-9a-f]{40})(?:/.*)?|/?)", re.DOTALL
 )
 _FILES_OF_SUFFIX = re.compile(r"(.*)/\((\.\w+|other) files\)", re.DOTALL)
-# The share of the capture's remaining time that hashing may take.
-_TIME_SHARE = 0.3
 
 _log = logging.getLogger("nshenv")
 
@@ -124,7 +122,7 @@ def _size_or_most(path: str) -> float:
 def read_inputs(inputs: PathLike | Iterable[PathLike], git_root: PathLike | None) -> dict[str, Digest]:
     """Return the digest of each input by its name. The smallest files get the budget first."""
     state, project = current(), Project.find(git_root)
-    budget = Budget(min(deadline_in(BUDGET_SECONDS), max(state.share_of_time(_TIME_SHARE), deadline_in(1))))
+    budget = Budget(min(deadline_in(BUDGET_SECONDS), max(half_of(state.deadline), deadline_in(1))))
     if isinstance(inputs, RecordedInputs):
         # Which revision a run would get here depends on its code.
         state.not_recorded += [f"inputs.{name}" for name in inputs if "://" in name]

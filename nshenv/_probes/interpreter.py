@@ -12,6 +12,7 @@ from .._model.capture import current, shared
 from .._system import process
 from .._system.errors import NshenvError
 from .._system.folders import is_site_folder
+from .._system.time_limit import half_of
 
 _ANSWER_TAG = "nshenv-interpreter:"
 # Runs on any Python 3, with nothing installed.
@@ -22,8 +23,6 @@ import json, platform
 facts = [sys.executable, sys.version, platform.python_implementation(), sys.prefix, sys.path]
 print("\\n{_ANSWER_TAG}" + json.dumps(facts))
 """
-# The share of the capture's remaining time that another interpreter may take to answer.
-_TIME_SHARE = 0.5
 _MAX_COMPLAINT_LENGTH = 200
 
 
@@ -114,7 +113,7 @@ def find_executable(python: str) -> str:
     """Return the interpreter in `python` if that is an environment's folder, else `python` itself."""
     if not os.path.isdir(python):
         return python
-    for inside in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe", "python"):
+    for inside in ("bin/python", "bin/python3", "python"):
         candidate = os.path.join(python, inside)
         if os.path.isfile(candidate):
             return candidate
@@ -140,7 +139,7 @@ def _describe_interpreter() -> Interpreter:
     if isinstance(other_python, KnownPython):
         return other_python.description
     if other_python:
-        return ask(other_python, current().share_of_time(_TIME_SHARE))
+        return ask(other_python, half_of(current().deadline))
     path = [entry for entry in sys.path if isinstance(entry, str)]
     installed = _without_vendored(_without_startup_folder(path))
     return Interpreter(

@@ -18,7 +18,7 @@ from .._system.files import PathLike
 from .._system.text import as_list, listing
 from . import classes
 from .checkout import locate
-from .repository import start_reading
+from .git import start_reading
 
 RUN_DIRECTORIES = ("base_dir", "log_dir", "checkpoint_dir", "stdio_dir")
 SKIP_ADVICE = "Give a field such as hardware or git.changes_sha256."

@@ -1,15 +1,16 @@
-"""torch's build, read from its files, and its switches, read only if it is already imported."""
+"""torch's build, read from its files; its switches, if it is already imported; and the BLAS that is loaded."""
 
 import contextlib
 import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from .._model.capture import current, not_looked_at, shared
+from .._observer.open_files import mapped_files
 from .._system import time_limit
 from .._system.files import read_text
 from .distributions import installed
@@ -17,6 +18,9 @@ from .interpreter import interpreter
 
 _ASSIGNED_STRING = re.compile(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
 _callers_threads: ContextVar[int | None] = ContextVar("nshenv_torch_threads", default=None)
+
+# MKL loads further libraries of its own at the first call, which would tell only when the process was asked.
+_BLAS = re.compile(r"lib(\w*openblas|mkl_rt|mkl_core|blis|blas\.|flexiblas|armpl|nvpl_blas|satlas|tatlas).*")
 
 
 def imported_torch() -> Any:
@@ -92,3 +96,17 @@ def build_fact(name: str) -> str | None:
 def build_if_installed() -> object:
     """Return the subject of the torch section; None if torch is not installed."""
     return None if shared(build_facts) is None else "torch"
+
+
+def blas_among(paths: Iterable[str]) -> list[str]:
+    """Return the file names of the BLAS libraries among some paths, sorted."""
+    return sorted({name for name in map(os.path.basename, paths) if _BLAS.fullmatch(name)})
+
+
+def loaded_blas() -> list[str] | None:
+    """Return this process's BLAS libraries. It is not recorded until numpy or torch has had the chance to load one."""
+    paths = {} if current().python or not sys.modules.keys() & {"numpy", "torch"} else mapped_files("self")
+    if not paths:
+        not_looked_at()
+        return None
+    return blas_among(paths)

@@ -9,7 +9,8 @@ from .._model.markers import (
     ReadBy,
     ReadFrom,
 )
-from .._probes import batch, host, launcher
+from .._probes import host
+from .._probes.schedulers import batch, launcher
 from . import checks
 from .base import Section
 

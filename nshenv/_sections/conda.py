@@ -23,7 +23,7 @@ class EnvironmentCondaPackageConfig(Section):
     build: Annotated[str | None, Kind.PACKAGES, ReadFrom(lambda package: package.build)] = None
     """Build string, such as `py311h06a4308_0`."""
 
-    channel: Annotated[str | None, Kind.CONTEXT, ReadFrom(conda.Package.channel)] = None
+    channel: Annotated[str | None, Kind.CONTEXT, ReadFrom(conda.CondaPackage.channel)] = None
     """Name or URL of the channel that it came from."""
 
     @classmethod

@@ -12,7 +12,7 @@ from .._model.markers import (
     Since,
 )
 from .._probes import git
-from .._probes.repository import Repository
+from .._probes.git import Repository
 from .._system.files import PathLike
 from . import checks
 from .base import Section

@@ -9,7 +9,7 @@ from .._model.markers import (
     Personal,
     ReadBy,
 )
-from .._probes import gpu, gpu_libraries, torch
+from .._probes import gpu, torch
 from .base import Count, Section
 
 
@@ -59,10 +59,10 @@ class EnvironmentCUDAConfig(Section):
     hip_version: Annotated[str | None, Kind.PACKAGES, ReadBy(lambda: torch.build_fact("hip"))] = None
     """The HIP version that a ROCm build of torch was built for."""
 
-    cudnn_version: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu_libraries.cudnn_version)] = None
+    cudnn_version: Annotated[Count | None, Kind.ACCELERATOR, ReadBy(gpu.cudnn_version)] = None
     """Version of cuDNN as torch gives it: 90100 for 9.1.0, 8902 for 8.9.2."""
 
-    nccl_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu_libraries.nccl_version)] = None
+    nccl_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu.nccl_version)] = None
     """Version of the NCCL that torch loads, such as `2.21.5`."""
 
     driver_version: Annotated[str | None, Kind.ACCELERATOR, ReadBy(gpu.driver_version)] = None

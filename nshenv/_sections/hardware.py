@@ -9,8 +9,8 @@ from .._model.markers import (
     ReadBy,
     Since,
 )
-from .._probes import cgroup, gpu, hardware
-from .._probes.blas import loaded_blas
+from .._probes import gpu, hardware
+from .._probes.torch import loaded_blas
 from . import checks
 from .base import Count, NonNegative, Section
 from .gpu import EnvironmentCUDAConfig, EnvironmentGPUConfig
@@ -39,7 +39,7 @@ class EnvironmentHardwareConfig(Section):
     cpu_count_available: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.available_processors)] = None
     """Number of logical processors that this process may run on (its affinity)."""
 
-    cpu_quota: Annotated[NonNegative | None, Kind.CONTEXT, ReadBy(cgroup.cpu_quota)] = None
+    cpu_quota: Annotated[NonNegative | None, Kind.CONTEXT, ReadBy(hardware.cpu_quota)] = None
     """The tightest cgroup limit on processor time, in processors; null if unlimited."""
 
     cpu_frequency_current: Annotated[
@@ -59,7 +59,7 @@ class EnvironmentHardwareConfig(Section):
     ram_available: Annotated[int | None, Kind.VOLATILE, ReadBy(hardware.available_memory)] = None
     """Memory of the host that is free for use, in bytes."""
 
-    ram_limit: Annotated[Count | None, Kind.CONTEXT, ReadBy(cgroup.ram_limit)] = None
+    ram_limit: Annotated[Count | None, Kind.CONTEXT, ReadBy(hardware.ram_limit)] = None
     """The tightest cgroup limit on memory, in bytes; null if unlimited."""
 
     disk_path: Annotated[Path | None, Kind.CONTEXT, Personal(), ReadBy(hardware.disk_path)] = None

@@ -10,7 +10,7 @@ from .._model.markers import (
     ReadBy,
     ReadFrom,
 )
-from .._probes import launcher
+from .._probes.schedulers import launcher
 from . import checks
 from .base import Section
 

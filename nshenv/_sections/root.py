@@ -6,16 +6,17 @@ from typing import Annotated, Any
 
 from .._model.capture import not_looked_at
 from .._model.markers import Gathered, Kind, Personal, ReadBy, ReadFrom, Scope, Since, Trimmed
-from .._probes import batch, invocation
+from .._probes import invocation
 from .._probes.conda import prefix as conda_prefix
 from .._probes.git import checkout_holding
 from .._probes.inputs import declared_inputs
 from .._probes.interpreter import interpreter, version_number
-from .._probes.launcher import detect as detect_launcher
 from .._probes.packages import installed_packages
 from .._probes.params import read_params
 from .._probes.request import class_to_describe, run_directory
-from .._probes.slurm import raw_job_id
+from .._probes.schedulers import batch
+from .._probes.schedulers.launcher import detect as detect_launcher
+from .._probes.schedulers.slurm import raw_job_id
 from .._probes.torch import build_if_installed
 from .._probes.variables import VARIABLE_KINDS, read_variables
 from . import checks

@@ -9,7 +9,7 @@ from .._model.markers import (
     Kind,
     ReadBy,
 )
-from .._probes import slurm
+from .._probes.schedulers import slurm
 from .._system.environ import integer, text
 from . import checks
 from .base import Section

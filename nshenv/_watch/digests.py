@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from packaging.utils import canonicalize_name
 
-from .._probes import record_files
+from .._probes import metadata
 from .._probes.digests import BUDGET_SECONDS, Budget, Digest
 from .._probes.inputs import digest_input
-from .._probes.record_files import ListedFile
+from .._probes.metadata import ListedFile
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, read_text, sha256_of
 from .._system.time_limit import LEAST_TIME, deadline_in, in_background, remaining
@@ -113,10 +113,10 @@ class _Site:
                 self._add(canonicalize_name(entry.partition("-")[0]), f"{folder}/{entry}")
 
     def _add(self, name: str, metadata_folder: str) -> None:
-        lines = record_files.lines_of(metadata_folder) or []
+        lines = metadata.lines_of(metadata_folder) or []
         if read_text(f"{metadata_folder}/INSTALLER") == "conda":
             self.by_conda.add(name)
-        for top in record_files.top_names(lines):
+        for top in metadata.top_names(lines):
             self.by_top_name.setdefault(top, []).append((name, lines))
 
     def listings_of(self, path: str) -> list[tuple[str, ListedFile]]:
@@ -126,7 +126,7 @@ class _Site:
         return [
             (name, file)
             for name, lines in self.by_top_name.get(top + slash, ())
-            for file in record_files.parsed(record_files.starting_with(lines, start))
+            for file in metadata.parsed(metadata.starting_with(lines, start))
         ]
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._model.annotations import hidden_fields
-from .._probes.blas import blas_among
 from .._probes.digests import Budget
 from .._probes.inputs import Project
+from .._probes.torch import blas_among
 from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in
 from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig

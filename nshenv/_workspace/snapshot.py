@@ -20,7 +20,7 @@ from .._model import capture
 from .._model.capture import Capture, shared
 from .._probes.checkout import locate
 from .._probes.distributions import installed, is_project
-from .._probes.repository import Repository
+from .._probes.git import Repository
 from .._sections.git import GitRepositoryConfig
 from .._system import environ, unfinished
 from .._system.errors import NshenvError, Progress, describe

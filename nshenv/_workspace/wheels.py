@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from .._code.archive import is_plain_path
-from .._probes import record_files
+from .._probes import metadata
 from .._sections.packages import EnvironmentPackageConfig
 from .._storage.requirements import OWN_NAME
 from .._system.errors import NshenvError
@@ -91,10 +91,10 @@ def is_published_binary(name: str, package: EnvironmentPackageConfig) -> bool:
 def installed_files(name: str, package: EnvironmentPackageConfig) -> Files | None:
     """Return the files of a recorded package; None unless that very build is still installed, and unedited."""
     folder = metadata_folder_of(name, package)
-    lines = record_files.lines_of(str(folder)) if folder else None
-    if folder is None or not lines or package.build not in (None, record_files.digest_of(lines)):
+    lines = metadata.lines_of(str(folder)) if folder else None
+    if folder is None or not lines or package.build not in (None, metadata.digest_of(lines)):
         return None
-    listed = list(record_files.parsed(lines))
+    listed = list(metadata.parsed(lines))
     if not (folder / "WHEEL").is_file() or not all(file.is_on_disk(folder.parent) for file in listed):
         return None
     paths = {file.path: folder.parent / file.path for file in listed if is_plain_path(file.path)}

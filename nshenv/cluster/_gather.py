@@ -8,8 +8,8 @@ from typing import Any
 from typing_extensions import TypeVar, Unpack
 
 from .._model.document import to_json
-from .._probes import slurm
 from .._probes.request import CaptureOptions, require_known_options
+from .._probes.schedulers import slurm
 from .._probes.torch import noting_callers_threads, process_group
 from .._sections.boundary import to_document
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig

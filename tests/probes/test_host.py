@@ -9,7 +9,7 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentClassInformationConfig as ClassInformation
-from nshenv._probes import cgroup
+from nshenv._probes import hardware as hardware_probe
 from support import capture, capture_in_child, problems, run, write
 
 
@@ -62,7 +62,7 @@ V1 = "31 1 0:27 {1} {0}/fs rw - cgroup cgroup rw,memory\n32 1 0:28 {1} {0}/cpu r
 )  # fmt: skip
 def test_the_tightest_cgroup_limit_wins(tmp_path, monkeypatch, membership, mounts, root, files, expected):
     write(tmp_path, {"cgroup": membership, "mountinfo": mounts.format(tmp_path, root), **files})
-    monkeypatch.setattr(cgroup, "PROC", tmp_path)
+    monkeypatch.setattr(hardware_probe, "PROC", tmp_path)
     hardware = capture().hardware
     assert (hardware.ram_limit, hardware.cpu_quota) == expected
 

@@ -17,8 +17,8 @@ from collections.abc import Callable
 from typing import Any
 
 TAG = "nshenv-gpu:"
-CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-NVML_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+CUDA_LIBRARY = "libcuda.so.1"
+NVML_LIBRARY = "libnvidia-ml.so.1"
 
 # From cuda.h: the attributes of a device.
 _ATTRIBUTES = {"multi_processor_count": 16, "major": 75, "minor": 76}
@@ -190,7 +190,7 @@ def _cudnn_version(torch: Any) -> int | None:
 
 
 def _nccl_version(torch: Any) -> str | None:
-    """Return the version of the NCCL that torch runs with; None in builds without it, as for Windows and Jetson."""
+    """Return the version of the NCCL that torch runs with; None in builds without it, as for Jetson."""
     if not hasattr(torch._C, "_nccl_version"):
         return None
     try:

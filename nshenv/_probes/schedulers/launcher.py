@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._secrets.redaction import redact
-from .._system.environ import integer, text
-from . import job_hosts, slurm
+from ..._secrets.redaction import redact
+from ..._system.environ import integer, text
+from . import batch, slurm
 
 Number = Callable[[], int | None]
 
@@ -130,7 +130,7 @@ _LAUNCHERS = (
         lambda: text("LSF_PM_TASKID"),
         _blaunch_rank,
         _not_told,
-        lambda: job_hosts.lsf_local_rank(_blaunch_rank()),
+        lambda: batch.lsf_local_rank(_blaunch_rank()),
         _not_told,
     ),
     Launcher("env", _is_numbered_by_hand, *_TORCH),
@@ -146,7 +146,7 @@ _LAUNCHERS = (
         _is_on_one_node_under_pmi,
     ),
     Launcher("pmix", lambda: text("PMIX_RANK"), lambda: integer("PMIX_RANK"), *[_not_told] * 3),
-    Launcher("lsf", job_hosts.is_beyond_first_lsf_host, job_hosts.lsf_rank_of_this_host, *[_not_told] * 3),
+    Launcher("lsf", batch.is_beyond_first_lsf_host, batch.lsf_rank_of_this_host, *[_not_told] * 3),
     Launcher(
         "unknown",
         lambda: text(*_OTHER_SIGNS),
@@ -184,7 +184,7 @@ def hosts() -> list[str] | None:
         launcher = detect()
         # mpirun starts its own daemons as a step, which need not include rank 0's node.
         return slurm.job_hosts() if launcher and launcher.name in ("openmpi", "hydra") else slurm.step_hosts()
-    return job_hosts.lsf_hosts() if text("LSB_JOBID") else job_hosts.pbs_hosts()
+    return batch.lsf_hosts() if text("LSB_JOBID") else batch.pbs_hosts()
 
 
 def master_addr() -> str | None:

@@ -6,23 +6,17 @@ import os
 import sys
 from typing import Any
 
-from .._model.capture import current, shared
-from .._system import process
-from .._system.errors import NshenvError
-from .._system.time_limit import remaining
-from . import gpu_probe
-from .gpu_probe import CUDA_LIBRARY, NVML_LIBRARY, ask_cuda, ask_torch
-from .interpreter import interpreter
-from .torch import imported_torch
+from ..._model.capture import current, shared
+from ..._system import process
+from ..._system.errors import NshenvError
+from ..._system.time_limit import half_of, most_of, remaining
+from ..interpreter import interpreter
+from ..torch import imported_torch
+from . import probe
+from .probe import CUDA_LIBRARY, NVML_LIBRARY, ask_cuda, ask_torch
 
 NVIDIA_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/nvhost-gpu")
 AMD_FILES = ("/dev/kfd",)
-
-# The share of the capture's remaining time that each child may take.
-_DRIVER_TIME_SHARE = 0.5
-_TORCH_TIME_SHARE = 0.85
-_SHARE_FOR_QUESTIONS = 0.8
-"""Of a child's time. The rest is for starting, and for saying what it has."""
 
 
 def _can_load(library: str) -> bool:
@@ -34,11 +28,12 @@ def _can_load(library: str) -> bool:
 
 
 def has_nvidia_driver() -> bool:
-    """Return whether there is a driver to ask. Windows and WSL have its libraries and none of its files."""
+    """Return whether there is a driver to ask. WSL has its libraries and none of its files."""
     return any(map(os.path.exists, NVIDIA_FILES)) or _can_load(NVML_LIBRARY) or _can_load(CUDA_LIBRARY)
 
 
 def has_amd_driver() -> bool:
+    """Return whether ROCm's driver is there."""
     return any(map(os.path.exists, AMD_FILES))
 
 
@@ -47,15 +42,16 @@ def _has_started_cuda() -> bool:
     return bool(torch and torch.cuda.is_initialized())
 
 
-def _ask_child(python: list[str], whom: list[str], path: list[str], time_share: float) -> dict[str, Any]:
-    """Run `gpu_probe` in a child process that imports from `path`, and return its answers."""
-    label, deadline = f"the GPU probe ({', '.join(whom)})", current().share_of_time(time_share)
-    seconds = max(remaining(deadline) * _SHARE_FOR_QUESTIONS, 0.5)
-    command = [*python, "-B", gpu_probe.__file__, ",".join(whom), str(seconds), *path]
+def _ask_child(python: list[str], whom: list[str], path: list[str], deadline: float) -> dict[str, Any]:
+    """Run `probe` in a child process that imports from `path`, and return its answers."""
+    label = f"the GPU probe ({', '.join(whom)})"
+    # The rest of the child's time is for starting, and for saying what it has.
+    seconds = max(remaining(most_of(deadline)), 0.5)
+    command = [*python, "-B", probe.__file__, ",".join(whom), str(seconds), *path]
     finished = process.run(command, deadline, label=label)
     for line in finished.out.decode(errors="replace").splitlines():
-        if line.startswith(gpu_probe.TAG):
-            return dict(json.loads(line.removeprefix(gpu_probe.TAG)))
+        if line.startswith(probe.TAG):
+            return dict(json.loads(line.removeprefix(probe.TAG)))
     raise NshenvError(f"{label} failed: {finished.complaint(lines=1)}")
 
 
@@ -70,19 +66,20 @@ def _value_of(answer: dict[str, Any]) -> Any:
 
 def _driver_answers() -> dict[str, Any]:
     """Ask in a bare child, since `cuInit` spoils a later fork and a call into a hung driver cannot be interrupted."""
-    python, path = [sys.executable, "-I", "-S"], [str(entry) for entry in sys.path]
+    python = [sys.executable, "-I", "-S"]
+    path = [str(entry) for entry in sys.path]
     if _has_started_cuda():
-        return _ask_child(python, ["nvml"], path, _DRIVER_TIME_SHARE)
+        return _ask_child(python, ["nvml"], path, half_of(current().deadline))
     try:
-        return _ask_child(python, ["cuda", "nvml"], path, _DRIVER_TIME_SHARE)
+        return _ask_child(python, ["cuda", "nvml"], path, half_of(current().deadline))
     except NshenvError as error:
         # CUDA may have crashed the child, and NVML can answer without it.
-        answers = _ask_child(python, ["nvml"], path, _DRIVER_TIME_SHARE)
+        answers = _ask_child(python, ["nvml"], path, half_of(current().deadline))
         return {"cuda": {"failure_of_child": str(error)}, **answers}
 
 
 def from_cuda() -> dict[str, Any]:
-    """Return the answer of `gpu_probe.ask_cuda`.
+    """Return the answer of `probe.ask_cuda`.
 
     A process that has started CUDA asks for itself, since its variables may have changed since then.
     """
@@ -90,17 +87,19 @@ def from_cuda() -> dict[str, Any]:
 
 
 def from_nvml() -> dict[str, Any]:
-    """Return the answer of `gpu_probe.ask_nvml`."""
+    """Return the answer of `probe.ask_nvml`."""
     return dict(_value_of(shared(_driver_answers)["nvml"]))
 
 
 def _torch_answers() -> dict[str, Any]:
     if _has_started_cuda():
         return ask_torch()
-    answers = _ask_child([interpreter().executable], ["torch"], interpreter().path, _TORCH_TIME_SHARE)
+    answers = _ask_child(
+        [interpreter().executable], ["torch"], interpreter().path, most_of(current().deadline)
+    )
     return dict(_value_of(answers["torch"]))
 
 
 def from_torch(name: str) -> Any:
-    """Return one answer of `gpu_probe.ask_torch`. Until this process has started CUDA, a child imports torch."""
+    """Return one answer of `probe.ask_torch`. Until this process has started CUDA, a child imports torch."""
     return _value_of(shared(_torch_answers)[name])

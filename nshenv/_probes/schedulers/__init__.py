@@ -1,0 +1,1 @@
+"""What SLURM, LSF, PBS and the launchers of distributed jobs say in their variables."""
