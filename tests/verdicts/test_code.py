@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from support import capture, changed, cli, commit, fake_git, git, write
+from support import capture, changed, cli, commit, dist_info, fake_git, git, write
 
 MARKS = ["--assume-unchanged", "--skip-worktree"]
 
@@ -95,3 +95,42 @@ def test_bad_input_gets_one_line(content):
         Path("record.json").write_text(content)
     (line,) = cli("show", "record.json", status=2).stderr.splitlines()
     assert "record.json" in line
+
+
+def test_an_edit_to_an_editable_install_outside_git_is_a_difference(tmp_path, monkeypatch):
+    library = write(tmp_path / "library", {"net/__init__.py": "width = 1", "net/defaults.yaml": "depth: 1"})
+    dist_info(
+        tmp_path / "site", "net", "1.0", direct_url={"url": library.as_uri(), "dir_info": {"editable": True}}
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+    def packages():
+        return capture(skip=["git", "hardware"])
+
+    before = packages()
+    outputs = ["results.json", "out/config.yaml", "model.pt", "wandb/run-1/train.py", ".venv/bin/activate.py"]
+    write(library, dict.fromkeys(outputs, "{}"))
+    assert changed(nshenv.diff(before, packages())) == {}
+    for name in ("net/__init__.py", "net/defaults.yaml"):
+        write(library, {name: "edited"})
+        after = packages()
+        assert set(changed(nshenv.diff(before, after))) == {"python_packages.net.source_sha256"}
+        before = after
+
+
+def test_only_an_input_too_large_to_hash_has_its_time_recorded(repo):
+    write(repo, {"data/huge.bin": b"", "data/labels.txt": "cat"})
+    os.truncate("data/huge.bin", 50_000_000_000)
+
+    def times():
+        inputs = capture(
+            skip=["python_packages", "hardware"], inputs=["data", "data/huge.bin", "data/labels.txt"]
+        ).inputs
+        return {name: item.modified for name, item in inputs.items()}
+
+    os.utime("data/huge.bin", ns=(1, 1))
+    before = times()
+    assert (before["data/huge.bin"], before["data/labels.txt"]) == ("1", None)
+    assert times() == before
+    os.utime("data/labels.txt", ns=(2, 2))
+    assert times()["data"] not in (None, before["data"])
