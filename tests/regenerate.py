@@ -6,10 +6,11 @@ The samples of earlier formats are never written again: they are what later rele
 import json
 from pathlib import Path
 
-import nshenv
 from nshenv import EnvironmentConfig
-from nshenv._sections.root import SCHEMA_VERSION
-from nshenv._storage.any_record import AnyRecord
+from nshenv._compare.lock import LOCK_VERSION, make_lock
+from nshenv._model.document import to_json
+from nshenv._sections.table import FIELDS
+from nshenv._storage.run import Run
 
 PAGE = Path(__file__).parents[1] / "docs" / "fields.md"
 FORMATS = Path(__file__).parent / "data" / "formats"
@@ -58,13 +59,13 @@ def page():
 
 def write_samples():
     """The sample record keeps its values. A new field is null in it until someone gives it one."""
-    record = nshenv.load(max(FORMATS.glob("record-*.json")), cls=AnyRecord)
-    record.schema_version = SCHEMA_VERSION
-    nshenv.save(record, FORMATS / f"record-{SCHEMA_VERSION}.json", overwrite=True)
-    lock = FORMATS / f"lock-{SCHEMA_VERSION}.json"
-    nshenv.write_lock(lock, record, include="code,inputs,rounding", overwrite=True)
+    newest = Run.open(max(FORMATS.glob("record-*.json"))).document
+    run = Run({**dict.fromkeys(FIELDS.top), **newest, "schema_version": FIELDS.format})
+    (FORMATS / f"record-{FIELDS.format}.json").write_text(to_json(run.document))
+    lock = make_lock(run, include="code,inputs,rounding")
+    (FORMATS / f"lock-{LOCK_VERSION}.json").write_bytes(lock.to_bytes())
     schema = json.dumps(EnvironmentConfig.model_json_schema(), indent=1)
-    (FORMATS / f"schema-{SCHEMA_VERSION}.json").write_text(schema + "\n")
+    (FORMATS / f"schema-{FIELDS.format}.json").write_text(schema + "\n")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from nshenv._model.options import CaptureOptions
+from nshenv._probes.request import CaptureOptions
 from support import DATA, PROJECT, UV, Venv, commit, other_python, python, run, write
 
 CLASSES = (
@@ -78,7 +78,7 @@ def import_graph():
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 names = [f"{source}.{alias.name}" for alias in node.names]
                 graph[module] |= {name if name in files else source for name in names} & files.keys()
-    assert len(graph) > 100 and "nshenv._model.section" in graph["nshenv._sections.root"]
+    assert len(graph) > 100 and "nshenv._sections.base" in graph["nshenv._sections.root"]
     return graph
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nshenv._storage.save import to_json
 from packaging.direct_url import ArchiveInfo, DirectUrl, DirInfo, VcsInfo
 from packaging.requirements import Requirement
 
@@ -312,7 +311,7 @@ def damaged(draw, samples):
 def test_loading_and_using_records(data):
     Path("record.json").write_bytes(data)
     if (record := value_or_our_error(nshenv.load, "record.json")) is not None:
-        assert type(record).model_validate_json(to_json(record)) == record
+        assert type(record).model_validate_json(record.model_dump_json()) == record
         assert record_view.summary(record)
         assert str(nshenv.diff(record, DATA / "formats/record-1.json"))
         for use in (export.as_requirements, export.as_conda):

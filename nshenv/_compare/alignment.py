@@ -176,6 +176,7 @@ def with_kinds_for(records: Sequence[Facts], table: FieldTable) -> FieldTable:
         facts for facts in with_patch if facts.gaps.get("git.changes_sha256") not in facts.failures()
     ]
     paths = [_OTHER_TOOLS_PATCH] if len(with_patch) == len(records) else []
-    if any(facts.value(*_IS_DIRTY) for facts in with_patch):
+    has_clean_checkout = any(facts.value(*_IS_DIRTY) is False for facts in records)
+    if has_clean_checkout and any(facts.value(*_IS_DIRTY) for facts in with_patch):
         paths.append(_IS_DIRTY)
     return table.extended({path: replace(table.templates[path], kind=Kind.CODE) for path in paths})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._model.fields import FieldTable, union_of
-from .._model.markers import Kind
+from .._model.markers import Kind, Main
 from .._model.paths import dotted, matcher
 from .._probes.distributions import installed
 from .._probes.inputs import RecordedInputs
@@ -236,15 +236,15 @@ def _require_recorded(facts: Facts, table: FieldTable, asked: Rule) -> None:
         named = {path: kind for path, kind in named_by(table, term).items() if rule.counts(path, kind)}
         gaps = [gap for gap in map(facts.at, named) if isinstance(gap, Unknown)]
         has_value = any(rule.counts(path, field.kind) for path, field, _ in facts.known())
-        # Most records lack some of a kind, such as the class of a model. A whole section or a failure is another matter.
-        whole_sections = [gap for gap in gaps if gap.name in table.top and table.top[gap.name].kind == term]
-        serious = [gap for gap in gaps if gap.cause is Cause.FAILED]
-        serious += [] if has_value else whole_sections or gaps
-        for gap in serious:
-            name = printable(gap.name)
-            raise NshenvError(
-                f"the record does not hold {name}, so that cannot be checked; leave it out with --ignore {name}"
-            )
+        for gap in gaps:
+            # Most records lack some of a kind, such as the class of a model, and that is no reason to refuse.
+            section = table.top.get(gap.name)
+            is_main = section is not None and Main in section.markers and term in (section.kind, gap.name)
+            if is_main or gap.cause is Cause.FAILED or not has_value:
+                name = printable(gap.name)
+                raise NshenvError(
+                    f"the record does not hold {name}, so that cannot be checked; leave it out with --ignore {name}"
+                )
 
 
 def _unverifiable(expected: Facts, found: Facts, rule: Rule) -> Iterator[Change]:

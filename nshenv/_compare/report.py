@@ -231,7 +231,7 @@ def _cannot_tell(diff: Diff, who: str) -> str:
     why = (
         f"{path} of {label} is unknown, as {reason}"
         if path
-        else f"the watch of {label} missed some of it, as {reason}"
+        else f"not all that {label} used was seen, as {reason}"
     )
     more = f" (and {len(diff._obstacles) - 1} more)" if diff._obstacles[1:] else ""
     advice = f"Record equal results with `nshenv run --output PATH`, or pass over it with `--ignore {path or 'run.unseen'}`."

@@ -69,6 +69,11 @@ class Personal:
 
 
 @dataclass(frozen=True)
+class Main:
+    """Marks the top field without which its kind says little. A record that lacks it is always said to."""
+
+
+@dataclass(frozen=True)
 class Gathered:
     """Marks a field that fills up while a run goes on. Until the run has ended well, what it lacks is unknown."""
 

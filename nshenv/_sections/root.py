@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from .._model.capture import not_looked_at
-from .._model.markers import Gathered, Kind, Personal, ReadBy, ReadFrom, Scope, Since, Trimmed
+from .._model.markers import Gathered, Kind, Main, Personal, ReadBy, ReadFrom, Scope, Since, Trimmed
 from .._probes import invocation
 from .._probes.conda import prefix as conda_prefix
 from .._probes.git import checkout_holding
@@ -84,6 +84,7 @@ class EnvironmentConfig(Record):
     git: Annotated[
         GitRepositoryConfig | None,
         Kind.CODE,
+        Main(),
         ReadFrom(lambda request: checkout_holding(request.git_root)),
     ] = None
     """The checkout that holds the run's code."""
@@ -118,7 +119,7 @@ class EnvironmentConfig(Record):
     linux: Annotated[EnvironmentLinuxEnvironmentConfig | None, Kind.PLATFORM, Scope.NODE] = None
     """The operating system and the user."""
 
-    hardware: Annotated[EnvironmentHardwareConfig | None, Kind.ACCELERATOR, Scope.NODE] = None
+    hardware: Annotated[EnvironmentHardwareConfig | None, Kind.ACCELERATOR, Main(), Scope.NODE] = None
     """Processors, memory, disk and GPUs."""
 
     torch: Annotated[
@@ -193,6 +194,7 @@ class EnvironmentConfig(Record):
     python_packages: Annotated[
         dict[str, EnvironmentPackageConfig] | None,
         Kind.PACKAGES,
+        Main(),
         Scope.INTERPRETER,
         ReadFrom(lambda request: installed_packages(request.builds)),
     ] = None

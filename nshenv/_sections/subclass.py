@@ -14,7 +14,7 @@ from .._model.markers import Kind, ReadBy
 from .._model.paths import FieldPath
 from .._model.types import classes_in, outline_of, sole_option, without_none
 from .._system.errors import NshenvError
-from .table import section_fields
+from .table import SECTIONS
 
 _log = logging.getLogger("nshenv")
 
@@ -26,7 +26,7 @@ def is_ours(cls: type) -> bool:
 
 def is_section(cls: type) -> bool:
     """Return whether a class derives from `Section`."""
-    return any(map(is_ours, cls.__mro__))
+    return issubclass(cls, BaseModel) and any(map(is_ours, cls.__mro__))
 
 
 def our_base(model: type) -> Any:
@@ -36,8 +36,7 @@ def our_base(model: type) -> Any:
 
 def our_fields(model: type) -> Fields:
     """Return the fields that a section has from nshenv."""
-    base = our_base(model)
-    return section_fields(base.__module__.rpartition(".")[2], base.__name__)
+    return SECTIONS.get(our_base(model).__name__, {})
 
 
 def by_alias(model: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _PLAIN_BASE = {
 }
 
 
-def _add_plain_package() -> None:
+def _plain_sections() -> dict[str, Fields]:
     package = types.ModuleType(_PLAIN_PACKAGE)
     package.__path__ = sys.modules[__package__].__path__
     sys.modules[_PLAIN_PACKAGE] = package
@@ -35,15 +35,19 @@ def _add_plain_package() -> None:
         module = types.ModuleType(f"{_PLAIN_PACKAGE}.{name}")
         vars(module).update(_PLAIN_BASE)
         sys.modules[module.__name__] = module
+    importlib.import_module(f"{_PLAIN_PACKAGE}.root")
+    sections = {}
+    # They must not stay: `inspect`, and so pydantic, finds a module by its file.
+    for name in [name for name in list(sys.modules) if name.startswith(_PLAIN_PACKAGE)]:
+        for value in vars(sys.modules.pop(name)).values():
+            if isinstance(value, type) and PlainSection in value.__mro__:
+                sections[value.__name__] = fields_of(value)
+    return sections
 
 
-def section_fields(module: str, name: str) -> Fields:
-    """Return the fields of the section that has this name in this module of the package."""
-    return fields_of(getattr(importlib.import_module(f"{_PLAIN_PACKAGE}.{module}"), name))
-
-
-_add_plain_package()
-FIELDS = FieldTable(section_fields("root", "EnvironmentConfig"))
+SECTIONS = _plain_sections()
+"""The fields of each section, by the name of its class."""
+FIELDS = FieldTable(SECTIONS["EnvironmentConfig"])
 
 
 def with_own_fields_renamed(values: dict[str, Any]) -> dict[str, Any]:

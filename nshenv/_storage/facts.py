@@ -15,7 +15,7 @@ from typing import Any
 from .._model.arguments import OUTPUT, is_users_command, unwatched_arguments
 from .._model.document import UNLISTED, VERSION_SUFFIXES, Document, items_of, problems_of, value_at
 from .._model.fields import Field, Fields, FieldTable, declared_in, values_at
-from .._model.markers import KeyKinds, Kind
+from .._model.markers import KeyKinds, Kind, Main
 from .._model.paths import ANY_KEY, FieldPath, dotted, matcher
 from .._probes.request import RUN_DIRECTORIES
 from .._secrets.redaction import MASK
@@ -196,15 +196,16 @@ class Facts:
         if version < FIELDS.format:
             for pattern in _later_fields(FIELDS.top, [document], version, ()):
                 self.gaps[pattern] = Unknown(pattern, Cause.NOT_HELD, f"format {version} has no such field")
-        not_recorded = document.get("not_recorded") or ()
-        for pattern in not_recorded:
+        if document.get("run") is None:
+            self.gaps["run"] = Unknown("run", Cause.NOT_HELD, "the run was not watched")
+        for pattern in document.get("not_recorded") or ():
             prefix, _, last = pattern.rpartition(".")
             if last == UNLISTED:
                 self.partial[tuple(prefix.split("."))] = unlisted(prefix, Cause.NOT_HELD)
             elif pattern != VERSION_SUFFIXES:
                 self.gaps[pattern] = _not_recorded(pattern, document)
         for pattern, reason in problems_of(document).items():
-            self.gaps[pattern] = Unknown(pattern, Cause.FAILED, reason)
+            self.gaps[pattern] = Unknown(pattern, Cause.FAILED, reason or "it could not be read")
 
     def _add_arguments(self, document: Document) -> None:
         arguments = _arguments_from_argv(document)
@@ -325,7 +326,8 @@ def _left_out(pattern: str) -> Unknown:
     )
     if is_of_builds:
         return Unknown(pattern, Cause.NOT_HELD, "it was not recorded; capture with builds=True")
-    return Unknown(pattern, Cause.WITHHELD if pattern.startswith("inputs.") else Cause.NOT_HELD)
+    is_main = pattern in FIELDS.top and Main in FIELDS.top[pattern].markers
+    return Unknown(pattern, Cause.WITHHELD if is_main or pattern.startswith("inputs.") else Cause.NOT_HELD)
 
 
 def _not_recorded(pattern: str, document: Document) -> Unknown:

@@ -7,7 +7,6 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig
-from nshenv._storage.any_record import AnyRecord
 from support import DATA, Venv, capture, changed, cli, dist_info, fake_git, write
 
 SAMPLE = DATA / "formats" / "record-1.json"

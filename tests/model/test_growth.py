@@ -9,8 +9,7 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig, Kind
-from nshenv._model.fields import templates_of
-from nshenv._model.selection import Selection
+from nshenv._sections.table import FIELDS
 from support import DATA, PROJECT, capture, changed, cli, run
 
 OLD = DATA / "formats/record-1.json"

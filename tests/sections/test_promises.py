@@ -9,8 +9,7 @@ import pytest
 
 import nshenv
 from nshenv._model import capture as boundary
-from nshenv._model.fields import FieldTable
-from nshenv._model.values import leaves
+from nshenv._storage.run import Run
 from support import (
     Venv,
     capture,
@@ -28,8 +27,7 @@ from support import (
 
 
 def values(record):
-    found = leaves([record], FieldTable(type(record)))
-    return {path: value for path, kind, _, (value,) in found if kind != "volatile" and value is not None}
+    return {path: value for path, field, value in Run.of(record).facts.known() if field.kind != "volatile"}
 
 
 def raising():
