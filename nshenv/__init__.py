@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ._model import safe_globals as _safe_globals
 
 if TYPE_CHECKING:
-    from ._attempt.record_run import record_run as record_run
-    from ._attempt.watch_block import watch as watch
+    from ._attempt.loop import record_run as record_run
+    from ._attempt.loop import watch as watch
     from ._bisect.bisection import bisect as bisect
     from ._compare.change import Change as Change
     from ._compare.check import MismatchError as MismatchError
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from ._storage.load import load as load
     from ._storage.load import save as save
     from ._system.errors import NshenvError as NshenvError
-    from ._watch.declaring import declare as declare
+    from ._watch.launch import declare as declare
     from ._workspace.pack import pack as pack
     from ._workspace.rerun import rerun as rerun
     from ._workspace.restore import Restored as Restored
@@ -86,16 +86,16 @@ _MODULES = {
     "Section": "_sections.base",
     "bisect": "_bisect.bisection",
     "check": "_compare.check",
-    "declare": "_watch.declaring",
+    "declare": "_watch.launch",
     "diff": "_compare.diff",
     "list_runs": "_compare.listing",
     "load": "_storage.load",
     "pack": "_workspace.pack",
     "rerun": "_workspace.rerun",
-    "record_run": "_attempt.record_run",
+    "record_run": "_attempt.loop",
     "restore": "_workspace.restore",
     "save": "_storage.load",
-    "watch": "_attempt.watch_block",
+    "watch": "_attempt.loop",
     "write_lock": "_compare.lock",
 }
 

@@ -4,28 +4,26 @@ import dataclasses
 import importlib.util
 import logging
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from typing_extensions import Unpack
 
-from ._attempt.history import History
-from ._attempt.policy import OnDrift
-from ._attempt.recording import Settings
-from ._attempt.trainer_recording import Resumed, Team, TrainerRecording
+from ._attempt.attempt import Attempt
+from ._attempt.options import OnDrift, Options
+from ._attempt.ranks import Team
+from ._attempt.trainer import Resumed, begin_training
 from ._code.patch import Limits
-from ._compare.sources import Source
-from ._model.selection import Terms
-from ._observer.observer import observers
+from ._compare.rule import Terms
 from ._probes.request import CaptureOptions
+from ._sections.git import GitRepositoryConfig
 from ._sections.root import EnvironmentConfig, version_number
 from ._storage.checkpoints import CHECKPOINT_KEY
 from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
+from ._system.files import PathLike
 from ._system.time_limit import or_warning
-from ._watch.declaring import declare
-from ._watch.from_within import ending_by
+from ._watch.launch import ending_by
 from ._watch.logs import Ranks
 
 __all__ = ["EnvironmentDumpCallback"]
@@ -55,21 +53,17 @@ class EnvironmentDumpCallback(pl.Callback):
         patch: Whether to write the uncommitted changes beside the record.
         max_file_size: The largest untracked file in the patch, in bytes.
         max_patch_size: The largest patch, in bytes.
-        include: Kinds and paths, such as `"inputs"`, whose drift is an error too and not only a warning.
+        include: Kinds and paths, such as `"rounding"`, whose drift is an error too.
         cls: The subclass that captures the record.
         watch: Also record what the fit reads and loads, and how it ends, as `nshenv.watch` does.
         options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
     """
 
-    _watches = False
-    _resumed: Resumed | None = None
-    _recording: TrainerRecording | None = None
-
     def __init__(
         self,
         filename: str = DEFAULT_FILENAME,
         async_dump: bool = True,
-        lock: Source | None = None,
+        lock: EnvironmentConfig | PathLike | None = None,
         on_drift: OnDrift = "warn",
         *,
         ignore: Terms = (),
@@ -81,27 +75,24 @@ class EnvironmentDumpCallback(pl.Callback):
         watch: bool = False,
         **options: Unpack[CaptureOptions],
     ) -> None:
-        History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
         limits = Limits(max_file_size, max_patch_size) if patch else None
-        self._settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
-        self.filename, self.async_dump, self._watches = filename, async_dump, watch
-        self._tagged_record: str | None = None
+        self._options = Options.parse(options, lock, on_drift, ignore, include, filename, limits, cls)
+        self.filename = filename
+        self.async_dump = async_dump
+        self._watches = watch
         self._is_due = False
+        self._resumed: Resumed | None = None
+        self._attempt: Attempt | None = None
+        self._checkpoint_text: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recording": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_settings" not in state:  # The first release pickled it.
-            self.filename, self.async_dump = state["_filename"], state["_async_dump"]
-            self._settings = Settings(
-                state["_policy"], state["_limits"], EnvironmentConfig, state["_options"]
-            )
+        # A spawned worker may get the callback, but not its threads.
+        return {**vars(self), "_attempt": None}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._resumed, self._is_due = None, True
+            self._resumed = None
+            self._is_due = True
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -119,8 +110,8 @@ class EnvironmentDumpCallback(pl.Callback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._tagged_record:
-            checkpoint[CHECKPOINT_KEY] = self._tagged_record
+        if self._checkpoint_text:
+            checkpoint[CHECKPOINT_KEY] = self._checkpoint_text
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -131,29 +122,31 @@ class EnvironmentDumpCallback(pl.Callback):
         self._end(None)
 
     def _end(self, error: BaseException | None) -> None:
-        recording, self._recording = self._recording, None
-        if recording:
-            recording.end(ending_by(error))
+        if self._attempt:
+            self._attempt.end(ending_by(error))
+        self._attempt = None
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Record and judge a fit, once."""
         if not self._is_due:
             return
         self._is_due = False
-        ranks, strategy = Ranks(trainer.global_rank, trainer.world_size), trainer.strategy
-        team = Team(ranks, trainer.num_nodes > 1, strategy.broadcast, strategy.barrier)
-        history = History(trainer.default_root_dir, self.filename)
-        recording = TrainerRecording(
-            self._settings, history, team, self._resumed, lambda: _run_of(trainer, pl_module)
+        ranks = Ranks(trainer.global_rank, trainer.world_size)
+        team = Team(trainer.num_nodes > 1, trainer.strategy.broadcast, trainer.strategy.barrier)
+        attempt = self._attempt = Attempt(self._options, trainer.default_root_dir, ranks)
+
+        def find_options() -> dict[str, Any]:
+            params = _hyperparameters_of(trainer, pl_module, self._options.capture.get("params"))
+            return _run_of(trainer, pl_module) | {"params": params}
+
+        begin_training(
+            attempt, team, self._resumed, find_options, watch=self._watches, is_async=self.async_dump
         )
-        self._recording = recording
-        recording.begin(watch=self._watches, may_write_late=self.async_dump)
-        self._tagged_record, record = recording.tagged_record, recording.record
-        _stamp_weights_only_checkpoints(trainer, self._tagged_record)
-        if record is not None:
-            declare(_hyperparameters_of(trainer, pl_module))
+        self._checkpoint_text = attempt.checkpoint_text
+        _stamp_weights_only_checkpoints(trainer, self._checkpoint_text)
+        if attempt.document and trainer.loggers:
             failure = "The loggers were not told of the environment"
-            or_warning(failure, recording.attempt.deadline, lambda: _tell_loggers(trainer, record))
+            or_warning(failure, attempt.deadline, lambda: _tell_loggers(trainer, attempt.record()))
 
 
 def _attribute(holder: object, name: str) -> Any:
@@ -181,27 +174,34 @@ def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any
     return run | {name: folder for name, folder in folders.items() if "://" not in str(folder)}
 
 
-def _hyperparameters_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> object:
-    """Return the model's hyperparameters, with the datamodule's under `datamodule`; None under no watch."""
-    if not observers():
-        return None
-    of_data = getattr(getattr(trainer, "datamodule", None), "hparams", None)
-    of_model = pl_module.hparams
-    return {**of_model, "datamodule": of_data} if of_data and isinstance(of_model, Mapping) else of_model
+def _hyperparameters_of(trainer: pl.Trainer, pl_module: pl.LightningModule, own: object) -> dict[str, Any]:
+    """Return the model's hyperparameters, the datamodule's under `datamodule`, and the user's `own`."""
+    of_model = _attribute(pl_module, "hparams")
+    of_data = _attribute(getattr(trainer, "datamodule", None), "hparams")
+    # Under an empty name, parameters keep their keys as they are.
+    params = dict(of_model) if isinstance(of_model, dict) else {"": of_model}
+    if of_data:
+        params["datamodule"] = of_data
+    if isinstance(own, dict):
+        params.update(own)
+    elif own is not None:
+        params["given" if "" in params else ""] = own
+    return params
 
 
 def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:
-    git, hardware = record.git, record.hardware
-    gpus = [] if hardware is None else hardware.gpus or []
+    git = record.git or GitRepositoryConfig()
+    gpus = record.hardware.gpus if record.hardware else None
     summary = [
         f"Python {version_number(record.python_version or '?')}",
-        f"torch {None if record.torch is None else record.torch.version}",
+        f"torch {record.torch.version if record.torch else None}",
         f"{len(gpus)} x {gpus[0].name}" if gpus else "no GPU",
         f"{len(record.python_packages or ())} packages",
-        *(["uncommitted changes"] if git is not None and git.changes_sha256 else []),
     ]
+    if git.changes_sha256:
+        summary.append("uncommitted changes")
     facts = {
-        "nshenv/commit": (git is not None and git.commit_hash) or "none",
+        "nshenv/commit": git.commit_hash or "none",
         "nshenv/fingerprint": record.fingerprint(),
         "nshenv/summary": ", ".join(summary),
     }
@@ -218,11 +218,12 @@ def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:
 class _StampingIO(pl.plugins.CheckpointIO):
     """Adds the record to weights-only checkpoints, for which Lightning calls no callback."""
 
-    def __init__(self, inner: pl.plugins.CheckpointIO, tagged_record: str) -> None:
-        self.inner, self._tagged_record = inner, tagged_record
+    def __init__(self, inner: pl.plugins.CheckpointIO, checkpoint_text: str) -> None:
+        self.inner = inner
+        self._checkpoint_text = checkpoint_text
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        self.inner.save_checkpoint({**checkpoint, CHECKPOINT_KEY: self._tagged_record}, *args, **kwargs)
+        self.inner.save_checkpoint({**checkpoint, CHECKPOINT_KEY: self._checkpoint_text}, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.inner.load_checkpoint(*args, **kwargs)
@@ -237,12 +238,12 @@ class _StampingIO(pl.plugins.CheckpointIO):
         return getattr(object.__getattribute__(self, "inner"), name)
 
 
-def _stamp_weights_only_checkpoints(trainer: pl.Trainer, tagged_record: str | None) -> None:
+def _stamp_weights_only_checkpoints(trainer: pl.Trainer, checkpoint_text: str | None) -> None:
     try:
-        if tagged_record:
+        if checkpoint_text:
             io = trainer.strategy.checkpoint_io
             trainer.strategy.checkpoint_io = _StampingIO(
-                io.inner if isinstance(io, _StampingIO) else io, tagged_record
+                io.inner if isinstance(io, _StampingIO) else io, checkpoint_text
             )
     except (TypeError, NotImplementedError):
         _log.debug("This strategy takes no checkpoint plugin; weights-only checkpoints get no record")

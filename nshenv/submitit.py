@@ -12,17 +12,16 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypedDict, Unpack
 
-from ._attempt.history import History
-from ._attempt.policy import SAME_ON_EVERY_RANK, OnDrift, Policy
-from ._attempt.recording import Recording, Settings
+from ._attempt.attempt import Attempt
+from ._attempt.drift import SAME_ON_EVERY_RANK
+from ._attempt.options import OnDrift, Options
 from ._code import frozen
-from ._code.patch import Limits
-from ._compare.expectation import Expectation
-from ._compare.sources import Source
-from ._model.capture import DEFAULT_TIMEOUT
-from ._model.selection import Selection, Terms
+from ._compare.check import Expectation
+from ._compare.rule import Rule, Terms
+from ._model.document import Document
 from ._observer import submitted
 from ._probes import interpreter
+from ._sections.capture import capture_document
 from ._sections.root import EnvironmentConfig
 from ._sections.snapshot import EnvironmentSnapshotConfig
 from ._system import environ
@@ -49,7 +48,7 @@ _Result = TypeVar("_Result")
 class _Options(TypedDict, total=False):
     """The keywords of `submit` and `map_array`, which `submit` describes."""
 
-    lock: Source | None
+    lock: EnvironmentConfig | PathLike | None
     on_drift: OnDrift
     ignore: Terms
     root: PathLike | None
@@ -63,7 +62,7 @@ class _Guarded:
 
     folder: Path
     snapshot: Path
-    policy: Policy
+    options: Options
     file_list: Path
     has_checkpoint: bool = False
     call: bytes = b""
@@ -78,10 +77,7 @@ class _Guarded:
         with snapshot.enter(self.snapshot, chdir=False):
             if own_folder not in sys.path and job.name() != "debug":
                 import_hook.activate(own_folder)
-            history = History(self.folder / job.job_id)
-            settings = Settings(self.policy, Limits(), EnvironmentConfig, {"git_root": self.snapshot})
-            ranks, deadline = Ranks(job.global_rank, job.num_tasks), deadline_in(DEFAULT_TIMEOUT)
-            Recording(settings, history, ranks, deadline).begin()
+            Attempt(self.options, self.folder / job.job_id, Ranks(job.global_rank, job.num_tasks)).begin()
             with submitted_files.checking_reads(self.file_list):
                 function, args, kwargs = pickle.loads(self.call)
                 self._running = DelayedSubmission(function, *args, **kwargs)
@@ -101,15 +97,14 @@ class _Guarded:
         return None if call is None else DelayedSubmission(self.around(call))
 
 
-def _added_at_run_time(record: EnvironmentConfig) -> list[str]:
-    """Packages in folders that the program put on `sys.path`. The job is checked before it can do the same."""
+def _added_at_run_time(document: Document) -> list[str]:
+    """Return the packages in folders that the program put on `sys.path`. A job is checked before it can do so."""
     at_start = set(map(os.path.realpath, interpreter.ask(sys.executable, deadline_in(60)).path))
-    packages = (record.python_packages or {}).items()
-    return [
-        f"python_packages.{name}"
-        for name, item in packages
-        if os.path.realpath(str(item.path)) not in at_start
-    ]
+    paths = []
+    for name, package in (document["python_packages"] or {}).items():
+        if os.path.realpath(str(package.get("path"))) not in at_start:
+            paths.append(f"python_packages.{name}")
+    return paths
 
 
 @contextmanager
@@ -118,7 +113,7 @@ def _submitting(
     fn: object,
     arguments: object,
     /,
-    lock: Source | None = None,
+    lock: EnvironmentConfig | PathLike | None = None,
     on_drift: OnDrift = "warn",
     ignore: Terms = (),
     root: PathLike | None = None,
@@ -132,7 +127,7 @@ def _submitting(
         raise NshenvError(
             f"unknown option {listing(unknown)}; give your function keywords with functools.partial"
         )
-    policy = Policy.of(lock, on_drift, ignore)
+    options = Options.parse({}, lock, on_drift, ignore)
     excluded = as_list(exclude)
     logs = JobPaths.get_first_id_independent_folder(executor.folder)
     folder = Path(os.path.realpath(logs)) / "nshenv"
@@ -149,11 +144,12 @@ def _submitting(
     # Without this, `git status` in the project would list every file of every snapshot.
     (folder / ".gitignore").write_text("*\n")
     with snapshot.enter(code, chdir=False), clean_env(), environ.replaced({submitted.VARIABLE: None}):
-        if policy.gate is None:
-            record = EnvironmentConfig.from_current_environment(git_root=code, base_dir=logs)
-            selection = Selection(SAME_ON_EVERY_RANK, (*policy.ignore, *_added_at_run_time(record)))
-            policy = replace(policy, gate=Expectation.of_record("what was submitted", record, selection))
-        yield _Guarded(folder, code, policy, file_list)
+        expected = options.lock
+        if expected is None:
+            document = capture_document(git_root=code, base_dir=logs)
+            rule = Rule(SAME_ON_EVERY_RANK, (*options.rule.ignore, *_added_at_run_time(document)))
+            expected = Expectation.of_record("what was submitted", document, rule)
+        yield _Guarded(folder, code, replace(options, lock=expected, capture={"git_root": code}), file_list)
 
 
 def submit(

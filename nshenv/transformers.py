@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import functools
 import os
 import sys
 import traceback
@@ -11,13 +12,12 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from ._attempt.history import History
-from ._attempt.policy import OnDrift
-from ._attempt.recording import Settings, deadline_for
-from ._attempt.trainer_recording import Resumed, Team, TrainerRecording, Verdict
+from ._attempt.attempt import Attempt
+from ._attempt.options import OnDrift, Options
+from ._attempt.ranks import Decision, Team
+from ._attempt.trainer import Resumed, begin_training
 from ._code.patch import Limits
-from ._compare.sources import Source
-from ._model.selection import Terms
+from ._compare.rule import Terms
 from ._probes.inputs import as_paths
 from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
 from ._probes.request import CaptureOptions
@@ -27,9 +27,9 @@ from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
-from ._system.files import write_atomically
-from ._system.time_limit import or_warning
-from ._watch.from_within import ending_by
+from ._system.files import PathLike, write_atomically
+from ._system.time_limit import deadline_in, or_warning
+from ._watch.launch import ending_by
 from ._watch.logs import Ranks
 
 __all__ = ["EnvironmentDumpCallback"]
@@ -47,7 +47,7 @@ _CONTEXT_ARGUMENTS = (
     "output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank", "hub_model_id", "hub_token",
 )  # fmt: skip
 
-_unfinished: dict[str, TrainerRecording] = {}
+_unfinished: dict[str, Attempt] = {}
 """The trainings that have begun and not ended, by their record's name. A callback hears of no exception."""
 
 
@@ -66,7 +66,7 @@ class EnvironmentDumpCallback(TrainerCallback):
         self,
         filename: str = DEFAULT_FILENAME,
         *,
-        lock: Source | None = None,
+        lock: EnvironmentConfig | PathLike | None = None,
         on_drift: OnDrift = "warn",
         ignore: Terms = (),
         patch: bool = True,
@@ -77,10 +77,10 @@ class EnvironmentDumpCallback(TrainerCallback):
         watch: bool = True,
         **options: Unpack[CaptureOptions],
     ) -> None:
-        History(".", filename)  # A bad name is refused now, not when the job has been queued and started.
         limits = Limits(max_file_size, max_patch_size) if patch else None
-        self._settings = Settings.of(lock, on_drift, ignore, include, limits, cls, options)
-        self._filename, self._watches = filename, watch
+        self._options = Options.parse(options, lock, on_drift, ignore, include, filename, limits, cls)
+        self._filename = filename
+        self._watches = watch
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -88,51 +88,46 @@ class EnvironmentDumpCallback(TrainerCallback):
         earlier = _unfinished.pop(self._filename, None)
         if earlier:
             earlier.end(None)
-        given, team = self._settings.options, _team_of(args)
+        ranks = Ranks(args.process_index, args.world_size)
+        attempt = Attempt(self._options, args.output_dir or ".", ranks, may_be_uploaded=True)
 
         def find_options() -> dict[str, Any]:
-            failure = "The trainer's arguments and model are not recorded"
-            is_first_rank = team.ranks.own == 0
+            find = functools.partial(
+                _run_of, args, state.max_steps, parts, self._options.capture, attempt.writes
+            )
             return (
-                or_warning(
-                    failure,
-                    deadline_for(given),
-                    lambda: _run_of(args, state.max_steps, parts, given, is_first_rank),
-                )
-                or {}
+                or_warning("The trainer's arguments and model are not recorded", attempt.deadline, find) or {}
             )
 
         # The trainer saves its callbacks' states with each checkpoint, and has them back after a resume.
         saved: Any = state.stateful_callbacks
         resumed = Resumed(saved.get(CHECKPOINT_KEY)) if state.global_step else None
-        history = History(args.output_dir or ".", self._filename, may_be_uploaded=True)
-        recording = TrainerRecording(self._settings, history, team, resumed, find_options)
-        recording.begin(watch=self._watches)
-        _unfinished[self._filename] = recording
+        begin_training(attempt, _team_of(ranks), resumed, find_options, watch=self._watches)
+        _unfinished[self._filename] = attempt
         saved.pop(CHECKPOINT_KEY, None)
-        if recording.tagged_record:
-            saved[CHECKPOINT_KEY] = recording.tagged_record
+        if attempt.checkpoint_text:
+            saved[CHECKPOINT_KEY] = attempt.checkpoint_text
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        recording = _unfinished.get(self._filename)
+        attempt = _unfinished.get(self._filename)
         # A search's checkpoints lie in folders whose names a callback is not told.
-        if recording and recording.tagged_record and args.should_save and not state.is_hyper_param_search:
+        if attempt and attempt.checkpoint_text and args.should_save and not state.is_hyper_param_search:
             file = Path(args.output_dir or ".", f"checkpoint-{state.global_step}", self._filename)
-            content = recording.tagged_record.removeprefix(CHECKPOINT_TAG).encode()
+            content = attempt.checkpoint_text.removeprefix(CHECKPOINT_TAG).encode()
             or_warning(
                 f"{file} was not written",
-                deadline_for(self._settings.options),
+                deadline_in(self._options.timeout),
                 lambda: write_atomically(file, content, overwrite=True) if file.parent.is_dir() else None,
             )
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        recording = _unfinished.pop(self._filename, None)
-        if recording:
-            recording.end(ending_by(None))
+        attempt = _unfinished.pop(self._filename, None)
+        if attempt:
+            attempt.end(ending_by(None))
 
 
 @atexit.register
@@ -145,17 +140,17 @@ def _end_unfinished() -> None:
         _unfinished.popitem()[1].end(ending_by(error) if is_from_training else None)
 
 
-def _team_of(args: TrainingArguments) -> Team:
-    ranks, distributed = Ranks(args.process_index, args.world_size), process_group()
+def _team_of(ranks: Ranks) -> Team:
+    distributed = process_group()
     if not distributed or ranks.count == 1:
-        return Team(ranks, False, lambda value: value, lambda: None)
+        return Team(False, lambda value: value, lambda: None)
 
-    def broadcast(value: Verdict) -> Verdict:
+    def broadcast(value: Decision) -> Decision:
         values = [value]
         distributed.broadcast_object_list(values, src=0)
         return values[0]
 
-    return Team(ranks, True, broadcast, distributed.barrier)
+    return Team(True, broadcast, distributed.barrier)
 
 
 def _parameters_of(args: TrainingArguments, steps: int, parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -176,7 +171,8 @@ def _run_of(
     is_first_rank: bool,
 ) -> dict[str, Any]:
     """Return the options of a capture. Only the first rank spends time on parameters and inputs."""
-    model, folder = parts.get("model"), os.path.abspath(args.output_dir or ".")
+    model = parts.get("model")
+    folder = os.path.abspath(args.output_dir or ".")
     run = {"model": model, "seed": args.seed, "base_dir": folder, "checkpoint_dir": folder}
     run["log_dir"] = getattr(args, "logging_dir", None)
     if not is_first_rank:

@@ -1,58 +1,56 @@
-"""Which rank this process is, and whether a saved record is of the attempt that it belongs to."""
+"""The ranks of an attempt: which one this process is, and how a trainer's ranks stop together."""
 
 import contextlib
-import itertools
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from .._model.document import Document, value_at
+from .._model.types import parse_moment
 from .._probes.schedulers import batch, launcher
 from .._probes.torch import process_group
-from .._sections.root import EnvironmentConfig
 from .._system import environ
 from .._system.errors import NshenvError
+from .._watch.logs import Ranks
+
+Decision = tuple[str | None, NshenvError | None]
+"""The record as text for the checkpoints, and the error that stops every rank."""
+
+_PAUSE_BEFORE_STOPPING = 0.5
 
 
-def _step_of(record: EnvironmentConfig) -> tuple[object, ...] | None:
-    job, restarts = record.slurm, getattr(record.launcher, "restart_count", None)
-    if job is None or job.step_id is None:
-        return None
-    return job.raw_job_id, job.restart_count, job.step_id, restarts
+@dataclass(frozen=True)
+class Team:
+    """A trainer's collectives. Every rank takes part in the same ones, whatever happens to it."""
+
+    may_span_nodes: bool
+    broadcast: Callable[[Decision], Decision]
+    barrier: Callable[[], object]
+
+    def agree_on(self, decision: Decision, ranks: Ranks) -> Decision:
+        """Return rank 0's decision. If that is to stop, return only when it is safe to exit."""
+        text, refusal = self.broadcast(decision)
+        if refusal:
+            self.barrier()
+        if refusal and ranks.count > 1:
+            # A process aborts if it exits while gloo's thread still holds a collective's tensors.
+            # That thread may need the GIL to let go of them, and torch offers no way to wait for it.
+            time.sleep(_PAUSE_BEFORE_STOPPING)
+        return text, refusal
 
 
-def _launch_time() -> float:
-    """Return when this rank began, which for a wrapper script is before Python did."""
-    import psutil
-
-    began, rank = time.time(), environ.text("RANK")
-    with contextlib.suppress(psutil.Error, OSError):
-        began = (own := psutil.Process()).create_time()
-        for parent in itertools.takewhile(
-            lambda item: rank and item.environ().get("RANK") == rank, own.parents()
-        ):
-            began = parent.create_time()
-    return began
-
-
-def is_this_attempt(saved: EnvironmentConfig, own: EnvironmentConfig) -> bool:
-    """Return whether rank 0 saved a record within this SLURM step, or since this rank began."""
-    step = _step_of(own)
-    if step and step == _step_of(saved):
-        return True
-    return saved.captured_at is not None and saved.captured_at.timestamp() >= _launch_time()
-
-
-def world_size() -> int:
-    """Return the number of ranks, as a process group or a launcher tells it; else 1."""
-    distributed, found = process_group(), launcher.detect()
+def _world_size() -> int:
+    distributed = process_group()
     if distributed:
         return int(distributed.get_world_size())
+    found = launcher.detect()
     try:
         return (found.world_size() if found else None) or 1
     except NshenvError:
         return 1
 
 
-def own_rank() -> int:
-    """Return this process's rank, as a process group or a launcher tells it; else 0."""
+def _own_rank() -> int:
     distributed = process_group()
     if distributed:
         return int(distributed.get_rank())
@@ -63,3 +61,42 @@ def own_rank() -> int:
         return launcher.rank() or next(filter(None, others), int(is_beyond_first_host))
     except NshenvError:
         return 0
+
+
+def find_ranks(rank: int | None = None) -> Ranks:
+    """Return this process's place: as given, else as a process group or a launcher tells it, else rank 0 of 1."""
+    own = _own_rank() if rank is None else int(rank)
+    return Ranks(own, max(_world_size(), own + 1))
+
+
+def _step_of(document: Document) -> tuple[object, ...] | None:
+    job = document.get("slurm") or {}
+    if job.get("step_id") is None:
+        return None
+    restarts = value_at(document, "launcher", "restart_count")
+    return job.get("raw_job_id"), job.get("restart_count"), job["step_id"], restarts
+
+
+def _launch_time() -> float:
+    """Return when this rank began, which for a wrapper script is before Python did."""
+    import psutil
+
+    began = time.time()
+    rank = environ.text("RANK")
+    with contextlib.suppress(psutil.Error, OSError):
+        own = psutil.Process()
+        began = own.create_time()
+        for parent in own.parents():
+            if not rank or parent.environ().get("RANK") != rank:
+                break
+            began = parent.create_time()
+    return began
+
+
+def is_same_attempt(saved: Document, own: Document) -> bool:
+    """Return whether rank 0 saved a record within this SLURM step, or since this rank began."""
+    step = _step_of(own)
+    if step and step == _step_of(saved):
+        return True
+    captured_at = saved.get("captured_at")
+    return captured_at is not None and parse_moment(captured_at).timestamp() >= _launch_time()

@@ -35,11 +35,12 @@ def run(
         Path | None, Option(metavar="FILE", help="Refuse to run unless this lock or record holds.")
     ] = None,
     on_drift: Annotated[
-        _OnDrift, Option(help="For a difference from the attempt before in DIR.")
+        _OnDrift, Option(help="What to do if this attempt differs from the one before in DIR.")
     ] = _OnDrift.warn,
     ignore: Ignore = None,
     include: Annotated[
-        list[str] | None, Option(metavar="WHAT", help="Kinds, such as params, whose drift is an error too.")
+        list[str] | None,
+        Option(metavar="WHAT", help="Make drift in this an error too, such as rounding."),
     ] = None,
     variable: Variables = None,
     patch: Annotated[bool, Option(help="Write uncommitted changes beside the record.")] = True,
@@ -57,10 +58,8 @@ def run(
     inherited = Inherited.set_aside()
     try:
         require_memory_to_record()
-        from .._attempt.of_command import Job
-        from .._attempt.policy import Policy
-        from .._attempt.watch_command import run_command
-        from .._probes.inputs import as_paths
+        from .._attempt.command import run_command
+        from .._attempt.options import Options
     except (NshenvError, ImportError, MemoryError, OSError) as error:
         # A job that is allowed little memory, or that has broken one of our dependencies, still runs.
         if lock:
@@ -76,8 +75,14 @@ def run(
     # This command may last for a week, so it must collect garbage, but not while the user's command waits.
     gc.set_threshold(100_000)
     gc.enable()
-    policy = Policy.of(lock, on_drift.value, ignore or (), include or ())
-    options = {"inputs": input or None, "variables": variable or ()}
-    sizes = limits(max_file_size, max_patch_size) if patch else None
-    job = Job(command, run_dir, policy, sizes, timeout, as_paths(output or ()), options)
-    foreground.exit_as(run_command(job, inherited))
+    options = Options.parse(
+        {"inputs": input or None, "variables": variable or (), "timeout": timeout},
+        lock,
+        on_drift.value,
+        ignore or (),
+        include or (),
+        limits=limits(max_file_size, max_patch_size) if patch else None,
+        outputs=output or (),
+        is_command_line=True,
+    )
+    foreground.exit_as(run_command(command, run_dir, options, inherited))

@@ -8,6 +8,7 @@ from .._code import frozen
 from .._code.changes import digest_of
 from .._code.frozen import OWN_FOLDER
 from .._model.capture import current, shared
+from .._model.document import Document, problems_of, value_at
 from .._system.environ import text
 from .._system.text import listing
 from .checkout import editable_checkout, manifest_of, own_snapshot, source_files
@@ -54,14 +55,13 @@ def modules() -> list[str] | None:
     return names.split(",") if names else None
 
 
-def live_code_warnings(record: Any) -> list[str]:
+def live_code_warnings(document: Document) -> list[str]:
     """Return a record's problems that say its snapshot did not hold.
 
     A failure to read the snapshot's folder leaves it null, so a problem beside a folder is `folder`'s note.
     """
-    if record.snapshot is None or record.snapshot.snapshot_dir is None:
-        return []
-    return [str(item.message) for item in record.problems or () if item.field == "snapshot.snapshot_dir"]
+    problem = problems_of(document).get("snapshot.snapshot_dir")
+    return [problem] if problem and value_at(document, "snapshot", "snapshot_dir") else []
 
 
 def frozen_git_fields(snapshot: Path, within: str) -> dict[str, Any]:

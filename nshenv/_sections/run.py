@@ -10,6 +10,7 @@ from .._model.markers import (
     KeyKinds,
     Kind,
     Personal,
+    Since,
 )
 from .base import Count, Moment, Section
 
@@ -80,6 +81,9 @@ class EnvironmentRunConfig(Section):
 
     torch_switches: Annotated[dict[str, Any] | None, Kind.NUMERICS, Gathered(), _ROUNDING_SWITCHES] = None
     """The switches of the `torch` section as it left them. Those that move only the last bits are `rounding`."""
+
+    written_paths: Annotated[list[str] | None, Kind.CONTEXT, Since(3)] = None
+    """The folders that it made and the files that it wrote outside those, up to 1,000."""
 
     written_folders: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The folders that it wrote to, without caches and temporary ones."""

@@ -4,21 +4,17 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._model.flags import by_flag
+from .._model.arguments import OUTPUT, RUN_FOLDER, by_flag
 from .._probes.inputs import Project
 from .._probes.params import THE_REST, bounded
 from .._probes.variables import VARIABLE_KINDS
 from .._secrets.names import holds_secret
 from .._secrets.redaction import redact, redact_arguments
-from .._workspace.command import OUTPUT
 from .classify import is_within
 from .processes import Process, Role, absolute, is_python
-
-RUN_FOLDER = "(run folder)"
-"""In a recorded argument, stands for the folder of the run's own records."""
 
 _MOST_ARGUMENTS = 1000
 # `--model resnet` is no output even if the run makes a folder of that name.
@@ -37,18 +33,33 @@ CONTEXT_VARIABLE = re.compile(
 """Matches the variables that tell where a run is, and not what it does."""
 
 
+def _shell_script_in(command: Sequence[str]) -> list[str]:
+    """Return the shell script that a command runs, with its arguments; nothing if a Python comes first."""
+    for index, part in enumerate(command):
+        if is_python(part):
+            break
+        if part.endswith((".sh", ".bash", ".sbatch")):
+            return list(command[index:])
+    return []
+
+
 class Arguments:
     """Spells a run's arguments so that two runs differ only if they were told to do something else."""
 
-    def __init__(self, project: Project, run_dir: object, is_output: Callable[[str], bool]) -> None:
-        self._project, self._run_dir, self._is_output = project, str(run_dir), is_output
+    def __init__(
+        self, project: Project, run_dir: str | None, is_output: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self._project = project
+        self._run_dir = str(run_dir)
+        self._is_output = is_output
 
     def _value(self, flag: str, value: Any, cwd: str) -> Any:
         if isinstance(value, list):
             return [self._value(flag, item, cwd) for item in value]
         if not isinstance(value, str) or not value or "\0" in value:
             return value
-        path, has_own_folder = absolute(value, cwd), self._run_dir not in self._project.folders
+        path = absolute(value, cwd)
+        has_own_folder = self._run_dir not in self._project.folders
         may_be_output = _MAY_NAME_OUTPUT.search(flag) or _LOOKS_LIKE_PATH.search(value)
         is_run_dir = has_own_folder and path == self._run_dir
         if may_be_output and not _NAMES_INPUT.fullmatch(flag) and (is_run_dir or self._is_output(path)):
@@ -77,30 +88,56 @@ class Arguments:
         program, flags = self._of_command(main.argv if main else command, main.cwd if main else cwd)
         values = {"program": program, **flags}
         steps = [(item.argv, item.cwd) for item in others if item.role is Role.PROGRAM and item.is_first_rank]
-        # What stands before a Python program is its launcher. A shell script has arguments of its own.
-        script = next(
-            (index for index, part in enumerate(command) if part.endswith((".sh", ".bash", ".sbatch"))), None
-        )
-        if main and script is not None and not any(map(is_python, command[:script])):
-            steps.append((list(command[script:]), cwd))
+        script = _shell_script_in(command)
+        if main and script:
+            steps.append((script, cwd))
         times = Counter(json.dumps(self._of_command(argv, folder)) for argv, folder in steps)
         times[json.dumps((program, flags))] -= 1
         for step, count in (+times).items():
             name, flags = json.loads(step)
             while name in values:
                 name += "'"
-            values |= {name: count} | {f"{name} {flag}": value for flag, value in flags.items()}
+            values[name] = count
+            values.update((f"{name} {flag}", value) for flag, value in flags.items())
         items = list(values.items())
-        rest = {THE_REST: bounded(items[_MOST_ARGUMENTS:], 0)} if items[_MOST_ARGUMENTS:] else {}
-        return dict(items[:_MOST_ARGUMENTS]) | rest
+        if len(items) > _MOST_ARGUMENTS:
+            items[_MOST_ARGUMENTS:] = [(THE_REST, bounded(items[_MOST_ARGUMENTS:], 0))]
+        return dict(items)
 
-    def variables(self, names: Iterable[str], main: Process) -> dict[str, str]:
-        """Return those of the named variables that were set as the main process started, and may matter."""
-        return {
-            name: bounded(self._value(name, redact(main.variables[name]), main.cwd))
-            for name in sorted(names)
-            if name in main.variables
-            and name not in VARIABLE_KINDS.kinds
-            and not CONTEXT_VARIABLE.fullmatch(name)
-            and not holds_secret(name, main.variables[name])
-        }
+    def variables(self, names: Iterable[str], given: Mapping[str, str], cwd: str) -> dict[str, str]:
+        """Return those of the named variables that a process was given, and that may matter."""
+        values = {}
+        for name in sorted(given.keys() & names):
+            if name in VARIABLE_KINDS.kinds or CONTEXT_VARIABLE.fullmatch(name):
+                continue
+            if not holds_secret(name, given[name]):
+                values[name] = bounded(self._value(name, redact(given[name]), cwd))
+        return values
+
+
+def in_common(arguments: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `Arguments.of_run` gave for one run, as far as it compares with a run that saw other steps.
+
+    The other run's program takes the place of the main one, and of the other steps only those of both remain.
+    """
+    # Only a step's own entry, the number of times that it ran, is an integer.
+    steps: dict[str, dict[str, Any]] = {name: {} for name, value in arguments.items() if type(value) is int}
+    main = {}
+    for key, value in arguments.items():
+        step, _, flag = key.rpartition(" ")
+        if step in steps:
+            steps[step][flag] = value
+        elif key not in steps:
+            main[key] = value
+
+    program = other["program"]
+    if program in steps:
+        # A script may run one program several times.
+        candidates = [main, {"program": program, **steps.pop(program)}]
+        fitting = [flags for flags in candidates if flags["program"] == program]
+        main = min(fitting, key=lambda flags: sum(other.get(flag) != value for flag, value in flags.items()))
+    for step, flags in steps.items():
+        if step in other:
+            main[step] = 1
+            main.update((f"{step} {flag}", value) for flag, value in flags.items())
+    return main

@@ -40,7 +40,7 @@ _PRETRAINED_WEIGHTS = "/hub/checkpoints/"
 _LIBRARY = re.compile(r"\.(so(\.[0-9.]+)?|dylib)$")
 _MADE_BY_TEMPFILE = re.compile(r"/(tmp\w{8}|pymp-|torchelastic_)[^/]*$")
 # Native code writes these, unseen. One that is newer than the run's start is taken for the run's own.
-_WRITTEN_NATIVELY = (
+WRITTEN_NATIVELY = (
     ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".h5", ".hdf5", ".parquet", ".arrow", ".mdb", ".db",
     ".onnx", ".so", ".log", ".out", ".err", ".lock", "-wal", "-shm", "-journal",
 )  # fmt: skip
@@ -225,7 +225,7 @@ class Writes:
             return False
         return (
             file.path in self.files
-            or (file.path.endswith(_WRITTEN_NATIVELY) and file.modified_ns >= self._started_ns)
+            or (file.path.endswith(WRITTEN_NATIVELY) and file.modified_ns >= self._started_ns)
             or self.folders.get(os.path.dirname(file.path), 0) >= MOST_PER_FOLDER
             or self._is_in_own_folder(file.path)
         )

@@ -28,12 +28,19 @@ _LARGEST_HASHED = 2 * MIB
 """A larger library is checked by its size alone."""
 
 
-def digest_as_seen(state: FileState, budget: Budget) -> DigestOrReason:
-    """Return the digest of a file as it was when it was seen."""
+def digest_or_reason(
+    path: str, budget: Budget, counts: Callable[[str, os.stat_result], bool] = lambda *_: True
+) -> DigestOrReason:
+    """Return the digest of a file, or of those files of a folder that count."""
     try:
-        digest = digest_input(state.path, budget)
+        return digest_input(path, budget, counts)
     except (OSError, NshenvError) as error:
         return describe(error)
+
+
+def digest_as_seen(state: FileState, budget: Budget) -> DigestOrReason:
+    """Return the digest of a file as it was when it was seen."""
+    digest = digest_or_reason(state.path, budget)
     return digest if state.is_unchanged() else CHANGED_TOO_SOON
 
 
@@ -41,7 +48,7 @@ class Hasher:
     """A thread that works through large files and folders, so that small ones need not wait behind them."""
 
     def __init__(self, started_ns: int, is_produced: Callable[[FileState], bool]) -> None:
-        self.results: dict[str, DigestOrReason] = {}
+        self._results: dict[str, DigestOrReason] = {}
         self._started_ns = started_ns
         self._is_produced = is_produced
         self._budget = Budget(math.inf)
@@ -53,9 +60,12 @@ class Hasher:
     def add(self, item: FileState | str) -> None:
         """Queue a file as it was seen, or a folder."""
         path = item if isinstance(item, str) else item.path
-        if path not in self.results:
-            self.results[path] = "it could not be read within the time for hashing"
+        if path not in self._results:
+            self._results[path] = "it could not be read within the time for hashing"
             self._waiting.put(item)
+
+    def result_for(self, path: str) -> DigestOrReason:
+        return self._results.get(path, "its digest was not taken")
 
     def drop(self, path: str) -> None:
         """Pass over something queued that a larger data set now covers."""
@@ -73,19 +83,16 @@ class Hasher:
             has_changed = has_changed or (not is_produced and info.st_ctime_ns >= self._started_ns)
             return not is_produced
 
-        try:
-            digest = digest_input(folder, self._budget, counts)
-        except (OSError, NshenvError) as error:
-            return describe(error)
+        digest = digest_or_reason(folder, self._budget, counts)
         return CHANGED_TOO_SOON if has_changed else digest
 
     def _work(self) -> None:
         for item in iter(self._waiting.get, None):
             self._budget.deadline = min(deadline_in(_MOST_SECONDS_FOR_ONE), self._end)
             if isinstance(item, FileState) and item.path not in self._unwanted:
-                self.results[item.path] = digest_as_seen(item, self._budget)
+                self._results[item.path] = digest_as_seen(item, self._budget)
             elif isinstance(item, str) and item not in self._unwanted:
-                self.results[item] = self._digest_folder(item)
+                self._results[item] = self._digest_folder(item)
 
     def stop(self, seconds: float = 0) -> None:
         """Have the thread end within some seconds."""

@@ -177,8 +177,12 @@ class Collector:
         self.params: dict[str, Any] | None = None
         self.param_failures: dict[str, str] = {}
         self.outputs: list[str] = []
-        self.joined: list[dict[str, Any]] = []
-        """The notes of each `record_run` or callback that joined the attempt."""
+        self.joined: dict[str, Any] | None = None
+        """The note of the last `record_run` or callback that joined the attempt."""
+        self.refusal: str | None = None
+        """Why one of those stopped the attempt, if one did."""
+        self.may_be_uploaded = False
+        """Whether one of those is a `Trainer`'s."""
         self.forked_torch: dict[str, dict[str, Any]] = {}
         self.peak_memory = 0
         self.loaded_after_ns = 0
@@ -225,7 +229,9 @@ class Collector:
         elif "outputs" in note:
             self._declare(note)
         elif "joined" in note:
-            self.joined.append(note)
+            self.joined = note
+            self.refusal = self.refusal or note["refusal"]
+            self.may_be_uploaded = self.may_be_uploaded or note["may_be_uploaded"]
         elif "torch" in note and note["is_forked"]:
             self.forked_torch[name] = note["torch"]
         elif process and "torch" in note:

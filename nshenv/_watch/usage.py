@@ -254,4 +254,4 @@ class Usage:
 
     def result_of(self, used: UsedFile) -> DigestOrReason:
         """Return a file's digest, or why it has none."""
-        return used.result or self.hasher.results.get(used.state.path, "its digest was not taken")
+        return used.result or self.hasher.result_for(used.state.path)

@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import TypeVar, Unpack
 
-from .._model.document import to_json
+from .._model.document import Document, to_json
 from .._probes.request import CaptureOptions, require_known_options
 from .._probes.schedulers import slurm
 from .._probes.torch import noting_callers_threads, process_group
@@ -23,9 +23,9 @@ from .._system.time_limit import within
 _Record = TypeVar("_Record", bound=EnvironmentConfig, default=EnvironmentConfig)
 
 
-def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:
+def _packed(capture: Callable[[], Document]) -> bytes:
     try:
-        record = to_json(to_document(capture(), is_for_file=True))
+        record = to_json(capture())
     except Exception as error:
         # The other ranks are waiting, so this one must answer.
         linux = EnvironmentLinuxEnvironmentConfig(hostname=slurm.node_name())
@@ -35,8 +35,8 @@ def _packed(capture: Callable[[], EnvironmentConfig]) -> bytes:
     return zlib.compress(record.encode())
 
 
-def gather_with(capture: Callable[[], _Record], cls: type[_Record]) -> list[_Record]:
-    """Return the record that `capture` gives on the first rank of each node. It is a collective."""
+def gather_as_json(capture: Callable[[], Document]) -> dict[int, str]:
+    """Return the record that `capture` gives on the first rank of each node, by rank. It is a collective."""
     distributed = process_group()
     if not distributed:
         raise NshenvError(
@@ -55,11 +55,7 @@ def gather_with(capture: Callable[[], _Record], cls: type[_Record]) -> list[_Rec
         # In a thread, so that what a signal handler raises is not taken for a failure of the capture.
         mine = within(math.inf, lambda: _packed(capture)) if is_first_on_node else None
     packed = from_every_rank(mine)
-    return [
-        from_text(zlib.decompress(item).decode(), f"rank {rank}", cls)
-        for rank, item in enumerate(packed)
-        if item
-    ]
+    return {rank: zlib.decompress(item).decode() for rank, item in enumerate(packed) if item}
 
 
 def gather(
@@ -73,4 +69,5 @@ def gather(
     """
     require_record_class(cls)
     require_known_options(cls, options)
-    return gather_with(lambda: cls.from_current_environment(**options), cls)
+    texts = gather_as_json(lambda: to_document(cls.from_current_environment(**options), is_for_file=True))
+    return [from_text(text, f"rank {rank}", cls) for rank, text in texts.items()]

@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import nshenv
 import nshenv.lightning
-from nshenv._attempt.history import History
+from nshenv._storage.run import NewRun
 from nshenv.lightning import EnvironmentDumpCallback
 from support import BIN, PROJECT, cli, dist_info, git, python, run, write
 from tiny import Tiny, make_trainer
@@ -116,8 +116,8 @@ def test_drift_is_measured_against_the_checkpoint_not_the_folder(tmp_path, monke
 
 
 def test_the_write_does_not_delay_training_and_finishes_though_training_fails(monkeypatch):
-    trained, add = threading.Event(), History.add
-    monkeypatch.setattr(History, "add", lambda *arguments: trained.wait(60) and add(*arguments))
+    trained, add = threading.Event(), NewRun.write
+    monkeypatch.setattr(NewRun, "write", lambda *arguments: trained.wait(60) and add(*arguments))
 
     class Failing(lightning.Callback):
         def on_train_batch_end(self, *_):
@@ -132,7 +132,7 @@ def test_the_write_does_not_delay_training_and_finishes_though_training_fails(mo
 
 def test_a_write_that_hangs_is_given_up(monkeypatch, caplog):
     released = threading.Event()
-    monkeypatch.setattr(History, "add", lambda *_: released.wait(600))
+    monkeypatch.setattr(NewRun, "write", lambda *_: released.wait(600))
     fit(EnvironmentDumpCallback(timeout=1))
     released.set()
     assert "without its environment record: there was no answer within" in caplog.text

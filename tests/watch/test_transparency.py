@@ -210,13 +210,13 @@ def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest, first_
     with_logs_read_at_the_end = f"""
         import runpy
         from nshenv._watch.logs import LogFolder
-        from nshenv._watch.watch import Watch
+        from nshenv._watch.launch import Watch
         new_entries = LogFolder.new_entries
         def in_order(self):
             entries = list(new_entries(self))
             users = [log for log, _, body in entries if b"kernel.py" in body]
             return sorted(entries, key=lambda entry: entry[0] in users, reverse={first_log == "user's"})
-        LogFolder.new_entries, Watch._follow = in_order, lambda self, top: self.on_started()
+        LogFolder.new_entries, Watch._follow = in_order, lambda self, top, first_step: first_step()
         runpy.run_module("nshenv", run_name="__main__")
     """
     snapshot = [BIN / "nshenv", "snapshot", dest, "--no-chdir", "--"]

@@ -1,0 +1,123 @@
+"""Which files are a run's own, such as its checkpoints. That they change between attempts is no drift."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .._model.arguments import RUN_FOLDER
+from .._model.document import Document, value_at
+from .._model.types import parse_moment
+from .._probes.digests import Budget, files_below
+from .._probes.inputs import Project, split_files_of_suffix
+from .._probes.request import RUN_DIRECTORIES
+from .._watch.classify import WRITTEN_NATIVELY, ancestors, is_within
+from .._watch.logs import writes_left_in
+from .._watch.processes import absolute
+
+_LOOKS_LIKE_CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
+_CLOCK_SKEW = 1.0
+"""Seconds by which a file's time may be off."""
+
+
+def started_at(document: Document) -> float:
+    """Return when an attempt began, in seconds since 1970."""
+    moment = document.get("captured_at")
+    return parse_moment(moment).timestamp() if moment else 0.0
+
+
+def _ran_at(document: Document, moment: float) -> bool:
+    """Return whether an attempt may have been running at some moment. The end of a killed one is not known."""
+    ended_at = value_at(document, "run", "ended_at")
+    end = parse_moment(ended_at).timestamp() if ended_at else math.inf
+    return started_at(document) - _CLOCK_SKEW <= moment <= end + _CLOCK_SKEW
+
+
+def _last_modified(path: str) -> float | None:
+    """Return when a file, or any file in a folder, was last written; None if there is none."""
+    path = split_files_of_suffix(path)[0]
+    with contextlib.suppress(OSError):
+        if not os.path.isdir(path):
+            return os.stat(path).st_mtime
+        return max((info.st_mtime for _, info in files_below(path, Budget(math.inf))), default=None)
+    return None
+
+
+class OwnFiles:
+    """The files in a run's folders, and those that one of its attempts wrote and nobody has changed since."""
+
+    def __init__(self, now: Document, earlier: Sequence[Document], run_dir: Path, project: Project) -> None:
+        self._now = now
+        self._attempts = [now, *earlier] if value_at(now, "run", "ended_at") else earlier
+        self._run_dir = run_dir
+        self._project = project
+        self._written: dict[int, set[str]] = {}
+        # A trainer's root folder is often the project itself.
+        broad = (*project.folders, now.get("cwd") or "/", os.path.expanduser("~"))
+        folders = filter(None, (str(run_dir), *map(now.get, RUN_DIRECTORIES)))
+        self._folders = [folder for folder in folders if not any(is_within(path, [folder]) for path in broad)]
+        first_inputs = (earlier[-1].get("inputs") if earlier else None) or {}
+        self._given = {name for name, fields in first_inputs.items() if fields.get("type") != "missing"}
+        """What the first attempt read was given to the run."""
+
+    def path_of(self, name: str) -> str:
+        """Return where a recorded input lies."""
+        return self._project.path_of(name)
+
+    def source_path_of(self, name: str) -> str:
+        """Return where a recorded source lies, which is in the snapshot if this attempt runs from one."""
+        snapshot = value_at(self._now, "snapshot", "snapshot_dir")
+        if snapshot and os.path.exists(os.path.join(snapshot, name)):
+            return os.path.join(snapshot, name)
+        return self.path_of(name)
+
+    @functools.cached_property
+    def _left_in_logs(self) -> set[str]:
+        return set(writes_left_in(self._run_dir))
+
+    def _is_written_by(self, attempt: Document, path: str) -> bool:
+        """Return whether an attempt was seen to write a file, or to make a folder above it."""
+        if id(attempt) not in self._written:
+            written = set(map(self.path_of, value_at(attempt, "run", "written_paths") or ()))
+            if not value_at(attempt, "run", "ended_at"):
+                written |= self._left_in_logs
+            self._written[id(attempt)] = written
+        return not self._written[id(attempt)].isdisjoint((path, *ancestors(path)))
+
+    def is_own(self, name: str) -> bool:
+        """Return whether a recorded input is the run's own."""
+        if "://" in name:
+            return False
+        path = self.path_of(name)
+        is_checkpoint = bool(_LOOKS_LIKE_CHECKPOINT.search(name))
+        if is_within(path, self._folders) and (is_checkpoint or name not in self._given):
+            return True
+        writers = [attempt for attempt in self._attempts if self._is_written_by(attempt, path)]
+        if is_checkpoint and name not in self._given:
+            writers = list(self._attempts)  # Native code and unwatched attempts write unseen.
+        if not writers:
+            return False
+        modified = _last_modified(path)
+        return modified is None or any(_ran_at(attempt, modified) for attempt in writers)
+
+    def is_named_by(self, argument: str) -> bool:
+        """Return whether an argument, as a record spells it, is the path of one of the run's own files."""
+        if argument.startswith(RUN_FOLDER):
+            argument = f"{self._now.get('base_dir')}{argument.removeprefix(RUN_FOLDER)}"
+        return self.is_own(self._project.name_of(absolute(argument, self._now.get("cwd") or "/")))
+
+    def not_written_by(self, before: Document) -> Callable[[str, os.stat_result], bool]:
+        """Return a test of which files in a folder count, so that its digest compares with an earlier attempt's."""
+        attempts = [before, self._now] if value_at(self._now, "run", "ended_at") else [before]
+
+        def counts(path: str, info: os.stat_result) -> bool:
+            for attempt in attempts:
+                is_written = self._is_written_by(attempt, path) or path.endswith(WRITTEN_NATIVELY)
+                if is_written and info.st_mtime >= started_at(attempt) and _ran_at(attempt, info.st_mtime):
+                    return False
+            return True
+
+        return counts
