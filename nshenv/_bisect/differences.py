@@ -1,36 +1,41 @@
-"""The differences between two runs that can be applied to a restore, and those that cannot."""
+"""Turning the differences between two runs into ones that can be applied to a workspace, one at a time."""
 
 import enum
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from .._compare.causes import COMMIT, EDITS
 from .._compare.change import Change
-from .._compare.diff import compare
-from .._compare.run_fields import run_field
-from .._model.flags import grouped, values_of
-from .._model.knowledge import is_unknown
+from .._compare.compare import compare
+from .._compare.rule import Rule
+from .._model.arguments import OUTPUT, RUN_FOLDER, grouped, values_of
 from .._model.markers import Kind
-from .._model.paths import dotted
-from .._probes.variables import VARIABLE_KINDS
 from .._secrets.redaction import MASK
-from .._storage.requirements import Requirement, requirement_of
+from .._storage.facts import Facts
 from .._system.text import printable
-from .._watch.arguments import CONTEXT_VARIABLE, RUN_FOLDER
-from .._workspace.command import OUTPUT, VARIABLE_NAME, Command, Mover
+from .._watch.arguments import CONTEXT_VARIABLE
+from .._workspace.command import VARIABLE_NAME, Command
+from .._workspace.layout import watched
+from .._workspace.package_plan import Install
 from .._workspace.plan import Plan
 
-ArgumentKey = tuple[str, int]
+COMMIT = "git.commit_hash"
+EDITS = "git.changes_sha256"
+LABELS = ["good", "bad"]
+
+_ArgumentKey = tuple[str, int]
 """A flag, and how often it came before."""
 
 # What a run saw of itself follows from its code, packages and arguments.
-_EFFECTS = ("run.", "params.", "seed", "torch.", "config.", "model.", "datamodule.", "environment_variables.")
+_EFFECTS = (
+    "run.", "params.", "seed", "torch.", "config.", "model.", "datamodule.", "environment_variables.",
+    "loaded_sources.",
+)  # fmt: skip
 
 
-class Sort(enum.Enum):
+class Part(enum.Enum):
     CODE = enum.auto()
     VARIABLE = enum.auto()
     ARGUMENT = enum.auto()
@@ -41,7 +46,7 @@ class Sort(enum.Enum):
 class Difference:
     """One thing that can be as in the good run or as in the bad one."""
 
-    sort: Sort
+    part: Part
     name: str
     change: Change = field(compare=False)
     repeat: int = 0
@@ -53,19 +58,14 @@ class Difference:
         return printable(name + "'" * self.repeat)
 
 
-def requirement_in(plan: Plan, name: str) -> Requirement | None:
-    """Return how a run's copy of a package is installed into the restore; None if it cannot be."""
+def names_of(differences: Collection[Difference], part: Part) -> list[str]:
+    return [item.name for item in differences if item.part is part]
+
+
+def install_in(plan: Plan, name: str) -> Install | None:
+    """Return how a run's copy of a package is installed; None if it has none, or that cannot be installed."""
     assert plan.packages is not None
-    packages, package = plan.packages, (plan.record.python_packages or {})[name]
-    if name in packages.packed_wheels:
-        return Requirement(name, str(plan.dest.parent / "wheels" / packages.packed_wheels[name]))
-    is_other_checkout = name in packages.projects and packages.projects[name][0].is_relative_to(
-        plan.dest / "editable"
-    )
-    if is_other_checkout and package.git is not None and not package.git.changes_sha256:
-        requirement = requirement_of(name, package.model_dump(mode="json"))
-        return requirement if requirement.line else None
-    return next((item for item in packages.requirements if item.name == name), None)
+    return plan.packages.install_of(name) if name in plan.packages.recorded else None
 
 
 def _packages(good: Plan, bad: Plan, changes: list[Change]) -> Iterator[Difference]:
@@ -74,141 +74,159 @@ def _packages(good: Plan, bad: Plan, changes: list[Change]) -> Iterator[Differen
         if change.path.startswith("python_packages.") and change.is_significant:
             first_changes.setdefault(change.path.split(".")[1], change)
     for name, change in first_changes.items():
-        sides = [plan for plan in (good, bad) if name in (plan.record.python_packages or ())]
-        lines = [requirement_in(plan, name) for plan in sides]
-        if None not in lines and lines[:1] != lines[1:]:
-            yield Difference(Sort.PACKAGE, name, change)
+        owners = [plan for plan in (good, bad) if name in (plan.record.python_packages or ())]
+        installs = [install_in(plan, name) for plan in owners]
+        if None not in installs and installs[:1] != installs[1:]:
+            yield Difference(Part.PACKAGE, name, change)
 
 
 def variables_of(plan: Plan) -> dict[str, str]:
     """Return the variables to set for a run: those of `rerun`, and the other recorded ones that name no place."""
-    record = plan.record
-    others = {
-        name: value
-        for name, value in (record.environment_variables or {}).items()
-        if VARIABLE_NAME.fullmatch(name) and not CONTEXT_VARIABLE.fullmatch(name) and not os.path.isabs(value)
-    }
-    moved = Mover(record, plan.layout, plan.given, plan.layout.python).variables(
-        record.cwd or plan.layout.root
-    )
-    return {name: value for name, value in (others | moved).items() if MASK not in value}
+    variables = {}
+    for name, value in (plan.record.environment_variables or {}).items():
+        if (
+            VARIABLE_NAME.fullmatch(name)
+            and not CONTEXT_VARIABLE.fullmatch(name)
+            and not os.path.isabs(value)
+        ):
+            variables[name] = value
+    variables |= plan.paths.variables(plan.record.cwd or plan.layout.root)
+    return {name: value for name, value in variables.items() if MASK not in value}
 
 
 def _variables(good: Plan, bad: Plan) -> Iterator[Difference]:
-    tables = [variables_of(plan) for plan in (good, bad)]
-    watched = [run_field(plan.record, "variables") or {} for plan in (good, bad)]
-    for name in sorted(tables[0] | tables[1]):
-        values = [table.get(name) for table in tables]
-        is_known = not any(is_unknown(plan.record, "environment_variables", name) for plan in (good, bad))
-        if values[0] == values[1] or not is_known or any(table.get(name) == OUTPUT for table in watched):
+    """Yield the variables that differ, as the trials would have them. Any may be the cause, whatever its kind."""
+    facts = [
+        Facts({**plan.run.document, "environment_variables": variables_of(plan)}) for plan in (good, bad)
+    ]
+    rule = Rule(("environment_variables",), include=("environment_variables",))
+    asked_for = [watched(plan.record).variables or {} for plan in (good, bad)]
+    for change in sorted(compare(facts, rule, LABELS).significant, key=lambda change: change.path):
+        name = change.path.removeprefix("environment_variables.")
+        values = [table.get(name) for table in asked_for]
+        if OUTPUT in values:
             continue
-        if any(name in table for table in watched):
-            change = Change(f"run.variables.{name}", Kind.PARAMS, [table.get(name) for table in watched])
+        if values != [None, None]:
+            change = Change(f"run.variables.{name}", Kind.PARAMS, values)
         else:
-            recorded = [(plan.record.environment_variables or {}).get(name) for plan in (good, bad)]
-            kind = VARIABLE_KINDS.kinds.get(name, Kind.CONTEXT)
-            change = Change(f"environment_variables.{name}", kind, recorded, is_included=True)
-        yield Difference(Sort.VARIABLE, name, change)
+            values = [(plan.record.environment_variables or {}).get(name) for plan in (good, bad)]
+            change = replace(change, values=values)
+        yield Difference(Part.VARIABLE, name, change)
 
 
-def _by_key(command: Command) -> dict[ArgumentKey, list[str]]:
+def _by_key(command: Command) -> dict[_ArgumentKey, list[str]]:
     """Return a command's arguments by flag. Those of the interpreter or launcher are among them."""
-    seen, groups = Counter[str](), {("#0", 0): command.argv[:1]}
+    seen = Counter[str]()
+    groups = {("#0", 0): command.argv[:1]}
     for flag, arguments in grouped(command.argv[1:]):
         groups[flag, seen[flag]] = arguments
         seen[flag] += 1
     return groups
 
 
-def _shown(flag: str, arguments: list[str] | None, code: Path) -> object:
-    """Return an argument's value as a diff has it."""
-    if arguments is None:
-        return None
-    values = values_of(flag, [argument.replace(f"{code}/", "") for argument in arguments])
-    return values[0] if len(values) == 1 else values
-
-
-def _recorded_name(flag: str, command: Command, python: str, recorded: Collection[str]) -> str:
+def _recorded_name(flag: str, command: Command, plan: Plan) -> str:
     """Return what a record calls an argument of a command. It numbers only the program's own arguments."""
     if not flag.startswith("#"):
         return flag
-    position = int(flag[1:]) - (command.argv[0] == python)
+    position = int(flag[1:])
+    if command.argv[0] == plan.layout.python:
+        position -= 1
     if position <= 0:
         return "program"
     of_script = f"{os.path.basename(command.argv[0])} #{position}"
-    return of_script if of_script in recorded else f"#{position}"
+    return of_script if of_script in (watched(plan.record).arguments or ()) else f"#{position}"
+
+
+def _facts_of_arguments(plan: Plan, command: Command, keys: list[_ArgumentKey]) -> Facts:
+    """Return a run's facts with the arguments that a trial would have, each under its index in `keys`."""
+    recorded = watched(plan.record).arguments or {}
+    arguments: dict[str, Any] = {}
+    for (flag, repeat), group in _by_key(command).items():
+        values = values_of(flag, [text.replace(f"{plan.layout.code}/", "") for text in group])
+        value: Any = values[0] if len(values) == 1 else values
+        # Only the watch could tell that an argument names the run's output.
+        as_recorded = recorded.get(_recorded_name(flag, command, plan))
+        if as_recorded == OUTPUT or str(as_recorded).startswith(RUN_FOLDER):
+            value = as_recorded
+        arguments[str(keys.index((flag, repeat)))] = value
+    return Facts({**plan.run.document, "run": {"exit_code": 0, "arguments": arguments}, "not_recorded": []})
 
 
 def _arguments(good: Plan, bad: Plan) -> Iterator[Difference]:
-    commands = [plan.command(plan.layout.python) for plan in (good, bad)]
-    if commands[0] is None or commands[1] is None:
+    first = good.command()
+    second = bad.command()
+    if first is None or second is None:
         return
-    if commands[0].cwd != commands[1].cwd:
+    if first.cwd != second.cwd:
         # Relative paths mean something else in each, so the commands are not mixed.
-        texts = [command.as_text().replace(f"{good.dest}/", "") for command in filter(None, commands)]
-        yield Difference(Sort.ARGUMENT, "the command", Change("run.command", Kind.PARAMS, texts))
+        texts = [command.as_text().replace(f"{good.dest}/", "") for command in (first, second)]
+        yield Difference(Part.ARGUMENT, "the command", Change("run.command", Kind.PARAMS, texts))
         return
-    tables = [_by_key(command) for command in filter(None, commands)]
-    recorded = [run_field(plan.record, "arguments") or {} for plan in (good, bad)]
-    for flag, repeat in tables[0] | tables[1]:
-        values = [_shown(flag, table.get((flag, repeat)), good.layout.code) for table in tables]
-        name = _recorded_name(flag, commands[0], good.layout.python, recorded[0])
-        as_recorded = [table.get(name) for table in recorded]
-        names_output = OUTPUT in as_recorded or (
-            str(as_recorded[0]).startswith(RUN_FOLDER) and as_recorded[0] == as_recorded[1]
-        )
-        if values[0] != values[1] and not names_output:
-            yield Difference(
-                Sort.ARGUMENT, flag, Change(f"run.arguments.{name}", Kind.PARAMS, values), repeat
-            )
+    keys = list(_by_key(first) | _by_key(second))
+    facts = [_facts_of_arguments(good, first, keys), _facts_of_arguments(bad, second, keys)]
+    for change in compare(facts, Rule(("run.arguments",)), LABELS).significant:
+        if OUTPUT not in change.values:
+            flag, repeat = keys[int(change.path.rpartition(".")[2])]
+            path = f"run.arguments.{_recorded_name(flag, first, good)}"
+            yield Difference(Part.ARGUMENT, flag, replace(change, path=path), repeat)
 
 
 def mixed_command(good: Plan, bad: Plan, applied: Collection[Difference]) -> Command | None:
     """Return the good run's command with these of the bad run's arguments; None if it has no command."""
-    first, second = (plan.command(plan.layout.python) for plan in (good, bad))
-    keys = {(item.name, item.repeat) for item in applied if item.sort is Sort.ARGUMENT}
+    first = good.command()
+    second = bad.command()
+    keys = {(item.name, item.repeat) for item in applied if item.part is Part.ARGUMENT}
     if first is None or second is None or not keys:
         return first
     if first.cwd != second.cwd:
         return second
-    ours, theirs = _by_key(first), _by_key(second)
-    order, place = list(ours), 0
+    ours = _by_key(first)
+    theirs = _by_key(second)
+    order = list(ours)
+    place = 0
     for key in theirs:
         # What only the bad run has comes after what it followed there.
         if key not in order:
             order.insert(place, key)
         place = order.index(key) + 1
-    argv = [argument for key in order for argument in (theirs if key in keys else ours).get(key, ())]
-    return Command(argv, first.cwd, first.variables, first.programs)
+    argv: list[str] = []
+    for key in order:
+        argv += (theirs if key in keys else ours).get(key, ())
+    return replace(first, argv=argv)
 
 
-def mixed_variables(good: Plan, bad: Plan, applied: Collection[Difference]) -> dict[str, str | None]:
-    """Return the good run's variables with these of the bad run's. None stands for one that must be unset."""
-    ours, theirs = variables_of(good), variables_of(bad)
-    names = {item.name for item in applied if item.sort is Sort.VARIABLE}
-    return {name: (theirs if name in names else ours).get(name) for name in ours | theirs}
+def with_mixed_variables(command: Command, good: Plan, bad: Plan, applied: Collection[Difference]) -> Command:
+    """Return a command that has the good run's variables, with these of the bad run's."""
+    ours = variables_of(good)
+    theirs = variables_of(bad)
+    names = names_of(applied, Part.VARIABLE)
+    variables = {name: value for name, value in ours.items() if name not in names}
+    variables |= {name: value for name, value in theirs.items() if name in names}
+    unset = tuple(name for name in ours | theirs if name not in variables)
+    return replace(command, variables=variables, unset=unset)
 
 
 def _is_of_code(change: Change) -> bool:
-    is_source = change.path.startswith("run.sources.") and None not in change.values
-    return is_source or change.path in (dotted(COMMIT), dotted(EDITS))
+    is_source = change.path.startswith(("run.sources.", "loaded_sources.")) and None not in change.values
+    return is_source or change.path in (COMMIT, EDITS)
 
 
-def differences_between(good: Plan, bad: Plan, has_code: bool) -> tuple[list[Difference], list[str]]:
+def differences_between(good: Plan, bad: Plan) -> tuple[list[Difference], list[str]]:
     """Return the differences that can be applied, and the paths of those that cannot and may matter."""
-    records = [good.record, bad.record]
-    changes = [item for item in compare(records, ["good", "bad"]).changes if item.kind is not Kind.CONTEXT]
-    of_code = list(filter(_is_of_code, changes)) if has_code else []
-    found = [Difference(Sort.CODE, "the code", of_code[0])] if of_code else []
+    # A test may use what neither run did.
+    rule = Rule(ignore=("results",), include=("unused",))
+    changes = compare([good.run.facts, bad.run.facts], rule, LABELS).significant
+    of_code = list(filter(_is_of_code, changes)) if good.has_code else []
+    found = [Difference(Part.CODE, "the code", of_code[0])] if of_code else []
     found += [*_variables(good, bad), *_arguments(good, bad), *_packages(good, bad, changes)]
-    applied = {item.name for item in found if item.sort is Sort.PACKAGE}
+    switched = names_of(found, Part.PACKAGE)
     projects = good.packages.projects if good.packages else {}
 
     def is_covered(change: Change) -> bool:
         if change.path.startswith("python_packages."):
             name = change.path.split(".")[1]
-            is_of_checkout = name in projects and projects[name][0].is_relative_to(good.layout.code)
-            return name in applied or (bool(of_code) and is_of_checkout)
+            is_of_checkout = name in projects and projects[name].folder.is_relative_to(good.layout.code)
+            return name in switched or (bool(of_code) and is_of_checkout)
         if change.path.startswith("inputs.") and None in change.values:
             return bool(found)  # Both runs' inputs are put in place, and the mix decides which is read.
         if change.path.startswith(("run.edited_files.", "run.libraries.")):

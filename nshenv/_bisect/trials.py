@@ -1,5 +1,6 @@
-"""Running mixes, keeping what each did, and judging that."""
+"""Running mixes, keeping what each did, and saying whether that is good or bad."""
 
+import enum
 import hashlib
 import json
 import re
@@ -7,29 +8,56 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .._compare.run_fields import run_field
+from .._compare.compare import compare
+from .._compare.rule import Rule
+from .._storage.run import Run
 from .._system import process
 from .._system.errors import NshenvError, Progress
 from .._system.files import MIB
 from .._system.text import listing, printable
 from .._system.time_limit import deadline_in
-from .._workspace.launch import output_places
-from .._workspace.repetition import output_differences
-from . import import_check
-from .differences import Difference, Sort
-from .search import Verdict
-from .task import JOURNAL, Task
-from .trees import Tree
-from .workshop import Workshop
+from .._workspace.command import Command
+from .._workspace.layout import watched
+from .._workspace.plan import Plan
+from .._workspace.rerun import (
+    describe_change,
+    facts_at_original_paths,
+    output_options,
+    ran_under_other_python,
+)
+from .._workspace.trees import Tree
+from .differences import LABELS, Difference, Part, names_of
+from .task import JOURNAL, Mixer, Task
 
 _CANNOT_TELL = 125
 _TIME_TO_IMPORT = 600
 # A test runner catches these and only prints them. The path at the end differs from one scratch folder to the next.
 _IMPORT_ERROR = re.compile(rb"\b(?:ImportError|ModuleNotFoundError): [^(\r\n]*")
+# For a trial's interpreter, which has no nshenv. Its last line lists the named packages that do not import.
+_TRY_IMPORTS = """
+import importlib, importlib.metadata, sys
+NOT_LIBRARIES = ("benchmarks", "docs", "examples", "scripts", "setup", "test", "tests")
+failed = []
+for name in sys.argv[1:]:
+    files = [file for found in importlib.metadata.distributions(name=name) for file in found.files or ()]
+    try:
+        for top in sorted({file.parts[0].removesuffix(".py") for file in files if file.suffix == ".py"}):
+            if top.isidentifier() and top[0] != "_" and top not in NOT_LIBRARIES:
+                importlib.import_module(top)
+    except (Exception, SystemExit):
+        failed.append(name)
+print("\\nnshenv-failed", *failed, flush=True)
+"""
+
+
+class Verdict(enum.Enum):
+    GOOD = "good"
+    BAD = "bad"
+    UNKNOWN = "cannot be judged"
 
 
 @dataclass(frozen=True)
-class Observation:
+class Trial:
     """What one mix did."""
 
     log: str
@@ -52,15 +80,16 @@ class Observation:
 
     def __str__(self) -> str:
         outputs = [f"{text[0].lower()}{text[1:]}" for text in self.other_outputs[:2]]
-        return printable(
-            self.obstacle or ", ".join(filter(None, [f"exit {self.exit_code}", self.error, *outputs]))
-        )
+        parts = filter(None, [f"exit {self.exit_code}", self.error, *outputs])
+        return printable(self.obstacle or ", ".join(parts))
 
 
-def _recorded_ending(task: Task, index: int) -> tuple[int | None, list[str] | None]:
+def _recorded_ending(plan: Plan) -> tuple[int, list[str] | None]:
     """Return a run's exit code and exceptions. One that was not watched is taken to have exited with 0."""
-    run = task.origins[index].record.run
-    return (0, None) if run is None or run.exit_code is None else (run.exit_code, run.uncaught_errors)
+    run = watched(plan.record)
+    if run.exit_code is None:
+        return 0, None
+    return run.exit_code, run.uncaught_errors
 
 
 def _import_errors_in(log: Path) -> list[str]:
@@ -70,163 +99,162 @@ def _import_errors_in(log: Path) -> list[str]:
 
 
 class Journal:
-    """The observations of a bisect, on disk, so that one which was interrupted need not make them again."""
+    """The trials of a bisect, on disk, so that one which was interrupted need not run them again."""
 
     def __init__(self, task: Task, goes_on: bool) -> None:
-        self._file, self.logs = task.folder / JOURNAL, task.folder / "logs"
+        self._file = task.folder / JOURNAL
+        self.logs = task.folder / "logs"
         lines = self._file.read_text().split("\n")[:-1] if goes_on and self._file.is_file() else []
         if lines[:1] != [json.dumps(task.identity)]:
             lines = [json.dumps(task.identity)]
-            self._remove_earlier_logs()
+            # Only the numbered logs of another bisect go, and nothing that the user has put beside them.
+            for log in self.logs.glob("*.log"):
+                if log.stem.isdigit():
+                    log.unlink()
         # The journal marks the folder as a bisect's, so it comes first.
         self._file.write_text("".join(f"{line}\n" for line in lines))
         self.logs.mkdir(exist_ok=True)
-        self._earlier = [(key, Observation(**fields)) for key, fields in map(json.loads, lines[1:])]
+        self._earlier: dict[str, list[Trial]] = {}
+        for key, fields in map(json.loads, lines[1:]):
+            self._earlier.setdefault(key, []).append(Trial(**fields))
 
-    def _remove_earlier_logs(self) -> None:
-        """Remove the numbered logs of another bisect, and nothing that the user has put beside them."""
-        for log in self.logs.glob("*.log"):
-            if log.stem.isdigit():
-                log.unlink()
+    def take(self, key: str) -> Trial | None:
+        """Return a trial of a mix from before the interruption, once."""
+        trials = self._earlier.get(key)
+        return trials.pop(0) if trials else None
 
-    def take(self, key: str) -> Observation | None:
-        """Return an observation of a mix from before the interruption, once."""
-        index = next((index for index, item in enumerate(self._earlier) if item[0] == key), None)
-        return None if index is None else self._earlier.pop(index)[1]
-
-    def add(self, key: str, observation: Observation) -> None:
+    def add(self, key: str, trial: Trial) -> None:
         with open(self._file, "a") as file:
-            file.write(json.dumps([key, asdict(observation)]) + "\n")
+            file.write(json.dumps([key, asdict(trial)]) + "\n")
 
 
 class Trials:
     """Runs each mix once, unless it is asked to run one again."""
 
-    def __init__(self, task: Task, workshop: Workshop, journal: Journal, on_progress: Progress) -> None:
-        self._task, self._workshop, self._journal, self._say = task, workshop, journal, on_progress
-        self._seen: dict[str, Observation] = {}
-        self._packages = {item.name for item in task.differences if item.sort is Sort.PACKAGE}
+    def __init__(self, task: Task, mixer: Mixer, journal: Journal, say: Progress) -> None:
+        self._task = task
+        self._mixer = mixer
+        self._journal = journal
+        self._say = say
+        self._done: dict[str, Trial] = {}
+        self._packages = set(names_of(task.differences, Part.PACKAGE))
         self.count = 0
-        self.used = {
-            name for plan in (task.good, task.bad) for name in run_field(plan.record, "packages") or ()
-        }
+        self.used = {name for plan in (task.good, task.bad) for name in watched(plan.record).packages or ()}
         """The packages that a run or a trial has loaded."""
-        self.of_good: Observation | None = None
-        self.of_bad: Observation | None = None
+        self.of_good: Trial | None = None
+        self.of_bad: Trial | None = None
         """How the bad run fails here. A mix that fails in another way cannot be judged."""
 
-    def _is_good(self, seen: Observation) -> bool:
+    def _is_good(self, trial: Trial) -> bool:
         if self._task.test:
-            return seen.exit_code == 0
-        exit_code, exceptions = _recorded_ending(self._task, 0)
-        # If the bad run ended in another way, then that is the fault, and other outputs are beside the point.
-        has_fault_in_outputs = (exit_code, exceptions) == _recorded_ending(self._task, 1)
-        ends_alike = seen.exit_code == exit_code and exceptions in (None, seen.exceptions)
-        return ends_alike and not (has_fault_in_outputs and seen.other_outputs)
+            return trial.exit_code == 0
+        exit_code, exceptions = _recorded_ending(self._task.good)
+        if trial.exit_code != exit_code or exceptions not in (None, trial.exceptions):
+            return False
+        # If the bad run ended in another way, then that is what is wrong, and outputs are beside the point.
+        return not trial.other_outputs or (exit_code, exceptions) != _recorded_ending(self._task.bad)
 
-    def verdict_on(self, seen: Observation) -> tuple[Verdict, str]:
-        """Return what an observation shows, and why."""
-        if seen.obstacle or (self._task.test and seen.exit_code == _CANNOT_TELL):
-            return Verdict.UNKNOWN, str(seen)
-        if self._is_good(seen):
+    def verdict_on(self, trial: Trial) -> tuple[Verdict, str]:
+        """Return what a trial shows, and why."""
+        if trial.obstacle or (self._task.test and trial.exit_code == _CANNOT_TELL):
+            return Verdict.UNKNOWN, str(trial)
+        if self._is_good(trial):
             return Verdict.GOOD, ""
         if self.of_good is None or self.of_bad is None:
-            return Verdict.BAD, str(seen)
+            return Verdict.BAD, str(trial)
         usual = {*self.of_good.import_failures, *self.of_bad.import_failures}
-        new_failures = [failure for failure in seen.import_failures if failure not in usual]
+        new_failures = [failure for failure in trial.import_failures if failure not in usual]
         if new_failures:
             return Verdict.UNKNOWN, listing(new_failures, 2)
-        if seen.ending != self.of_bad.ending:
-            return Verdict.UNKNOWN, f"it fails in another way: {seen}"
-        return Verdict.BAD, str(seen)
+        if trial.ending != self.of_bad.ending:
+            return Verdict.UNKNOWN, f"it fails in another way: {trial}"
+        return Verdict.BAD, str(trial)
 
-    def _unimportable(self, variables: dict[str, str]) -> list[str]:
-        names = sorted(self._packages & self.used)
-        command = [self._task.good.layout.python, "-I", import_check.__file__, *names]
+    def _import_failures(self, command: Command) -> list[str]:
+        good = self._task.good
+        argv = [good.layout.python, "-I", "-c", _TRY_IMPORTS, *sorted(self._packages & self.used)]
         try:
             finished = process.run(
-                command, deadline_in(_TIME_TO_IMPORT), env=variables, cwd=self._task.good.dest
+                argv, deadline_in(_TIME_TO_IMPORT), env=good.variables_for(command), cwd=good.dest
             )
-            lines = finished.output().decode(errors="replace").splitlines()
+            printed = finished.output().decode(errors="replace")
         except NshenvError:
             return ["its packages crash as they are imported"]
-        return [
-            f"{line.removeprefix(import_check.TAG)} does not import"
-            for line in lines
-            if line.startswith(import_check.TAG)
-        ]
+        names = printed.rpartition("\nnshenv-failed")[2].partition("\n")[0].split()
+        return [f"{name} does not import" for name in names]
 
-    def _run(self, applied: Collection[Difference], code: Tree, label: str) -> Observation:
-        log, good = self._journal.logs / f"{self.count:02}.log", self._task.good
-        obstacle = self._workshop.set_up(applied, code)
+    def _other_outputs(self, again: Run) -> list[str]:
+        good = self._task.good
+        if self._task.test:
+            return []
+        diff = compare([good.run.facts, facts_at_original_paths(good, again)], Rule(("run.outputs",)), LABELS)
+        return [describe_change(change, again) for change in diff.significant]
+
+    def _run(self, applied: Collection[Difference], code: Tree, label: str) -> Trial:
+        good = self._task.good
+        log = self._journal.logs / f"{self.count:02}.log"
+        obstacle = self._mixer.sync(applied, code)
         with open(log, "wb", buffering=0) as file:
             file.write(f"# {label}\n{obstacle or ''}".encode())
-            record, variables = (None, {}) if obstacle else self._workshop.run(applied, file)
-        if record is None:
-            return Observation(str(log), obstacle or "it could not be started")
-        run, recorded = record.run, good.record.run
-        if (
-            record.python_executable
-            and run.packages is not None
-            and not record.python_executable.is_relative_to(good.dest)
-        ):
-            return Observation(
-                str(log),
-                f"it ran under {record.python_executable}, and not the scratch Python; "
-                "write plain `python`, and activate no virtualenv",
+            if obstacle:
+                return Trial(str(log), obstacle)
+            command = self._mixer.prepare_command(applied)
+            _, again = self._mixer.workspace.run(
+                command, [] if self._task.test else output_options(good), file
             )
-        loaded = sorted(
-            self._packages if run.packages is None or run.unseen else self._packages & {*run.packages}
-        )
+        if again is None or again.record.run is None:
+            return Trial(str(log), "it could not be started")
+        if python := ran_under_other_python(again, good.dest):
+            advice = "write plain `python`, and activate no virtualenv"
+            return Trial(str(log), f"it ran under {python}, and not the scratch Python; {advice}")
+        run = again.record.run
+        loaded = self._packages
+        if run.packages is not None and not run.unseen:
+            loaded = loaded.intersection(run.packages)
         self.used.update(loaded)
-        places = output_places(good, good.layout.python)
-        outputs = (
-            [] if self._task.test or recorded is None else list(output_differences(recorded, record, places))
-        )
         failures = _import_errors_in(log)
         if self._packages & self.used and (run.exit_code or self.of_good is None):
-            failures += self._unimportable(variables)
-        digests = list((run.outputs or {}).values())
-        return Observation(
+            failures += self._import_failures(command)
+        return Trial(
             str(log),
-            None,
-            run.exit_code,
-            run.uncaught_errors or [],
-            run.error,
-            outputs,
-            failures,
-            loaded,
-            digests,
+            exit_code=run.exit_code,
+            exceptions=run.uncaught_errors or [],
+            error=run.error,
+            other_outputs=self._other_outputs(again),
+            import_failures=failures,
+            packages=sorted(loaded),
+            digests=list((run.outputs or {}).values()),
         )
 
-    def observe(
+    def trial_of(
         self, applied: Collection[Difference], label: str, code: Tree | None = None, *, again: bool = False
-    ) -> Observation:
+    ) -> Trial:
         """Return what the good run does with these differences applied, and with this code if any is given."""
         if code is None:
-            has_bad_code = any(item.sort is Sort.CODE for item in applied)
-            code = self._workshop.bad_code if has_bad_code else self._workshop.good_code
-        others = sorted((item.sort.name, str(item)) for item in applied if item.sort is not Sort.CODE)
+            code = self._mixer.bad_code if names_of(applied, Part.CODE) else self._mixer.good_code
+        others = sorted((item.part.name, str(item)) for item in applied if item.part is not Part.CODE)
         key = hashlib.sha256(json.dumps([others, sorted(code.items())]).encode()).hexdigest()
-        if key in self._seen and not again:
-            return self._seen[key]
+        if key in self._done and not again:
+            return self._done[key]
         self.count += 1
-        earlier = self._journal.take(key)
-        seen = earlier or self._run(applied, code, label)
-        self.used.update(seen.packages)
-        # An install may have failed for want of the network.
-        if earlier is None and not seen.obstacle:
-            self._journal.add(key, seen)
-        verdict, reason = self.verdict_on(seen)
+        title = f"Trial {self.count}"
+        trial = self._journal.take(key)
+        if trial:
+            title += ", kept from before"
+        else:
+            trial = self._run(applied, code, label)
+            # An install may have failed for want of the network.
+            if not trial.obstacle:
+                self._journal.add(key, trial)
+        self.used.update(trial.packages)
+        verdict, reason = self.verdict_on(trial)
         remark = f" ({reason[:200]})" if reason else ""
-        self._say(
-            f"Trial {self.count}{', kept from before' if earlier else ''}: {label}: {verdict.value}{remark}"
-        )
-        self._seen.setdefault(key, seen)
-        return seen
+        self._say(f"{title}: {label}: {verdict.value}{remark}")
+        self._done.setdefault(key, trial)
+        return trial
 
     def judge(
         self, applied: Collection[Difference], label: str, code: Tree | None = None, *, again: bool = False
     ) -> Verdict:
-        """As `observe`, but return the verdict."""
-        return self.verdict_on(self.observe(applied, label, code, again=again))[0]
+        """As `trial_of`, but return the verdict."""
+        return self.verdict_on(self.trial_of(applied, label, code, again=again))[0]

@@ -72,17 +72,17 @@ def bisect(
     installer: Installer = None,
 ) -> None:
     """Find which packages, code, variables or arguments turn a good run bad."""
-    from .._bisect.bisection import carry_out_bisect
+    from .._bisect.bisection import run_task
     from .._bisect.task import make_task
     from .diff_view import print_rows
 
     gc.enable()  # This may last for hours.
     tool = installer.value if installer else None
-    task = make_task(good, bad, test or (), folder=folder, repo=repo, python=python, installer=tool)
+    task = make_task(good, bad, test or [], folder=folder, repo=repo, python=python, installer=tool)
     if task.differences:
         approve(task.good, task.steps(), yes=yes, dry_run=dry_run)
     try:
-        result = carry_out_bisect(task, say)
+        result = run_task(task, say)
     except KeyboardInterrupt:
         say("interrupted; the same command goes on from here")
         raise

@@ -33,16 +33,16 @@ def export(
 ) -> None:
     """Print a record's packages as a list that installs."""
     from .._storage.requirements import as_requirements
-    from .._storage.save import to_document
-    from .._workspace.export import as_conda
-    from .._workspace.origin import Origin
-    from .._workspace.pylock import as_pylock
+    from .._storage.run import Run
+    from .._workspace.export import as_conda, as_pylock
 
-    opened = Origin.open(record).record
-    if format is _PackageFormat.requirements:
-        result = as_requirements(to_document(opened))
+    run = Run.open(record)
+    if format is _PackageFormat.conda:
+        result = as_conda(run)
+    elif format is _PackageFormat.pylock:
+        result = as_pylock(run)
     else:
-        result = (as_conda if format is _PackageFormat.conda else as_pylock)(opened)
+        result = as_requirements(run.document)
     print(result.text, end="")
     for note in result.notes:
         say(note)

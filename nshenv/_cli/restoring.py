@@ -32,7 +32,7 @@ Installer = Annotated[_Installer | None, Option(help="Install with this, whichev
 def approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
     """Show a plan. Exit for a dry run, and raise unless the user agrees."""
     lines = [f"{number}. {step}" for number, step in enumerate([*plan.steps(), *last_steps], 1)]
-    lines += (printable(f"Note: {note}") for note in plan.notes)
+    lines += (printable(f"Note: {note}") for note in plan.notes())
     print("Plan:", *lines, sep="\n  ", file=sys.stdout if dry_run else sys.stderr)
     if dry_run:
         raise Exit
@@ -60,13 +60,15 @@ def restore(
     no_patch: Annotated[bool, Option("--no-patch", help="Restore the commit without its changes.")] = False,
 ) -> None:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
+    from .._storage.run import Run
     from .._workspace.plan import make_plan
-    from .._workspace.restore import carry_out
+    from .._workspace.restore import restore_into
+    from .._workspace.workspace import Workspace
     from .diff_view import print_diff
 
     tool = installer.value if installer else None
     plan = make_plan(
-        record,
+        Run.open(record),
         dest,
         repo=repo,
         python=python,
@@ -76,14 +78,15 @@ def restore(
     )
     approve(plan, [], yes=yes, dry_run=dry_run)
     # A status line would hide git's request for a password.
-    restored = carry_out(plan, say).restored
+    restored = restore_into(Workspace(plan, say))
     for note in restored.notes:
         say(note)
     if restored.venv is None:
         print("Only the code was restored, and only the code is compared.")
-    print_diff(restored.diff, Format.table.value)
-    if not restored.matches and not restored.diff:
-        print("But not all that the run needed came back; see the messages above.")
+    if restored.matches or restored.diff:
+        print_diff(restored.diff, Format.table.value)
+    else:
+        print("Not all that the run needed came back; see the messages above.")
     if restored.command:
         print(
             f"\nThe recorded command, with paths in the checkout moved to the restored one:\n  {restored.command}"
@@ -104,18 +107,19 @@ def rerun(
     python: BasePython = None,
     installer: Installer = None,
 ) -> None:
-    """Restore a run into DEST, run it again, and compare. Exits 0 only if it repeated."""
+    """Restore a run into DEST, run it again, and compare. Exits 0 only if nothing differed."""
+    from .._storage.run import Run
     from .._workspace.plan import make_plan
-    from .._workspace.rerun import carry_out_rerun, command_to_rerun
+    from .._workspace.rerun import command_to_rerun, rerun_plan
     from .diff_view import print_diff
 
     pairs = [item.partition("=")[::2] for item in input or ()]
     if not all(old and new for old, new in pairs):
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
     tool = installer.value if installer else None
-    plan = make_plan(record, dest, repo=repo, python=python, installer=tool, inputs=dict(pairs))
+    plan = make_plan(Run.open(record), dest, repo=repo, python=python, installer=tool, inputs=dict(pairs))
     approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
-    result = carry_out_rerun(plan, say)
+    result = rerun_plan(plan, say)
     for note in result.restored.notes:
         if note not in result.differences:
             say(note)

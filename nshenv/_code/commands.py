@@ -40,27 +40,29 @@ def executable() -> str:
     return path
 
 
+def command_line(folder: PathLike, arguments: Sequence[str], settings: Sequence[str] = ()) -> list[str]:
+    """Return a git command for `folder`. `settings` are `name=value` overrides of git's configuration."""
+    overrides = (part for item in (*_SETTINGS, *settings) for part in ("-c", item))
+    return [executable(), "-C", os.fspath(folder), *_OPTIONS, *overrides, *arguments]
+
+
+def variables() -> dict[str, str]:
+    """Return the environment variables with which git is run."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
+    return inherited | _VARIABLES
+
+
 def start(
     folder: PathLike,
     *arguments: str,
     env: Mapping[str, str] | None = None,
     settings: Sequence[str] = (),
     stdin: bytes = b"",
-    may_prompt: bool = False,
 ) -> process.Child:
-    """Start a git command in `folder`, and return it without waiting.
-
-    `settings` are `name=value` overrides of git's configuration. With `may_prompt`, git keeps the terminal,
-    where it can ask for a password.
-    """
-    inherited = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
-    overrides = (part for item in (*_SETTINGS, *settings) for part in ("-c", item))
+    """Start a git command in `folder`, and return it without waiting."""
+    command = command_line(folder, arguments, settings)
     return process.start(
-        [executable(), "-C", os.fspath(folder), *_OPTIONS, *overrides, *arguments],
-        label=f"git {arguments[0]}",
-        env={**inherited, **_VARIABLES, **(env or {})},
-        stdin=stdin,
-        may_prompt=may_prompt,
+        command, label=f"git {arguments[0]}", env={**variables(), **(env or {})}, stdin=stdin
     )
 
 

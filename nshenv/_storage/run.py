@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._code.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
+from .._code.archive import Archive, is_archive
 from .._code.patch import Patch, digest_in, not_uploaded, patch_path_for
 from .._code.saved_code import SavedCode, saved_path_for
 from .._model.document import Document, edited, items_of, to_json, value_at
@@ -162,6 +163,18 @@ class Run:
         from .load import to_record
 
         return to_record(self.document, EnvironmentConfig)
+
+    @functools.cached_property
+    def pack(self) -> Archive | None:
+        """The pack that the record is in, checked against its digests; None if it is in none."""
+        if self.file is None:
+            return None
+        with documents.naming(self.file):
+            if not is_archive(self.file):
+                return None
+            pack = Archive(self.file)
+            pack.verify()
+        return pack
 
     @property
     def is_refused(self) -> bool:

@@ -1,1 +1,1 @@
-"""Getting a run back: its code, its packages, or both."""
+"""Rebuilding a recorded run in a folder, and what rests on that: restore, rerun, pack and the code diff."""

@@ -1,13 +1,24 @@
-"""A record's packages as a conda environment."""
+"""A record's packages as a conda environment, or as a `pylock.toml` (PEP 751) with files and hashes."""
 
 import json
+import os
 import re
+import shutil
+import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._secrets.redaction import MASK
-from .._sections.root import EnvironmentConfig, version_number
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from .._probes.interpreter import version_number
+from .._secrets.redaction import MASK, redact_address
+from .._sections.conda import EnvironmentCondaPackageConfig
+from .._sections.root import EnvironmentConfig
+from .._storage.formats.pylock import parsed
 from .._storage.requirements import (
+    OWN_NAME,
     Export,
     Requirement,
     exported_file,
@@ -15,41 +26,48 @@ from .._storage.requirements import (
     pip_lines,
     requirements_of,
 )
-from .._storage.save import to_document
+from .._storage.run import Run
+from .._system.errors import NshenvError
+from .._system.text import listing
+from .._system.toml import loads
 from .._system.untrusted import require_safe_value
+from .installers import run_tool
+
+_PLATFORM_OF_CHANNEL = re.compile(r"/(noarch|(linux|osx|win)-\w+)/?$")
 
 
-def _channel(url: str) -> str:
-    return re.sub(
-        r"/(noarch|(linux|osx|win)-\w+)/?$", "", require_safe_value(url, "channel", "a conda channel")
-    )
+def python_version_of(record: EnvironmentConfig) -> str:
+    """Return the recorded version of Python, checked; "3" if there is none."""
+    return require_safe_value(version_number(record.python_version or "3"), "version", "python_version")
+
+
+def _conda_packages(record: EnvironmentConfig) -> dict[str, EnvironmentCondaPackageConfig]:
+    return {} if record.conda is None else record.conda.packages or {}
 
 
 def is_from_conda(record: EnvironmentConfig, name: str) -> bool:
     """Return whether conda installed one of a record's Python packages. Some of its packages name no installer."""
-    packages = (record.conda.packages if record.conda is not None else None) or {}
-    installer = (record.python_packages or {})[name].installer or ("conda" if name in packages else None)
-    return bool(packages) and installer == "conda"
+    packages = _conda_packages(record)
+    installer = (record.python_packages or {})[name].installer
+    if installer:
+        return installer == "conda" and bool(packages)
+    return name in packages
 
 
 def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
     """Return the channels and the exact packages of a record's conda environment; with none, its Python."""
-    packages = (record.conda.packages if record.conda is not None else None) or {}
-    specs = [
-        "=".join(
-            require_safe_value(value, what, f"conda.packages.{name}")
-            for value, what in ((name, "name"), (package.version, "version"), (package.build, "name"))
-            if value
-        )
-        for name, package in sorted(packages.items())
-    ]
-    if not packages:
-        version = require_safe_value(
-            version_number(record.python_version or "3"), "version", "python_version"
-        )
-        specs = [f"python={version}"]
-    channels = dict.fromkeys(_channel(package.channel) for package in packages.values() if package.channel)
-    return list(channels or ["conda-forge"]), specs
+    packages = _conda_packages(record)
+    specs = []
+    for name, package in sorted(packages.items()):
+        parts = ((name, "name"), (package.version, "version"), (package.build, "name"))
+        field = f"conda.packages.{name}"
+        specs.append("=".join(require_safe_value(value, what, field) for value, what in parts if value))
+    channels = []
+    for package in packages.values():
+        if package.channel:
+            url = require_safe_value(package.channel, "channel", "a conda channel")
+            channels.append(_PLATFORM_OF_CHANNEL.sub("", url))
+    return list(dict.fromkeys(channels)) or ["conda-forge"], specs or [f"python={python_version_of(record)}"]
 
 
 def token_notes(record: EnvironmentConfig) -> list[str]:
@@ -58,23 +76,73 @@ def token_notes(record: EnvironmentConfig) -> list[str]:
     return [f"the channel {url} needs its token" for url in channels if MASK in url]
 
 
-def as_conda(record: EnvironmentConfig, restored: Mapping[str, str] | None = None) -> Export:
+def as_conda(run: Run, restored: Mapping[str, str] | None = None) -> Export:
     """Return a file for `conda env create`. `restored` has the lines for packages that come from restored code."""
-    by_pip = [
-        Requirement(item.name, restored[item.name]) if restored and item.name in restored else item
-        for item in requirements_of(to_document(record))
-        if not is_from_conda(record, item.name)
-    ]
+    record = run.record
+    by_pip = []
+    for item in requirements_of(run.document):
+        if restored and item.name in restored:
+            by_pip.append(Requirement(item.name, restored[item.name]))
+        elif not is_from_conda(record, item.name):
+            by_pip.append(item)
     channels, specs = conda_specs(record)
-    specs += ["pip"] if by_pip and not any(spec.startswith("pip=") for spec in specs) else []
-    notes = notes_of(to_document(record), by_pip) + token_notes(record)
-    name = Path((record.conda.name if record.conda is not None else None) or "restored").name
+    if by_pip and not any(spec.startswith("pip=") for spec in specs):
+        specs.append("pip")
+    name = None if record.conda is None else record.conda.name
     # JSON strings are valid YAML, whatever they hold.
-    lines = [
-        f"name: {json.dumps(name)}",
-        "channels:",
-        *(f"  - {json.dumps(channel)}" for channel in channels),
-    ]
+    lines = [f"name: {json.dumps(Path(name or 'restored').name)}"]
+    lines += ["channels:", *(f"  - {json.dumps(channel)}" for channel in channels)]
     lines += ["dependencies:", *(f"  - {json.dumps(spec)}" for spec in specs)]
-    lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in pip_lines(by_pip))] if by_pip else []
+    if by_pip:
+        lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in pip_lines(by_pip))]
+    notes = notes_of(run.document, by_pip) + token_notes(record)
     return exported_file("Install with: conda env create -p PREFIX -f FILE", notes, lines)
+
+
+def _resolve(record: EnvironmentConfig, requirements: list[Requirement]) -> str:
+    """Return the lock that uv or pip makes of exact requirements."""
+    if uv := shutil.which("uv"):
+        command = [uv, "pip", "compile", "--no-header", "--quiet", "--index-strategy=unsafe-first-match"]
+        command += ["--python-version", python_version_of(record).removesuffix("t"), "requirements.in"]
+    else:
+        command = [sys.executable, "-m", "pip", "lock", "-r", "requirements.in"]
+    with tempfile.TemporaryDirectory(prefix="nshenv-") as name:
+        folder = Path(name)
+        (folder / "requirements.in").write_text("\n".join(pip_lines(requirements)) + "\n")
+        complaint = run_tool([*command, "--no-deps", "-o", "pylock.toml"], "uv" if uv else "pip lock", folder)
+        if complaint:
+            raise NshenvError(
+                f"no pylock was written; it needs uv or pip 25.1, and every package on an index. {complaint}"
+            )
+        text = (folder / "pylock.toml").read_text()
+    # A local path is spelled from where the lock lay.
+    text = re.sub(r'(?<=\bpath = ")\.\.?/[^"]*', lambda path: os.path.normpath(folder / path[0]), text)
+    return re.sub(r'(?<=")\w+://[^"]*@[^"]*', lambda url: redact_address(url[0]), text)
+
+
+def _require_valid(text: str, versions: dict[str, str | None]) -> None:
+    """Raise unless a lock is valid, and has each package at its recorded version."""
+    try:
+        locked = {str(canonicalize_name(item.name)): item.version for item in parsed(loads(text)).packages}
+    except (NshenvError, ValueError) as error:
+        raise NshenvError(f"the installer's lock cannot be used: {error}") from None
+    wrong = [
+        name
+        for name, version in versions.items()
+        if name not in locked or locked[name] not in (None, Version(version or "0"))
+    ]
+    if wrong:
+        raise NshenvError(f"the installer did not resolve the recorded version of {listing(wrong)}")
+
+
+def as_pylock(run: Run) -> Export:
+    """Return the lock, or raise if a package cannot be given with its files and hashes."""
+    requirements = requirements_of(run.document)
+    lacking = [item for item in requirements if not item.line and item.name != OWN_NAME]
+    if lacking:
+        reasons = "; ".join(notes_of(run.document, lacking))
+        raise NshenvError(f"no pylock was written, as no installer can get these: {reasons}")
+    text = _resolve(run.record, requirements)
+    packages = run.record.python_packages or {}
+    _require_valid(text, {item.name: packages[item.name].version for item in requirements if item.line})
+    return Export(text, notes_of(run.document, requirements))

@@ -1,24 +1,37 @@
-"""Where the paths of the original run lie in a pack and in a restore's destination."""
+"""Where the paths of the original run lie in a workspace."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._compare.run_fields import run_field
 from .._sections.root import EnvironmentConfig
+from .._sections.run import EnvironmentRunConfig
 
-OWN_PARTS = ("code", "venv", "editable", "outside", "wheels", "run", "environment.yml", ".unpacked")
+UNPACKED = ".unpacked"
+OWN_PARTS = ("code", "venv", "editable", "outside", "wheels", "run", "environment.yml", UNPACKED)
 """What nshenv builds in a destination."""
 
-_OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
+
+def watched(record: EnvironmentConfig) -> EnvironmentRunConfig:
+    """Return what the watch recorded; all null if the run had no watch."""
+    return EnvironmentRunConfig() if record.run is None else record.run
 
 
 def project_root(record: EnvironmentConfig) -> Path:
     """Return the folder from which a record's names are relative: its checkout, or else where it was started."""
-    roots = (record.git.root if record.git is not None else None, run_field(record, "cwd"), record.cwd)
-    return next((root for root in roots if root), Path("/"))
+    checkout = None if record.git is None else record.git.root
+    return checkout or watched(record).cwd or record.cwd or Path("/")
+
+
+def snapshot_of(record: EnvironmentConfig) -> Path | None:
+    """Return the snapshot from which the run took its code, if it had one."""
+    return None if record.snapshot is None else record.snapshot.snapshot_dir
+
+
+def normalized(path: Path) -> Path:
+    """Return a path without `..`, and with its links unresolved."""
+    return Path(os.path.normpath(path))
 
 
 @dataclass(frozen=True)
@@ -42,14 +55,9 @@ class Layout:
     def python(self) -> str:
         return str(self.venv / "bin" / "python")
 
-    @property
-    def unpacked(self) -> Path:
-        """Where a pack, or the code that was saved with an attempt, lies while a restore is built."""
-        return self.dest / ".unpacked"
-
     def original(self, name: str) -> Path:
         """Return where a recorded name lay."""
-        return Path(os.path.normpath(self.root / name))
+        return normalized(self.root / name)
 
     def within_project(self, path: Path) -> Path | None:
         """Return the new place of a path in the checkout, or in one of `moves`; None for any other."""
@@ -74,9 +82,11 @@ class Layout:
         """Return the new place of a recorded name."""
         return self.moved(self.original(name))
 
-
-def split_option(argument: str) -> tuple[str, str]:
-    """Return an argument's `--option=` or `key=`, which may be empty, and its value."""
-    match = _OPTION_AND_VALUE.fullmatch(argument)
-    assert match is not None
-    return match[1] or "", match[2]
+    def make_way_to(self, target: Path) -> None:
+        """Make the folders above a path in the destination. Remove any link on the way that leads out of it."""
+        step = self.dest
+        for part in target.relative_to(self.dest).parts:
+            step /= part
+            if step.is_symlink() and not step.resolve().is_relative_to(self.dest.resolve()):
+                step.unlink()
+        target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,9 @@
-"""Refusing to run a command again where it could write over the original run's results.
+"""Keeping a command that is run again from writing over the original run's results.
 
 A restore moves the paths in the command into its destination, but not the paths that are written into scripts
 and configs. And nothing can hold back a shell or native code once it runs. So this module reads the run's code
 for paths that lead out of the destination, and looks there for files that were written since the original began.
+It also sets up the guard, which holds Python back from the paths that only show while it runs.
 """
 
 import functools
@@ -12,19 +13,35 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._code.code_rule import CodeRule
-from .._compare.run_fields import run_field
+from .._observer import guard
 from .._observer.guard import is_housekeeping
+from .._observer.log import GUARD_VARIABLE
+from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_bytes
 from .._system.text import listing
 from .command import Command
-from .launch import original_start_ns, variables_for
-from .needs import Need, find, needs_of, original_places
+from .inputs import RecordedFile, find_copy, original_places
+from .layout import Layout, normalized, watched
 from .plan import Plan
+
+_MOST_PROTECTED = 500
+_CLOCK_TICK_NS = 20_000_000
+"""Files are stamped by a coarse clock, which may be this far behind."""
+# Python runs a `.pth` file even if a script has replaced PYTHONPATH or passes -I. It may run it twice.
+_PTH_LINE = (
+    "import os, sys; os.environ.get({variable!a}) and '_nshenv_guard' not in sys.modules and exec({code!a})\n"
+)
+_START_GUARD = """
+package = sys.modules["_nshenv_guard"] = type(sys)("_nshenv_guard")
+package.__path__ = [{folder!a}]
+from _nshenv_guard.guard import start_without_observer
+start_without_observer()
+"""
 
 _LARGEST_TEXT = 4 * MIB
 _CLOCK_SKEW_NS = 2_000_000_000
@@ -92,7 +109,7 @@ class _NamedPaths:
 
     def __init__(self, plan: Plan, command: Command) -> None:
         self._cwd = command.cwd
-        self._variables: Mapping[str, str] = variables_for(plan, command)
+        self._variables: Mapping[str, str] = plan.variables_for(command)
         # These hold far more than one run's files, so only what the text names within them counts.
         shared = [Path.home(), Path("/tmp"), Path(tempfile.gettempdir()), Path("/dev/shm")]
         above = [parent for folder in (*shared, plan.layout.root, plan.dest) for parent in folder.parents]
@@ -130,7 +147,7 @@ class _NamedPaths:
     def _through_links(self, text: str) -> Iterator[str]:
         """Yield where each relative path in a text really leads. It may climb out, or pass through a link."""
         for word in _words_in(text):
-            path = Path(os.path.normpath(self._cwd / word.lstrip("/")))
+            path = normalized(self._cwd / word.lstrip("/"))
             if os.path.exists(path):
                 yield str(path)
 
@@ -159,30 +176,39 @@ class _NamedPaths:
                 waiting += filter(os.path.exists, joined)
 
 
+def _start_ns(record: EnvironmentConfig) -> int:
+    """Return a time before which the run wrote nothing; 0 if the record does not say."""
+    moments = [moment for moment in (record.captured_at, watched(record).started_at) if moment]
+    if not moments:
+        return 0
+    return int(min(moments).timestamp() * 1e9) - _CLOCK_TICK_NS
+
+
 class _Originals:
     """Tells which files on this machine may be the original run's results."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._start_ns = original_start_ns(plan.record)
-        ended_at = run_field(plan.record, "ended_at")
+        self._start_ns = _start_ns(plan.record)
+        ended_at = watched(plan.record).ended_at
         self._end_ns = ended_at.timestamp() * 1e9 + _CLOCK_SKEW_NS if ended_at else math.inf
-        self._needs = {
-            os.path.realpath(plan.layout.original(need.name)): need
-            for need in needs_of(plan.record, plan.layout)
+        self._recorded = {
+            os.path.realpath(plan.layout.original(recorded.name)): recorded for recorded in plan.files
         }
         self._is_as_it_was_read = functools.cache(self._has_recorded_digest)
 
-    def _has_recorded_digest(self, need: Need) -> bool:
-        found = find(need, [self._plan.layout.original(need.name)], self._plan.record)
-        return found is not None and found.older_than_ns == math.inf
+    def _has_recorded_digest(self, recorded: RecordedFile) -> bool:
+        found = find_copy(recorded, [self._plan.layout.original(recorded.name)], self._plan.record)
+        return found is not None and found.is_whole
 
     def _is_only_read(self, file: str) -> bool:
         """Return whether a file is a script or an unaltered input, which may be newer for being edited or copied."""
         if file.endswith(_SCRIPT_SUFFIXES):
             return True
         places = (file, *map(str, Path(file).parents))
-        return any(self._is_as_it_was_read(self._needs[place]) for place in places if place in self._needs)
+        return any(
+            self._is_as_it_was_read(self._recorded[place]) for place in places if place in self._recorded
+        )
 
     def at(self, path: str) -> list[str]:
         """Return the files at a real path that were written since the original run began."""
@@ -207,17 +233,17 @@ class _Originals:
 
 def _original_scripts(plan: Plan) -> Iterator[Path]:
     """Yield the run's scripts and configs that are still where they were, unaltered."""
-    for need in needs_of(plan.record, plan.layout):
-        places = original_places(need, plan.record, plan.layout)
-        found = find(need, [place for place in places if _text_of(place)], plan.record)
+    for recorded in plan.files:
+        places = original_places(recorded, plan.record, plan.layout)
+        found = find_copy(recorded, [place for place in places if _text_of(place)], plan.record)
         if found:
             yield found.path
 
 
 def _restored_scripts(plan: Plan) -> Iterator[Path]:
     """Yield the run's scripts and configs in a restore; all of them, if the record may not list each one."""
-    for need in needs_of(plan.record, plan.layout):
-        yield plan.layout.place_of(need.name)
+    for recorded in plan.files:
+        yield plan.layout.place_of(recorded.name)
     run = plan.record.run
     if run is None or run.unseen:
         for file in _files_below(str(plan.layout.code)):
@@ -229,13 +255,14 @@ def _texts(command: Command, scripts: Iterable[Path], plan: Plan) -> Iterator[tu
     """Yield the name and the text of the command, of some scripts, and of the restored scripts that they name."""
     is_sbatch = os.path.basename(command.argv[0]) == "sbatch"
     comments = _COMMENT_LINE_TO_SBATCH if is_sbatch else _COMMENT_LINE
-    waiting, seen = list(scripts), set()
+    waiting = list(scripts)
+    seen = set()
 
     def follow(text: str, folder: Path) -> None:
         # The watch does not see a script that a shell runs, as in `"$here/evaluate.sh"`.
         for word in _words_in(text):
             for start in (command.cwd, folder):
-                file = Path(os.path.normpath(start / word.lstrip("/")))
+                file = normalized(start / word.lstrip("/"))
                 if file.is_relative_to(plan.dest) and os.path.isfile(file):
                     waiting.append(file)
 
@@ -258,7 +285,8 @@ def require_originals_out_of_reach(plan: Plan, command: Command, *, is_restored:
     Before the restore, only the code that is still in its original place can be read. So call this after it too.
     """
     scripts = _restored_scripts(plan) if is_restored else _original_scripts(plan)
-    named_paths, originals = _NamedPaths(plan, command), _Originals(plan)
+    named_paths = _NamedPaths(plan, command)
+    originals = _Originals(plan)
     named_in: dict[str, str] = {}
     for name, text in _texts(command, scripts, plan):
         for path in named_paths.in_text(text):
@@ -278,3 +306,43 @@ def require_originals_out_of_reach(plan: Plan, command: Command, *, is_restored:
             "If the run only reads it, "
             "use `nshenv restore` and run the command that it prints"
         )
+
+
+def _holds_files(path: Path) -> bool:
+    """Return whether a path is a file, or a folder with one beneath it."""
+    return path.is_file() or (path.is_dir() and any(file.is_file() for file in path.rglob("*")))
+
+
+def require_outside_outputs_gone(paths: Iterable[Path], advice: str = "") -> None:
+    """Raise if one of these, which a run wrote outside its checkout, is still there."""
+    in_the_way = listing(str(path) for path in paths if _holds_files(path))
+    if in_the_way:
+        raise NshenvError(
+            f"the run wrote outside its checkout, and running it again could write over {in_the_way}. "
+            f"To go on, move that aside{advice}"
+        )
+
+
+def _protected_paths(plan: Plan) -> list[str]:
+    """Return the original run's folders and files, as far as they are still there."""
+    record = plan.record
+    folders = (plan.layout.root, record.base_dir, record.log_dir, record.checkpoint_dir, *plan.layout.moves)
+    paths = [folder for folder in folders if folder]
+    paths += (path for path in plan.paths.read if not plan.layout.within_project(path))
+    paths += filter(_holds_files, [*plan.given.values(), *plan.paths.written_outside])
+    too_broad = (Path("/"), Path.home(), Path("/tmp"))
+    return [str(path) for path in paths if path.exists() and path not in too_broad]
+
+
+def install_guard(plans: Sequence[Plan], layout: Layout) -> str:
+    """Return the value of `GUARD_VARIABLE` that keeps Python from changing the files of these plans' runs.
+
+    The workspace's environment then starts the guard too, for a Python that the watch cannot reach.
+    """
+    code = _START_GUARD.format(folder=os.path.dirname(guard.__file__))
+    for site in layout.venv.glob("lib/python*/site-packages"):
+        (site / "nshenv-guard.pth").write_text(_PTH_LINE.format(variable=GUARD_VARIABLE, code=code))
+    protected = [path for plan in plans for path in _protected_paths(plan)]
+    now_ns = guard.file_clock_ns()
+    start_ns = min((_start_ns(plan.record) for plan in plans), default=now_ns)
+    return guard.as_variable(str(layout.dest), protected[:_MOST_PROTECTED], start_ns, now_ns)

@@ -1,13 +1,14 @@
-"""Which files a snapshot holds, and copying them."""
+"""Which files a snapshot holds, copying them, and holding a submitted job to what they were."""
 
 import contextlib
+import json
 import logging
 import os
 import posixpath
 import re
 import stat
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import translate
 from pathlib import Path
 
@@ -15,11 +16,16 @@ from .._code import commands, frozen, output
 from .._code.changes import Changes, FileChange
 from .._code.code_rule import CodeRule, looks_secret
 from .._code.output import ABSENT, GITLINK
+from .._observer import submitted
+from .._system import environ
 from .._system.errors import NshenvError, Progress
 from .._system.files import MIB, READ_FLAGS
 
 _log = logging.getLogger("nshenv")
-_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_TEXT_SUFFIXES = ("", ".txt", ".csv", ".tsv", ".jsonl", ".xml", ".env")
+_FOLDER_OF_CONFIGS = re.compile(r"(?i)(conf|config|cfg|setting)s?")
+_LONGEST_PATH = 4096
 
 
 def matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
@@ -103,7 +109,7 @@ def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclu
         for folder in {*import_roots, *packages}
         if (root / folder).is_dir()
         for name in os.listdir(root / folder)
-        if name.endswith((".py", ".so", ".pyd"))
+        if name.endswith((".py", ".so"))
     }
     unwanted = list(map(matcher, exclude))
     return sorted(path for path in found.difference(paths) if not any(test(path) for test in unwanted))
@@ -174,3 +180,67 @@ def copy(
         elif stat.S_ISREG(info.st_mode):
             files[path] = _copy_content(source, target, info)
     return files
+
+
+# A submitted job's configs and scripts
+
+
+def _named_in(argument: object, depth: int = 0) -> Iterator[str]:
+    """Yield the texts in a job's arguments that may be paths."""
+    if isinstance(argument, (str, Path)) and len(str(argument)) < _LONGEST_PATH:
+        yield str(argument).rpartition("=")[2]
+    elif isinstance(argument, (list, tuple, dict)) and depth < 3:
+        for item in argument.values() if isinstance(argument, dict) else argument:
+            yield from _named_in(item, depth + 1)
+
+
+def _files_near(folders: Iterable[Path]) -> Iterator[Path]:
+    """Yield the files in some folders, and all beneath their folders such as `configs`."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for path in folder.iterdir():
+                if _FOLDER_OF_CONFIGS.fullmatch(path.name):
+                    yield from path.rglob("*")
+                yield path
+
+
+def write_list(file: Path, snapshot: Path, arguments: object, exclude: list[str]) -> None:
+    """List a snapshot's text files by their live paths, and the configs that it lacks, such as ignored ones.
+
+    Binary files are left out: native code may write them unseen, and then they would pass for edited.
+    """
+    manifest = frozen.read_manifest(snapshot)
+    source = Path(manifest.source)
+    files: dict[str, tuple[int, int, int | None]] = {}
+    for name, state in manifest.files.items():
+        if CodeRule.has_code_name(name) or Path(name).suffix in _TEXT_SUFFIXES:
+            files[str(source / name)] = state
+
+    folders = {Path.cwd(), *(Path(path).parent for path in files)}
+    unwanted = list(map(matcher, exclude))
+    for path in (*_files_near(folders), *map(Path, set(_named_in(arguments)))):
+        if not (CodeRule.has_code_name(path.name) or path.name == ".env") or not os.path.isfile(path):
+            continue
+        entry = submitted.entry_of(str(path))
+        if entry in files or any(matches(os.path.relpath(entry, source)) for matches in unwanted):
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            info = path.stat()
+            # It may have been left out for a credential, so nothing is kept of its content.
+            files[entry] = (info.st_size, info.st_mtime_ns, None)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps({"snapshot": str(snapshot), "files": files}))
+
+
+@contextlib.contextmanager
+def checking_reads(file: Path) -> Iterator[None]:
+    """Within a block, make this process and its Python children fail to read a listed file that has changed."""
+    check = submitted.start(str(file))
+    try:
+        with environ.replaced(
+            {submitted.VARIABLE: json.dumps([os.path.dirname(submitted.__file__), str(file)])}
+        ):
+            yield
+    finally:
+        # An audit hook cannot be removed, and the debug executor runs jobs in this process.
+        check.is_active = False

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nshenv._bisect.search import Verdict, smallest_bad, to_blame
+from nshenv._bisect.search import smallest_bad, to_blame
+from nshenv._bisect.trials import Verdict
 
 ITEMS = list(range(30))
 

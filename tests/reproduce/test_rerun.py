@@ -41,7 +41,8 @@ def test_an_input_that_is_missing_or_altered_is_named_and_can_be_given(venv, tmp
     assert not nshenv.rerun(folder, "../wrong", inputs={"data/train.bin": "train.py"})
     finished = cli("rerun", folder, "../given", "--yes", "--input", f"data={tmp_path}/kept")
     assert (
-        finished.stdout.startswith("one\nThe run repeated.") and "No output was declared" in finished.stdout
+        finished.stdout.startswith("one\nThe run ended as before")
+        and "No output was declared" in finished.stdout
     )
     os.remove("local_settings.py")
     assert (
@@ -57,7 +58,7 @@ def test_an_input_that_is_missing_or_altered_is_named_and_can_be_given(venv, tmp
             "import os; open('out.txt', 'w'); assert 'again' not in os.getcwd()",
             "It exited with 1 (AssertionError)",
         ),
-        ("import os; open('out.txt', 'w'); os.getenv('NOISE')", "unset them: NOISE"),
+        ("import os; open('out.txt', 'w'); os.getenv('NOISE')", "The variable NOISE is set here"),
     ],
 )
 def test_a_run_that_does_not_repeat_says_why(venv, script, difference):
