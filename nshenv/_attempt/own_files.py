@@ -14,9 +14,9 @@ from .._model.types import parse_moment
 from .._probes.digests import Budget, files_below
 from .._probes.inputs import Project, split_files_of_suffix
 from .._probes.request import RUN_DIRECTORIES
+from .._system.arguments import absolute
 from .._watch.classify import WRITTEN_NATIVELY, ancestors, is_within
 from .._watch.logs import writes_left_in
-from .._watch.processes import absolute
 
 _LOOKS_LIKE_CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
 _CLOCK_SKEW = 1.0

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from .._model.arguments import is_users_command
 from .._model.document import UNLISTED_PACKAGES
 from .._model.paths import FieldPath, dotted
 from .._probes.interpreter import version_number
@@ -21,6 +20,7 @@ from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._storage.facts import Facts
 from .._storage.run import Run
+from .._system.arguments import is_users_command
 from .._system.text import listing
 from ..cluster._job import describe_job
 from .output import Line, size_text

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._model.arguments import OUTPUT, is_users_command, unwatched_arguments
+from .._model.arguments import OUTPUT, unwatched_arguments
 from .._model.document import UNLISTED, VERSION_SUFFIXES, Document, items_of, problems_of, value_at
 from .._model.fields import Field, Fields, FieldTable, declared_in, values_at
 from .._model.markers import KeyKinds, Kind, Main
@@ -20,6 +20,7 @@ from .._model.paths import ANY_KEY, FieldPath, dotted, matcher
 from .._probes.request import RUN_DIRECTORIES
 from .._secrets.redaction import MASK
 from .._sections.table import FIELDS
+from .._system.arguments import is_users_command
 
 Values = dict[FieldPath, Any]
 

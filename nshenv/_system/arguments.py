@@ -1,9 +1,105 @@
-"""Command lines."""
+"""Reading a command line: its program, its arguments by flag, and the paths that it names."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+_PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
+_OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
+_NOT_A_RUN = re.compile(r"nshenv|(ipykernel|colab_kernel)_launcher(\.py)?|ipykernel|ipython[0-9]*")
+_FLAG = re.compile(r"--?[A-Za-z_][^\s=]*")
+_OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*")
+
+
+def is_python(program: str) -> bool:
+    """Return whether a program is named as a Python interpreter."""
+    return bool(_PYTHON.fullmatch(os.path.basename(program)))
+
+
+def program_in(command: Sequence[str]) -> list[str]:
+    """Return a Python command line without the interpreter and its options: `[script, ...]` or `[-m, name, ...]`."""
+    rest = list(command[1:])
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        option = rest.pop(0)
+        code = re.fullmatch(r"-[bBdEiIOPqsSuvx]*([cm])(.*)", option, re.DOTALL)
+        if code:
+            return [f"-{code[1]}", *([code[2]] if code[2] else []), *rest]
+        if option in _OPTIONS_WITH_VALUES:
+            rest = rest[1:]
+    return rest
 
 
 def is_nshenv_command(argv: Sequence[str]) -> bool:
     """Return whether a record's `argv` is that of nshenv's own command line, and so of no run."""
     return os.path.basename(argv[0]) == "nshenv" or list(argv[:2]) == ["-m", "nshenv"]
+
+
+def is_users_command(argv: Sequence[str] | None) -> bool:
+    """Return whether a record's `argv` says how a run was started. nshenv's own does not, nor a notebook's."""
+    if not argv:
+        return False
+    program = argv[1] if argv[0] == "-m" and len(argv) > 1 else os.path.basename(argv[0])
+    return not _NOT_A_RUN.fullmatch(program)
+
+
+def grouped(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Return each flag with its own and its values' arguments. Those before any flag are `#1`, `#2` and so on."""
+    groups: list[tuple[str, list[str]]] = []
+    takes_values = False
+    position = 0
+    for argument in arguments:
+        name, equals, _ = argument.partition("=")
+        awaits_value = takes_values and len(groups[-1][1]) == 1
+        if equals and (_FLAG.fullmatch(name) or (_OVERRIDE.fullmatch(name) and not awaits_value)):
+            groups.append((name, [argument]))
+            takes_values = False
+        elif _FLAG.fullmatch(argument):
+            groups.append((argument, [argument]))
+            takes_values = True
+        elif takes_values:
+            groups[-1][1].append(argument)
+        else:
+            position += 1
+            groups.append((f"#{position}", [argument]))
+    return groups
+
+
+def values_of(flag: str, arguments: list[str]) -> list[str | bool]:
+    """Return the values in one of the groups of `grouped`; true for a flag that has none."""
+    if flag.startswith("#"):
+        return [*arguments]
+    if arguments[0] != flag:
+        return [arguments[0].partition("=")[2]]
+    return [*arguments[1:]] or [True]
+
+
+def by_flag(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return each flag's value: text, a list of several, or true for none.
+
+    `--lr=1` is `--lr 1`, and Hydra's `lr=1` has the flag `lr`.
+    """
+    values: dict[str, list[str | bool]] = {}
+    for flag, group in grouped(arguments):
+        values.setdefault(flag, []).extend(values_of(flag, group))
+    for name in [name for name in values if re.match(r"--no[-_]", name) and f"--{name[5:]}" in values]:
+        # Of a switch and its opposite, the last counts.
+        last = [argument for argument in arguments if argument in (name, f"--{name[5:]}")][-1:]
+        values[name] = [*values[name], *last]
+    return {name: items[0] if len(items) == 1 else items for name, items in values.items()}
+
+
+def absolute(text: str, cwd: str) -> str:
+    """Return the path that an argument names for a command that runs in `cwd`."""
+    return os.path.normpath(os.path.join(cwd, os.path.expanduser(text)))
+
+
+def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
+    """Yield each path that an argument, its value after `=`, or an item of that may be."""
+    for argument in arguments:
+        texts = set()
+        for value in (argument, argument.partition("=")[2]):
+            texts.update([value, *value.strip("[]").split(",")])
+        for text in texts:
+            if text and "\0" not in text and "\n" not in text:
+                yield absolute(text, cwd)

@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._model.arguments import OUTPUT, RUN_FOLDER, by_flag
+from .._model.arguments import OUTPUT, RUN_FOLDER
 from .._probes.inputs import Project
 from .._probes.params import THE_REST, bounded
 from .._probes.variables import VARIABLE_KINDS
 from .._secrets.names import holds_secret
 from .._secrets.redaction import redact, redact_arguments
+from .._system.arguments import absolute, by_flag, is_python
 from .classify import is_within
-from .processes import Process, Role, absolute, is_python
+from .processes import Process, Role
 
 _MOST_ARGUMENTS = 1000
 # `--model resnet` is no output even if the run makes a folder of that name.

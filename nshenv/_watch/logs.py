@@ -17,18 +17,11 @@ from .._code import frozen
 from .._observer import log
 from .._observer.log import GATE, GO_ON, REFUSED, ROLLED_UP, Setting, unseal
 from .._observer.open_files import mapped_files, open_files
+from .._system.arguments import is_python, paths_named_by, program_in
 from .._system.files import MIB, TEMPORARY_SUFFIX, write_atomically
 from .._system.time_limit import keep_alive
 from .classify import FileState, Place
-from .processes import (
-    Process,
-    Role,
-    is_python,
-    paths_named_by,
-    program_in,
-    reaches_observer,
-    role_of,
-)
+from .processes import Process, Role, reaches_observer, role_of
 from .usage import FOUND_OPEN, Usage
 
 # What the ranks of one launch have in common, and another launch has not.

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,10 @@ from typing import Any
 from .._observer.log import WATCH_VARIABLE
 from .._observer.variables import is_first_rank, unwatched
 from .._probes.interpreter import KnownPython
+from .._system.arguments import absolute, is_python, paths_named_by, program_in
 from .._system.files import read_start
 from .._system.folders import is_site_folder
 
-_PYTHON = re.compile(r"(python|pypy)[0-9.]*t?(\.exe)?")
-_OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
 _TOOL = re.compile(
     r"""(?x) torchrun | torch\.distributed\.(run|launch) | accelerate(-launch|\.commands\..*)?
     | deepspeed(\.launcher\..*)? | composer | nshenv | poetry | pdm | hatch | pipenv | conda | mamba | uv | tox | nox
@@ -47,38 +46,6 @@ class Role(enum.IntEnum):
     SNIPPET = 2
     """Code from `-c` or standard input."""
     PROGRAM = 3
-
-
-def absolute(text: str, cwd: str) -> str:
-    return os.path.normpath(os.path.join(cwd, os.path.expanduser(text)))
-
-
-def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
-    """Yield each path that an argument, its value after `=`, or an item of that may be."""
-    for argument in arguments:
-        texts = set()
-        for value in (argument, argument.partition("=")[2]):
-            texts.update([value, *value.strip("[]").split(",")])
-        for text in texts:
-            if text and "\0" not in text and "\n" not in text:
-                yield absolute(text, cwd)
-
-
-def program_in(command: Sequence[str]) -> list[str]:
-    """Return a Python command line without the interpreter and its options: `[script, ...]` or `[-m, name, ...]`."""
-    rest = list(command[1:])
-    while rest and rest[0].startswith("-") and rest[0] != "-":
-        option = rest.pop(0)
-        code = re.fullmatch(r"-[bBdEiIOPqsSuvx]*([cm])(.*)", option, re.DOTALL)
-        if code:
-            return [f"-{code[1]}", *([code[2]] if code[2] else []), *rest]
-        if option in _OPTIONS_WITH_VALUES:
-            rest = rest[1:]
-    return rest
-
-
-def is_python(program: str) -> bool:
-    return bool(_PYTHON.fullmatch(os.path.basename(program)))
 
 
 def role_of(executable: str, argv: Sequence[str]) -> Role:
