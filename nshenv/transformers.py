@@ -21,7 +21,7 @@ from ._compare.rule import Terms
 from ._probes.inputs import as_paths
 from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
 from ._probes.request import CaptureOptions
-from ._probes.torch import process_group
+from ._probes.schedulers.launcher import process_group
 from ._probes.training_setup import model_settings, optimizer_settings, scheduler_settings
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from .._model.document import Document, value_at
 from .._model.types import parse_moment
-from .._probes.schedulers import batch, launcher
-from .._probes.torch import process_group
+from .._probes.schedulers import launcher
 from .._system import environ
 from .._system.errors import NshenvError
 from .._watch.logs import Ranks
@@ -39,34 +38,10 @@ class Team:
         return text, refusal
 
 
-def _world_size() -> int:
-    distributed = process_group()
-    if distributed:
-        return int(distributed.get_world_size())
-    found = launcher.detect()
-    try:
-        return (found.world_size() if found else None) or 1
-    except NshenvError:
-        return 1
-
-
-def _own_rank() -> int:
-    distributed = process_group()
-    if distributed:
-        return int(distributed.get_rank())
-    try:
-        # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
-        others = map(launcher.number_in, ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"))
-        is_beyond_first_host = batch.is_beyond_first_lsf_host() and launcher.rank() is None
-        return launcher.rank() or next(filter(None, others), int(is_beyond_first_host))
-    except NshenvError:
-        return 0
-
-
 def find_ranks(rank: int | None = None) -> Ranks:
     """Return this process's place: as given, else as a process group or a launcher tells it, else rank 0 of 1."""
-    own = _own_rank() if rank is None else int(rank)
-    return Ranks(own, max(_world_size(), own + 1))
+    own = launcher.own_rank() if rank is None else int(rank)
+    return Ranks(own, max(launcher.world_size(), own + 1))
 
 
 def _step_of(document: Document) -> tuple[object, ...] | None:

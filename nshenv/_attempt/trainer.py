@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from .._compare.compare import compare
 from .._compare.rule import Rule
 from .._model.document import Document
-from .._probes.torch import noting_callers_threads, process_group
+from .._probes.schedulers.launcher import process_group
+from .._probes.torch import noting_callers_threads
 from .._storage.checkpoints import CHECKPOINT_TAG
 from .._storage.facts import Facts
 from .._storage.run import Opener, Run

@@ -28,14 +28,6 @@ def imported_torch() -> Any:
     return None if current().python else sys.modules.get("torch")
 
 
-def process_group() -> Any:
-    """Return `torch.distributed`, if its default group is initialised."""
-    distributed = sys.modules.get("torch.distributed")
-    return (
-        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
-    )
-
-
 def switch(read: Callable[[Any], Any]) -> Callable[[], Any]:
     """Make a field's reader of a function of the torch module. Without torch imported, it is not recorded."""
 

@@ -10,7 +10,8 @@ from typing_extensions import TypeVar, Unpack
 from .._model.document import Document, to_json
 from .._probes.request import CaptureOptions, require_known_options
 from .._probes.schedulers import slurm
-from .._probes.torch import noting_callers_threads, process_group
+from .._probes.schedulers.launcher import process_group
+from .._probes.torch import noting_callers_threads
 from .._sections.boundary import to_document
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig, EnvironmentProblemConfig

@@ -1,11 +1,14 @@
 """Which launcher started this process, and how it numbers its processes."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..._secrets.redaction import redact
 from ..._system.environ import integer, text
+from ..._system.errors import NshenvError
 from . import batch, slurm
 
 Number = Callable[[], int | None]
@@ -156,6 +159,14 @@ _LAUNCHERS = (
 )
 
 
+def process_group() -> Any:
+    """Return `torch.distributed`, if its default group is initialised."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None
+
+
 def detect() -> Launcher | None:
     """Return the launcher that started this process; None for a lone process."""
     return next((launcher for launcher in _LAUNCHERS if launcher.is_present()), None)
@@ -171,6 +182,36 @@ def local_rank() -> int | None:
     """Return this process's index on its node; None for a lone process."""
     launcher = detect()
     return launcher.local_rank() if launcher else None
+
+
+def own_rank() -> int:
+    """Return this process's rank, as a process group or a launcher tells it; else 0. It never raises."""
+    distributed = process_group()
+    if distributed:
+        return int(distributed.get_rank())
+    try:
+        told = rank()
+        if told:
+            return told
+        # Lightning's launcher and submitit's local one set no RANK. Only whether this is rank 0 matters.
+        for variable in ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"):
+            if number := number_in(variable):
+                return number
+        return int(told is None and batch.is_beyond_first_lsf_host())
+    except NshenvError:
+        return 0
+
+
+def world_size() -> int:
+    """Return the number of ranks, from the same sources as `own_rank`; else 1."""
+    distributed = process_group()
+    if distributed:
+        return int(distributed.get_world_size())
+    launcher = detect()
+    try:
+        return (launcher.world_size() if launcher else None) or 1
+    except NshenvError:
+        return 1
 
 
 def restart_count(launcher: Launcher) -> int | None:
