@@ -11,6 +11,7 @@ from pathlib import Path
 from .._code.archive import RECORD
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
+from .._system.folders import ENVIRONMENT_MARKERS, TOOL_FOLDERS
 from .._system.text import natural_key
 from .._system.time_limit import keep_alive
 from . import documents, formats
@@ -21,8 +22,6 @@ DEFAULT_FILENAME = "environment.json"
 REFUSED_SUFFIX = ".refused"
 """Of the file that lies beside the record of an attempt which was not allowed to run."""
 
-_NEVER_RUNS = ("__pycache__", "node_modules", "site-packages")
-_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _COPY_IN_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 _LATER_ATTEMPT = re.compile(r"_v[0-9]+(?=\.json$)")
 _BYTES_TO_RECOGNISE = 256
@@ -153,7 +152,7 @@ class _Search:
                 continue
             is_top = was_named and folder == top
             names = [entry.name for entry in entries]
-            if not is_top and any(name in _ENVIRONMENT_MARKERS for name in names):
+            if not is_top and any(name in ENVIRONMENT_MARKERS for name in names):
                 continue
             if _is_one_record(folder, names, is_top):
                 yield RunFiles(folder, (folder,))
@@ -166,7 +165,7 @@ class _Search:
                 return
             for entry in entries:
                 is_copy = is_in_run and _COPY_IN_CHECKPOINT.fullmatch(entry.name)
-                if is_copy or entry.name.startswith(".") or entry.name in _NEVER_RUNS:
+                if is_copy or entry.name.startswith(".") or entry.name in TOOL_FOLDERS:
                     continue
                 if entry.name not in files:
                     waiting.append((os.path.normpath(entry.path), os.path.join(real, entry.name), is_in_run))
