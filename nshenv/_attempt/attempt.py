@@ -39,7 +39,7 @@ from .._storage.run import NewRun, Run
 from .._system.errors import NshenvError
 from .._system.files import PathLike, sha256_of
 from .._system.text import listing, printable
-from .._system.time_limit import deadline_in, in_background, or_warning, remaining, share_of
+from .._system.time_limit import deadline_in, half_of, in_background, most_of, or_warning, remaining
 from .._watch.launch import Watch, declare
 from .._watch.logs import Ranks
 from .._watch.processes import Process
@@ -48,10 +48,6 @@ from .drift import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Drift, DriftError
 from .options import Options
 from .ranks import Team, is_same_attempt
 
-# The share of the remaining time that each stage may take.
-_CAPTURE_SHARE = 0.75
-_HISTORY_SHARE = 0.4
-_PATCH_SHARE = 0.7
 _TIME_TO_BEGIN_WATCH = 10.0
 _NOT_WATCHED = "The run is not watched"
 TOO_LATE = "This was known only after the job had begun, so it was not stopped."
@@ -142,7 +138,7 @@ class Attempt:
     def capture(self, **found: Any) -> Document:
         """Return a record, and keep the changed code that it read for the patch. `found` overrides the options."""
         self._given = {"base_dir": self.folder, "builds": True, **self.options.capture, **found}
-        given = {**self._given, "timeout": remaining(self.deadline) * _CAPTURE_SHARE}
+        given = {**self._given, "timeout": remaining(most_of(self.deadline))}
         # An enclosing watch has written the patch already.
         with keeping_code(self.options.limits if self.writes and not self._joined else None) as self._kept:
             if self.options.cls is None:
@@ -174,7 +170,7 @@ class Attempt:
         own_file = self.run.file if self.run else None
         if self._joined:
             own_file = Path(self._joined.setting.record)
-        deadline = share_of(self.deadline, _HISTORY_SHARE)
+        deadline = half_of(self.deadline)
         for run in Run.accepted_in(self.folder, self.options.filename, deadline, besides=own_file):
             yield run.document
 
@@ -273,7 +269,7 @@ class Attempt:
         self.document = document
         kept = self._kept
         self._kept = None
-        deadline = share_of(self.deadline, _PATCH_SHARE)
+        deadline = most_of(self.deadline)
         saved: list[SavedCode | None] = [None]
         thread = None
         if kept and with_unpushed:

@@ -23,7 +23,7 @@ from .._sections.table import FIELDS, with_own_fields_renamed
 from .._system.errors import NshenvError, warn
 from .._system.files import AlreadyExistsError, Content, PathLike, write_atomically, write_together
 from .._system.text import listing, printable
-from .._system.time_limit import LEAST_TIME, or_warning, share_of
+from .._system.time_limit import LEAST_TIME, half_of, or_warning
 from . import documents, formats
 from .facts import Facts, Recent
 from .finding import REFUSED_SUFFIX, RunFiles, attempt_number, find_runs
@@ -38,7 +38,6 @@ RecordClass: TypeAlias = "type[EnvironmentConfig] | None"
 """A user's subclass of the record; None for none."""
 
 _STANDARD_INPUT = "-"
-_SHARE_OF_ONE_READ = 0.5
 
 _log = logging.getLogger("nshenv")
 
@@ -201,14 +200,14 @@ class Run:
     def accepted_in(folder: Path, filename: str, deadline: float, besides: Path | None) -> Iterator["Run"]:
         """Yield a folder's attempts that were allowed to run and can be read in time, newest first."""
         find = functools.partial(_attempt_numbers, folder, filename)
-        numbers = or_warning("Earlier records cannot be read", share_of(deadline, _SHARE_OF_ONE_READ), find)
+        numbers = or_warning("Earlier records cannot be read", half_of(deadline), find)
         for number in reversed(numbers or ()):
             file = _numbered(folder, filename, number)
             if besides and file.name == besides.name:
                 continue
             failure = f"An earlier record, {file.name}, is passed over"
             read = functools.partial(_open_unless_refused, file)
-            run = or_warning(failure, share_of(deadline, _SHARE_OF_ONE_READ), read)
+            run = or_warning(failure, half_of(deadline), read)
             if run:
                 yield run
             elif time.monotonic() > deadline + LEAST_TIME:

@@ -44,19 +44,14 @@ def remaining(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 0.0), threading.TIMEOUT_MAX)
 
 
-def share_of(deadline: float, share: float) -> float:
-    """Return an earlier deadline, which leaves time for what comes later."""
-    return deadline_in(remaining(deadline) * share)
-
-
 def half_of(deadline: float) -> float:
     """Return the deadline for a step after which others still have as much to do."""
-    return share_of(deadline, 0.5)
+    return deadline_in(0.5 * remaining(deadline))
 
 
 def most_of(deadline: float) -> float:
     """Return the deadline for the main step, after which only its result is left to deal with."""
-    return share_of(deadline, 0.8)
+    return deadline_in(0.8 * remaining(deadline))
 
 
 class _Worker(Generic[T]):
