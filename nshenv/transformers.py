@@ -18,11 +18,16 @@ from ._attempt.ranks import Decision, Team
 from ._attempt.trainer import Resumed, begin_training
 from ._code.patch import Limits
 from ._compare.rule import Terms
+from ._probes.hugging_face import (
+    model_settings,
+    note_what_is_resolved,
+    optimizer_settings,
+    pretrained_inputs,
+    scheduler_settings,
+)
 from ._probes.inputs import as_paths
-from ._probes.pretrained import note_what_is_resolved, pretrained_inputs
 from ._probes.request import CaptureOptions
 from ._probes.schedulers.launcher import process_group
-from ._probes.training_setup import model_settings, optimizer_settings, scheduler_settings
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.finding import DEFAULT_FILENAME

@@ -196,7 +196,7 @@ def as_git_prints(items):
         commit=st.none() | COMMIT_IDS,
         branch=st.sampled_from([None, "main", "a/é"]),
         is_at_upstream=st.booleans(),
-        entries=st.dictionaries(PATHS, st.builds(output.Entry, MODES, COMMIT_IDS, MODES), max_size=3),
+        entries=st.dictionaries(PATHS, st.builds(output.StatusEntry, MODES, COMMIT_IDS, MODES), max_size=3),
         untracked=st.lists(PATHS, max_size=3),
     ),
     st.booleans(),

@@ -15,11 +15,11 @@ from .._system.text import listing
 from .._system.time_limit import TimeLimitError
 from . import commands, output
 from .code_rule import CodeRule, set_aside_bulk_data
-from .output import ABSENT, GITLINK, Entry
+from .output import ABSENT, GITLINK, StatusEntry
 from .patch import Limits
 from .worktree import Worktree, read_chunks
 
-_NOT_IN_COMMIT = Entry(head_mode=ABSENT, head_id="", mode=ABSENT)
+_NOT_IN_COMMIT = StatusEntry(head_mode=ABSENT, head_id="", mode=ABSENT)
 # Git LFS would copy each edited file into the repository, and its filter removes no difference.
 _NO_LFS = ("filter.lfs.process=", "filter.lfs.clean=", "filter.lfs.required=false")
 _SHA256_ID_LENGTH = 64
@@ -102,7 +102,7 @@ class _DirtyFile:
 
     path: str
     prefix: str
-    entry: Entry
+    entry: StatusEntry
     is_tracked: bool
     size: int = 0
     modified_ns: int = 0

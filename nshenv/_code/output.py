@@ -25,7 +25,7 @@ def _split_at_nul(data: bytes, command: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Entry:
+class StatusEntry:
     """A tracked path that differs between HEAD, the index and the working tree."""
 
     head_mode: str
@@ -44,7 +44,7 @@ class Status:
     """None on a detached HEAD."""
     is_at_upstream: bool = False
     """Whether the branch is at the same commit as the one that it tracks."""
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StatusEntry] = field(default_factory=dict)
     untracked: list[str] = field(default_factory=list)
 
 
@@ -60,20 +60,20 @@ _FIELDS_OF_CHANGE = 9
 _FIELDS_OF_CONFLICT = 11
 
 
-def _parse_entry(item: str) -> tuple[str, Entry]:
+def _parse_entry(item: str) -> tuple[str, StatusEntry]:
     """Return the path and the entry from the status of a changed ("1") or conflicted ("u") file."""
     if item.startswith("1 "):
         parts = item.split(" ", _FIELDS_OF_CHANGE - 1)
         if len(parts) == _FIELDS_OF_CHANGE:
             # The skipped fields are the kind, two state codes, and the index's mode and id.
             _, _, _, head_mode, _, mode, head_id, _, path = parts
-            return path, Entry(head_mode, head_id, mode)
+            return path, StatusEntry(head_mode, head_id, mode)
     elif item.startswith("u "):
         parts = item.split(" ", _FIELDS_OF_CONFLICT - 1)
         if len(parts) == _FIELDS_OF_CONFLICT:
             # A conflict has a mode and an id for each of three stages. HEAD's version is the second.
             _, _, _, _, head_mode, _, mode, _, head_id, _, path = parts
-            return path, Entry(head_mode, head_id, mode)
+            return path, StatusEntry(head_mode, head_id, mode)
     raise _unexpected_output("status")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from .._system.files import chunks_of, open_regular, read_start, read_text
 from .._system.time_limit import keep_alive
 from . import commands, output
-from .output import GITLINK, Entry, IndexEntry, Status
+from .output import GITLINK, IndexEntry, Status, StatusEntry
 
 # A submodule's mode, as git's index file stores it.
 _GITLINK_IN_INDEX = int(GITLINK, 8).to_bytes(4, "big")
@@ -107,7 +107,7 @@ def _marked_paths(folder: Path, index: dict[str, IndexEntry], deadline: float) -
     return paths
 
 
-def _hidden_edits(folder: Path, marked: list[str], deadline: float) -> dict[str, Entry]:
+def _hidden_edits(folder: Path, marked: list[str], deadline: float) -> dict[str, StatusEntry]:
     """Return the status of the marked paths that are dirty. Git is asked with a copy of its index, unmarked."""
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         # Git trusts the times in an index only as far as the index's own time allows, so that is kept.
@@ -147,7 +147,7 @@ def _statuses_below(root: Path, prefix: str, status: Status, deadline: float) ->
         commit = index[path].id
         inner = _statuses_below(root, inner_prefix, Status(commit), deadline)
         if inner[inner_prefix].entries:
-            entries[path] = Entry(head_mode=GITLINK, head_id=commit, mode=GITLINK)
+            entries[path] = StatusEntry(head_mode=GITLINK, head_id=commit, mode=GITLINK)
             statuses |= inner
     return statuses
 

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 import nshenv
-from nshenv._probes import pretrained
+from nshenv._probes import hugging_face
 from nshenv.cluster import resolve_resume_path
 from nshenv.transformers import EnvironmentDumpCallback
 from support import BIN, changed, cli, dist_info, problems, run, skip_for_want_of, write
@@ -139,7 +139,7 @@ def test_the_revision_is_the_one_that_was_loaded_or_is_said_to_be_unknown(tmp_pa
     assert nshenv.load("known/environment.json").inputs["hf://lab/net"].revision == "a" * 40
 
     # As when nshenv.transformers is imported after the model was loaded.
-    monkeypatch.setattr(pretrained, "_resolved_folders", set())
+    monkeypatch.setattr(hugging_face, "_resolved_folders", set())
     train(EnvironmentDumpCallback(watch=False), "unknown", model=model)
     assert "revision" in problems(nshenv.load("unknown/environment.json"))["inputs.hf://lab/net"]
     assert "The revision of lab/net is unknown" in caplog.text

@@ -25,7 +25,7 @@ from .formats import (
     UncheckableError,
     stage_count,
 )
-from .ranking import Checkpoint, Position, could_be_resumed, is_later_save, newest_first
+from .ranking import Position, RankedCheckpoint, could_be_resumed, is_later_save, newest_first
 
 PATIENCE = 30.0
 """Seconds for one look at the disk, after which a silent one is given up."""
@@ -85,8 +85,8 @@ class Chooser:
     visited: set[Path] = field(default_factory=set)
     """The folders that were chosen from, since links may lead back to one."""
 
-    def _checkpoint_at(self, path: Path, folder: Path) -> Checkpoint:
-        return in_time(folder, lambda: Checkpoint.of(path, folder, self.is_complete is not None))
+    def _checkpoint_at(self, path: Path, folder: Path) -> RankedCheckpoint:
+        return in_time(folder, lambda: RankedCheckpoint.of(path, folder, self.is_complete is not None))
 
     def _note_rivals(self, rivals: list[Path]) -> None:
         if rivals:
@@ -121,7 +121,7 @@ class Chooser:
             warn(f"Resuming from {chosen}, though {loss}")
 
     def _unranked_rivals(
-        self, chosen: Checkpoint, others: list[Checkpoint], is_usable: IsComplete
+        self, chosen: RankedCheckpoint, others: list[RankedCheckpoint], is_usable: IsComplete
     ) -> list[Path]:
         """Return the whole checkpoints that no number places behind the chosen one, as with a stepless `last.ckpt`."""
         rivals = []
@@ -137,7 +137,7 @@ class Chooser:
                 rivals.append(other.path)
         return rivals
 
-    def _choose(self, folder: Path, entries: FolderEntries) -> Checkpoint | None:
+    def _choose(self, folder: Path, entries: FolderEntries) -> RankedCheckpoint | None:
         """Return the newest usable checkpoint of one folder, and log each that is skipped on the way."""
         paths = _candidates(folder, entries, self.is_complete)
         most_stages = functools.cache(lambda: self.pipeline_stages or max(map(stage_count, paths), default=0))
@@ -156,8 +156,8 @@ class Chooser:
             path = next(filter(is_usable, ordered), None)
             if path is None:
                 return None
-            chosen = Checkpoint(path, ranking[path])
-            others = [Checkpoint(*item) for item in ranking.items()]
+            chosen = RankedCheckpoint(path, ranking[path])
+            others = [RankedCheckpoint(*item) for item in ranking.items()]
             self._note_rivals(self._unranked_rivals(chosen, others, is_usable))
             if not self.is_complete:
                 skipped = ordered[: ordered.index(path)]
@@ -167,9 +167,9 @@ class Chooser:
             in_time(path, lambda: self._check_for_lost_files(chosen.path, ordered))
         return chosen
 
-    def weigh_lookalikes(self, chosen: Checkpoint, paths: list[Path]) -> Checkpoint:
+    def weigh_lookalikes(self, chosen: RankedCheckpoint, paths: list[Path]) -> RankedCheckpoint:
         """Return `chosen`, or a later save of the same kind under a name such as `last.pt`."""
-        others = [Checkpoint.of(path, path.parent, by_any_number=True) for path in paths]
+        others = [RankedCheckpoint.of(path, path.parent, by_any_number=True) for path in paths]
         for other in others:
             is_beside = other.path.parent == chosen.path.parent
             if is_beside and is_later_save(other, chosen) and self._is_usable(other.path, lambda: 0):
@@ -182,7 +182,9 @@ class Chooser:
             warn(f"Resuming from {chosen.path}, though {listing(later, 3)} may be newer")
         return chosen
 
-    def _look_beneath(self, chosen: Checkpoint, folder: Path, entries: FolderEntries) -> Checkpoint:
+    def _look_beneath(
+        self, chosen: RankedCheckpoint, folder: Path, entries: FolderEntries
+    ) -> RankedCheckpoint:
         """Return `chosen`, or a newer checkpoint of the same run beneath its folder."""
         by_any_number = self.is_complete is not None
         found = in_time(folder, lambda: search_beside(folder, entries, chosen.path, by_any_number))
@@ -219,7 +221,7 @@ class Chooser:
             warn(f"Resuming from {chosen.path}, though {folder} is too large to search for newer checkpoints")
         return chosen
 
-    def newest(self, folder: Path, entries: FolderEntries) -> Checkpoint | None:
+    def newest(self, folder: Path, entries: FolderEntries) -> RankedCheckpoint | None:
         """As `_choose`, with all else that is there. An unreadable folder does not cost the checkpoint in hand."""
         self.visited.add(in_time(folder, folder.resolve))
         numbered = self._choose(folder, entries)

@@ -109,17 +109,17 @@ def _time_of(path: Path) -> float:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class RankedCheckpoint:
     """A checkpoint, to be compared with those of other folders."""
 
     path: Path
     position: Position
 
     @classmethod
-    def of(cls, path: Path, folder: Path, by_any_number: bool) -> "Checkpoint":
+    def of(cls, path: Path, folder: Path, by_any_number: bool) -> "RankedCheckpoint":
         return cls(path, position_of(path, folder, by_any_number))
 
-    def lead_over(self, other: "Checkpoint") -> int | None:
+    def lead_over(self, other: "RankedCheckpoint") -> int | None:
         """Return by how much this is ahead of another, or None if their numbers cannot be compared."""
         numbers = [
             (self.position.step, other.position.step),
@@ -131,17 +131,17 @@ class Checkpoint:
                 return own - others
         return None
 
-    def continues(self, earlier: "Checkpoint") -> bool:
+    def continues(self, earlier: "RankedCheckpoint") -> bool:
         """Return whether this is further on than another, and in a form that the same code would load."""
         is_same_form = self.path.is_dir() == earlier.path.is_dir()
         if self.path.is_file() and self.path.suffix != earlier.path.suffix:
             is_same_form = False
         return is_same_form and (self.lead_over(earlier) or 0) > 0
 
-    def was_written_after(self, other: "Checkpoint") -> bool:
+    def was_written_after(self, other: "RankedCheckpoint") -> bool:
         return _time_of(self.path) > _time_of(other.path)
 
-    def may_be_newer_than(self, chosen: "Checkpoint") -> bool:
+    def may_be_newer_than(self, chosen: "RankedCheckpoint") -> bool:
         """Return whether this may be the newer. Its time never rules that out, since a copy's may be wrong."""
         lead = self.lead_over(chosen)
         if lead is None:
@@ -153,7 +153,7 @@ class Checkpoint:
         return not is_same_count and self.was_written_after(chosen)
 
 
-def is_later_save(other: Checkpoint, chosen: Checkpoint) -> bool:
+def is_later_save(other: RankedCheckpoint, chosen: RankedCheckpoint) -> bool:
     """Return whether a file such as `last.pt` holds a later step than a numbered one, and all that that holds."""
     if HAS_A_NUMBER.match(other.path.stem) or not other.continues(chosen):
         return False

@@ -23,7 +23,7 @@ from .candidates import (
 from .checkpoints import check_checkpoint, was_never_finished
 from .choosing import Chooser, IsComplete, dangling_link_message, in_time, look_in, warn
 from .formats import UncheckableError, begins_as_saved_state
-from .ranking import Checkpoint
+from .ranking import RankedCheckpoint
 
 _log = logging.getLogger("nshenv")
 
@@ -107,7 +107,7 @@ def _answer_in(
     return _Answer(refusal=_none_complete_message(save_folder, entries, chooser.is_complete))
 
 
-def _answer_with(chosen: Checkpoint, chooser: Chooser) -> _Answer:
+def _answer_with(chosen: RankedCheckpoint, chooser: Chooser) -> _Answer:
     if not chooser.ambiguities:
         return _Answer(chosen.path)
     refusal = (
