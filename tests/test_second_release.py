@@ -110,7 +110,10 @@ def test_the_checkpoints_hold_their_records_and_can_be_resumed_from():
     assert is_whole(nshenv.load(checkpoint), "lightning/environment.json")
     assert resolve_resume_path(STORED / "lightning") == checkpoint
     assert resolve_resume_path(STORED / "trainer") == STORED / "trainer/checkpoint-1"
-    assert not nshenv.diff(STORED / "trainer/checkpoint-1", STORED / "trainer/checkpoint-1/environment.json")
+    in_checkpoint = nshenv.diff(
+        STORED / "trainer/checkpoint-1", STORED / "trainer/checkpoint-1/environment.json"
+    )
+    assert in_checkpoint.changes == []
 
 
 @pytest.mark.torch

@@ -168,7 +168,7 @@ class Expectation:
         is_record = not isinstance(self.expected, Lock)
         not_compared = [gap for gap in result.not_compared if is_record and gap.endswith("(expected)")]
         # A failure where nothing is expected costs the check nothing.
-        obstacles = tuple(item for item in result._obstacles if item.label == "expected")
+        obstacles = tuple(item for item in result._obstacles if item.record == 0)
         return replace(
             result,
             changes=in_order([*changes, *unverifiable.values()]),

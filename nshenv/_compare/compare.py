@@ -83,7 +83,7 @@ class _Comparison:
             if _differ(path, field, column, records):
                 self.changes[path] = _change_of(path, field.kind, column, rule)
             if rule.counts(path, field.kind):
-                self._note_what_only_others_have(column)
+                self._note_unknown(column)
         counted: dict[str, bool] = {}
         for gaps, facts in zip(self.gaps, records, strict=True):
             masked = [Unknown(dotted(path), Cause.WITHHELD) for path in facts.masked]
@@ -95,11 +95,10 @@ class _Comparison:
                 if counted[gap.name]:
                     gaps[gap.name] = gap
 
-    def _note_what_only_others_have(self, column: list[Any]) -> None:
-        if any(value is not None and not isinstance(value, Unknown) for value in column):
-            for gaps, value in zip(self.gaps, column, strict=True):
-                if isinstance(value, Unknown) and value.cause is not Cause.IRRELEVANT:
-                    gaps[value.name] = value
+    def _note_unknown(self, column: list[Any]) -> None:
+        for gaps, value in zip(self.gaps, column, strict=True):
+            if isinstance(value, Unknown) and value.cause is not Cause.IRRELEVANT:
+                gaps[value.name] = value
 
     def failures(self) -> Iterator[tuple[int, Unknown]]:
         """Yield what counts, was to be recorded and could not be, with its record's index."""
@@ -173,11 +172,11 @@ def compare(
     not_compared = [
         f"{name} ({label})" for gaps, label in zip(found.gaps, labels, strict=True) for name in gaps
     ]
-    obstacles = [Obstacle(labels[index], gap.name, gap.reason) for index, gap in found.failures()]
+    obstacles = [Obstacle(index, gap.name, gap.reason) for index, gap in found.failures()]
     for index, reason in _blind_watches(records, table, rule):
         not_compared.append(f"some of what the run used, as {reason} ({labels[index]})")
         if all(facts.is_watched for facts in records):
-            obstacles.append(Obstacle(labels[index], None, reason))
+            obstacles.append(Obstacle(index, None, reason))
 
     has_cause = any(item.is_significant and item.kind is not Kind.RESULTS for item in changes.values())
     return Diff(

@@ -39,22 +39,19 @@ def open_runs(
     sources: Sequence[Source], on_progress: Progress, cls: RecordClass = None, *, latest: bool = False
 ) -> list[Run]:
     """Return each record among the sources. A folder with none is passed over if two others are left to compare."""
-    opener = Opener(cls)
-    runs = []
+    found: list[tuple[Any, str | None]] = []
     empty_folders = []
     for source in sources:
-        if is_record(source):
-            runs.append(Run.of(source))
-            continue
         try:
-            files = list(files_at(source, latest=latest))
+            found += [(source, None)] if is_record(source) else files_at(source, latest=latest)
         except NoRunError as error:
             empty_folders.append(error)
-            continue
-        for file, run_name in files:
-            on_progress(f"Reading record {len(runs) + 1}")
-            runs.append(opener.open(file))
-            runs[-1].folder = run_name
+    opener = Opener(cls)
+    runs = []
+    for number, (source, run_name) in enumerate(found, 1):
+        on_progress(f"Reading record {number} of {len(found)}")
+        runs.append(Run.of(source) if is_record(source) else opener.open(source))
+        runs[-1].folder = run_name
     for error in empty_folders:
         if len(runs) < 2:
             raise error

@@ -23,7 +23,8 @@ _SOURCES = ("run.sources.", "loaded_sources.")
 class Obstacle(NamedTuple):
     """Something that was to be recorded and could not be seen."""
 
-    label: str
+    record: int
+    """The index of the record that lacks it."""
     path: str | None
     """None if it is whatever a watch missed."""
     reason: str
@@ -227,15 +228,14 @@ def _cannot_tell(diff: Diff, who: str) -> str:
     if not diff._obstacles:
         paths = listing((change.path for change in diff.significant), 3)
         return f"Cannot tell whether {who} differ: {paths} could not be checked. Mend that, or use --ignore."
-    label, path, reason = diff._obstacles[0]
-    why = (
-        f"{path} of {label} is unknown, as {reason}"
-        if path
-        else f"not all that {label} used was seen, as {reason}"
-    )
+    index, path, reason = diff._obstacles[0]
+    label = short_labels(diff.labels)[index]
+    unknown = f"{path} of {label} is unknown" if path else f"not all that {label} used was seen"
     more = f" (and {len(diff._obstacles) - 1} more)" if diff._obstacles[1:] else ""
-    advice = f"Record equal results with `nshenv run --output PATH`, or pass over it with `--ignore {path or 'run.unseen'}`."
-    return f"Cannot tell whether {who} differ: {why}{more}. {advice}"
+    return (
+        f"Cannot tell whether {who} differ: {unknown}, as {reason}{more}. Equal results would settle it "
+        f"(`nshenv run --output PATH`), and `--ignore {path or 'run.unseen'}` passes over it."
+    )
 
 
 def headline(diff: Diff) -> str:

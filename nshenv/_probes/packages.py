@@ -164,7 +164,7 @@ def _values_of(name: str, copies: list[Distribution], with_builds: bool) -> dict
     folder = first.editable_folder()
     if folder:
         values["git"] = state.read("git", lambda: checkout_of_editable(folder))
-        if values["git"] is None and folder.is_dir():
+        if values["git"] is None and not state.is_unknown("git") and folder.is_dir():
             outputs = state.run_dirs.values()
             values["source_sha256"] = state.read(
                 "source_sha256", lambda: editable_source_sha256(folder, outputs)

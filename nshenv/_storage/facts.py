@@ -209,14 +209,14 @@ class Facts:
             self.gaps[pattern] = Unknown(pattern, Cause.FAILED, reason or "it could not be read")
 
     def _add_arguments(self, document: Document) -> None:
+        unwatched = self.gaps.pop("run", None)
+        if unwatched:
+            self.gaps |= {f"run.{name}": unwatched for name in FIELDS.top["run"].inner or ()}
+            self.gaps["run.arguments"] = replace(unwatched, name="run.arguments")
         arguments = _arguments_from_argv(document)
-        if arguments is None or self.gaps.get("argv"):
-            return
-        self._put("run", {("run", "arguments", flag): value for flag, value in arguments.items()})
-        whole = self.gaps.pop("run", None)
-        if whole:
-            self.gaps |= {f"run.{name}": whole for name in FIELDS.top["run"].inner or ()}
-        self.gaps.pop("run.arguments", None)
+        if arguments is not None and "argv" not in self.gaps:
+            self._put("run", {("run", "arguments", flag): value for flag, value in arguments.items()})
+            self.gaps.pop("run.arguments", None)
 
     def _add_what_comes_later(self, document: Document) -> None:
         # More modules are loaded as a run goes on, and not the same ones in each.

@@ -5,7 +5,7 @@ import pytest
 import nshenv
 from nshenv import EnvironmentConfig
 from nshenv._model.arguments import by_flag
-from support import DATA, capture, capture_in_child
+from support import DATA, capture, capture_in_child, changed
 
 
 @pytest.mark.parametrize(
@@ -23,22 +23,28 @@ def test_arguments_by_flag(line, flags):
     assert by_flag(line.split()) == flags
 
 
-def headline(first, second, **options):
-    records = [EnvironmentConfig(argv=line.split()) for line in (first, second)]
-    return (
-        str(nshenv.diff(*records, **options))
-        .splitlines()[0]
-        .removeprefix("No significant differences between ")
-    )
+def differing(first, second, **fields):
+    records = [EnvironmentConfig(argv=line.split(), cwd="/work", **fields) for line in (first, second)]
+    return {
+        path.removeprefix("run.arguments."): values for path, values in changed(nshenv.diff(*records)).items()
+    }
 
 
-def test_the_headline_never_calls_two_commands_the_same():
-    expected = "record 1 and record 2, but the commands differ: --lr 0.1 -> 0.3, --fast (none) -> (given)."
-    assert headline("t.py --lr 0.1", "t.py --lr=0.3 --fast") == expected
-    assert headline("t.py --lr 0.1", "t.py --lr=0.3 --fast", ignore="context") == expected
-    assert headline("t.py -a 1 -b 2", "./t.py -b 2 -a=1") == "record 1 and record 2."
-    assert "--no-aug" in headline("t.py --aug --no-aug", "t.py --no-aug --aug")
-    assert headline("bin/nshenv capture -o a", "bin/nshenv capture -o b") == "record 1 and record 2."
+def test_the_arguments_of_an_unwatched_run_count():
+    assert differing("t.py --lr 0.1", "t.py --lr=0.3 --fast") == {
+        "--lr": ["0.1", "0.3"],
+        "--fast": [None, True],
+    }
+    assert differing("t.py -a 1 -b 2", "/work/t.py -b 2 -a=1") == {}
+    assert list(differing("t.py --aug --no-aug", "t.py --no-aug --aug")) == ["--no-aug"]
+    assert differing("t.py --local_rank=0", "t.py --local_rank=1") == {}
+
+
+def test_what_is_no_runs_command_and_what_names_its_folder_do_not():
+    assert differing("bin/nshenv capture -o a", "bin/nshenv capture -o b") == {}
+    assert differing("-m ipykernel_launcher -f /a.json", "-m ipykernel_launcher -f /b.json") == {}
+    assert differing("t.py --out runs/a", "t.py --out runs/a/final.pt", base_dir="/work/runs/a") == {}
+    assert list(differing("t.py --dropout 1", "t.py --dropout 2", base_dir="/work/1")) == ["--dropout"]
 
 
 @pytest.mark.torch
@@ -50,7 +56,7 @@ def test_caps_threads_and_back_ends_are_rounding():
         "torch.backends.cuda.enable_flash_sdp(False)"
     )
     result = nshenv.diff(before, after)
-    assert not result and before.fingerprint() == after.fingerprint()
+    assert not nshenv.diff(before, after, ignore="rounding")
     assert {change.path.rpartition(".")[2] for change in result.changes if change.kind == "rounding"} == {
         "ATEN_CPU_CAPABILITY", "OMP_NUM_THREADS", "num_threads", "mkldnn_enabled", "attention_backends",
     }  # fmt: skip

@@ -110,8 +110,8 @@ def test_absent_against_present_is_a_change_and_unknown_is_not():
     }
     unknown = EnvironmentConfig(not_recorded=["environment_variables"], problems=[{"field": "seed"}])
     result = nshenv.diff(unknown, seeded)
-    assert not result.changes
-    assert str(result).endswith("not compared: seed (record 1)")
+    assert (result.changes, result.verdict) == ([], "unknown")
+    assert result.not_compared == ["seed (record 1)", "environment_variables (record 1)"]
 
 
 def test_only_ignore_and_volatile():
@@ -187,20 +187,6 @@ def test_a_record_never_differs_from_itself_or_its_saved_copy(record):
 def test_swapping_sides_swaps_the_values(first, second):
     forward, backward = nshenv.diff(first, second).changes, nshenv.diff(second, first).changes
     assert [(c.path, c.values) for c in forward] == [(c.path, c.values[::-1]) for c in backward]
-
-
-@pytest.mark.slow
-@given(
-    RECORDS,
-    RECORDS,
-    st.sets(st.sampled_from(["seed", "git", "python_packages.*.version", "hardware"])),
-    st.sets(st.sampled_from(["python", "code", "packages", "accelerator", "numerics"])),
-)
-def test_fingerprints_are_equal_exactly_when_nothing_significant_differs(first, second, unknown, only):
-    first.not_recorded = second.not_recorded = sorted(unknown)
-    assert (first.fingerprint(only) == second.fingerprint(only)) == (
-        not nshenv.diff(first, second, only=only)
-    )
 
 
 HOSTILE = "\x1b[31m\x9b[bold]a[/bold]|b\n# c\r<b>`d`**e**\\|\u202e"

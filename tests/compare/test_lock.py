@@ -7,6 +7,9 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig
+from nshenv._compare.check import Expectation
+from nshenv._compare.lock import make_lock
+from nshenv._storage.run import Run
 from support import DATA, Venv, capture, changed, cli, dist_info, fake_git, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
@@ -18,13 +21,18 @@ def violations(lock, record, **options):
     return caught.value.diff
 
 
-def test_the_sample_locks_hold_and_the_present_one_is_written_alike():
-    old, new = (DATA / f"formats/record-{number}.json" for number in (1, 2))
-    for record in (old, new):
-        nshenv.check(DATA / "formats/lock-1.json", nshenv.load(record))
-    nshenv.check(DATA / "formats/lock-2.json", nshenv.load(new, cls=AnyRecord))
-    nshenv.write_lock("env.lock", nshenv.load(new, cls=AnyRecord), include="code,inputs,rounding")
-    assert Path("env.lock").read_bytes() == (DATA / "formats/lock-2.json").read_bytes()
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_each_sample_lock_holds_for_its_record_and_for_later_ones(version):
+    for later in range(version, 4):
+        record = Run.open(DATA / f"formats/record-{later}.json")
+        assert (
+            Expectation.open(DATA / f"formats/lock-{version}.json").violations(record.facts).verdict == "same"
+        )
+
+
+def test_the_present_lock_is_written_as_its_sample_is():
+    lock = make_lock(Run.open(DATA / "formats/record-3.json"), include="code,inputs,rounding")
+    assert lock.to_bytes() == (DATA / "formats/lock-3.json").read_bytes()
 
 
 @pytest.mark.slow
@@ -66,7 +74,7 @@ def test_a_lock_is_replaced_only_by_force():
     [
         ('"CPython"', '"PyPy"', "edited"),
         ('"ignore": []', '"ignore": ["packages"]', "edited"),
-        ('"schema_version": 2', '"schema_version": 3', "newer"),
+        ('"schema_version": 3', '"schema_version": 4', "newer"),
         ('"kind": "nshenv_lock",', "", "no environment record"),
         ("}\n", "", "JSON"),
     ],

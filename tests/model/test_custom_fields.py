@@ -115,7 +115,7 @@ def test_a_record_without_the_field_is_unknown_there_and_says_so():
             assert (result.changes, result.not_compared) == ([], [f"dataset ({name})"])
     reread = Root.model_validate_json(Path("root.json").read_text()).environment
     assert nshenv.diff("v1.json", reread).not_compared == ["dataset (record 2)"]
-    assert report("diff", "v1.json", status=0)["not_compared"] == ["dataset (here)"]
+    assert report("diff", "v1.json", status=0)["not_compared"] == ["dataset (here)", "run.arguments (here)"]
 
 
 def test_a_field_set_by_hand_is_declared_too():
@@ -156,36 +156,36 @@ def test_one_of_an_older_kind_is_locked_by_default_but_not_by_a_lock_that_never_
 @pytest.mark.slow
 def test_asking_for_a_kind_that_the_record_lacks_is_never_silent(caplog):
     nshenv.write_lock("env.lock", include="inputs")
-    nshenv.record_run("run", include="inputs")
-    nshenv.diff("run", only="inputs")
-    assert caplog.text.count("nothing of the kind inputs") == 3
+    nshenv.diff(EnvironmentConfig.from_current_environment(), only="inputs")
+    assert caplog.text.count("nothing of the kind inputs") == 2
     with pytest.raises(nshenv.NshenvError, match="nothing of the kind inputs"):
         nshenv.check(EnvironmentConfig.from_current_environment(), include="inputs")
 
 
-def test_only_version_2_of_the_fingerprint_covers_it():
+def test_the_fingerprint_covers_it():
     first, second = save_two(Lab)
-    assert (
-        first.fingerprint()
-        == second.fingerprint()
-        == EnvironmentConfig.from_current_environment().fingerprint()
-    )
-    assert first.fingerprint(version=2) != second.fingerprint(version=2)
-    with pytest.raises(nshenv.NshenvError, match="pass version=2"):
-        first.fingerprint(only="inputs")
+    assert first.fingerprint() != second.fingerprint()
+    assert first.fingerprint(ignore="dataset") == EnvironmentConfig.from_current_environment().fingerprint()
 
 
 @pytest.mark.slow
-def test_through_record_run_its_drift_warns_and_stops_only_if_included(caplog):
+def test_through_record_run_its_drift_stops_the_run():
     assert nshenv.record_run("run", cls=Lab).dataset == "v1"
     os.environ["REVISION"] = "v2"
     with pytest.raises(nshenv.MismatchError, match=r"\[inputs\] dataset: v1 -> v2"):
-        nshenv.record_run("run", cls=Lab, on_drift="error", include="inputs")
-    assert caplog.messages == []
-    nshenv.record_run("run", cls=Lab, on_drift="error")
-    assert "dataset: v1 -> v2" in caplog.text and "pass include='inputs'" in caplog.text
-    os.environ["REVISION"] = "v3"
-    nshenv.record_run("run", cls=Lab, on_drift="error", include="inputs", ignore="dataset")
+        nshenv.record_run("run", cls=Lab, on_drift="error")
+    assert nshenv.record_run("run", cls=Lab, on_drift="error", ignore="dataset").dataset == "v2"
+
+
+def test_a_class_may_not_take_the_name_of_a_later_field_and_its_stored_values_open_under_another():
+    with pytest.raises(nshenv.NshenvError, match="choose another name, such as own_params"):
+        pydantic.create_model("Old", __base__=EnvironmentConfig, params=(str | None, None))
+    renamed = pydantic.create_model("Renamed", __base__=EnvironmentConfig, own_params=(str | None, None))
+    for version, not_recorded in ((1, []), (2, ["params"])):
+        fields = {"schema_version": version, "python_version": "3.11", "not_recorded": not_recorded}
+        write(".", {"old.json": json.dumps(fields | {"params": "mine"})})
+        record = nshenv.load("old.json", cls=renamed)
+        assert (record.own_params, record.params) == ("mine", None)
 
 
 @pytest.mark.torch
@@ -234,7 +234,7 @@ def test_a_class_that_drops_a_fields_kind_does_not_hide_its_drift():
 
     nshenv.record_run("run", cls=Lab)
     with pytest.raises(nshenv.MismatchError, match="dataset: v1 -> v2"):
-        nshenv.record_run("run", cls=Careless, on_drift="error", include="inputs")
+        nshenv.record_run("run", cls=Careless, on_drift="error")
 
 
 def test_a_record_made_by_hand_with_an_unset_section_is_valid():
@@ -254,11 +254,11 @@ def test_a_subclass_that_cannot_capture_alone_is_compared_with_a_plain_capture()
     assert not nshenv.diff(record)
 
 
-def test_a_declaration_is_no_part_of_a_records_dump_equality_or_hash():
+def test_a_declaration_is_no_part_of_a_records_dump_or_equality():
     record = Lab(dataset="a")
     nshenv.save(record, "a.json")
     assert record.model_dump(exclude_none=True) == {"dataset": "a"}
-    assert len({record, nshenv.load("a.json", cls=Lab)}) == 1
+    assert record == nshenv.load("a.json", cls=Lab)
     assert record != Lab(dataset="b") and Lab() != EnvironmentConfig()
 
 
@@ -268,5 +268,5 @@ def test_a_default_that_an_older_record_gains_on_loading_is_no_value():
         sizes: Annotated[list[int], Kind.INPUTS, ReadBy(lambda: [1])] = pydantic.Field(default_factory=list)
 
     nshenv.save(EnvironmentConfig.from_current_environment(), "plain.json")
-    result = nshenv.diff("plain.json", cls=WithDefaults)
+    result = nshenv.diff("plain.json", cls=WithDefaults, ignore="run")
     assert (result.changes, result.not_compared) == ([], ["name (plain)", "sizes (plain)"])

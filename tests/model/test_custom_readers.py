@@ -84,5 +84,5 @@ def test_mistaken_markers_are_refused_when_the_class_is_defined(caplog):
     ):
         with pytest.raises(nshenv.NshenvError, match=message):
             define(**fields)
-    define(x=Annotated[str | None, "inputs"])
+    define(x=Annotated[bytes | None, "inputs"])
     assert "write Kind.INPUTS" in caplog.text

@@ -44,7 +44,7 @@ def test_values_that_are_nearly_alike_differ_everywhere(annotation, before, afte
     nshenv.write_lock("env.lock", first, include="params")
     nshenv.check("env.lock", first)
     assert {change.kind for change in nshenv.diff("first.json", second).significant} == {Kind.PARAMS}
-    assert first.fingerprint(version=2) != second.fingerprint(version=2)
+    assert first.fingerprint() != second.fingerprint()
     with pytest.raises(nshenv.MismatchError):
         nshenv.check("env.lock", second)
 

@@ -10,10 +10,10 @@ import pytest
 import nshenv
 from nshenv import EnvironmentConfig, Kind
 from nshenv._sections.table import FIELDS
-from support import DATA, PROJECT, capture, changed, cli, run
+from support import DATA, PROJECT, Venv, changed, cli, run
 
 OLD = DATA / "formats/record-1.json"
-NEW_VARIABLES = ("ATEN_", "DNNL_", "NPY_", "ONEDNN_")
+NEW_VARIABLES = ("ATEN_", "DNNL_", "NPY_", "ONEDNN_", "LANG", "LC_", "TZ")
 NEW_FIELD = "hardware.cpu_instruction_sets"
 
 
@@ -34,26 +34,22 @@ def paths_in(schema, model):
             yield (name,)
 
 
-def test_every_field_that_format_1_lacked_is_marked_and_none_fails_a_lock_unasked():
+def test_every_field_that_format_1_lacked_is_marked():
     schema = json.loads((DATA / "formats/schema-1.json").read_text())
     first = set(paths_in(schema, schema))
-    for template, leaf in templates_of(EnvironmentConfig).items():
+    for template, leaf in FIELDS.ours.items():
         path = (
             template[:1] if template[0] == "environment_variables" else tuple(s for s in template if s != "*")
         )
         is_new_variable = path == ("environment_variables",) and template[1].startswith(NEW_VARIABLES)
         assert (leaf.since == 1) == (path in first and not is_new_variable), template
-        assert leaf.since == 1 or not Selection().enforces(template, leaf.kind), template
 
 
 def test_a_newer_field_is_no_difference_from_an_older_record():
     result = nshenv.diff(OLD, with_instructions("avx2"))
-    assert (result.changes, result.not_compared) == ([], [])
-    assert nshenv.diff(OLD, with_instructions("avx2"), include=NEW_FIELD).not_compared == [
-        f"{NEW_FIELD} (record-1)"
-    ]
+    assert (result.verdict, result.not_compared) == ("same", [f"{NEW_FIELD} (record-1)"])
     with pytest.raises(nshenv.NshenvError, match=f"does not hold {NEW_FIELD}"):
-        nshenv.check(OLD, include="rounding")
+        nshenv.check(OLD, include=NEW_FIELD)
 
 
 def test_a_lock_names_the_format_of_its_record_and_enforces_nothing_later(caplog):
@@ -63,27 +59,23 @@ def test_a_lock_names_the_format_of_its_record_and_enforces_nothing_later(caplog
     nshenv.check("env.lock", with_instructions("avx2"))
 
 
-def test_rounding_is_listed_and_in_the_headline_but_counts_only_if_included():
-    nshenv.save(with_instructions("avx2"), "a.json")
-    nshenv.save(with_instructions("avx2", "avx512f"), "b.json")
-    output = cli("diff", "a.json", "b.json").stdout
-    assert output.startswith("No significant differences between a and b, but 1 rounding difference.")
-    assert f"rounding  {NEW_FIELD}" in output
-    assert cli("diff", "a.json", "b.json", "--include", "rounding", status=1).stdout.startswith(
-        "1 significant"
-    )
+def test_rounding_counts_in_a_diff_and_in_a_fingerprint():
+    first, second = with_instructions("avx2"), with_instructions("avx2", "avx512f")
+    assert changed(nshenv.diff(first, second)) == {NEW_FIELD: [["avx2"], ["avx2", "avx512f"]]}
+    assert first.fingerprint() != second.fingerprint()
+    assert first.fingerprint(ignore="rounding") == second.fingerprint(ignore="rounding")
 
 
 @pytest.mark.parametrize(
     ("options", "fails"),
     [
         ({}, False),
-        ({"only": "hardware"}, False),
+        ({"only": "hardware"}, True),
         ({"include": "rounding"}, True),
         ({"include": NEW_FIELD}, True),
     ],
 )
-def test_a_new_kind_fails_a_lock_only_when_it_is_asked_for(options, fails):
+def test_rounding_fails_a_lock_that_holds_it(options, fails):
     nshenv.write_lock("env.lock", with_instructions("avx2"), **options)
     for source, given in (("env.lock", {}), (with_instructions("avx2"), options)):
         try:
@@ -94,48 +86,51 @@ def test_a_new_kind_fails_a_lock_only_when_it_is_asked_for(options, fails):
         assert violations == ({NEW_FIELD: [["avx2"], ["sse"]]} if fails else {})
 
 
-@pytest.mark.slow
-def test_a_requeue_onto_another_processor_warns(caplog):
-    record = capture(base_dir="run")
-    record.hardware.cpu_instruction_sets = ["other"]
-    nshenv.save(record, "run/environment.json")
-    with pytest.raises(nshenv.MismatchError, match="1 significant difference"):
-        nshenv.record_run("run", on_drift="error", include="rounding")
-    nshenv.record_run("run", on_drift="error")
-    assert f"[rounding] {NEW_FIELD}" in caplog.text
-
-
-def test_the_fingerprints_version_chooses_the_fields():
-    first, second = with_instructions("avx2"), with_instructions("sse")
-    assert first.fingerprint() == second.fingerprint() == nshenv.load(OLD).fingerprint()
-    assert first.fingerprint(version=2) != second.fingerprint(version=2)
-    with pytest.raises(nshenv.NshenvError, match="pass version=2"):
-        first.fingerprint(only="hardware.cpu*")
-    with pytest.raises(nshenv.NshenvError, match="from 1 to 2"):
-        first.fingerprint(version=3)
+NEW_FIELD_LINES = """
+    prefix: Annotated[
+        str | None, Kind.PYTHON, Since(4), Scope.INTERPRETER, Personal(), ReadBy(lambda: interpreter().prefix)
+    ] = None
+    \"""The interpreter's prefix.\"""
+"""
 
 
 @pytest.mark.slow
-def test_adding_a_field_is_one_edit_in_one_file(tmp_path):
+def test_a_new_field_is_one_edit_and_is_treated_as_its_markers_say(repo, tmp_path):
     source = shutil.copytree(PROJECT / "nshenv", tmp_path / "grown" / "nshenv")
-    file, anchor = source / "_sections" / "hardware.py", "    cpu_count_physical:"
-    field = """    lanes: Annotated[int | None, Kind.INPUTS, Since(3), ReadBy(lambda: 16)] = None
-    \"""Number of lanes.\"""\n"""
-    file.write_text(file.read_text().replace(anchor, field + anchor))
+    with open(source / "_sections" / "root.py", "a") as file:
+        file.write(NEW_FIELD_LINES)
 
-    def grown(*arguments):
-        return run(sys.executable, "-m", "nshenv", *arguments, env={"PYTHONPATH": source.parent}).stdout
+    def grown(*arguments, status=0):
+        return run(
+            sys.executable, "-m", "nshenv", *arguments, env={"PYTHONPATH": source.parent}, status=status
+        ).stdout
 
-    cli("capture", "-o", "old.json")
-    cli("lock", "old.lock", "--include", "inputs")
-    assert json.loads(grown("capture"))["hardware"]["lanes"] == 16
-    assert (
-        json.loads(grown("diff", "old.json", "--format", "json"))["not_compared"][0] == "hardware.lanes (old)"
-    )
-    assert grown("check", "old.lock").startswith("No significant")
-    grown("lock", "new.lock", "--include", "inputs")
-    assert json.loads(Path("new.lock").read_text())["values"]["hardware.lanes"] == 16
-    assert "Number of lanes." in grown("schema")
+    def as_json(*arguments, status=0):
+        return json.loads(grown(*arguments, "--format", "json", status=status))
+
+    first, second = (Venv(tmp_path / name) for name in ("first", "second"))
+    for name, venv in (("a", first), ("b", second)):
+        # Behind a shell, only the watch can tell which interpreter runs.
+        grown("run", "-o", f"../runs/{name}", "--", "sh", "-c", f"{venv.python} train.py")
+    prefixes = [str(first.folder), str(second.folder)]
+    (change,) = as_json("diff", "../runs", "--only", "python", status=1)["changes"]
+    assert (change["path"], change["kind"], change["values"]) == ("prefix", "python", prefixes)
+    assert [row["prefix"] for row in as_json("ls", "../runs")] == prefixes
+
+    grown("lock", "../new.lock", "--python", first.folder)
+    (violation,) = as_json("check", "../new.lock", "--python", second.folder, status=1)["changes"]
+    assert violation["values"] == prefixes
+
+    grown("pack", "../runs/a", "-o", "../a.zip", "--anonymous")
+    packed = as_json("show", "../a.zip")
+    assert (packed["prefix"], "prefix" in packed["not_recorded"]) == (None, True)
+    assert "The interpreter's prefix." in grown("schema")
+
+    # What was stored before the field existed is judged as it was.
+    cli("capture", "-o", "../old.json")
+    assert as_json("diff", "../old.json", "--only", "python")["not_compared"] == ["prefix (old)"]
+    cli("lock", "../old.lock", "--python", first.folder)
+    grown("check", "../old.lock", "--python", second.folder)
 
 
 def with_conda(version):

@@ -67,7 +67,7 @@ def test_the_schema_has_not_changed_unnoticed():
     """See "Adding a field" in docs/architecture.md."""
     assert json.loads((DATA / f"formats/schema-{capture().schema_version}.json").read_text()) == FULL
     assert (FULL["$id"], PLAIN["$id"]) == tuple(
-        f"urn:nshenv:format-2:EnvironmentConfig{end}" for end in ("", ":plain")
+        f"urn:nshenv:format-3:EnvironmentConfig{end}" for end in ("", ":plain")
     )
 
 

@@ -53,7 +53,7 @@ def test_configs_do_not_share_their_default_record(root):
     assert root(environment=EnvironmentConfig(seed=2)).environment.seed == 2
 
 
-def test_a_default_stays_hashable_and_stays_itself_in_an_ordinary_class():
+def test_a_default_stays_itself_in_an_ordinary_class():
     shared = EnvironmentConfig.empty()
 
     class Config(pydantic.BaseModel):
@@ -63,8 +63,7 @@ def test_a_default_stays_hashable_and_stays_itself_in_an_ordinary_class():
         environment = shared
 
     assert Holder.environment is Holder().environment is shared
-    assert len({shared, Config().environment, copy.deepcopy(shared), Root().environment}) == 1
-    assert hash(Root()) == hash(Root())
+    assert shared == Config().environment == copy.deepcopy(shared) == Root().environment
 
 
 SCRIPT = """

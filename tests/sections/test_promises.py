@@ -27,7 +27,8 @@ from support import (
 
 
 def values(record):
-    return {path: value for path, field, value in Run.of(record).facts.known() if field.kind != "volatile"}
+    known = Run.of(record).facts.known()
+    return {path: value for path, field, value in known if field.kind != "volatile" and path[0] != "run"}
 
 
 def raising():
@@ -35,8 +36,7 @@ def raising():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("breakage", [raising, object])
-def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatch, breakage):
+def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatch):
     venv = Venv(tmp_path / "venv")
     write(venv.folder, {"conda-meta/zlib-1.3-0.json": '{"channel": "main"}'})
     write(venv.site, {"torch/version.py": "__version__ = '2.4.0'"})
@@ -46,7 +46,7 @@ def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatc
 
     def breaking_read(self, name, reader):
         seen.append(self.path_of(name))
-        return read(self, name, breakage if name and self.path_of(name) == target else reader)
+        return read(self, name, raising if name and self.path_of(name) == target else reader)
 
     def record():
         return venv.capture(model=json.JSONDecoder, base_dir=tmp_path, strict=False)
@@ -189,3 +189,10 @@ def test_threads_capture_at_once_without_mixing(repo):
     assert [(record.seed, "linux" in record.not_recorded) for record in records] == [
         (n, n % 2) for n in range(8)
     ]
+
+
+def test_a_value_that_its_field_cannot_hold_costs_only_that_field(monkeypatch):
+    monkeypatch.setattr("platform.machine", object)
+    record = capture(strict=False)
+    assert list(problems(record)) == ["linux.machine"]
+    assert (record.linux.machine, record.linux.system) == (None, "Linux")

@@ -61,7 +61,7 @@ def test_a_wandb_run_without_metadata_says_so_and_gives_its_packages():
     finished = cli("show", TOOLS / "wandb-0.32", "--format", "json")
     assert "has no wandb-metadata.json" in finished.stderr
     assert json.loads(finished.stdout)["python_packages"]["wandb"]["version"] == "0.32.0"
-    assert "params.*" in str(nshenv.diff(TOOLS / "wandb-0.32", TOOLS / "wandb-0.32").not_compared)
+    assert "params" in str(nshenv.diff(TOOLS / "wandb-0.32", TOOLS / "wandb-0.19").not_compared)
 
 
 def test_a_wandb_run_with_a_patch_differs_from_a_clean_checkout():
