@@ -10,10 +10,11 @@ from typing import Any
 from .._compare.change import Change
 from .._compare.compare import compare
 from .._compare.rule import Rule
-from .._model.arguments import OUTPUT, RUN_FOLDER, grouped, values_of
+from .._model.arguments import OUTPUT, RUN_FOLDER
 from .._model.markers import Kind
 from .._secrets.redaction import MASK
 from .._storage.facts import Facts
+from .._system.arguments import grouped, values_of
 from .._system.text import printable
 from .._watch.arguments import CONTEXT_VARIABLE
 from .._workspace.command import VARIABLE_NAME, Command

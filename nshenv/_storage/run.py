@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._code.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._code.archive import Archive, is_archive
+from .._code.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._code.patch import Patch, digest_in, not_uploaded, patch_path_for
 from .._code.saved_code import SavedCode, saved_path_for
 from .._model.document import Document, edited, items_of, to_json, value_at

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._model.arguments import OUTPUT, is_users_command
+from .._model.arguments import OUTPUT
 from .._model.markers import Kind
 from .._probes.variables import VARIABLE_KINDS
 from .._sections.root import EnvironmentConfig
+from .._system.arguments import is_users_command
 from .._system.text import printable
 from .inputs import recorded_files
 from .layout import Layout, normalized, watched
