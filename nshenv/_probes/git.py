@@ -280,8 +280,11 @@ def _subject_of(checkout: Checkout | None) -> Repository | dict[str, Any]:
 
 
 def checkout_holding(path: PathLike | None) -> Repository | dict[str, Any]:
-    """Return the checkout that holds `path`; for None, the one that holds the run's code."""
-    return _subject_of(locate(path))
+    """Return the checkout that holds `path`; for None, the one that holds the run's code.
+
+    If git cannot tell, the section is there all the same, with a null in every field.
+    """
+    return current().read("", lambda: _subject_of(locate(path))) or {}
 
 
 def checkout_of_editable(folder: Path) -> Repository | dict[str, Any] | None:

@@ -4,7 +4,7 @@ import pytest
 
 import nshenv
 from nshenv import EnvironmentConfig
-from nshenv._model.arguments import by_flag
+from nshenv._system.arguments import by_flag
 from support import DATA, capture, capture_in_child, changed
 
 
