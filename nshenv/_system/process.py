@@ -95,10 +95,8 @@ class Child:
         env: Mapping[str, str],
         stdin: IO[bytes],
         cwd: PathLike | None,
-        leads_group: bool,
     ) -> None:
         self._label = label
-        self._leads_group = leads_group or cwd is not None
         self._code: int | None = None
         self._is_being_read = False
         self._reaping = threading.Lock()
@@ -135,7 +133,7 @@ class Child:
             list(command),
             env,
             file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
-            setpgroup=0 if self._leads_group else os.getpgrp(),
+            setpgroup=0,
             # Python ignores the first two, and a job may ignore the third.
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD),
         )
@@ -201,7 +199,7 @@ class Child:
         # Once the child is reaped, its id may belong to a stranger.
         with self._reaping, contextlib.suppress(ProcessLookupError, PermissionError):
             if self._code is None:
-                (os.killpg if self._leads_group else os.kill)(self._id, signal.SIGKILL)
+                os.killpg(self._id, signal.SIGKILL)
         given_up = deadline_in(_GRACE)
         while not self._has_ended() and time.monotonic() < given_up:
             time.sleep(5 * _FIRST_PAUSE)
@@ -217,15 +215,14 @@ def start(
     env: Mapping[str, str] | None = None,
     cwd: PathLike | None = None,
     stdin: bytes = b"",
-    may_prompt: bool = False,
 ) -> Child:
-    """Start a command, and return it without waiting. With `may_prompt`, it can ask at the terminal."""
+    """Start a command, and return it without waiting."""
     # What nshenv runs for itself is no part of a watched run.
     env = unwatched(os.environ if env is None else env)
     keep_alive()
     try:
         with _file_holding(stdin) as file:
-            return Child(command, label or command[0], env, file, cwd, leads_group=not may_prompt)
+            return Child(command, label or command[0], env, file, cwd)
     except OSError as error:
         raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
 
