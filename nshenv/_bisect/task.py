@@ -13,11 +13,12 @@ from pathlib import Path
 from .._sections.root import EnvironmentConfig
 from .._storage.run import Run
 from .._system import environ, unfinished
+from .._system.arguments import split_option
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike, read_start, require_empty_folder
 from .._system.text import listing, printable
 from .._workspace.checkout import git
-from .._workspace.command import Command, split_option
+from .._workspace.command import Command
 from .._workspace.layout import OWN_PARTS, normalized
 from .._workspace.originals import require_originals_out_of_reach, require_outside_outputs_gone
 from .._workspace.plan import Plan, make_plan, names_code

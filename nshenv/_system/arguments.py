@@ -8,6 +8,7 @@ from typing import Any
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 _OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
 _NOT_A_RUN = re.compile(r"nshenv|(ipykernel|colab_kernel)_launcher(\.py)?|ipykernel|ipython[0-9]*")
+_OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
 _FLAG = re.compile(r"--?[A-Za-z_][^\s=]*")
 _OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*")
 
@@ -103,3 +104,10 @@ def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
         for text in texts:
             if text and "\0" not in text and "\n" not in text:
                 yield absolute(text, cwd)
+
+
+def split_option(argument: str) -> tuple[str, str]:
+    """Return an argument's `--option=` or `key=`, which may be empty, and its value."""
+    match = _OPTION_AND_VALUE.fullmatch(argument)
+    assert match is not None
+    return match[1] or "", match[2]

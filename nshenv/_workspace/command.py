@@ -11,7 +11,7 @@ from .._model.arguments import OUTPUT
 from .._model.markers import Kind
 from .._probes.variables import VARIABLE_KINDS
 from .._sections.root import EnvironmentConfig
-from .._system.arguments import is_users_command
+from .._system.arguments import is_users_command, split_option
 from .._system.text import printable
 from .inputs import recorded_files
 from .layout import Layout, normalized, watched
@@ -22,7 +22,6 @@ SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _MANAGERS = ("uv", "poetry", "pdm", "hatch", "pipenv", "pixi", "conda", "mamba", "micromamba")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "bash", "sh", "make")
-_OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
 _PATH_IN_SHELL_LINE = re.compile(r"""(?<![^\s=:'"])(/|[\w.]+/bin/)[^\s:;'"&|<>()]*""")
 
 
@@ -48,13 +47,6 @@ class Command:
             words.append(f'PATH={shlex.quote(str(self.programs))}:"$PATH"')
         words.append(shlex.join(self.argv))
         return printable(f"cd {shlex.quote(str(self.cwd))} && {' '.join(words)}")
-
-
-def split_option(argument: str) -> tuple[str, str]:
-    """Return an argument's `--option=` or `key=`, which may be empty, and its value."""
-    match = _OPTION_AND_VALUE.fullmatch(argument)
-    assert match is not None
-    return match[1] or "", match[2]
 
 
 def _without_manager(command: list[str], record: EnvironmentConfig) -> list[str]:
