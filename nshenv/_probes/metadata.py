@@ -142,7 +142,7 @@ class ListedFile:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
         # A few wheels have it in hexadecimal.
-        spellings = (base64.urlsafe_b64encode(digest.digest()).decode().rstrip("="), digest.hexdigest())
+        spellings = (base64.urlsafe_b64encode(digest).decode().rstrip("="), digest.hex())
         return expected.rstrip("=") in spellings
 
 

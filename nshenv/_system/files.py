@@ -191,16 +191,16 @@ def relative_name(path: str, folders: Sequence[str]) -> str:
 
 def hash_file(
     path: PathLike, algorithm: str = "sha256", on_chunk: Callable[[], None] = lambda: None
-) -> "hashlib._Hash":
-    """Return the hash of a regular file's content. `on_chunk` may raise to give up."""
+) -> bytes:
+    """Return the digest of a regular file's content. `on_chunk` may raise to give up."""
     digest = hashlib.new(algorithm, usedforsecurity=False)
     with open_regular(path) as file:
         for chunk in chunks_of(file):
             on_chunk()
             digest.update(chunk)
-    return digest
+    return digest.digest()
 
 
 def sha256_of(path: PathLike, on_chunk: Callable[[], None] = lambda: None) -> str:
     """Return the SHA-256 of a regular file's content, in hexadecimal."""
-    return hash_file(path, "sha256", on_chunk).hexdigest()
+    return hash_file(path, "sha256", on_chunk).hex()

@@ -26,8 +26,8 @@ def test_a_build_is_the_same_under_pip_and_uv_and_another_of_the_same_version_di
     assert (
         "python_packages.net.build" in cli("diff", "record.json", "--python", other.python, status=1).stdout
     )
-    cli("check", "record.json", "--python", other.python)
-    cli("lock", "env.lock", "--python", by_uv.python, "--include", "builds")
+    cli("check", "record.json", "--python", other.python, status=1)
+    cli("lock", "env.lock", "--python", by_uv.python)
     cli("check", "env.lock", "--python", by_pip.python)
     cli("check", "env.lock", "--python", other.python, status=1)
     upgraded = other.add("net", "2.0").capture(builds=True)

@@ -205,7 +205,7 @@ class Chooser:
             ):
                 chosen = nested
                 self.ambiguities += inner.ambiguities
-            elif inner.ambiguities or in_time(
+            elif len(inner.ambiguities) > 0 or in_time(
                 inner_folder, functools.partial(nested.may_be_newer_than, chosen)
             ):
                 rivals.append(nested.path)
