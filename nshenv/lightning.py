@@ -15,9 +15,10 @@ from ._attempt.ranks import Team
 from ._attempt.trainer import Resumed, begin_training
 from ._code.patch import Limits
 from ._compare.rule import Terms
+from ._probes.interpreter import version_number
 from ._probes.request import CaptureOptions
 from ._sections.git import GitRepositoryConfig
-from ._sections.root import EnvironmentConfig, version_number
+from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY
 from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError

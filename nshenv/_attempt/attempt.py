@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,33 +18,28 @@ from .._code.record_patch import KeptCode, keeping_code, patch_or_warning
 from .._code.saved_code import (
     SavedCode,
     has_no_repository,
-    loaded_sources,
     saved_or_warning,
     sources_as_saved,
 )
 from .._compare.check import MismatchError
 from .._compare.rule import warn_of_empty_terms
-from .._model.document import Document, edited, merged, to_json, value_at
-from .._model.markers import Scope
+from .._model.document import Document, to_json, value_at
 from .._observer.log import GUARD_VARIABLE
-from .._observer.observer import observers
 from .._probes.invocation import python_command
 from .._probes.snapshot import live_code_warnings
-from .._secrets.redaction import mask_within, own_secrets
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS
 from .._storage.checkpoints import CHECKPOINT_TAG
 from .._storage.facts import Facts
-from .._storage.finding import attempt_number
 from .._storage.run import NewRun, Run
 from .._system.errors import NshenvError
-from .._system.files import PathLike, sha256_of
+from .._system.files import PathLike
 from .._system.text import listing, printable
-from .._system.time_limit import deadline_in, half_of, in_background, most_of, or_warning, remaining
-from .._watch.launch import Watch, declare
+from .._system.time_limit import POLL, deadline_in, half_of, in_background, most_of, or_warning, remaining
+from .._watch.launch import Watch, declare, enclosing_observer
 from .._watch.logs import Ranks
 from .._watch.processes import Process
-from .._watch.report import Ending, WatchedCommand, project_of, started
+from .._watch.report import Ending, WatchedCommand, project_of, started, with_joined, with_loaded_sources
 from .drift import EVERY_KIND, INSTALLED, SAME_ON_EVERY_RANK, Drift, DriftError
 from .options import Options
 from .ranks import Team, is_same_attempt
@@ -53,37 +49,6 @@ _NOT_WATCHED = "The run is not watched"
 TOO_LATE = "This was known only after the job had begun, so it was not stopped."
 
 _log = logging.getLogger("nshenv")
-
-
-def _enclosing_observer(folder: Path, filename: str) -> Any:
-    """Return the observer of the watch that already records into this folder under this name, if there is one."""
-    for observer in observers():
-        above, name = os.path.split(observer.setting.record)
-        if attempt_number(name, filename) is not None and os.path.realpath(above) == os.path.realpath(folder):
-            return observer
-    return None
-
-
-def _with_loaded_sources(document: Document) -> Document:
-    """Return this process's record with the digests of the user's modules, which need no git to be compared."""
-    project = project_of(document)
-    digests = {}
-    for path in loaded_sources(document):
-        with contextlib.suppress(OSError):
-            digests[project.name_of(path)] = sha256_of(path)
-    values = {"loaded_sources": mask_within(dict(sorted(digests.items())), own_secrets())}
-    return edited(document, values, now_known=["loaded_sources"])
-
-
-def _with_joined(document: Document, inner: Document) -> Document:
-    """Return a watch's record with what a `record_run` or a callback within the run knows better."""
-    from_within = {*FIELDS.top_names(Scope.PROGRAM), "problems", "not_recorded"}
-    from_outside = [name for name in FIELDS.top if name not in from_within]
-    from_outside += [name for name in ("params", "inputs") if inner.get(name) is None]
-    result = merged(inner, document, from_outside)
-    if result["inputs"] is not None:
-        result["inputs"] = (document.get("inputs") or {}) | result["inputs"]
-    return result
 
 
 class Attempt:
@@ -125,7 +90,7 @@ class Attempt:
         """Adds the environment of the process that turned out to be the run."""
         self._is_remote = "://" in os.fspath(run_dir)
         self._may_be_uploaded = may_be_uploaded
-        self._joined = _enclosing_observer(self.folder, options.filename) if may_join else None
+        self._joined = enclosing_observer(self.folder, options.filename) if may_join else None
         self._given: Mapping[str, Any] = {}
         self._captured: Any = None
         self._kept: KeptCode | None = None
@@ -152,7 +117,7 @@ class Attempt:
         if self._may_be_uploaded:
             document = FIELDS.without_personal(document, authors_only=True)
         failure = "The loaded sources are not recorded"
-        return or_warning(failure, self.deadline, lambda: _with_loaded_sources(document)) or document
+        return or_warning(failure, self.deadline, lambda: with_loaded_sources(document)) or document
 
     def record(self) -> Any:
         """Return the record of the start as a model of the user's class; None on other ranks than 0."""
@@ -249,6 +214,17 @@ class Attempt:
 
     # Writing
 
+    def _await_privacy(self, file: Path) -> None:
+        """Wait until the enclosing watch has taken its code and the authors out of what may be uploaded."""
+        while True:
+            saved = json.loads(file.read_bytes())
+            if FIELDS.without_personal(saved, authors_only=True) == saved:
+                return
+            if not remaining(self.deadline):
+                _log.warning("The enclosing watch has yet to take its patch out of what push_to_hub uploads")
+                return
+            time.sleep(POLL)
+
     def _add_to_folder(self, document: Document, patch: Patch | None, saved: SavedCode | None) -> None:
         for warning in live_code_warnings(document):
             _log.warning("%s", printable(f"In this run, {warning}"))
@@ -257,6 +233,8 @@ class Attempt:
             self._joined.note(
                 joined=json.dumps(document), refusal=refusal, may_be_uploaded=self._may_be_uploaded
             )
+            if self._may_be_uploaded:
+                self._await_privacy(Path(self._joined.setting.record))
         elif self._is_remote:
             _log.warning("The run's directory is a URL, and nshenv writes its files to local folders only")
         else:
@@ -319,7 +297,7 @@ class Attempt:
             document = self.describe(document, main)
         collector = watch.collector
         if collector.joined:
-            document = _with_joined(document, json.loads(collector.joined["joined"]))
+            document = with_joined(document, json.loads(collector.joined["joined"]))
         if collector.may_be_uploaded:
             self.run.keep_code_from_upload()
             document = FIELDS.without_personal(document, authors_only=True)

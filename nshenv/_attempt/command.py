@@ -124,7 +124,11 @@ class _Supervisor:
         skip = [name for name in FIELDS.top if name not in names]
         if process.host != os.uname().nodename:
             skip += FIELDS.top_names(Scope.NODE)
-        given = {**self._attempt.options.capture, "inputs": None, "base_dir": self._attempt.folder}
+        given: dict[str, Any] = {
+            **self._attempt.options.capture,
+            "inputs": None,
+            "base_dir": self._attempt.folder,
+        }
         with environ.replaced({**dict.fromkeys(os.environ), **process.variables}):
             return capture_document(**given, builds=True, python=process.python, skip=skip)
 
@@ -290,5 +294,6 @@ def run_command(argv: list[str], run_dir: Path | None, options: Options, inherit
         if attempt.refusal:
             return _fail(attempt.refusal)
         failure = "The completed record could not be compared"
-        mismatch = or_warning(failure, deadline_in(options.timeout), supervisor.late_mismatch)
+        found = or_warning(failure, deadline_in(options.timeout), lambda: [supervisor.late_mismatch()])
+    mismatch = found[0] if found else options.unchecked_lock()
     return _fail(mismatch, status) if mismatch else status

@@ -42,7 +42,7 @@ _SETTING = re.compile(r"(?:run\.arguments|run\.variables|environment_variables|p
 _ASKS_TO_RESUME = re.compile(
     r"""(?x) ((\w+_)?(auto)?resume | (auto_)?(restore|restart|continue))
              (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
-    | (load|from)_(checkpoint|ckpt) | ckpt_path"""
+    | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
 )
 
 _log = logging.getLogger("nshenv")

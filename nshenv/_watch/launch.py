@@ -17,6 +17,7 @@ from .._probes.digests import BUDGET_SECONDS, Budget
 from .._probes.inputs import Project, as_paths
 from .._probes.params import flatten
 from .._secrets.redaction import redact
+from .._storage.finding import attempt_number
 from .._system import environ
 from .._system.errors import describe
 from .._system.files import PathLike, read_text
@@ -213,6 +214,15 @@ class Watch:
         finally:
             self.usage.hasher.stop()
             or_warning("The watch's logs could not be removed", deadline_in(0), self.logs.close)
+
+
+def enclosing_observer(folder: Path, filename: str) -> Any:
+    """Return the observer of the watch that already records into this folder under this name, if there is one."""
+    for observing in observer.observers():
+        above, name = os.path.split(observing.setting.record)
+        if attempt_number(name, filename) is not None and os.path.realpath(above) == os.path.realpath(folder):
+            return observing
+    return None
 
 
 def _declaration(params: object, inputs: Paths, outputs: Paths) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """Putting what a watch collected into the attempt's record."""
 
+import contextlib
 import os
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
+from .._code.saved_code import loaded_sources
 from .._model import capture
-from .._model.document import Document, edited, value_at
+from .._model.document import Document, edited, merged, value_at
+from .._model.markers import Scope
 from .._model.types import moment_text
 from .._probes.digests import Budget
 from .._probes.inputs import Project
 from .._probes.torch import blas_among
-from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in
+from .._secrets.redaction import mask_within, own_secrets, redact, redact_arguments, secrets_in
 from .._sections.table import FIELDS
+from .._system.files import sha256_of
 from .._system.text import encodable, listing
 from .arguments import Arguments
 from .files import FileFields
@@ -45,6 +49,28 @@ def project_of(document: Document) -> Project:
         return Project((os.getcwd(),))
     with capture.join():
         return Project.find(root)
+
+
+def with_loaded_sources(document: Document) -> Document:
+    """Return this process's record with the digests of the user's modules, which need no git to be compared."""
+    project = project_of(document)
+    digests = {}
+    for path in loaded_sources(document):
+        with contextlib.suppress(OSError):
+            digests[project.name_of(path)] = sha256_of(path)
+    values = {"loaded_sources": mask_within(dict(sorted(digests.items())), own_secrets())}
+    return edited(document, values, now_known=["loaded_sources"])
+
+
+def with_joined(document: Document, inner: Document) -> Document:
+    """Return a watch's record with what a `record_run` or a callback within the run knows better."""
+    from_within = {*FIELDS.top_names(Scope.PROGRAM), "problems", "not_recorded"}
+    from_outside = [name for name in FIELDS.top if name not in from_within]
+    from_outside += [name for name in ("params", "inputs") if inner.get(name) is None]
+    result = merged(inner, document, from_outside)
+    if result["inputs"] is not None:
+        result["inputs"] = (document.get("inputs") or {}) | result["inputs"]
+    return result
 
 
 def started(

@@ -62,7 +62,8 @@ def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tm
     train_and_push("../first", "../hub")
     write(repo, {"train.py": "another uncommitted idea"})
     train_and_push("../out", "../hub")
-    train_and_push("../out", "../hub")
+    with nshenv.watch("../out"):
+        train_and_push("../out", "../hub")
     assert {"environment.json", "environment_v1.json", "last-checkpoint/environment.json"} < set(
         tree("../hub")
     )
