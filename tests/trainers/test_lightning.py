@@ -240,7 +240,7 @@ class Lab(nshenv.EnvironmentConfig):
     dataset: Annotated[str | None, nshenv.Kind.INPUTS, nshenv.ReadBy(lambda: os.environ["REVISION"])] = None
 
 
-def test_a_subclass_is_recorded_and_its_drift_stops_a_resume_only_if_included(caplog):
+def test_a_subclass_is_recorded_and_its_drift_stops_a_resume(caplog):
     os.environ["REVISION"] = "v1"
     fit(EnvironmentDumpCallback(cls=Lab))
     assert (
@@ -249,8 +249,8 @@ def test_a_subclass_is_recorded_and_its_drift_stops_a_resume_only_if_included(ca
     os.environ["REVISION"] = "v2"
     resume = {"ckpt_path": checkpoint(), "max_steps": 3, "enable_checkpointing": False}
     with pytest.raises(nshenv.MismatchError, match="dataset: v1 -> v2"):
-        fit(EnvironmentDumpCallback(cls=Lab, on_drift="error", include="inputs"), **resume)
-    assert fit(EnvironmentDumpCallback(cls=Lab, on_drift="error"), **resume).global_step == 3
+        fit(EnvironmentDumpCallback(cls=Lab, on_drift="error"), **resume)
+    assert fit(EnvironmentDumpCallback(cls=Lab), **resume).global_step == 3
     assert "dataset: v1 -> v2" in caplog.text
 
 

@@ -174,7 +174,7 @@ def test_sixteen_racing_processes_lose_and_garble_nothing(repo):
 def test_code_drift_names_the_files(repo):
     nshenv.record_run("run")
     write(repo, {"results.json": "{}", "plot.png": "", "wandb/config.yaml": "a: 1", "secrets.yaml": "a: 1"})
-    with pytest.raises(nshenv.NshenvError, match=r"Uncommitted now: results\.json\nTo accept"):
+    with pytest.raises(nshenv.NshenvError, match=r"Uncommitted now: results\.json\nThe job was not started"):
         nshenv.record_run("run", on_drift="error", rank="0")
 
 

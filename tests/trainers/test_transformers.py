@@ -79,7 +79,7 @@ def test_only_the_arguments_that_matter_differ(tmp_path):
     for folder, rate in {"a": 0.1, "b": 0.1, "c": 0.3}.items():
         train(EnvironmentDumpCallback(), folder, learning_rate=rate, run_name=folder)
     same = nshenv.diff("a", "b")
-    assert not same and "before training began" in str(same)
+    assert same.verdict == "unknown" and "before training began" in str(same)
     assert changed(nshenv.diff("a/checkpoint-1", "c/checkpoint-1")) == {"params.learning_rate": [0.1, 0.3]}
 
 
@@ -153,7 +153,7 @@ def test_a_resume_is_measured_against_its_checkpoint_wherever_that_lies(tmp_path
     train(EnvironmentDumpCallback())
     shutil.move("out/checkpoint-1", "moved")
     options = {"resume": "moved", "max_steps": 2, "restore_callback_states_from_checkpoint": True}
-    train(EnvironmentDumpCallback(on_drift="error", ignore="params"), "same", **options)
+    train(EnvironmentDumpCallback(on_drift="error", ignore="params.max_steps"), "same", **options)
     assert "drifted" not in caplog.text
     monkeypatch.syspath_prepend(dist_info(tmp_path / "site", "late", "1.0").parent)
     with pytest.raises(nshenv.MismatchError, match=r"python_packages\.late\.version"):
@@ -161,7 +161,10 @@ def test_a_resume_is_measured_against_its_checkpoint_wherever_that_lies(tmp_path
     assert Path("refused/environment.refused").exists() and not Path("refused/checkpoint-2").exists()
     train(EnvironmentDumpCallback(), "warned", **options)
     assert "python_packages.late.version: (none) -> 1.0" in caplog.text
-    train(EnvironmentDumpCallback(on_drift="error"), "warned", resume=True, max_steps=3)
+    with pytest.raises(
+        nshenv.MismatchError, match=r"1 significant difference.*\n.*params\.max_steps: 2 -> 3"
+    ):
+        train(EnvironmentDumpCallback(on_drift="error"), "warned", resume=True, max_steps=3)
 
 
 def test_a_checkpoint_without_a_record_is_said_to_be_so(caplog):

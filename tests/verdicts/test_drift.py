@@ -202,6 +202,14 @@ def test_a_cache_that_the_run_left_in_its_data_set_is_no_drift(repo, venv):
     assert "/data" in refusal(venv.python, "train.py")
 
 
+def test_a_watched_block_warns_at_its_end_of_what_it_could_not_know_at_its_start(caplog):
+    for steps in (1, 2):
+        with nshenv.watch("run", on_drift="error", skip=["python_packages", "torch"]):
+            nshenv.declare(params={"steps": steps})
+            assert "drifted" not in caplog.text
+    assert "params.steps: 1 -> 2" in caplog.text and "not stopped" in caplog.text
+
+
 def test_other_results_are_no_drift(repo, venv):
     commit(repo, {"train.py": "import os; open('../loss.txt', 'w').write(os.urandom(4).hex())"})
     for _ in range(2):
@@ -238,11 +246,13 @@ def test_a_parameter_that_asks_to_resume_is_no_drift_and_one_that_only_sounds_so
     assert sorted(changed(refused.value.diff)) == ["params.init", "params.resume_lr", "params.warm_restart"]
 
 
-def test_the_command_line_records_and_judges_a_run_without_pydantic(repo, venv):
+def test_the_command_line_records_and_judges_a_run_without_the_models(repo, venv):
     cli("lock", "../env.lock", "--python", venv.python)
-    without = (
-        "import runpy, sys; sys.modules['pydantic'] = None; runpy.run_module('nshenv', run_name='__main__')"
-    )
+    without = """if True:
+        import runpy, sys
+        sys.modules["nshenv._sections.root"] = sys.modules["nshconfig"] = None
+        runpy.run_module("nshenv", run_name="__main__")
+    """
     options = ["-o", "../run", "--lock", "../env.lock", "--on-drift", "error"]
     for _ in range(2):
         assert run(sys.executable, "-c", without, "run", *options, "--", venv.python, "train.py").stderr == ""

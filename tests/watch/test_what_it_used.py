@@ -159,18 +159,18 @@ def test_a_python_that_escapes_the_observer_is_still_described_and_said_to_be_un
     assert "train.py unobserved" in record.run.unseen[0] and "run.sources" in record.not_recorded
 
 
-def test_what_neither_run_used_is_folded_and_can_be_ignored(repo, tmp_path):
+def test_what_neither_run_used_is_folded_and_counts_only_if_included(repo, tmp_path):
     venv = Venv(tmp_path / "venv").add("net", "1.0")
     commit(repo, {"train.py": "import net"})
     watched(venv.python, "train.py", folder="../a")
     commit(repo, {"README.md": "new"})
     venv.add("idle", "1.0").add("other", "1.0")
     watched(venv.python, "train.py", folder="../b")
-    shown = cli("diff", "../a", "../b", status=1).stdout
+    shown = cli("diff", "../a", "../b").stdout
     assert (
-        "2 packages (idle, other) and a commit that neither run used" in shown and "idle.version" not in shown
+        "neither run used it: 2 packages (idle, other) and a commit" in shown and "idle.version" not in shown
     )
-    cli("diff", "../a", "../b", "--ignore", "unused")
+    cli("diff", "../a", "../b", "--include", "unused", status=1)
     venv.add("net", "2.0")
     commit(repo, {"train.py": "import net  # edited"})
     watched(venv.python, "train.py", folder="../c")
@@ -179,7 +179,7 @@ def test_what_neither_run_used_is_folded_and_can_be_ignored(repo, tmp_path):
         ("python_packages.net.version", False), ("git.commit_hash", False), ("run.sources.train.py", False),
         ("python_packages.idle.version", True),
     ]  # fmt: skip
-    assert "python_packages.idle.version" in changed(nshenv.diff("../a", venv.capture(), ignore="unused"))
+    assert "python_packages.idle.version" in changed(nshenv.diff("../a", venv.capture()))
 
 
 @pytest.mark.parametrize(
@@ -195,13 +195,13 @@ def test_a_lock_or_drift_stops_the_command_before_its_first_line(repo, tmp_path,
         assert (finished.stdout, finished.stderr) == ("ran\n", "")
     assert (
         "run.arguments.--lr: (none) -> 3"
-        in watched(*command, "--lr=3", options=["--on-drift", "error"])[1].stderr
+        in watched(*command, "--lr=3", options=["--on-drift", "error"], status=1)[1].stderr
     )
     venv.add("net", "2.0")
     for options in (["--lock", "../env.lock"], ["--on-drift", "error"]):
         finished = watched(*command, options=options, status=1)[1]
         assert finished.stdout == "" and "python_packages.net.version: 1.0 -> 2.0" in finished.stderr
-    assert len(list(Path("../run").glob("*.refused"))) == 2
+    assert len(list(Path("../run").glob("*.refused"))) == 3
 
 
 def test_what_a_script_mentions_is_an_input_or_said_to_be_unseen(repo):
