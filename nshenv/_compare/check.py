@@ -71,15 +71,16 @@ def table_of_class(cls: RecordClass) -> FieldTable:
 
 def options_to_match(facts: Facts, rule: Rule = Rule()) -> dict[str, Any]:
     """Return the options with which a capture reads a record's inputs again, and the builds if it has them."""
-    inputs = {}
-    has_builds = False
-    for path, value in (facts.values_under("inputs") | facts.values_under("python_packages")).items():
-        if path[0] == "inputs" and rule.selects(path, Kind.INPUTS):
-            inputs[path[1]] = value
-        elif path[2:] == ("build",) and rule.selects(path, Kind.BUILDS):
-            has_builds = True
+    inputs = {
+        path[1]: value
+        for path, value in facts.values_under("inputs").items()
+        if rule.selects(path, Kind.INPUTS)
+    }
     options: dict[str, Any] = {"inputs": RecordedInputs(inputs)} if inputs else {}
-    return options | ({"builds": True} if has_builds else {})
+    counted = rule.counted_beneath(facts.table, "python_packages")
+    if any(kind is Kind.BUILDS and facts.knows(*path) for path, kind in counted.items()):
+        options["builds"] = True
+    return options
 
 
 @dataclass(frozen=True)
