@@ -1,8 +1,9 @@
 """Are nshenv's verdicts true? `python tests/benchmarks/verdicts.py` prints the table.
 
 A small deterministic model is trained under `nshenv run`, once as it is and once after each single change, each in
-a fresh copy of the project and of its virtualenv. The verdict of `diff --include rounding --ignore unused` is then held
-against the digest of the weights. The changes, and which of them are meant to be harmless, are model-labelled.
+a fresh copy of the project and of its virtualenv. The verdict of a plain `diff` is then held against the weights, and
+so is that of `diff --ignore results`, which must find the cause. The changes, and which of them are meant to be harmless,
+are model-labelled.
 """
 
 import json
@@ -14,6 +15,7 @@ import sysconfig
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy
@@ -165,6 +167,8 @@ class Trial:
             "run",
             "-o",
             "../run",
+            "--output",
+            f"{self.out}/weights",
             "--",
             *self.wrapper,
             *command,
@@ -268,6 +272,12 @@ CHANGES = {
 }
 
 
+class Outcome(NamedTuple):
+    moved: bool
+    verdict: str
+    causes: list[str]
+
+
 def train(scratch, name):
     trial = Trial(Path(tempfile.mkdtemp(dir=scratch)))
     CHANGES[name](trial)
@@ -277,10 +287,11 @@ def train(scratch, name):
 
 
 def outcome(scratch, baseline, name):
-    """Return whether a change moved the weights, and the paths for which nshenv raised an alarm."""
+    """Return whether a change moved the weights, a plain diff's verdict, and the causes that it finds."""
     record, weights = train(scratch, name)
-    result = nshenv.diff(baseline[0], record, include="rounding", ignore="unused")
-    return weights != baseline[1], [change.path for change in result.significant]
+    causes = nshenv.diff(baseline[0], record, ignore="results")
+    paths = [change.path for change in causes.significant] or ["cannot tell"] * bool(causes)
+    return Outcome(weights != baseline[1], nshenv.diff(baseline[0], record).verdict, paths)
 
 
 def main(scratch):
@@ -291,14 +302,19 @@ def main(scratch):
         results = []
         for name in changes:
             results.append(outcome(scratch, baseline, name))
-            print(f"{name}: {'moved' if results[-1][0] else 'same'} weights; {results[-1][1]}", flush=True)
+            print(f"{name}: {results[-1]}", flush=True)
         counts = [
-            sum(moved for moved, _ in results),
-            sum(moved and not alarms for moved, alarms in results),
-            sum(bool(alarms) and not moved for moved, alarms in results),
+            sum(result.moved for result in results),
+            sum(result.verdict != ("different" if result.moved else "same") for result in results),
+            sum(result.moved and not result.causes for result in results),
+            sum(bool(result.causes) and not result.moved for result in results),
         ]
         rows.append(f"| {group} | {len(changes)} | {' | '.join(map(str, counts))} |")
-    print("| Sort | Changes | Moved the weights | Missed | False alarms |", *rows, sep="\n")
+    print(
+        "| Sort | Changes | Moved the weights | Wrong verdicts | Causes missed | False causes |",
+        *rows,
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":
