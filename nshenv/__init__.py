@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._model import safe_globals as _safe_globals
 
 if TYPE_CHECKING:
+    from . import cluster as cluster
     from ._attempt.loop import record_run as record_run
     from ._attempt.loop import watch as watch
     from ._bisect.bisection import bisect as bisect

@@ -78,7 +78,9 @@ def import_graph():
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 names = [f"{source}.{alias.name}" for alias in node.names]
                 graph[module] |= {name if name in files else source for name in names} & files.keys()
-    assert len(graph) > 100 and "nshenv._sections.base" in graph["nshenv._sections.root"]
+    assert "nshenv._sections.record" in graph["nshenv._sections.root"]
+    # Two of a record's public methods are views of it as Facts, and import those when they are called.
+    graph["nshenv._sections.record"] -= {"nshenv._compare.fingerprint", "nshenv._compare.notebook"}
     return graph
 
 

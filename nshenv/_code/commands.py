@@ -8,7 +8,6 @@ from pathlib import Path
 from .._system import process
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike
-from . import commands
 
 TIME_OUTSIDE_A_JOB = 3600
 """Seconds for a command that the user waits for, such as a fetch."""
@@ -87,7 +86,7 @@ def read_blobs(folder: Path, sizes: Mapping[str, int], deadline: float) -> Itera
         while waiting and total + sizes[waiting[-1]] <= _BATCH:
             batch.append(waiting.pop())
             total += sizes[batch[-1]]
-        child = commands.start(folder, "cat-file", "--batch", stdin="\n".join([*batch, ""]).encode())
+        child = start(folder, "cat-file", "--batch", stdin="\n".join([*batch, ""]).encode())
         data = child.finish(deadline, total + _ROOM_PER_HEADER * len(batch)).output()
         position = 0
         for blob in batch:
