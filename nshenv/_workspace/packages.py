@@ -191,7 +191,9 @@ class Packages:
         if not self._is_built:
             what = f"{len(installs)} packages" if len(installs) > 1 else installs[0].name
             self._say(f"Installing {what} from {index}" if index else f"Installing {what}")
-        complaint = self._install(installs, tool, index, again=self._is_built)
+        # Another file or URL may hold the version that is installed, and the tool would then do nothing.
+        again = self._is_built and not all("==" in install.line for install in installs)
+        complaint = self._install(installs, tool, index, again=again)
         if complaint and len(installs) == 1:
             self.failures[installs[0].name] = complaint
         elif complaint:
