@@ -22,6 +22,8 @@ from nshenv._probes import gpu, hardware, metadata
 from nshenv._probes.schedulers import slurm
 from nshenv._secrets.redaction import redact, redact_arguments
 from nshenv._storage import documents
+from nshenv._storage.requirements import as_requirements
+from nshenv._storage.run import Run
 from nshenv._workspace import export
 from support import DATA
 
@@ -314,8 +316,9 @@ def test_loading_and_using_records(data):
         assert type(record).model_validate_json(record.model_dump_json()) == record
         assert record_view.summary(record)
         assert str(nshenv.diff(record, DATA / "formats/record-1.json"))
-        for use in (export.as_requirements, export.as_conda):
-            value_or_our_error(use, record)
+        run = Run.open(record)
+        value_or_our_error(as_requirements, run.document)
+        value_or_our_error(export.as_conda, run)
 
 
 @pytest.mark.slow
