@@ -55,6 +55,23 @@ def test_the_sample_of_format_1_opens_in_every_command():
     assert nshenv.pack(pack, "copy.zip") == [] and nshenv.load("copy.zip") == nshenv.load(pack)
 
 
+@pytest.mark.parametrize("name", ["pack-2.zip", "attempt-2"])
+def test_the_samples_of_format_2_restore_with_their_checkout_gone(name):
+    restored = nshenv.restore(DATA / "formats" / name, "again", code_only=True)
+    assert restored.matches and git(restored.code, "log", "--format=%s") == "Add the model"
+    assert (restored.code / "model.py").read_text() == "WIDTH = 8\n"
+    assert "edited" in (restored.code / "train.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_missing_git_is_named_and_the_variables_of_a_hook_lead_nowhere(repo, tmp_path):
+    pack, before = DATA / "formats/pack-2.zip", tree(repo, skip=())
+    arguments = ("restore", pack, "../again", "--yes", "--code-only")
+    assert "git is not installed" in cli(*arguments, status=2, env={"PATH": tmp_path}).stderr
+    cli(*arguments, env={"GIT_DIR": repo / ".git", "GIT_INDEX_FILE": repo / ".git/index"})
+    assert tree(repo, skip=()) == before
+
+
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
