@@ -182,7 +182,6 @@ def test_numpy_2_among_ten_other_upgrades(venv, repo):
     ("test", "message"),
     [
         ("false", "GOOD is not good here: it fails the test"),
-        ("true", "BAD is not bad here"),
         ("test -z $OMP_NUM_THREADS || exit 125", "BAD cannot be judged here"),
         ("echo >> $COUNT; exit $(( $(wc -l < $COUNT) % 2 == 0 ))", "The test is flaky"),
         ("echo >> $COUNT; exit $(( $(wc -l < $COUNT) % 2 ))", "The test is flaky"),
@@ -192,9 +191,10 @@ def test_a_test_that_shows_no_cause_gets_a_message(venv, tmp_path, test, message
     os.environ["COUNT"] = str(tmp_path / "count")
     os.environ.pop("OMP_NUM_THREADS", None)
     nshenv.save(venv.capture(), "../good/environment.json")
-    cli("capture", "--python", venv.python, "-o", "../bad/environment.json", env={"OMP_NUM_THREADS": 3})
-    cause, result = bisect("sh", "-c", test, status=2)
-    assert (cause, result["verdict"][: len(message)]) == ({}, message)
+    bad = nshenv.load("../good/environment.json")
+    bad.environment_variables["OMP_NUM_THREADS"] = "3"
+    result = nshenv.bisect("../good", bad, ["sh", "-c", test])
+    assert (result.cause, result.verdict[: len(message)]) == ([], message)
 
 
 def test_runs_that_differ_only_in_data_and_driver_need_no_trial(venv, tmp_path):
@@ -226,10 +226,11 @@ def test_an_argument_is_not_blamed_for_what_the_data_did(venv, repo):
 
 def test_two_lists_of_packages_and_a_test(venv, repo):
     for name, version in (("good", "1"), ("bad", "2")):
-        install(venv, version, ["aa", "bb", "cc"])
+        install(venv, version, ["aa", "bb"])
         write("..", {name: run(UV, "pip", "freeze", "--python", venv.python).stdout})
-    write(repo, {"check.py": "import aa, bb, cc\nexit(bb.V != 1)"})
+    write(repo, {"check.py": "import aa, bb\nexit(bb.V != 1)"})
     assert bisect("python", "check.py")[0] == {"python_packages.bb.version": ["1", "2"]}
     assert "give a test after --" in cli("bisect", "../good", "../bad", status=2).stderr
-    write("..", {"bad": "aa==2\nbb>=2\ncc==1"})
-    assert "gives no version of them: bb" in str(bisect("python", "check.py", status=2)[1])
+    write("..", {"bad": "aa==2\nbb>=2"})
+    verdict = bisect("python", "check.py", status=2)[1]["verdict"]
+    assert verdict.startswith("BAD is not bad here") and verdict.endswith("gives no version of them: bb.")

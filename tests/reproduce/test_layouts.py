@@ -194,7 +194,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
-def test_a_pack_repeats(layout, tmp_path):
+def test_a_pack_repeats(layout, tmp_path, capfd):
     home = tmp_path / "home"
     commit(write(home / "project", {"README.md": ""}))
     os.chdir(home / "project")
@@ -205,8 +205,9 @@ def test_a_pack_repeats(layout, tmp_path):
     shutil.rmtree(home)
     for name in ("PYTHONHASHSEED", "PYTHONPATH"):
         os.environ.pop(name, None)
-    finished = cli("rerun", "run.zip", "elsewhere/again", "--yes")
-    assert finished.stdout.startswith(f"{printed}The run repeated.") and "1 output." in finished.stdout
-    assert not home.exists()
     if layout is private_index_of_the_project:
-        assert f"Ask the project's index {(tmp_path / 'index').as_uri()} for six" in finished.stderr
+        plan = cli("restore", "run.zip", "elsewhere/again", "--dry-run").stdout
+        assert f"Ask the project's index {(tmp_path / 'index').as_uri()} for six" in plan
+    result = nshenv.rerun("run.zip", "elsewhere/again")
+    assert str(result).startswith("The run repeated.") and "1 output." in result.basis[0]
+    assert capfd.readouterr().out == printed and not home.exists()
