@@ -62,8 +62,11 @@ def output_options(plan: Plan) -> list[str]:
 
 
 def _input_options(plan: Plan) -> Iterator[str]:
+    """Yield the options that declare the inputs which no watch would come upon by itself."""
     for name, item in (plan.record.inputs or {}).items():
-        if item.found_by == "declaration" and "://" not in name:
+        # The argument that named a file may be gone, as are those of a leading `uv run`.
+        is_named_file = item.found_by == "argument" and item.type == "file" and item.sha256
+        if (is_named_file or item.found_by == "declaration") and "://" not in name:
             yield f"--input={plan.layout.place_of(name)}"
 
 
