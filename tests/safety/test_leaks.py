@@ -100,7 +100,9 @@ def test_an_ignored_file_that_the_run_read_is_left_out_and_named_if_it_holds_a_c
     words = [TOKEN, "swordfish", *(secret for _, secret in secrets.values())]
     assert found_in(words, "local") == words
     assert found_in(words, "../run", "../run.zip") == []
-    assert [name for name in files if f"local/{name} (it holds a credential" not in message] == []
+    names, _, reason = message.partition(" (each: ")
+    assert [name for name in files if f"local/{name}" not in names] == []
+    assert reason.startswith("it holds a credential")
     result = restored_elsewhere("../run.zip", repo, code_only=False)
     assert set(tree(result.code / "local")) == set(harmless)
     assert [name for name in files if f"local/{name}" not in "\n".join(result.notes)] == []
