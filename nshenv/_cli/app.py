@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Exit, Option, Typer
 from typer.core import TyperCommand
 
-from . import clusters, comparing, explaining, records, reproducing, restoring, running
+from . import clusters, comparing, explaining, records, reproducing, running
 
 
 class _Command(TyperCommand):
@@ -77,8 +77,8 @@ _COMMANDS: dict[Callable[..., None], str] = {
     reproducing.export: "runs/monday > requirements.txt",
     reproducing.snapshot: "../frozen -- sbatch job.sh",
     reproducing.pack: "runs/monday -o monday.zip",
-    restoring.restore: "runs/monday ../restored",
-    restoring.rerun: "monday.zip ../again",
+    reproducing.restore: "runs/monday ../restored",
+    reproducing.rerun: "monday.zip ../again",
     clusters.resume: "checkpoints",
 }
 for command, example in _COMMANDS.items():

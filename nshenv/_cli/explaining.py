@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Exit, Option
 from .._system.text import printable
 from .options import Format, OutputFormat
 from .output import markdown_text, progress, say
-from .restoring import BasePython, DryRun, Installer, Repo, Yes, approve
+from .reproducing import BasePython, DryRun, Installer, Repo, Yes, approve
 
 
 class _ListFormat(str, enum.Enum):
