@@ -9,7 +9,7 @@ from .._model.document import value_at
 from .._model.markers import Kind
 from .._system.errors import NshenvError
 from .._system.text import listing
-from .._workspace.checkout import git, git_text, join_histories, log, switch_to
+from .._workspace.git import git, git_text, join_histories, log, switch_to
 from .._workspace.trees import Tree, differing, with_files_of
 from .differences import COMMIT, EDITS
 from .task import Mixer

@@ -17,8 +17,8 @@ from .._system.arguments import split_option
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike, read_start, require_empty_folder
 from .._system.text import listing, printable
-from .._workspace.checkout import git
 from .._workspace.command import Command
+from .._workspace.git import git
 from .._workspace.layout import OWN_PARTS, normalized
 from .._workspace.originals import require_originals_out_of_reach, require_outside_outputs_gone
 from .._workspace.plan import Plan, make_plan, names_code

@@ -1,69 +1,28 @@
-"""A workspace's git work: fetching a recorded commit and its submodules, applying the patch, reading history."""
+"""Rebuilding a recorded checkout: its commit, from a repository or a zip, its submodules and its patch."""
 
 import contextlib
 import os
-import subprocess
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from .._code import commands, output, worktree
+from .._code.archive import is_plain_path
 from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
-from .._code.frozen_commit import FrozenCommit
 from .._code.patch import Patch
-from .._observer.variables import unwatched
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike, read_start
-from .._system.process import Finished
 from .._system.time_limit import deadline_in
 from .._system.untrusted import require_safe_value
+from .git import FETCH, git, git_text, nobodys_commit, switch_to, try_git
 
-# A record's URL must not name a transport that runs a command, such as `ext::`.
-_ALLOWED_PROTOCOLS = "file:git:http:https:ssh"
-_FETCH = ("fetch", "--quiet", "--update-shallow", "--no-recurse-submodules")
-
-
-def try_git(folder: PathLike, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> Finished:
-    """Run git through GitPython, with no hooks. It keeps the terminal, where it may ask for a password."""
-    command = commands.command_line(folder, arguments, settings)
-    variables = unwatched(commands.variables()) | {"GIT_ALLOW_PROTOCOL": _ALLOWED_PROTOCOLS}
-    # GitPython can add to this process's variables, but cannot take one away.
-    unwanted = [f"-u{name}" for name in os.environ if name not in variables]
-    if unwanted:
-        command = ["env", *unwanted, *command]
-    try:
-        from git import Git, GitCommandNotFound
-    except ImportError as error:
-        raise NshenvError(f"restoring code needs GitPython and a working git: {error}") from error
-    label = f"git {arguments[0]}"
-    try:
-        # GitPython's own timeout is a thread, which would keep an interrupted nshenv from exiting.
-        running = Git().execute(command, istream=subprocess.PIPE, as_process=True, env=variables)
-    except GitCommandNotFound as error:
-        raise NshenvError(f"cannot run {command[0]}") from error
-    child = running.proc
-    assert child is not None
-    try:
-        out, err = child.communicate(stdin, timeout=commands.TIME_OUTSIDE_A_JOB)
-    except subprocess.TimeoutExpired:
-        raise NshenvError(f"{label} did not end within {commands.TIME_OUTSIDE_A_JOB} seconds") from None
-    finally:
-        child.kill()
-    return Finished(label, child.returncode, out, err)
-
-
-def git(folder: PathLike, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> bytes:
-    """Run git and return its output. Raise `NshenvError` if it fails."""
-    return try_git(folder, *arguments, settings=settings, stdin=stdin).output()
-
-
-def git_text(folder: PathLike, *arguments: str) -> str:
-    """Run git and return its output as stripped text."""
-    return os.fsdecode(git(folder, *arguments)).strip()
+_MODES = (*output.FILE_MODES, "120000", output.GITLINK)
 
 
 class CommitNotFoundError(NshenvError):
@@ -104,6 +63,90 @@ class Checkout:
 
 
 @dataclass(frozen=True)
+class FrozenCommit:
+    """A commit in a zip that has been unpacked. The zip is untrusted."""
+
+    unpacked: Path
+    files: dict[str, Path]
+    """Where each file lies, by its path in the commit."""
+    text: bytes | None
+    """Git's commit object; None if there can only be a stand-in."""
+    missing: list[str]
+    modes: dict[str, tuple[str, str]]
+    """The mode and the id of each link and submodule."""
+    base: str | None
+    removed: list[str]
+    """The paths of `base` that the commit lacks."""
+
+    @classmethod
+    def all_in(cls, unpacked: Path, entries: dict[str, Any]) -> dict[str, "FrozenCommit"]:
+        """Return the commit of each repository, given what `Freezer.freeze` returned for it."""
+        commits = {}
+        for name, facts in entries.items():
+            if name:
+                require_safe_value(name, "subdirectory", "a repository of the pack")
+            prefix = f"{name}/" if name else ""
+            inner = tuple(f"{other}/" for other in entries if other and other.startswith(prefix))
+            top = unpacked / "code"
+            files = {
+                file.relative_to(top / name).as_posix(): file
+                for file in (top / name).rglob("*")
+                if file.is_file() and not file.relative_to(top).as_posix().startswith(inner)
+            }
+            # Format 1 has only `commit` and `modes`.
+            base = facts.get("base")
+            commits[name] = cls(
+                unpacked,
+                files,
+                text=None if facts["commit"] is None else facts["commit"].encode("latin-1"),
+                missing=list(map(str, facts.get("missing", ()))),
+                modes={path: (mode, blob) for path, (mode, blob) in facts["modes"].items()},
+                base=require_safe_value(base, "commit", "a saved commit's base") if base else None,
+                removed=list(map(str, facts.get("removed", ()))),
+            )
+        return commits
+
+    def _fill_index(self, folder: Path) -> None:
+        listed = output.quoted_lines([str(file) for file in self.files.values()])
+        blobs = git(folder, "hash-object", "-w", "--no-filters", "--stdin-paths", stdin=listed)
+        entries = {}
+        for (path, file), blob in zip(self.files.items(), blobs.decode().split(), strict=True):
+            entries[path] = ("100755" if file.stat().st_mode & 0o100 else "100644", blob)
+        entries |= self.modes
+        if not all(is_plain_path(path) and mode in _MODES for path, (mode, _) in entries.items()):
+            raise NshenvError("refusing the pack: its commit has a path or a mode that git does not allow")
+        if self.base:
+            git(folder, "read-tree", self.base)
+            removed = os.fsencode("".join(f"{path}\0" for path in self.removed))
+            git(folder, "update-index", "-z", "--force-remove", "--stdin", stdin=removed)
+        lines = "".join(f"{mode} {blob}\t{path}\0" for path, (mode, blob) in entries.items())
+        git(folder, "update-index", "-z", "--index-info", stdin=os.fsencode(lines))
+
+    def write_into(self, folder: Path) -> str:
+        """Make the commit, or its stand-in, in a new repository that has `base`. Return its id."""
+        self._fill_index(folder)
+        if (self.unpacked / "lfs").is_dir():
+            shutil.copytree(self.unpacked / "lfs", folder / ".git" / "lfs", dirs_exist_ok=True)
+        if self.text is None:
+            commit = nobodys_commit(folder)
+        elif self.text.startswith(b"tree " + git(folder, "write-tree")):
+            store = ("hash-object", "-w", "-t", "commit", "--literally", "--stdin")
+            commit = git(folder, *store, stdin=self.text).decode().strip()
+            self._cut_history_at(commit, folder)
+        else:
+            raise NshenvError("refusing the pack: its files are not those of its commit, so it was altered")
+        git(folder, "read-tree", "--empty")  # The checkout that follows is to start afresh.
+        return commit
+
+    def _cut_history_at(self, commit: str, folder: Path) -> None:
+        """Tell git not to look for a commit's parents, unless the only one is `base`."""
+        parents = re.findall(rb"(?m)^parent (\w+)$", (self.text or b"").partition(b"\n\n")[0])
+        if parents != [str(self.base).encode()]:
+            with open(folder / ".git" / "shallow", "a") as shallow:
+                shallow.write(f"{commit}\n")
+
+
+@dataclass(frozen=True)
 class SavedCommits:
     """The commits in an unpacked zip, each by its submodule's path, or by "" for the checkout itself."""
 
@@ -124,17 +167,10 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
             ["--tags", "--", source, "+refs/heads/*:refs/remotes/origin/*"],
         ]
     for arguments in tries:
-        result = try_git(folder, *_FETCH, *arguments)
+        result = try_git(folder, *FETCH, *arguments)
         if try_git(folder, "cat-file", "-e", commit).code == 0:
             return
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
-
-
-def switch_to(folder: Path, commit: str, origin: str | None = None) -> None:
-    """Check out a commit. Git LFS asks `origin` for its files."""
-    settings = [f"remote.origin.url={origin}"] if origin else []
-    options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
-    git(folder, "checkout", *options, commit, settings=settings)
 
 
 def _check_out_commit(folder: Path, code: Checkout, saved: SavedCommits, name: str, say: Progress) -> str:
@@ -286,28 +322,3 @@ def apply_patch(folder: Path, code: Checkout, patch: Patch) -> list[str]:
             "give the original with --patch, or restore the commit alone with --no-patch"
         )
     return list(changes.found)
-
-
-# History
-
-
-class Commit(NamedTuple):
-    id: str
-    subject: str
-
-    def __str__(self) -> str:
-        return f"{self.id[:12]} {self.subject}"
-
-
-def log(folder: Path, *selection: str) -> list[Commit]:
-    """Return the commits that some options of `git log` select, oldest first."""
-    options = ("--reverse", "--topo-order", "--no-show-signature", "-z", "--format=%H %s")
-    text = git(folder, "log", *options, *selection, "--").decode(errors="replace")
-    return [Commit(*line.split(" ", 1)) for line in text.split("\0")[:-1]]
-
-
-def join_histories(folder: Path, other: Path, commits: Collection[str]) -> str | None:
-    """Fetch another repository's HEAD. Return the common ancestor of two commits, if they have one."""
-    git(folder, *_FETCH, "--no-tags", "--", str(other), "HEAD:refs/nshenv/other")
-    found = try_git(folder, "merge-base", *commits)
-    return None if found.code == 1 else found.output().decode().strip()

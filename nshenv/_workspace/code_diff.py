@@ -18,7 +18,7 @@ from .._system.errors import NshenvError, Progress
 from .._system.files import Content
 from .._system.text import listing
 from .._system.time_limit import deadline_in
-from .checkout import Commit, join_histories, log, try_git
+from .git import Commit, join_histories, log, try_git
 from .inputs import RecordedFile, copy_file, find_copy
 from .plan import Plan, has_unknown_changes, make_plan
 from .workspace import Workspace

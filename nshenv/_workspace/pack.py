@@ -14,7 +14,7 @@ from .._code import commands, patch_builder, worktree
 from .._code.archive import MAX_SIZE, ArchiveWriter, member_of
 from .._code.changes import read_changes
 from .._code.code_rule import CodeRule
-from .._code.frozen_commit import Freezer, nobodys_commit
+from .._code.frozen_commit import Freezer
 from .._code.patch import Limits, Patch
 from .._code.secret_check import Candidate
 from .._probes.distributions import local_path
@@ -29,7 +29,8 @@ from .._system.text import listing
 from .._system.time_limit import deadline_in
 from . import inputs as recorded
 from . import wheels
-from .checkout import Checkout, check_out, git, git_text, try_git
+from .checkout import Checkout, check_out
+from .git import git, git_text, nobodys_commit, try_git
 from .inputs import Copy, RecordedFile, files_in, find_copy
 from .pack_writer import NOT_SAVED, PackWriter
 from .package_plan import editable_folder, own_projects

@@ -26,8 +26,9 @@ from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, require_empty_folder
 from .._system.text import listing, printable
 from .._system.untrusted import require_safe_value
-from .checkout import Checkout, try_git
+from .checkout import Checkout
 from .command import Command, PathMap
+from .git import try_git
 from .inputs import RecordedFile, recorded_files, secrets_read_by
 from .installers import clean_variables
 from .layout import UNPACKED, Layout, project_root, snapshot_of

@@ -66,7 +66,8 @@ class CodeSnapshot:
         *,
         chdir: bool = True,
     ) -> None:
-        self.path, self._chdir = Path(os.path.realpath(dest)), chdir
+        self.path = Path(os.path.realpath(dest))
+        self._chdir = chdir
         self._entered: list[contextlib.ExitStack] = []
         take(self.path, root, with_submodules, as_list(include), as_list(exclude))
 
@@ -93,11 +94,9 @@ def enter(snapshot: Path, *, chdir: bool) -> contextlib.ExitStack:
         changed = {"PYTHONPATH": python_path}
         if chdir:
             cwd = Path.cwd()
-            twin = (
-                snapshot / cwd.relative_to(manifest.source)
-                if cwd.is_relative_to(manifest.source)
-                else snapshot
-            )
+            twin = snapshot
+            if cwd.is_relative_to(manifest.source):
+                twin /= cwd.relative_to(manifest.source)
             os.chdir(twin if twin.is_dir() else snapshot)
             stack.callback(os.chdir, cwd)
             changed["PWD"] = os.getcwd()
@@ -144,9 +143,11 @@ def _fill(
     limits: Limits,
     on_progress: Progress,
 ) -> None:
-    deadline, repository = capture.current().deadline, _repository(root)
+    deadline = capture.current().deadline
+    repository = _repository(root)
     changes = shared(repository.changes)
-    rule, source = changes.rule, changes.rule.root
+    rule = changes.rule
+    source = rule.root
     submodules = list((with_submodules and shared(repository.submodules)) or ())
     sections = {
         name: GitRepositoryConfig.from_current_environment(path).model_dump(mode="json")

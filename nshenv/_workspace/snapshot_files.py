@@ -29,16 +29,16 @@ _LONGEST_PATH = 4096
 
 
 def matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
-    """A shell pattern for a file or a folder above it, from the root. `*` also matches `/`."""
+    """Return a test for a shell pattern, which names a file or a folder above it. `*` also matches `/`."""
     pattern = posixpath.normpath(pattern).lstrip("/").replace("**/", "*")
     return re.compile(f"{translate(pattern)}|{translate(pattern + '/*')}").match
 
 
 def _included(rule: CodeRule, prefixes: list[str], patterns: list[str], deadline: float) -> set[str]:
-    listings = (
-        (p, commands.run(rule.root / p, "ls-files", "-z", "--others", deadline=deadline)) for p in prefixes
-    )
-    others = [prefix + path for prefix, data in listings for path in os.fsdecode(data).split("\0") if path]
+    others = []
+    for prefix in prefixes:
+        listed = commands.run(rule.root / prefix, "ls-files", "-z", "--others", deadline=deadline)
+        others += [prefix + path for path in os.fsdecode(listed).split("\0") if path]
     chosen = set()
     for pattern in patterns:
         matches = list(filter(matcher(pattern), others))
@@ -59,7 +59,7 @@ def choose(
     exclude: list[str],
     deadline: float,
 ) -> tuple[list[str], list[str]]:
-    """Tracked files, new files that are code, and those asked for; and the last of these alone."""
+    """Return the files to copy (tracked ones, new code, and what `include` adds), and those that `include` added."""
     prefixes = ["", *(f"{path}/" for path in submodules)]
     paths = {
         path for path, change in changes.items() if change.repository in prefixes and change.mode != GITLINK
@@ -102,7 +102,7 @@ def link_to_checkout(root: Path, paths: list[str], into: Path) -> None:
 
 
 def missing_modules(root: Path, paths: list[str], import_roots: list[str], exclude: list[str]) -> list[str]:
-    """Modules that the checkout can import and the snapshot cannot, such as an ignored `_version.py`."""
+    """Return the modules that the checkout can import and the snapshot cannot, such as an ignored `_version.py`."""
     packages = (path.rpartition("/")[0] for path in paths if path.endswith("/__init__.py"))
     found = {
         posixpath.normpath(f"{folder}/{name}")
@@ -122,14 +122,14 @@ def _copy_content(source: str, target: str, info: os.stat_result) -> tuple[int, 
         writer = os.open(target, _WRITE_FLAGS, 0o600)
         try:
             while chunk := os.read(reader, min(info.st_size + 1, MIB)):
-                size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+                size += len(chunk)
+                checksum = zlib.crc32(chunk, checksum)
                 while chunk:
                     chunk = chunk[os.write(writer, chunk) :]
                 if size == info.st_size:
                     break
-            handle = writer if os.utime in os.supports_fd else target
-            os.chmod(handle, stat.S_IMODE(info.st_mode))
-            os.utime(handle, ns=(info.st_atime_ns, info.st_mtime_ns))
+            os.chmod(writer, stat.S_IMODE(info.st_mode))
+            os.utime(writer, ns=(info.st_atime_ns, info.st_mtime_ns))
         finally:
             os.close(writer)
     finally:
@@ -161,13 +161,15 @@ def _make_folders(root: Path, paths: list[str], into: Path) -> None:
 def copy(
     changes: Changes, paths: list[str], into: Path, on_progress: Progress
 ) -> dict[str, tuple[int, int, int]]:
-    """Copy files and links with their modes and times; returns the manifest's `files`."""
-    root, files = changes.rule.root, {}
+    """Copy files and links with their modes and times. Return the manifest's `files`."""
+    root = changes.rule.root
+    files = {}
     _make_folders(root, paths, into)
     for number, path in enumerate(paths):
         if number % 500 == 0:
             on_progress(f"Copying file {number + 1} of {len(paths)}")
-        source, target = f"{root}/{path}", f"{into}/{path}"
+        source = f"{root}/{path}"
+        target = f"{into}/{path}"
         if path in changes.contents and changes.found[path].mode in output.FILE_MODES:
             files[path] = _write_as_read(target, changes.found[path], changes.contents[path])
             continue

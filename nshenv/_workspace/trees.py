@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._system import unfinished
 from .._system.files import chunks_of, open_regular
-from .checkout import try_git
+from .git import try_git
 from .layout import UNPACKED
 
 _NOT_FILES_OF_A_RUN = ("venv", "wheels", UNPACKED, unfinished.MARKER)

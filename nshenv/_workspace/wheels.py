@@ -32,7 +32,8 @@ def wheel_of(files: Mapping[str, tuple[bytes, bool]]) -> tuple[str, bytes]:
     info = wheel_file.removesuffix("/WHEEL")
     tags = [tag.split("-") for tag in re.findall(r"(?m)^Tag: *(\S+)", files[wheel_file][0].decode())]
     tag = "-".join(".".join(sorted(set(parts))) for parts in zip(*tags, strict=False)) or "py3-none-any"
-    buffer, record = io.BytesIO(), io.StringIO()
+    buffer = io.BytesIO()
+    record = io.StringIO()
     rows = csv.writer(record, lineterminator="\n")
     with zipfile.ZipFile(buffer, "w") as wheel:
         for path, (content, is_executable) in files.items():

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO
 
 from .._code.archive import SITE_PREFIX, member_of
-from .._code.frozen_commit import FrozenCommit
 from .._observer.log import GUARD_VARIABLE
 from .._storage.finding import DEFAULT_FILENAME
 from .._storage.run import Run
@@ -25,8 +24,9 @@ from .._system.files import read_bytes, require_empty_folder
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.untrusted import require_safe_value
 from . import inputs, originals
-from .checkout import CommitNotFoundError, SavedCommits, apply_patch, check_out, git_text
+from .checkout import CommitNotFoundError, FrozenCommit, SavedCommits, apply_patch, check_out
 from .command import Command
+from .git import git_text
 from .inputs import RecordedFile, find_copy
 from .layout import OWN_PARTS, UNPACKED, watched
 from .package_plan import Install
@@ -104,6 +104,8 @@ class Workspace:
                 self._add_code_that_git_lacks()
                 self._build_environment()
                 self._sync_recorded_files()
+                if self.has_environment:
+                    self._link_old_virtualenv()
         except OSError as error:
             raise NshenvError(f"cannot restore into {dest}: {describe(error)}") from error
 
@@ -227,8 +229,6 @@ class Workspace:
             built = self.packages.build()
         self.captured = built or capture_of(None, self.layout.code)
         self.has_environment = built is not None
-        if built:
-            self._link_old_virtualenv()
 
     def _link_old_virtualenv(self) -> None:
         """Link the new environment to where the old one lay in or beside the checkout, for scripts that name that."""
