@@ -25,6 +25,9 @@ ignore_missing_imports = True
 follow_imports = skip
 follow_imports_for_stubs = True
 """
+SHOWS_A_FAILURE = (
+    r'^(The results \D+)?\d+ (significant|commits)|^Cannot tell|"significant": true|was not started'
+)
 
 
 def blocks(page):
@@ -39,9 +42,7 @@ def saved_name(block):
 def run_console(block):
     for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block):
         finished = run("bash", "-c", f"exec 2>&1; {command}", status=None)
-        assert finished.returncode == int(
-            bool(re.search(r'^\d+ (significant|commits)|"significant": true', shown))
-        ), finished.stdout
+        assert finished.returncode == int(bool(re.search(SHOWS_A_FAILURE, shown))), finished.stdout
         pattern = ".*".join(map(re.escape, " ".join(shown.split()).split("..."))).replace(r"\ .*\ ", r"\ .*")
         assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
 
