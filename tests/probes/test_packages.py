@@ -122,7 +122,7 @@ def test_setup_py_develop_is_an_editable_install(venv, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_of_code_says_so(venv, repo, caplog):
+def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_holds_its_sources(venv, repo):
     head = commit(repo, {".gitignore": "vendor", "vendor/hidden/setup.py": "", "libs/seen/setup.py": ""})
     for name, folder in (("hidden", "vendor/hidden"), ("seen", "libs/seen")):
         origin = {"url": (repo / folder).as_uri(), "dir_info": {"editable": True}}
@@ -137,11 +137,11 @@ def test_an_editable_install_that_git_ignores_has_no_commit_and_a_lock_of_code_s
     nshenv.save(record, "../record.json")
     plan = cli("restore", "../record.json", "../again", "--dry-run").stdout
     assert f"hidden @ {(repo / 'vendor/hidden').as_uri()}" in plan and "again/code/libs/seen" in plan
-    nshenv.write_lock("../plain.lock", record)
     nshenv.write_lock("../code.lock", record, include="code")
-    assert caplog.messages == [
-        "The lock cannot hold the code of these editable installs, which git does not see: hidden"
-    ]
+    cli("check", "../code.lock", "--python", venv.python)
+    write(repo, {"vendor/hidden/setup.py": "edited"})
+    refusal = cli("check", "../code.lock", "--python", venv.python, status=1)
+    assert "python_packages.hidden.source_sha256" in refusal.stdout
 
 
 def test_a_conda_environment_and_its_build_paths(venv):
