@@ -91,6 +91,6 @@ def read_blobs(folder: Path, sizes: Mapping[str, int], deadline: float) -> Itera
         position = 0
         for blob in batch:
             # Each blob follows a line that describes it, and is followed by a line break.
-            start = data.index(b"\n", position) + 1
-            yield blob, data[start : start + sizes[blob]]
-            position = start + sizes[blob] + 1
+            begin = data.index(b"\n", position) + 1
+            yield blob, data[begin : begin + sizes[blob]]
+            position = begin + sizes[blob] + 1
