@@ -219,8 +219,10 @@ def test_git_status_in_the_form_of_gits_manual(status, has_conflicts):
 
 @given(st.dictionaries(PATHS, st.tuples(MODES, COMMIT_IDS), max_size=3))
 def test_gits_lists_of_paths_keep_any_name(index):
-    listed = (f"{mode} {object_id} 0\t{path}" for path, (mode, object_id) in index.items())
-    assert output.parse_index(as_git_prints(listed)) == index
+    listed = (f"h {mode} {object_id} 0\t{path}" for path, (mode, object_id) in index.items())
+    assert output.parse_index(as_git_prints(listed)) == {
+        path: (*entry, True, False) for path, entry in index.items()
+    }
     assert output.parse_patched_paths(as_git_prints(f"1\t-\t{path}" for path in index)) == set(index)
     paths = {f"submodule.{number}.path": path for number, path in enumerate(index)}
     settings = [f"{key}\n{path}" for key, path in paths.items()] + [f"{key}\nlater" for key in paths]

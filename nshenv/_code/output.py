@@ -143,22 +143,6 @@ def parse_settings(data: bytes) -> dict[str, str]:
     return settings
 
 
-INDEX = ("ls-files", "-z", "--stage")
-
-
-def parse_index(data: bytes) -> dict[str, tuple[str, str]]:
-    """Return the mode and object id of each tracked path, from the output of `INDEX`."""
-    index = {}
-    for item in _split_at_nul(data, "ls-files"):
-        facts, _, path = item.partition("\t")
-        parts = facts.split(" ")
-        if not path or len(parts) != 3:
-            raise _unexpected_output("ls-files")
-        mode, object_id, _stage = parts
-        index[path] = (mode, object_id)
-    return index
-
-
 class IndexEntry(NamedTuple):
     """A tracked path, with the marks that tell git not to look at its file."""
 
@@ -168,11 +152,11 @@ class IndexEntry(NamedTuple):
     skips_worktree: bool
 
 
-MARKED_INDEX = (*INDEX, "-v")
+INDEX = ("ls-files", "-z", "--stage", "-v")
 
 
-def parse_marked_index(data: bytes) -> dict[str, IndexEntry]:
-    """Return each tracked path's entry from the output of `MARKED_INDEX`, where a letter tells its marks."""
+def parse_index(data: bytes) -> dict[str, IndexEntry]:
+    """Return each tracked path's entry from the output of `INDEX`, where a letter tells its marks."""
     index = {}
     for item in _split_at_nul(data, "ls-files"):
         facts, _, path = item.partition("\t")

@@ -81,7 +81,7 @@ def _read_status(folder: Path, deadline: float) -> Status:
 
 
 def _read_index(folder: Path, deadline: float) -> dict[str, IndexEntry]:
-    return output.parse_marked_index(commands.run(folder, *output.MARKED_INDEX, deadline=deadline))
+    return output.parse_index(commands.run(folder, *output.INDEX, deadline=deadline))
 
 
 def _marked_paths(folder: Path, index: dict[str, IndexEntry], deadline: float) -> list[str]:

@@ -278,8 +278,8 @@ def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
     touched = output.parse_patched_paths(git(folder, *output.PATCHED_PATHS, stdin=body))
     for prefix in ("", *(f"{path}/" for path in submodules)):
         listed = ""
-        for path, (mode, _) in output.parse_index(git(folder / prefix, *output.INDEX)).items():
-            if prefix + path not in touched or mode not in output.FILE_MODES:
+        for path, entry in output.parse_index(git(folder / prefix, *output.INDEX)).items():
+            if prefix + path not in touched or entry.mode not in output.FILE_MODES:
                 continue
             listed += f"{path}\0"
             file = folder / prefix / path

@@ -66,7 +66,7 @@ def choose(
     }
     for prefix in prefixes:
         index = output.parse_index(commands.run(rule.root / prefix, *output.INDEX, deadline=deadline))
-        paths.update(prefix + path for path, (mode, _) in index.items() if mode != GITLINK)
+        paths.update(prefix + path for path, entry in index.items() if entry.mode != GITLINK)
     paths -= {path for path, change in changes.items() if change.mode == ABSENT}
     included = _included(rule, prefixes, include, deadline) - paths if include else set()
     paths |= included
