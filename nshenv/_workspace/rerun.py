@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,7 @@ _COMPARED = (
     "results", "inputs", "run.sources", "run.edited_files", "run.variables", "run.uncaught_errors",
     "run.torch_seed", "run.torch_switches", "run.world_size", "run.interpreter_flags",
 )  # fmt: skip
+_DIGEST_OF_FILE = re.compile(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
 _LABELS = ["recorded", "rerun"]
 
 
@@ -131,6 +133,13 @@ def describe_change(change: Change, again: Run) -> str:
     if change.path.startswith("run.outputs."):
         name = change.path.removeprefix("run.outputs.")
         return f"The output {name} {'was not written' if new in (None, 'missing') else 'differs'}"
+    if file := _DIGEST_OF_FILE.fullmatch(change.path):
+        name = file["input"] or file["source"]
+        if new is None:
+            return f"It did not read {name}, as the original run did"
+        if old is None:
+            return f"It read {name}, and the original run did not"
+        return f"It read another {name} than the original run"
     if change.path.startswith("run.variables.") and old is None:
         name = change.path.removeprefix("run.variables.")
         return f"The variable {name} is set here, and was not in the original run; unset it"
@@ -158,7 +167,7 @@ def _differences(workspace: Workspace, again: Run, diff: Diff) -> list[str]:
         found.append(
             f"The original run never ended, so there is nothing to compare; this one exited with {status}"
         )
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _outputs_made(plan: Plan) -> dict[str, str]:

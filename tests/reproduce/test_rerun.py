@@ -58,6 +58,10 @@ def test_an_input_that_is_missing_or_altered_is_named_and_can_be_given(venv, tmp
             "import os; open('out.txt', 'w'); assert 'again' not in os.getcwd()",
             "It exited with 1 (AssertionError)",
         ),
+        (
+            "import os; open('out.txt', 'w'); 'again' in os.getcwd() and open('.gitignore').read()",
+            "It read .gitignore, and the original run did not",
+        ),
         ("import os; open('out.txt', 'w'); os.getenv('NOISE')", "The variable NOISE is set here"),
     ],
 )
