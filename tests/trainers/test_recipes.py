@@ -43,7 +43,11 @@ def test_rerun_repeats_one_job_of_a_sweep(repo, tmp_path):
     run(venv.python, "train.py", "-m", "lr=1,3", "hydra.job.chdir=true")
     first, second = jobs()
     assert nshenv.load(second / "environment.json").argv == ["train.py", "lr=3", "hydra.job.chdir=true"]
-    assert changed(nshenv.diff(first, second)) == {"params.lr": [1, 3], "run.arguments.lr": ["1", "3"]}
+    assert nshenv.diff(first, second).results == "different"
+    assert changed(nshenv.diff(first, second, ignore="results")) == {
+        "params.lr": [1, 3],
+        "run.arguments.lr": ["1", "3"],
+    }
     again = cli("rerun", second, "../again", "--yes").stdout
     assert again.count("trained with") == 1 and "trained with 3" in again
     assert "The run repeated" in again and "1 output" in again

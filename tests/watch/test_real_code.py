@@ -161,4 +161,4 @@ def test_torch_compile_gets_no_new_graph_break_or_recompile(repo):
         text in shown
         for text in ("train.py", "exit 0", "torch was never seeded", "PYTHONHASHSEED", "not pushed")
     )
-    assert "run.torch_seed (record 1)" in nshenv.diff(record, record).not_compared
+    assert "run.torch_seed" in record.not_recorded
