@@ -13,7 +13,7 @@ from .._compare.compare import compare
 from .._compare.report import Diff
 from .._compare.rule import Rule
 from .._sections.root import EnvironmentConfig
-from .._storage.facts import Facts
+from .._storage.facts import Cause, Facts, unlisted
 from .._storage.run import Run
 from .._system import unfinished
 from .._system.errors import NshenvError, Progress, log_progress
@@ -118,7 +118,13 @@ def _compare(plan: Plan, again: Run) -> Diff:
         "run.unseen",
         *(f"run.sources.{file.name}" for file in plan.files if file.is_compiled),
     )
-    return compare([plan.run.facts, found], Rule(_COMPARED, ignore, ("run.uncaught_errors",)), _LABELS)
+    recorded = plan.run.facts
+    if plan.record.loaded_sources is not None:
+        # A watch that began within the program missed what was read before, and the rerun's watch did not.
+        recorded = recorded.but(
+            partial=recorded.partial | {("inputs",): unlisted("inputs", Cause.IRRELEVANT)}
+        )
+    return compare([recorded, found], Rule(_COMPARED, ignore, ("run.uncaught_errors",)), _LABELS)
 
 
 def describe_change(change: Change, again: Run) -> str:
