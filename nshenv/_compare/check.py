@@ -239,8 +239,8 @@ def _require_recorded(facts: Facts, table: FieldTable, asked: Rule) -> None:
         has_value = any(rule.counts(path, field.kind) for path, field, _ in facts.known())
         for gap in gaps:
             # Most records lack some of a kind, such as the class of a model, and that is no reason to refuse.
-            section = table.top.get(gap.name)
-            is_main = section is not None and Main in section.markers and term in (section.kind, gap.name)
+            field = table.top.get(gap.name) or table.field_at(tuple(gap.name.split(".")))
+            is_main = field is not None and Main in field.markers and term in (field.kind, gap.name)
             if is_main or gap.cause is Cause.FAILED or not has_value:
                 name = printable(gap.name)
                 raise NshenvError(

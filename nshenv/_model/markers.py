@@ -70,7 +70,7 @@ class Personal:
 
 @dataclass(frozen=True)
 class Main:
-    """Marks the top field without which its kind says little. A record that lacks it is always said to."""
+    """Marks a field without which its kind says little. A record that lacks it cannot vouch for that kind."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing_extensions import Self
 
 from .._model.markers import (
     Kind,
+    Main,
     Personal,
     ReadFrom,
     Since,
@@ -51,7 +52,7 @@ class GitRepositoryConfig(Section):
     """Whether a remote branch held the commit, as of the last fetch or push."""
 
     is_dirty: Annotated[bool | None, Kind.CONTEXT, ReadFrom(Repository.is_dirty)] = None
-    """Whether `git status` lists anything, untracked files included."""
+    """Whether anything differs from the commit: what `git status` lists, or an edit that it was told to pass over."""
 
     changed_files: Annotated[list[str] | None, Kind.CONTEXT, ReadFrom(Repository.changed_files)] = None
     """Tracked paths with staged or unstaged changes, in submodules too; the first 1,000."""
@@ -59,9 +60,9 @@ class GitRepositoryConfig(Section):
     untracked_files: Annotated[list[str] | None, Kind.CONTEXT, ReadFrom(Repository.untracked_files)] = None
     """Untracked paths that git does not ignore; the first 1,000."""
 
-    changes_sha256: Annotated[str | None, Kind.CODE, checks.SHA256, ReadFrom(Repository.changes_sha256)] = (
-        None
-    )
+    changes_sha256: Annotated[
+        str | None, Kind.CODE, Main(), checks.SHA256, ReadFrom(Repository.changes_sha256)
+    ] = None
     """SHA-256 over the code that differs from the commit; null if none does."""
 
     partial_changes_sha256: Annotated[
