@@ -2,8 +2,8 @@
 
 A small deterministic model is trained under `nshenv run`, once as it is and once after each single change, each in
 a fresh copy of the project and of its virtualenv. The verdict of a plain `diff` is then held against the weights, and
-so is that of `diff --ignore results`, which must find the cause. The changes, and which of them are meant to be harmless,
-are model-labelled.
+so is that of `diff --ignore results`, which must find the cause. The changes, and which of them are meant to be
+harmless, are model-labelled.
 """
 
 import json
