@@ -316,9 +316,9 @@ def test_loading_and_using_records(data):
     Path("record.json").write_bytes(data)
     if (record := value_or_our_error(nshenv.load, "record.json")) is not None:
         assert type(record).model_validate_json(record.model_dump_json()) == record
-        assert record_view.summary(record)
         assert str(nshenv.diff(record, DATA / "formats/record-1.json"))
         run = Run.open(record)
+        assert record_view.summary(run)
         value_or_our_error(as_requirements, run.document)
         value_or_our_error(export.as_conda, run)
 

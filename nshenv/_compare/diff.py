@@ -52,10 +52,10 @@ def open_runs(
         on_progress(f"Reading record {number} of {len(found)}")
         runs.append(Run.of(source) if is_record(source) else opener.open(source))
         runs[-1].folder = run_name
-    for error in empty_folders:
-        if len(runs) < 2:
-            raise error
-        _log.info("passed over %s", error)
+    if empty_folders and len(runs) < 2:
+        raise empty_folders[0]
+    for folder in empty_folders:
+        _log.info("passed over %s", folder)
     return runs
 
 

@@ -75,7 +75,7 @@ Fields = Mapping[str, Field]
 
 
 @functools.cache
-def fields_of(section: type[PlainSection]) -> dict[str, Field]:
+def fields_of(section: type) -> dict[str, Field]:
     """Return the fields of one of our own sections."""
     annotations: dict[str, Any] = {}
     for base in reversed(section.__mro__):
@@ -87,7 +87,7 @@ def _field_of(name: str, annotation: Any) -> Field:
     markers = {type(marker): marker for marker in annotation.__metadata__}
     since = markers[Since].format if Since in markers else 1
     item, collection = outline_of(annotation)
-    if item is not None and issubclass(item, PlainSection):
+    if item is not None and PlainSection in item.__mro__:
         return Field(markers[Kind], since, markers, fields_of(item), collection, alias=(name,))
     keyed_by = dict if collection is dict else None
     return Field(

@@ -92,7 +92,7 @@ def _was_recorded(record: Any, document: Document, template: FieldPath, field: F
 
 def _with_declarations(record: Any, document: Document) -> Document:
     """Return the JSON of a subclass's record, saying no more and no less than the record knows of its fields."""
-    model = type(record)
+    model: Any = type(record)
     for part, as_json in _beside_json(record, document):
         # The order of a set differs from one process to the next.
         if isinstance(part, set | frozenset) and isinstance(as_json, list):

@@ -36,7 +36,7 @@ def _plain_sections() -> dict[str, Fields]:
         vars(module).update(_PLAIN_BASE)
         sys.modules[module.__name__] = module
     importlib.import_module(f"{_PLAIN_PACKAGE}.root")
-    sections = {}
+    sections: dict[str, Fields] = {}
     # They must not stay: `inspect`, and so pydantic, finds a module by its file.
     for name in [name for name in list(sys.modules) if name.startswith(_PLAIN_PACKAGE)]:
         for value in vars(sys.modules.pop(name)).values():

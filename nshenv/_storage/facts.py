@@ -146,7 +146,7 @@ def _later_fields(fields: Fields, sections: list[Any], version: int, above: Fiel
 
 def _arguments_from_argv(document: Document) -> dict[str, Any] | None:
     """Return the arguments of a run that no watch recorded, if its `argv` tells them."""
-    argv = document.get("argv")
+    argv = document.get("argv") or []
     if value_at(document, "run", "arguments") is not None or not is_users_command(argv):
         return None
     cwd = document.get("cwd") or "."

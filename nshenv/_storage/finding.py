@@ -182,7 +182,7 @@ def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[R
 
     def find() -> list[RunFiles]:
         search = _Search(enters_runs)
-        runs = []
+        runs: list[RunFiles] = []
         for path in texts:
             runs += search.walk(path, was_named=True) if os.path.isdir(path) else [RunFiles(path, (path,))]
         while search.links:

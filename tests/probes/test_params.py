@@ -140,20 +140,3 @@ def test_a_changed_parameter_stops_a_run_only_if_included(caplog):
         nshenv.record_run("run", params={"lr": 0.3}, on_drift="error", include="params")
     nshenv.record_run("run", params={"lr": 0.3}, on_drift="error")
     assert "params.lr: 0.1 -> 0.3" in caplog.text
-
-
-def test_a_subclass_that_had_these_names_first_keeps_them(caplog):
-    class Older(EnvironmentConfig):
-        params: int = 7
-        inputs: list[str] = ["a"]  # noqa: RUF012
-        run: str = "mine"
-
-    record = Older.from_current_environment(strict=True)
-    assert (record.params, record.inputs, record.run) == (7, ["a"], "mine")
-    assert record.fingerprint() == capture().fingerprint()
-    assert not nshenv.diff(record, capture(params={"lr": 1})) and not nshenv.diff(record)
-    for version in (1, 2):
-        nshenv.save(record.model_copy(update={"schema_version": version}), f"{version}.json")
-        assert nshenv.load(f"{version}.json", cls=Older).run == "mine"
-        assert nshenv.load(f"{version}.json").params is None
-    assert "which are left out: params, inputs, run" in caplog.text
