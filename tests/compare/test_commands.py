@@ -24,7 +24,7 @@ def test_arguments_by_flag(line, flags):
 
 
 def differing(first, second, **fields):
-    records = [EnvironmentConfig(argv=line.split(), cwd="/work", **fields) for line in (first, second)]
+    records = [EnvironmentConfig(argv=line.split(), cwd="/project", **fields) for line in (first, second)]
     return {
         path.removeprefix("run.arguments."): values for path, values in changed(nshenv.diff(*records)).items()
     }
@@ -35,7 +35,7 @@ def test_the_arguments_of_an_unwatched_run_count():
         "--lr": ["0.1", "0.3"],
         "--fast": [None, True],
     }
-    assert differing("t.py -a 1 -b 2", "/work/t.py -b 2 -a=1") == {}
+    assert differing("t.py -a 1 -b 2", "/project/t.py -b 2 -a=1") == {}
     assert list(differing("t.py --aug --no-aug", "t.py --no-aug --aug")) == ["--no-aug"]
     assert differing("t.py --local_rank=0", "t.py --local_rank=1") == {}
 
@@ -43,8 +43,8 @@ def test_the_arguments_of_an_unwatched_run_count():
 def test_what_is_no_runs_command_and_what_names_its_folder_do_not():
     assert differing("bin/nshenv capture -o a", "bin/nshenv capture -o b") == {}
     assert differing("-m ipykernel_launcher -f /a.json", "-m ipykernel_launcher -f /b.json") == {}
-    assert differing("t.py --out runs/a", "t.py --out runs/a/final.pt", base_dir="/work/runs/a") == {}
-    assert list(differing("t.py --dropout 1", "t.py --dropout 2", base_dir="/work/1")) == ["--dropout"]
+    assert differing("t.py --out runs/a", "t.py --out runs/a/final.pt", base_dir="/project/runs/a") == {}
+    assert list(differing("t.py --dropout 1", "t.py --dropout 2", base_dir="/project/1")) == ["--dropout"]
 
 
 @pytest.mark.torch

@@ -326,7 +326,7 @@ def test_none_of_the_credentials_in_twenty_ordinary_places_is_in_the_run_or_its_
         "local/urls.txt": f"https://store.example.invalid/rows?sig={secret('signed URL')}\n",
         "local/backup.zip": zipped("site.ini", f"password = {secret('zip')}"),
         "../home/.aws/credentials": f"[default]\naws_secret_access_key = {secret('home')}\n",
-        "../shared/site.json": json.dumps({"client_secret": secret("outside")}),
+        "../common/site.json": json.dumps({"client_secret": secret("outside")}),
     }
     write(repo, uncommitted)
     read = [".env", "conf/model.yaml", *(name for name in uncommitted if name.startswith(("local", "..")))]

@@ -37,8 +37,8 @@ def test_a_reruns_own_record_equals_the_original(venv, tmp_path):
     )
     commit(".", {"train.py": script})
     # The script reads neither input, so only their declaration can bring them into a record.
-    write(tmp_path, {"project/data/rows.bin": "1", "shared/labels.bin": "2"})
-    options = ["--input", "data", "--input", "../shared/labels.bin", "--output", tmp_path / "out/w"]
+    write(tmp_path, {"project/data/rows.bin": "1", "common/labels.bin": "2"})
+    options = ["--input", "data", "--input", "../common/labels.bin", "--output", tmp_path / "out/w"]
     cli("run", "-o", "../run", *options, "--", venv.python, "train.py", "--out", tmp_path / "out")
     shutil.rmtree(tmp_path / "out")
     result = nshenv.rerun("../run", "../again")
