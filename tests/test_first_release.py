@@ -16,20 +16,7 @@ import pytest
 import torch
 
 import nshenv
-from support import (
-    DATA,
-    PROJECT,
-    Venv,
-    capture,
-    cli,
-    commit,
-    contains,
-    git,
-    python,
-    run,
-    tree,
-    write,
-)
+from support import DATA, PROJECT, Venv, capture, cli, commit, contains, git, python, run, tree, write
 
 pytestmark = pytest.mark.torch
 

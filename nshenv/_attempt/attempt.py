@@ -15,12 +15,7 @@ from typing import Any
 
 from .._code.patch import Patch
 from .._code.record_patch import KeptCode, keeping_code, patch_or_warning
-from .._code.saved_code import (
-    SavedCode,
-    has_no_repository,
-    saved_or_warning,
-    sources_as_saved,
-)
+from .._code.saved_code import SavedCode, has_no_repository, saved_or_warning, sources_as_saved
 from .._compare.check import MismatchError
 from .._compare.rule import warn_of_empty_terms
 from .._model.document import Document, to_json, value_at

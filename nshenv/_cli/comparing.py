@@ -6,18 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from .._model.capture import DEFAULT_TIMEOUT
-from .options import (
-    Force,
-    Format,
-    Ignore,
-    Include,
-    Inputs,
-    Only,
-    OutputFormat,
-    Python,
-    Timeout,
-    here,
-)
+from .options import Force, Format, Ignore, Include, Inputs, Only, OutputFormat, Python, Timeout, here
 from .output import progress
 
 

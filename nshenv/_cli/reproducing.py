@@ -10,13 +10,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from .._system.errors import NshenvError
 from .._system.text import printable
-from .options import (
-    Force,
-    Format,
-    MaxFileSize,
-    MaxPatchSize,
-    limits,
-)
+from .options import Force, Format, MaxFileSize, MaxPatchSize, limits
 from .output import progress, say
 
 if TYPE_CHECKING:

@@ -4,11 +4,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    ReadBy,
-    ReadFrom,
-)
+from .._model.markers import Kind, ReadBy, ReadFrom
 from .._probes import host
 from .._probes.schedulers import batch, launcher
 from . import checks

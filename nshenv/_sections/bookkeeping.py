@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from .._model.markers import (
-    Kind,
-)
+from .._model.markers import Kind
 from . import checks
 from .base import Section
 

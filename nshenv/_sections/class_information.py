@@ -5,10 +5,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    ReadFrom,
-)
+from .._model.markers import Kind, ReadFrom
 from .._probes import classes
 from . import checks
 from .base import Section

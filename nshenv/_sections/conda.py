@@ -5,11 +5,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    ReadBy,
-    ReadFrom,
-)
+from .._model.markers import Kind, ReadBy, ReadFrom
 from .._probes import conda
 from .base import Section
 

@@ -5,13 +5,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    Main,
-    Personal,
-    ReadFrom,
-    Since,
-)
+from .._model.markers import Kind, Main, Personal, ReadFrom, Since
 from .._probes import git
 from .._probes.git import Repository
 from .._system.files import PathLike

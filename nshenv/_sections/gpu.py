@@ -4,11 +4,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    Personal,
-    ReadBy,
-)
+from .._model.markers import Kind, Personal, ReadBy
 from .._probes import gpu, torch
 from .base import Count, Section
 

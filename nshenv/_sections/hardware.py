@@ -3,12 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from .._model.markers import (
-    Kind,
-    Personal,
-    ReadBy,
-    Since,
-)
+from .._model.markers import Kind, Personal, ReadBy, Since
 from .._probes import gpu, hardware
 from .._probes.torch import loaded_blas
 from . import checks

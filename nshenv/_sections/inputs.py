@@ -2,10 +2,7 @@
 
 from typing import Annotated
 
-from .._model.markers import (
-    Kind,
-    Since,
-)
+from .._model.markers import Kind, Since
 from .base import Count, Section
 
 

@@ -5,12 +5,7 @@ from typing import Annotated
 
 from typing_extensions import Self
 
-from .._model.markers import (
-    Kind,
-    Personal,
-    ReadBy,
-    Since,
-)
+from .._model.markers import Kind, Personal, ReadBy, Since
 from .._probes import hardware, host
 from .base import Count, Duration, Section, Triple
 

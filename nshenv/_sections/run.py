@@ -4,14 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from .._model.arguments import number_by_value
-from .._model.markers import (
-    ComparedAs,
-    Gathered,
-    KeyKinds,
-    Kind,
-    Personal,
-    Since,
-)
+from .._model.markers import ComparedAs, Gathered, KeyKinds, Kind, Personal, Since
 from .base import Count, Moment, Section
 
 _ROUNDING_SWITCHES = KeyKinds(

@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from .._model.markers import (
-    Kind,
-    ReadBy,
-)
+from .._model.markers import Kind, ReadBy
 from .._probes import snapshot
 from .base import Section
 

@@ -21,10 +21,7 @@ from .candidates import (
     search_beside,
 )
 from .checkpoints import check_checkpoint, files_lost_since, is_of_another_layout, is_random_state
-from .formats import (
-    UncheckableError,
-    stage_count,
-)
+from .formats import UncheckableError, stage_count
 from .ranking import Position, RankedCheckpoint, could_be_resumed, is_later_save, newest_first
 
 PATIENCE = 30.0
