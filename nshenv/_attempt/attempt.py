@@ -24,9 +24,10 @@ from .._probes.invocation import python_command
 from .._probes.snapshot import live_code_warnings
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS
+from .._storage.attempts import NewRun, accepted_in
 from .._storage.checkpoints import CHECKPOINT_TAG
 from .._storage.facts import Facts
-from .._storage.run import NewRun, Run
+from .._storage.run import Run
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import listing, printable
@@ -131,7 +132,7 @@ class Attempt:
         if self._joined:
             own_file = Path(self._joined.setting.record)
         deadline = half_of(self.deadline)
-        for run in Run.accepted_in(self.folder, self.options.filename, deadline, besides=own_file):
+        for run in accepted_in(self.folder, self.options.filename, deadline, besides=own_file):
             yield run.document
 
     def _check_drift(

@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import nshenv
 import nshenv.lightning
-from nshenv._storage.run import NewRun
+from nshenv._storage.attempts import NewRun
 from nshenv.lightning import EnvironmentDumpCallback
 from support import BIN, PROJECT, cli, dist_info, git, python, run, write
 from tiny import Tiny, make_trainer
