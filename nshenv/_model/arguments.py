@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Context, Decimal
 from typing import Any
 
-from .._system.arguments import by_flag
+from .._system.arguments import absolute, by_flag
 
 OUTPUT = "(output)"
 """In a record, the value of an argument that only names where output goes."""
@@ -26,6 +26,21 @@ def number_by_value(value: Any) -> Any:
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         return format(Decimal(value).normalize(_EXACT), "f")
     return value
+
+
+def program_and_flags(
+    argv: Sequence[str], cwd: str, name_of: Callable[[str], str]
+) -> tuple[str, dict[str, Any]]:
+    """Return the name of a Python program, and its arguments by flag. `name_of` shortens an absolute path."""
+    program, *rest = argv
+    if program == "-m" and rest:
+        program = f"-m {rest.pop(0)}"
+    elif not program.startswith("-"):
+        program = name_of(absolute(program, cwd))
+        # An installed script is the same in any virtualenv.
+        if os.path.basename(os.path.dirname(program)) == "bin":
+            program = os.path.basename(program)
+    return program, by_flag(rest)
 
 
 def _within(path: str, folder: str) -> str | None:
@@ -60,13 +75,6 @@ def unwatched_arguments(argv: Sequence[str], cwd: str, root: str, run_dirs: Sequ
                 return f"{RUN_FOLDER}/{inside}"
         return (_within(path, root) or value) if os.path.isabs(value) else value
 
-    program, *rest = argv
-    if program == "-m" and rest:
-        program = f"-m {rest.pop(0)}"
-    elif not program.startswith("-"):
-        script = os.path.normpath(os.path.join(cwd, program))
-        # An installed script is the same in any virtualenv.
-        is_installed = os.path.basename(os.path.dirname(script)) == "bin"
-        program = os.path.basename(script) if is_installed else _within(script, root) or script
-    flags = {flag: as_recorded(flag, value) for flag, value in by_flag(rest).items()}
-    return {"program": program} | {flag: value for flag, value in flags.items() if not _RANK.fullmatch(flag)}
+    program, flags = program_and_flags(argv, cwd, lambda script: _within(script, root) or script)
+    values = {flag: as_recorded(flag, value) for flag, value in flags.items() if not _RANK.fullmatch(flag)}
+    return {"program": program} | values

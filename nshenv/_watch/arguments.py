@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._model.arguments import OUTPUT, RUN_FOLDER
+from .._model.arguments import OUTPUT, RUN_FOLDER, program_and_flags
 from .._probes.inputs import Project
 from .._probes.params import THE_REST, bounded
 from .._probes.variables import VARIABLE_KINDS
 from .._secrets.names import holds_secret
 from .._secrets.redaction import redact, redact_arguments
-from .._system.arguments import absolute, by_flag, is_python
+from .._system.arguments import absolute, is_python
 from .classify import is_within
 from .processes import Process, Role
 
@@ -71,16 +71,8 @@ class Arguments:
 
     def _of_command(self, argv: Sequence[str], cwd: str) -> tuple[str, dict[str, Any]]:
         """Return a program's name, and its arguments by flag."""
-        program, *rest = redact_arguments(argv) or ["-"]
-        if program == "-m" and rest:
-            program = f"-m {rest.pop(0)}"
-        elif not program.startswith("-"):
-            name = self._project.name_of(absolute(program, cwd))
-            # An installed script is the same in any virtualenv.
-            program = os.path.basename(name) if os.path.basename(os.path.dirname(name)) == "bin" else name
-        return program, {
-            flag: bounded(self._value(flag, value, cwd)) for flag, value in by_flag(rest).items()
-        }
+        program, flags = program_and_flags(redact_arguments(argv) or ["-"], cwd, self._project.name_of)
+        return program, {flag: bounded(self._value(flag, value, cwd)) for flag, value in flags.items()}
 
     def of_run(
         self, command: Sequence[str], cwd: str, main: Process | None, others: Iterable[Process]
