@@ -110,7 +110,9 @@ def _share(mine: object, total: object) -> str | None:
 
 def _outcome(run: EnvironmentRunConfig) -> str:
     if run.exit_code is None:
-        return "did not end before this was written: it ran on, or was killed together with nshenv"
+        return (
+            "did not end before this was written: it was refused, ran on, or was killed together with nshenv"
+        )
     names = {-number.value: number.name for number in signal.Signals}
     text = f"killed by {names[run.exit_code]}" if run.exit_code in names else f"exit {run.exit_code}"
     if run.started_at and run.ended_at:

@@ -33,7 +33,8 @@ _LONG_AGO = "1970-01-02T00:00:00Z"
 def _newest_run(path: Path) -> "Run":
     """Return the record that a path stands for; for a folder, its newest attempt."""
     from .._model.types import parse_moment
-    from .._storage.run import Opener, runs_at
+    from .._storage.finding import runs_at
+    from .._storage.run import Opener
 
     found = runs_at(path)
     own = [files for files in found if files.name == str(path)] or found
@@ -137,7 +138,8 @@ def validate(
     """Check that saved records are sound."""
     from .._sections.table import FIELDS
     from .._storage.documents import UnreadableError
-    from .._storage.run import Opener, files_at
+    from .._storage.finding import files_at
+    from .._storage.run import Opener
     from .._system.text import printable
 
     opener = Opener(strict=True)

@@ -17,7 +17,8 @@ from .._probes.packages import edited_files
 from .._sections.table import FIELDS
 from .._storage import documents, formats
 from .._storage.facts import Cause, Facts, Unknown
-from .._storage.run import Opener, RecordClass, Run, Source, file_of, is_record, require_record_class
+from .._storage.finding import file_of
+from .._storage.run import Opener, RecordClass, Run, Source, is_record, require_record_class
 from .._storage.search import is_lock
 from .._system.errors import NshenvError, Progress
 from .._system.text import listing, printable

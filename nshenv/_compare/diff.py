@@ -11,16 +11,8 @@ from .._code import commands, output
 from .._code.patch import Patch
 from .._model.fields import union_of
 from .._model.paths import dotted
-from .._storage.run import (
-    NoRunError,
-    Opener,
-    RecordClass,
-    Run,
-    Source,
-    files_at,
-    is_record,
-    require_record_class,
-)
+from .._storage.finding import NoRunError, files_at
+from .._storage.run import Opener, RecordClass, Run, Source, is_record, require_record_class
 from .._system.errors import NshenvError, Progress
 from .._system.time_limit import deadline_in
 from .causes import COMMIT, EDITS, uncommitted_code
@@ -41,9 +33,14 @@ def open_runs(
     """Return each record among the sources. A folder with none is passed over if two others are left to compare."""
     found: list[tuple[Any, str | None]] = []
     empty_folders = []
+    is_alone = len(sources) == 1  # Beside other runs, an attempt that never started says nothing of its own.
     for source in sources:
         try:
-            found += [(source, None)] if is_record(source) else files_at(source, latest=latest)
+            found += (
+                [(source, None)]
+                if is_record(source)
+                else files_at(source, latest=latest, with_refused=is_alone)
+            )
         except NoRunError as error:
             empty_folders.append(error)
     opener = Opener(cls)

@@ -12,7 +12,7 @@ from .._code.archive import RECORD
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
 from .._system.folders import ENVIRONMENT_MARKERS, TOOL_FOLDERS
-from .._system.text import natural_key
+from .._system.text import listing, natural_key, printable
 from .._system.time_limit import keep_alive
 from . import documents, formats
 from .checkpoints import is_sharded_checkpoint
@@ -42,10 +42,13 @@ class RunFiles:
     """Those of them that were not allowed to run."""
 
     @property
+    def accepted(self) -> tuple[str, ...]:
+        """The attempts that were allowed to run; if none was, all."""
+        return tuple(file for file in self.attempts if file not in self.refused) or self.attempts
+
+    @property
     def last_accepted(self) -> str:
-        """The newest attempt that was allowed to run; if none was, the newest."""
-        accepted = [file for file in self.attempts if file not in self.refused]
-        return (accepted or self.attempts)[-1]
+        return self.accepted[-1]
 
 
 def attempt_number(name: str, filename: str = DEFAULT_FILENAME) -> int | None:
@@ -191,3 +194,46 @@ def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[R
 
     with documents.naming(", ".join(texts[:3])):
         return documents.in_time(find)
+
+
+class NoRunError(documents.UnreadableError):
+    """A folder holds no record."""
+
+
+def runs_at(path: object) -> list[RunFiles]:
+    """Return the runs that a path stands for, or raise if there is none."""
+    if not isinstance(path, str | os.PathLike):
+        raise NshenvError(f"a run is a record or a path, not a {type(path).__name__}; unpack a list with *")
+    runs = find_runs([path])
+    if not runs:
+        raise NoRunError(f"{printable(str(path))}: the folder holds no record, at any depth")
+    return runs
+
+
+def file_of(path: object) -> str:
+    """Return the one file that a path stands for."""
+    runs = runs_at(path)
+    own = [run for run in runs if run.name == str(Path(str(path)))]
+    if len(runs) > 1 and not own:
+        names = listing((run.name for run in runs), 3)
+        raise NshenvError(f"{printable(str(path))} holds {len(runs)} runs; name one of {names}")
+    return (own or runs)[0].last_accepted
+
+
+def files_at(
+    path: object, *, latest: bool = False, with_refused: bool = True
+) -> Iterator[tuple[str, str | None]]:
+    """Yield each file that a path stands for and, if that stands for a whole run, the run's name.
+
+    A run's folder stands for all its attempts, or with `latest` for the last that was accepted. A folder of runs
+    stands for that one of each.
+    """
+    folder = str(Path(str(path)))
+    runs = runs_at(path)
+    own = [run for run in runs if run.name == folder]
+    for run in own if latest and own else runs:
+        is_beneath = os.path.dirname(run.attempts[0]) not in (folder, "") and run.attempts[0] != folder
+        if (latest or is_beneath) and run.name != run.attempts[0]:
+            yield run.last_accepted, run.name
+        else:
+            yield from ((file, None) for file in (run.attempts if with_refused else run.accepted))

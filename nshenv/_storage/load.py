@@ -19,6 +19,7 @@ from .._system.errors import NshenvError
 from .._system.files import PathLike, write_atomically
 from .._system.text import listing, printable
 from . import documents, formats
+from .finding import file_of
 from .search import find_record, not_a_record_class
 
 Place = tuple[str | int, ...]
@@ -184,8 +185,9 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
         )
     if not (isinstance(cls, type) and issubclass(cls, EnvironmentConfig)):
         raise not_a_record_class(cls)
-    with documents.naming(path):
-        return _from_data(formats.read(path), printable(str(path)), cls)
+    file = file_of(path)
+    with documents.naming(file):
+        return _from_data(formats.read(file), printable(file), cls)
 
 
 def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) -> None:

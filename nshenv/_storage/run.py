@@ -1,9 +1,7 @@
 """Run: opens anything that names a run, be it a record in memory, a file, a pack, a checkpoint or a folder."""
 
 import functools
-import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,12 +11,11 @@ from .._model.document import Document, edited, items_of, value_at
 from .._model.fields import Field, declared_in
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS, with_own_fields_renamed
-from .._system.errors import NshenvError
 from .._system.files import PathLike
-from .._system.text import listing, printable
+from .._system.text import printable
 from . import documents, formats
 from .facts import Facts, Recent
-from .finding import REFUSED_SUFFIX, RunFiles, find_runs
+from .finding import REFUSED_SUFFIX, file_of
 from .search import find_record, not_a_record_class
 
 if TYPE_CHECKING:
@@ -206,44 +203,3 @@ class Opener:
                 return self.from_data(documents.read_standard_input(), "standard input")
         with documents.naming(file):
             return self.from_data(formats.read(file), printable(str(file)), Path(file))
-
-
-class NoRunError(documents.UnreadableError):
-    """A folder holds no record."""
-
-
-def runs_at(path: object) -> list[RunFiles]:
-    """Return the runs that a path stands for, or raise if there is none."""
-    if not isinstance(path, str | os.PathLike):
-        raise NshenvError(f"a run is a record or a path, not a {type(path).__name__}; unpack a list with *")
-    runs = find_runs([path])
-    if not runs:
-        raise NoRunError(f"{printable(str(path))}: the folder holds no record, at any depth")
-    return runs
-
-
-def file_of(path: object) -> str:
-    """Return the one file that a path stands for."""
-    runs = runs_at(path)
-    own = [run for run in runs if run.name == str(Path(str(path)))]
-    if len(runs) > 1 and not own:
-        names = listing((run.name for run in runs), 3)
-        raise NshenvError(f"{printable(str(path))} holds {len(runs)} runs; name one of {names}")
-    return (own or runs)[0].last_accepted
-
-
-def files_at(path: object, *, latest: bool = False) -> Iterator[tuple[str, str | None]]:
-    """Yield each file that a path stands for and, if that stands for a whole run, the run's name.
-
-    A run's folder stands for all its attempts, or with `latest` for the last that was accepted. A folder of runs
-    stands for that one of each.
-    """
-    folder = str(Path(str(path)))
-    runs = runs_at(path)
-    own = [run for run in runs if run.name == folder]
-    for run in own if latest and own else runs:
-        is_beneath = os.path.dirname(run.attempts[0]) not in (folder, "") and run.attempts[0] != folder
-        if (latest or is_beneath) and run.name != run.attempts[0]:
-            yield run.last_accepted, run.name
-        else:
-            yield from ((file, None) for file in run.attempts)
