@@ -14,16 +14,17 @@ RUN_FOLDER = "(run folder)"
 """In a recorded argument, stands for the folder of the run's own records."""
 
 _NUMBER = re.compile(r"[-+]?(?=\.?[0-9])(0|[1-9][0-9]{0,39})?(\.[0-9]{0,40})?([eE][-+]?[0-9]{1,3})?")
+_MAY_BE_A_VERSION = re.compile(r"[1-9][0-9]*\.[0-9]*[1-9]0+")
 _EXACT = Context(prec=80)
 _NAMES_OUTPUT = re.compile(r"(?i)(?<![a-z])(out(put|dir)?|save|(log|run|root)[-_]?dir)(?![a-z])|^-o$")
 _RANK = re.compile(r"--(local|node)[-_]rank")
 
 
 def number_by_value(value: Any) -> Any:
-    """Return an argument with each number in one spelling, so that `1e-3` is `0.001`. `007` stays text."""
+    """Return an argument with each number in one spelling, so that `1e-3` is `0.001`. `007` and `3.10` stay text."""
     if isinstance(value, list):
         return [number_by_value(item) for item in value]
-    if isinstance(value, str) and _NUMBER.fullmatch(value):
+    if isinstance(value, str) and _NUMBER.fullmatch(value) and not _MAY_BE_A_VERSION.fullmatch(value):
         return format(Decimal(value).normalize(_EXACT), "f")
     return value
 

@@ -63,3 +63,8 @@ def test_caps_threads_and_back_ends_are_rounding():
     assert any("openblas" in name for name in after.hardware.blas)
     old = nshenv.diff(DATA / "formats/record-1.json", capture(), only="rounding")
     assert "environment_variables.ATEN_CPU_CAPABILITY" not in [change.path for change in old.changes]
+
+
+def test_a_number_that_may_be_a_version_keeps_its_last_zero():
+    assert list(differing("t.py --python 3.10", "t.py --python 3.1")) == ["--python"]
+    assert differing("t.py --lr 0.10 --scale 2.0", "t.py --lr 1e-1 --scale 2") == {}
