@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._code.code_rule import CodeRule
+from .._compare.causes import uncommitted_code
 from .._compare.change import Change
 from .._compare.check import MismatchError
 from .._compare.compare import compare
@@ -120,6 +121,10 @@ def _is_same_content(recorded: Mapping[str, Any], found: Mapping[str, Any]) -> b
         if recorded.get(name) and found.get(name):
             return bool(recorded[name] == found[name])
     return False
+
+
+def _is_untouched_since(path: str, attempt: Document) -> bool:
+    return not os.path.exists(path) or os.stat(path).st_ctime < started_at(attempt)
 
 
 class Drift:
@@ -272,10 +277,27 @@ class Drift:
 
     def _is_resuming(self, name: str, values: Sequence[Any]) -> bool:
         """Return whether a changed flag, variable or parameter asks to resume, or names the run's checkpoint."""
+        return _asks_to_resume(name) or all(value is None or self._names_own_file(value) for value in values)
+
+    def _names_moved_input(self, values: Sequence[Any], before: Document) -> bool:
+        """Return whether a setting names the same data in another place, such as a copy on this node's disk."""
+        if not all(isinstance(value, str) and os.path.isabs(value) for value in values):
+            return False
         old, new = values
-        return _asks_to_resume(name) or (
-            self._names_own_file(new) and (old is None or self._names_own_file(old))
-        )
+        recorded = value_at(before, "inputs", old)
+        if not recorded or os.path.basename(old) != os.path.basename(new):
+            return False
+        digest = digest_or_reason(new, self._budget)
+        return isinstance(digest, Digest) and _is_same_content(recorded, input_entry(digest, None))
+
+    def _only_outputs_changed(self, before: Document, now: Document) -> bool:
+        """Return whether all that is new among the uncommitted files was written by the run, as `metrics.json` is."""
+        earlier = set(uncommitted_code(Facts(before)))
+        files = set(uncommitted_code(Facts(now)))
+        written = set(filter(self._files.is_output, files | earlier))
+        if not written or files - written != earlier - written:
+            return False
+        return all(_is_untouched_since(self._files.path_of(name), before) for name in files - written)
 
     def _is_same_input(self, name: str, before: Document, now: Document) -> bool:
         """Return whether an input that differs between two records is no drift."""
@@ -294,14 +316,17 @@ class Drift:
         """Return whether a source that differs was just not loaded by one of the two attempts."""
         old, new = values
         if old is None:
-            path = self._files.source_path_of(name)
-            return not os.path.exists(path) or os.stat(path).st_ctime < started_at(before)
+            return _is_untouched_since(self._files.source_path_of(name), before)
         return new is None
 
     def _is_drift(self, change: Change, before: Document, now: Document) -> bool:
         setting = _SETTING.fullmatch(change.path)
         if setting:
-            return not self._is_resuming(setting[1], change.values)
+            return not (
+                self._is_resuming(setting[1], change.values) or self._names_moved_input(change.values, before)
+            )
+        if change.path == "git.changes_sha256":
+            return not self._only_outputs_changed(before, now)
         if change.path.startswith("run.sources."):
             return not self._is_same_source(change.path.removeprefix("run.sources."), change.values, before)
         if change.path.startswith("inputs."):

@@ -46,6 +46,14 @@ def _last_modified(path: str) -> float | None:
     return None
 
 
+def _is_left_by(writers: Sequence[Document], path: str) -> bool:
+    """Return whether a file was last changed while one of some attempts ran, or is gone."""
+    if not writers:
+        return False
+    modified = _last_modified(path)
+    return modified is None or any(_ran_at(attempt, modified) for attempt in writers)
+
+
 class OwnFiles:
     """The files in a run's folders, and those that one of its attempts wrote and nobody has changed since."""
 
@@ -95,13 +103,16 @@ class OwnFiles:
         is_checkpoint = bool(_LOOKS_LIKE_CHECKPOINT.search(name))
         if is_within(path, self._folders) and (is_checkpoint or name not in self._given):
             return True
-        writers = [attempt for attempt in self._attempts if self._is_written_by(attempt, path)]
         if is_checkpoint and name not in self._given:
-            writers = list(self._attempts)  # Native code and unwatched attempts write unseen.
-        if not writers:
-            return False
-        modified = _last_modified(path)
-        return modified is None or any(_ran_at(attempt, modified) for attempt in writers)
+            return _is_left_by(self._attempts, path)  # Native code and unwatched attempts write unseen.
+        return self.is_output(name)
+
+    def is_output(self, name: str) -> bool:
+        """Return whether an attempt was seen to write a file, and nobody has changed it since."""
+        path = self.path_of(name)
+        return _is_left_by(
+            [attempt for attempt in self._attempts if self._is_written_by(attempt, path)], path
+        )
 
     def is_named_by(self, argument: str) -> bool:
         """Return whether an argument, as a record spells it, is the path of one of the run's own files."""

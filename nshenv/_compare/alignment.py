@@ -69,8 +69,21 @@ def _moved_files(records: Sequence[Facts]) -> list[Facts]:
                 if any(digests):
                     table[name] = (os.path.basename(name), next(filter(None, digests)))
             roles.append(table)
-        records = _paired(records, above, roles, lambda role, first: first)
+        records = _paired(_arguments_that_name(records, roles), above, roles, lambda role, first: first)
     return list(records)
+
+
+def _arguments_that_name(records: Sequence[Facts], roles: Sequence[Mapping[str, object]]) -> Sequence[Facts]:
+    """Do not compare an argument that names, in each record, the file with one role."""
+    if not all(roles):
+        return records
+    gaps = []
+    for flag in records[0].keys(*_ARGUMENTS):
+        values = [str(facts.value(*_ARGUMENTS, flag)) for facts in records]
+        named = {table.get(value) for table, value in zip(roles, values, strict=True)}
+        if len(set(values)) > 1 and len(named) == 1 and None not in named:
+            gaps.append(Unknown(dotted((*_ARGUMENTS, flag)), Cause.IRRELEVANT))
+    return [facts.but(gaps=gaps) for facts in records] if gaps else records
 
 
 def _shortest_endings(names: set[str]) -> dict[str, str]:

@@ -257,3 +257,38 @@ def test_the_command_line_records_and_judges_a_run_without_the_models(repo, venv
     for _ in range(2):
         assert run(sys.executable, "-c", without, "run", *options, "--", venv.python, "train.py").stderr == ""
     assert nshenv.load("../run/environment_v1.json").run.exit_code == 0
+
+
+def test_a_jobs_own_json_is_no_drift_but_an_edit_beside_it_is(repo, venv):
+    script = (
+        "import os, time; os.makedirs('out', exist_ok=True); open('out/m.json', 'w').write(str(time.time()))"
+    )
+    commit(repo, {"train.py": script, "notes.py": ""})
+    write(repo, {"notes.py": "# an edit from before the run"})
+    for _ in range(3):
+        attempt(venv.python, "train.py")
+    write(repo, {"notes.py": "# another"})
+    assert "git.changes_sha256" in attempt(venv.python, "train.py", status=1).stderr
+
+
+def test_data_that_is_staged_in_another_place_is_the_same(repo, venv, tmp_path):
+    commit(repo, {"train.py": "import sys; open(sys.argv[2]).read()"})
+    write(tmp_path, {"1/rows.csv": "a", "2/rows.csv": "a", "3/rows.csv": "b"})
+    attempt(venv.python, "train.py", "--data", tmp_path / "1/rows.csv")
+    shutil.rmtree(tmp_path / "1")
+    attempt(venv.python, "train.py", "--data", tmp_path / "2/rows.csv")
+    assert nshenv.diff("../run").verdict == "same"
+    assert "--data" in attempt(venv.python, "train.py", "--data", tmp_path / "3/rows.csv", status=1).stderr
+    # Beside another run, the attempt that was refused is passed over.
+    cli("run", "-o", "../other", "--", venv.python, "train.py", "--data", tmp_path / "2/rows.csv")
+    assert [nshenv.diff(*runs).verdict for runs in (["../run"], ["../run", "../other"])] == [
+        "different",
+        "same",
+    ]
+    assert nshenv.load("../run") == nshenv.load("../run/environment_v1.json")
+
+
+def test_naming_the_runs_own_file_is_no_drift_in_either_direction(repo, venv):
+    commit(repo, {"train.py": "open('state.bin', 'w').write('1')"})
+    for arguments in ([], ["--load", "state.bin"], []):
+        attempt(venv.python, "train.py", *arguments)
