@@ -10,10 +10,13 @@ from .._model.document import Document, items_of, spelling
 from .._model.fields import Field, Fields, declaration_of, values_at
 from .._model.paths import FieldPath, dotted
 from .._system.text import encodable
+from .._system.time_limit import deadline_in, within
 from .subclass import custom_templates_of, is_ours, marked_top_fields, our_base
 from .table import FIELDS
 
 _MISSING = object()
+
+_TIME_TO_DUMP = 600
 
 
 def _beside_json(value: Any, dumped: Any) -> Iterator[tuple[Any, Any]]:
@@ -53,11 +56,15 @@ def _dump(record: BaseModel, *, use_aliases: bool, is_for_file: bool = False) ->
         serializer = type(section).__pydantic_serializer__
         return serializer.to_python(section, mode="json", by_alias=use_aliases, fallback=repr, warnings=False)
 
-    try:
-        return dict(encodable(dump(record)))
-    except ValueError:
-        # pydantic cannot write a key that holds a byte which is not UTF-8.
-        return dict(dump(type(record).model_validate(encodable(record.model_dump(by_alias=True)))))
+    def dump_any_keys() -> Document:
+        try:
+            return dict(encodable(dump(record)))
+        except ValueError:
+            # pydantic cannot write a key that holds a byte which is not UTF-8.
+            return dict(dump(type(record).model_validate(encodable(record.model_dump(by_alias=True)))))
+
+    # In the main thread, pydantic would turn what a job's signal handler raises into a `ValueError` of its own.
+    return within(deadline_in(_TIME_TO_DUMP), dump_any_keys)
 
 
 def unsavable_fields(record: BaseModel) -> dict[str, str]:
