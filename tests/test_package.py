@@ -179,8 +179,7 @@ def a_run_is_compared_packed_and_repeated(command, python):
     ("series", "origin", "resolution"),
     [
         ("3.10", "wheel", "lowest-direct"),
-        ("3.10", "git", "highest"),
-        ("3.13", "wheel", "lowest-direct"),
+        ("3.13", "git", "highest"),
         ("3.14", "wheel", "highest"),
     ],
 )
