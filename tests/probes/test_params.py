@@ -134,9 +134,9 @@ def test_params_compare_by_value_and_type_and_are_chosen_by_prefix():
 
 
 @pytest.mark.slow
-def test_a_changed_parameter_stops_a_run_only_if_included(caplog):
+def test_a_changed_parameter_stops_a_run_unless_it_is_ignored(caplog):
     nshenv.record_run("run", params={"lr": 0.1})
     with pytest.raises(nshenv.MismatchError, match=r"params\.lr: 0\.1 -> 0\.3"):
-        nshenv.record_run("run", params={"lr": 0.3}, on_drift="error", include="params")
-    nshenv.record_run("run", params={"lr": 0.3}, on_drift="error")
-    assert "params.lr: 0.1 -> 0.3" in caplog.text
+        nshenv.record_run("run", params={"lr": 0.3}, on_drift="error")
+    nshenv.record_run("run", params={"lr": 0.3}, on_drift="error", ignore="params")
+    assert "params.lr" not in caplog.text

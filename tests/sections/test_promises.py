@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -123,7 +124,7 @@ def test_skipped_sections_are_not_recorded_and_more_variables_can_be_named():
 
 @pytest.mark.slow
 def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, tmp_path):
-    secret, venv = "hunter2dummy", Venv(tmp_path / "venv")
+    secret, venv = "hunter2plover", Venv(tmp_path / "venv")
     url = f"https://user:{secret}@example.invalid/x"
     git(repo, "remote", "add", "origin", url)
     git(repo, "commit", "--allow-empty", "-m", f"Use {url}")
@@ -172,6 +173,10 @@ def test_secrets_planted_in_every_source_are_in_no_file_log_line_or_error(repo, 
         cli("lock", "../out/env.lock", "--python", venv.python),
         cli("restore", record, "../new", "--dry-run"),
     ]
+    # The job may need its secrets, so the snapshot has a link to them, and no copy.
+    (link,) = [path for path in Path("../out").rglob("*") if path.is_symlink()]
+    assert link.resolve() == repo / "secrets.yaml"
+    link.unlink()
     files = everything_in("../out")
     assert "cannot reach https://***@example.invalid/x" in runs[0].stderr
     for text in [*files, *(finished.stdout + finished.stderr for finished in runs)]:

@@ -130,7 +130,7 @@ def test_a_requirements_file_that_is_no_freeze():
 def test_a_check_names_what_a_list_leaves_open_and_misses_no_absent_package(caplog):
     write(".", {"range.txt": "-r base.txt\nsix>=1.18\npackaging==26.4", "bare.txt": "six==1.16.0\nrequests"})
     nshenv.check("range.txt", ours())
-    assert "the packages that it does not list, python_packages.six.version" in caplog.text
+    assert "python_packages.six.version (expected), the packages that it does not list" in caplog.text
     with pytest.raises(nshenv.MismatchError, match=r"requests.version: \(some version\) -> \(none\)"):
         nshenv.check("bare.txt", ours())
     nshenv.check("bare.txt", ours(), ignore="python_packages.requests")

@@ -167,7 +167,8 @@ SCRIPT = """
         resumed, workers = options.pop("resume", None), options.pop("workers", 0)
         if options["strategy"] == "sharded":
             options["strategy"] = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-        trainer = make_trainer(EnvironmentDumpCallback(on_drift="error"), default_root_dir="run", **options)
+        callback = EnvironmentDumpCallback(on_drift="error", ignore="run.arguments")
+        trainer = make_trainer(callback, default_root_dir="run", **options)
         try:
             trainer.fit(Tiny(workers), ckpt_path=resumed)
         except nshenv.NshenvError as error:
