@@ -1,3 +1,4 @@
+import collections
 import compileall
 import contextlib
 import ctypes
@@ -35,13 +36,22 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Give each test the markers that its fixtures imply, and `quick` if it then has none of ours."""
+    """Give each test the markers that its fixtures imply, and `quick` if it then has none of ours.
+
+    The files that take longest go first, so that no worker is left with one at the end.
+    """
+    cost = collections.Counter()
     for item in items:
         for fixture, marker in _MARKER_OF_FIXTURE.items():
             if fixture in item.fixturenames:
                 item.add_marker(marker)
         if not any(item.get_closest_marker(name) for name in ("cluster", "network", "slow", "torch")):
             item.add_marker("quick")
+        else:
+            cost[item.path] += (
+                5 if item.get_closest_marker("torch") or item.get_closest_marker("network") else 1
+            )
+    items.sort(key=lambda item: -cost[item.path])
 
 
 @pytest.fixture(autouse=True)
