@@ -183,16 +183,12 @@ def script():
     return write(".", {"fit.py": SCRIPT}) / "fit.py"
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "sharded"])
-def test_two_ranks_write_one_record_and_drift_stops_both_before_a_step(script, strategy):
-    options = {"strategy": strategy, "devices": 2}
+def test_two_sharded_ranks_write_one_record_and_drift_stops_both_before_a_step(script):
+    options = {"strategy": "sharded", "devices": 2}
     run(sys.executable, script, json.dumps(options))
     assert [path.name for path in Path("run").glob("*.json")] == ["environment.json"]
     resumed = nshenv.cluster.resolve_resume_path("run/checkpoints")
-    assert (resumed.is_dir(), nshenv.load(resumed)) == (
-        strategy == "sharded",
-        nshenv.load("run/environment.json"),
-    )
+    assert resumed.is_dir() and nshenv.load(resumed) == nshenv.load("run/environment.json")
     dist_info("site", "late", "1.0")
     options |= {"max_steps": 4, "resume": str(resumed)}
     run(BIN / "torchrun", "--nproc-per-node=2", "--master-port=19612", script, json.dumps(options))

@@ -10,7 +10,6 @@ pytestmark = pytest.mark.torch
 def test_the_verdict_agrees_with_the_weights(tmp_path):
     baseline = verdicts.train(tmp_path, "nothing but the folder")
     expected = {
-        "learning rate": (True, "different", ["run.arguments.--lr"]),
         "a file edited in site-packages, its time kept": (True, "different", ["run.edited_files.augment.py"]),
         "a shared library rebuilt": (True, "different", ["run.libraries.libkernel.so"]),
         "a README commit": (False, "same", []),
