@@ -1,7 +1,7 @@
 import collections
-import compileall
 import contextlib
 import ctypes
+import gc
 import os
 import shutil
 
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import slurm_cluster
-from support import PROJECT, commit, git, run, skip_for_want_of
+from support import commit, git, run, skip_for_want_of
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
@@ -22,9 +22,8 @@ _FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBL
 
 
 def pytest_configure(config):
-    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile nshenv anew."""
-    if not hasattr(config, "workerinput"):
-        compileall.compile_dir(PROJECT / "nshenv", quiet=1)
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile its imports anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -52,6 +51,11 @@ def pytest_collection_modifyitems(items):
                 5 if item.get_closest_marker("torch") or item.get_closest_marker("network") else 1
             )
     items.sort(key=lambda item: -cost[item.path])
+
+
+def pytest_collection_finish():
+    """Spare each later collection of garbage a walk through torch."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -81,6 +81,7 @@ def _as_a_new_process(argv):
         for name in ("stdin", "stdout", "stderr"):
             patch.setattr(sys, name, stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")))
         patch.setattr(sys, "argv", argv)
+        patch.setattr(gc, "freeze", lambda: None)
         patch.setattr(logger, "handlers", [])
         patch.setattr(logger, "propagate", logger.propagate)
         # A capture records the switches of a loaded torch, which the command's own process never has.
@@ -88,7 +89,6 @@ def _as_a_new_process(argv):
         stack.callback(logger.setLevel, level)
         stack.callback(signal.signal, signal.SIGTERM, on_sigterm)
         stack.callback(gc.enable)
-        stack.callback(gc.unfreeze)
         yield sys.stdout, sys.stderr
 
 

@@ -191,9 +191,7 @@ def test_an_install_without_extras_works_outside_the_checkout(
         next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+file://{source}@{commit(source)}"
     )
     # Named outright, the dependencies count as direct ones, and so get their lowest versions.
-    venv.install(
-        "--compile-bytecode", "--resolution", resolution, "-r", source / "pyproject.toml", requirement
-    )
+    venv.install("--resolution", resolution, "-r", source / "pyproject.toml", requirement)
     assert (venv.site / "nshenv" / "py.typed").exists()
     if resolution != "highest":
         assert (venv.site / "pydantic-2.10.0.dist-info").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -34,6 +35,8 @@ def install(venv, version, names, sources=None):
             "../wheels", name, version, {f"{name}.py": (sources or {}).get(name, "") + f"\nV = {version}\n"}
         )
     venv.install("--no-cache", *(f"{name}=={version}" for name in names))
+    # Python would take the old bytecode for current, as both versions have one size and may have one time.
+    shutil.rmtree(venv.site / "__pycache__", ignore_errors=True)
 
 
 def record(name, venv, *arguments, options=(), **env):

@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch.cli import LightningCLI
 
 import nshenv
-from support import PROJECT, capture, python, run, write
+from support import Venv, capture, python, run, write
 from tiny import Tiny
 
 pytestmark = pytest.mark.torch
@@ -49,13 +49,12 @@ LOAD = """
 
 
 def interpreter_without(package, folder):
-    """This interpreter, with links to all of its packages but one."""
-    folder.mkdir()
+    """An interpreter with links to all of this one's packages but one."""
+    venv = Venv(folder)
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith(package):
-            (folder / entry.name).symlink_to(entry)
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), str(PROJECT)])
-    return [sys.executable, "-S"]
+        if not entry.name.startswith(package) and not (venv.site / entry.name).exists():
+            (venv.site / entry.name).symlink_to(entry)
+    return [venv.python]
 
 
 @pytest.mark.parametrize(
