@@ -25,6 +25,14 @@ ignore_missing_imports = True
 follow_imports = skip
 follow_imports_for_stubs = True
 """
+# Without this, pyright reads every model in transformers.
+TRANSFORMERS_STUB = """
+from typing import Any
+from transformers.trainer import Trainer as Trainer
+from transformers.trainer_callback import TrainerCallback as TrainerCallback
+from transformers.training_args import TrainingArguments as TrainingArguments
+def __getattr__(name: str) -> Any: ...
+"""
 SHOWS_A_FAILURE = (
     r'^(The results \D+)?\d+ (significant|commits)|^Cannot tell|"significant": true|was not started'
 )
@@ -91,8 +99,15 @@ def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_too
     folder = write(tmp_path / "examples", {**examples, "mistakes.py": mistakes, "mypy.ini": MYPY_SETTINGS})
     installed = {"PYTHONPATH": tmp_path / "site"}
     mypy = run(BIN / "mypy", ".", cwd=folder, env=installed, status=1)
+    write(folder, {"typings/transformers/__init__.pyi": TRANSFORMERS_STUB})
     pyright = run(
-        node_tools / "pyright", "--pythonpath", sys.executable, ".", cwd=folder, env=installed, status=1
+        node_tools / "pyright",
+        "--pythonpath",
+        sys.executable,
+        *folder.glob("*.py"),
+        cwd=folder,
+        env=installed,
+        status=1,
     )
     for finished in (mypy, pyright):
         places = re.findall(r"(\w+\.py:\d+)[\d: -]+error", finished.stdout)
@@ -107,7 +122,9 @@ def test_the_readmes_install_command(tmp_path):
     path = f"{tmp_path}/fresh/bin{os.pathsep}{os.environ['PATH']}"
     assert (
         f"{tmp_path}/fresh/bin/python"
-        in run("bash", "-c", blocks(PAGES[0])[0][1], cwd=clone, env={"PATH": path}).stdout
+        in run(
+            "bash", "-c", blocks(PAGES[0])[0][1], cwd=clone, env={"PATH": path, "PIP_COMPILE": "false"}
+        ).stdout
     )
 
 
