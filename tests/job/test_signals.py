@@ -93,6 +93,7 @@ sys.exit(40 + len(seen))
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.slow
 def test_a_snapshots_command_gets_a_signal_exactly_once(repo, tmp_path, send):
     command = [
         BIN / "nshenv",

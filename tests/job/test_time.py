@@ -84,6 +84,7 @@ def test_which_json_files_are_a_data_set(tmp_path, monkeypatch, files, data_sets
 
 
 @pytest.mark.parametrize("cause", ["too many files", "a huge file", "git status stalls"])
+@pytest.mark.slow
 def test_when_not_all_can_be_read_the_digest_is_unknown_and_the_edit_is_still_saved(
     repo, tmp_path, monkeypatch, caplog, cause
 ):
@@ -211,6 +212,7 @@ def test_a_run_directory_on_a_dead_mount_is_a_warning(repo, dead_mount, caplog):
     assert "The run goes on without its environment record: there was no answer" in caplog.text
 
 
+@pytest.mark.slow
 def test_earlier_records_that_are_pipes_or_stalled_are_passed_over(repo, dead_mount, caplog):
     nshenv.record_run("../run", seed=1)
     os.mkfifo("../run/environment_v1.json")

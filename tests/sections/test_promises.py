@@ -71,6 +71,7 @@ def test_each_reader_in_turn_loses_only_its_own_field(repo, tmp_path, monkeypatc
         ("config", {"remote_url", "is_pushed"}),
     ],
 )
+@pytest.mark.slow
 def test_each_git_command_in_turn_loses_only_its_own_fields(repo, tmp_path, command, lost, fault):
     git(repo, "remote", "add", "origin", "/elsewhere")
     whole = capture().git.model_dump()
