@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from ._sections.base import Section as Section
     from ._sections.batch import EnvironmentLSFInformationConfig as EnvironmentLSFInformationConfig
     from ._sections.batch import EnvironmentPBSInformationConfig as EnvironmentPBSInformationConfig
-    from ._sections.bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
-    from ._sections.bookkeeping import EnvironmentSubclassFieldConfig as EnvironmentSubclassFieldConfig
     from ._sections.class_information import (
         EnvironmentClassInformationConfig as EnvironmentClassInformationConfig,
     )
@@ -39,6 +37,8 @@ if TYPE_CHECKING:
     from ._sections.linux import EnvironmentLinuxEnvironmentConfig as EnvironmentLinuxEnvironmentConfig
     from ._sections.packages import EnvironmentPackageConfig as EnvironmentPackageConfig
     from ._sections.root import EnvironmentConfig as EnvironmentConfig
+    from ._sections.root import EnvironmentProblemConfig as EnvironmentProblemConfig
+    from ._sections.root import EnvironmentSubclassFieldConfig as EnvironmentSubclassFieldConfig
     from ._sections.run import EnvironmentRunConfig as EnvironmentRunConfig
     from ._sections.slurm import EnvironmentSLURMInformationConfig as EnvironmentSLURMInformationConfig
     from ._sections.snapshot import EnvironmentSnapshotConfig as EnvironmentSnapshotConfig
@@ -54,51 +54,41 @@ if TYPE_CHECKING:
     from ._workspace.snapshot import CodeSnapshot as CodeSnapshot
 
 # Each name is imported on first use, so that a command pays only for what it needs.
-_MODULES = {
-    "Change": "_compare.change",
-    "CodeSnapshot": "_workspace.snapshot",
-    "Diff": "_compare.report",
-    "EnvironmentCUDAConfig": "_sections.gpu",
-    "EnvironmentClassInformationConfig": "_sections.class_information",
-    "EnvironmentCondaConfig": "_sections.conda",
-    "EnvironmentCondaPackageConfig": "_sections.conda",
-    "EnvironmentConfig": "_sections.root",
-    "EnvironmentContainerConfig": "_sections.linux",
-    "EnvironmentSubclassFieldConfig": "_sections.bookkeeping",
-    "EnvironmentGPUConfig": "_sections.gpu",
-    "EnvironmentHardwareConfig": "_sections.hardware",
-    "EnvironmentInputConfig": "_sections.inputs",
-    "EnvironmentLSFInformationConfig": "_sections.batch",
-    "EnvironmentLauncherConfig": "_sections.launcher",
-    "EnvironmentLinuxEnvironmentConfig": "_sections.linux",
-    "EnvironmentPBSInformationConfig": "_sections.batch",
-    "EnvironmentPackageConfig": "_sections.packages",
-    "EnvironmentProblemConfig": "_sections.bookkeeping",
-    "EnvironmentRunConfig": "_sections.run",
-    "EnvironmentSLURMInformationConfig": "_sections.slurm",
-    "EnvironmentSnapshotConfig": "_sections.snapshot",
-    "EnvironmentTorchConfig": "_sections.torch",
-    "GitRepositoryConfig": "_sections.git",
-    "Kind": "_model.markers",
-    "MismatchError": "_compare.check",
-    "NshenvError": "_system.errors",
-    "ReadBy": "_model.markers",
-    "Restored": "_workspace.restore",
-    "Section": "_sections.base",
-    "bisect": "_bisect.bisection",
-    "check": "_compare.check",
-    "declare": "_watch.launch",
-    "diff": "_compare.diff",
-    "list_runs": "_compare.listing",
-    "load": "_storage.load",
-    "pack": "_workspace.pack",
-    "rerun": "_workspace.rerun",
-    "record_run": "_attempt.loop",
-    "restore": "_workspace.restore",
-    "save": "_storage.load",
-    "watch": "_attempt.loop",
-    "write_lock": "_compare.lock",
+_NAMES = {
+    "_attempt.loop": ["record_run", "watch"],
+    "_bisect.bisection": ["bisect"],
+    "_compare.change": ["Change"],
+    "_compare.check": ["MismatchError", "check"],
+    "_compare.diff": ["diff"],
+    "_compare.listing": ["list_runs"],
+    "_compare.lock": ["write_lock"],
+    "_compare.report": ["Diff"],
+    "_model.markers": ["Kind", "ReadBy"],
+    "_sections.base": ["Section"],
+    "_sections.batch": ["EnvironmentLSFInformationConfig", "EnvironmentPBSInformationConfig"],
+    "_sections.class_information": ["EnvironmentClassInformationConfig"],
+    "_sections.conda": ["EnvironmentCondaConfig", "EnvironmentCondaPackageConfig"],
+    "_sections.git": ["GitRepositoryConfig"],
+    "_sections.gpu": ["EnvironmentCUDAConfig", "EnvironmentGPUConfig"],
+    "_sections.hardware": ["EnvironmentHardwareConfig"],
+    "_sections.inputs": ["EnvironmentInputConfig"],
+    "_sections.launcher": ["EnvironmentLauncherConfig"],
+    "_sections.linux": ["EnvironmentContainerConfig", "EnvironmentLinuxEnvironmentConfig"],
+    "_sections.packages": ["EnvironmentPackageConfig"],
+    "_sections.root": ["EnvironmentConfig", "EnvironmentSubclassFieldConfig", "EnvironmentProblemConfig"],
+    "_sections.run": ["EnvironmentRunConfig"],
+    "_sections.slurm": ["EnvironmentSLURMInformationConfig"],
+    "_sections.snapshot": ["EnvironmentSnapshotConfig"],
+    "_sections.torch": ["EnvironmentTorchConfig"],
+    "_storage.load": ["load", "save"],
+    "_system.errors": ["NshenvError"],
+    "_watch.launch": ["declare"],
+    "_workspace.pack": ["pack"],
+    "_workspace.rerun": ["rerun"],
+    "_workspace.restore": ["Restored", "restore"],
+    "_workspace.snapshot": ["CodeSnapshot"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
 
 _safe_globals.install()
 

@@ -148,7 +148,7 @@ def _submitting(
         if expected is None:
             document = capture_document(git_root=code, base_dir=logs)
             rule = Rule(SAME_ON_EVERY_RANK, (*options.rule.ignore, *_added_at_run_time(document)))
-            expected = Expectation.of_record("what was submitted", document, rule)
+            expected = Expectation("what was submitted", document, rule)
         yield _Guarded(folder, code, replace(options, lock=expected, capture={"git_root": code}), file_list)
 
 

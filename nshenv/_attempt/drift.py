@@ -10,18 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._code.code_rule import CodeRule
-from .._compare.causes import uncommitted_code
+from .._compare.causes import EDITS, edited_files
 from .._compare.change import Change
 from .._compare.check import MismatchError
 from .._compare.compare import compare
+from .._compare.results import asks_to_resume
 from .._compare.rule import Rule
-from .._model.document import Document, value_at
+from .._model.document import Document, edited, value_at
 from .._model.markers import Kind
-from .._probes.checkout import source_files
+from .._model.paths import dotted
 from .._probes.digests import BUDGET_SECONDS, Budget, Digest
 from .._probes.inputs import input_entry
-from .._probes.request import RUN_DIRECTORIES
 from .._sections.table import FIELDS
 from .._storage.facts import Cause, Facts, Unknown
 from .._system.text import listing
@@ -39,12 +38,6 @@ EVERY_KIND = tuple(kind.value for kind in Kind if kind.is_significant and kind i
 
 _MOST_ATTEMPTS_BACK = 10
 _SETTING = re.compile(r"(?:run\.arguments|run\.variables|environment_variables|params)\.(.*)", re.DOTALL)
-# Matches the last part of a name in lower case, with `_` for `-`. `resume_lr` and `warm_restart` do not ask.
-_ASKS_TO_RESUME = re.compile(
-    r"""(?x) ((\w+_)?(auto)?resume | (auto_)?(restore|restart|continue))
-             (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
-    | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
-)
 
 _log = logging.getLogger("nshenv")
 
@@ -53,19 +46,13 @@ class DriftError(MismatchError):
     """Drift that is an error."""
 
 
-def _asks_to_resume(name: str) -> bool:
-    last_part = re.split(r"[ .]", name)[-1].lstrip("-+~")
-    return bool(_ASKS_TO_RESUME.fullmatch(last_part.lower().replace("-", "_")))
-
-
 def _has_ended(document: Document) -> bool:
     return value_at(document, "run", "ended_at") is not None
 
 
 def _with_run(document: Document, name: str, value: Any) -> Document:
     """Return a watched run's record in which one field of `run` has a known value."""
-    marks = [path for path in document.get("not_recorded") or () if path != f"run.{name}"]
-    return {**document, "run": document["run"] | {name: value}, "not_recorded": marks}
+    return edited(document, {"run": document["run"] | {name: value}}, now_known=[f"run.{name}"])
 
 
 def _with_common_arguments(before: Document, now: Document) -> tuple[Document, Document]:
@@ -96,35 +83,11 @@ def _unknown_to(one: Facts, other: Facts, rule: Rule, causes: Sequence[Cause]) -
     return list(names)
 
 
-def _untracked_code(document: Document) -> list[str]:
-    outputs = [Path(document[name]) for name in RUN_DIRECTORIES if document.get(name)]
-    model_source = value_at(document, "model", "source_file_path")
-    sources = source_files(Path(model_source) if model_source else None)
-    rule = CodeRule(Path(document["git"]["root"]), outputs, sources)
-    return list(filter(rule.is_code, document["git"].get("untracked_files") or ()))
-
-
-def _uncommitted(before: Document, now: Document) -> list[str]:
-    """Return the files behind a change of the digest, as far as the records tell, newly listed ones first."""
-    if not value_at(now, "git", "root"):
-        return []
-    untracked = or_warning(
-        "The uncommitted files cannot be named", deadline_in(0), lambda: _untracked_code(now)
-    )
-    git = before.get("git") or {}
-    old = {*(git.get("changed_files") or ()), *(git.get("untracked_files") or ())}
-    return sorted([*(now["git"].get("changed_files") or ()), *(untracked or ())], key=old.__contains__)
-
-
 def _is_same_content(recorded: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
     for name in ("sha256", "sample_sha256"):
         if recorded.get(name) and found.get(name):
             return bool(recorded[name] == found[name])
     return False
-
-
-def _is_untouched_since(path: str, attempt: Document) -> bool:
-    return not os.path.exists(path) or os.stat(path).st_ctime < started_at(attempt)
 
 
 class Drift:
@@ -157,7 +120,8 @@ class Drift:
         variables: Mapping[str, str] | None,
     ) -> None:
         """Warn of drift in some kinds, or raise `DriftError` if it is an error."""
-        rule = self._rule(kinds, ignore)
+        passed_over = [kind.value for kind in Kind if kind.value not in kinds]
+        rule = self._options.rule.ignoring(*ignore, *passed_over)
         is_error = self._options.on_drift == "error"
         hashes_again = is_error and not _has_ended(self._now)
         for number, before in enumerate(self._earlier):
@@ -168,14 +132,13 @@ class Drift:
                 now = self._with_files_hashed(before, now, rule)
             if number == 0 and not _has_ended(now):
                 self._warn_of_unknowns(Facts(before), Facts(now), rule)
-            self._react(
-                before, now, ["an earlier attempt" if number else "the attempt before", "this one"], rule
-            )
+            label = "an earlier attempt" if number else "the attempt before"
+            self._react(before, now, [label, "this one"], rule)
             # Under "warn", that the nodes differ is warning enough.
             if is_error and number == 0:
                 for index, node in enumerate(other_nodes, 1):
-                    labels = ["the attempt before", f"node {index}"]
-                    self._react(before, node, labels, self._rule(INSTALLED, ignore))
+                    installed = Rule(INSTALLED, within=self._options.rule.ignoring(*ignore))
+                    self._react(before, node, ["the attempt before", f"node {index}"], installed)
 
             # What that attempt could not read, or had not come to, is compared with the last one that knows it.
             gaps = _unknown_to(Facts(before), Facts(now), rule, (Cause.FAILED, Cause.NOT_HELD))
@@ -194,18 +157,14 @@ class Drift:
         names = _unknown_to(now, before, rule, causes)
         for name in sorted(now.keys("inputs") & before.keys("inputs")):
             times = {facts.value("inputs", name, "modified") for facts in (before, now)}
+            # It was too large to hash, and its samples do not show every edit.
             if len(times) > 1 and rule.selects(("inputs", name), Kind.INPUTS):
-                names.append(
-                    f"inputs.{name}"
-                )  # It was too large to hash, and its samples do not show every edit.
+                names.append(f"inputs.{name}")
         if names:
+            fields = listing(names)
             _log.warning(
-                "Drift cannot be measured for %s, which this attempt could not read or lacks", listing(names)
+                "Drift cannot be measured for %s, which this attempt could not read or lacks", fields
             )
-
-    def _rule(self, kinds: Sequence[str], ignore: Sequence[str]) -> Rule:
-        other_kinds = [kind.value for kind in Kind if kind.value not in kinds]
-        return self._options.rule.ignoring(*ignore, *other_kinds)
 
     # What this attempt will find, going by what the one before used
 
@@ -241,23 +200,20 @@ class Drift:
                 inputs[name] = fields
         return inputs
 
-    def _sources_as_they_are(self, names: Sequence[str]) -> dict[str, str]:
-        sources = {}
-        for name in names:
-            digest = digest_or_reason(self._files.source_path_of(name), self._budget)
-            if isinstance(digest, Digest) and digest.sha256:
-                sources[name] = digest.sha256
-        return sources
-
     def _with_files_hashed(self, before: Document, now: Document, rule: Rule) -> Document:
         """Return this attempt's record with the digests of the files that the one before used, as they are now."""
 
         def hash_again() -> Document:
             result = now
-            sources = value_at(before, "run", "sources") or ()
-            sources = [name for name in sources if rule.selects(("run", "sources", name), Kind.CODE)]
-            if sources and now.get("run"):
-                result = _with_run(result, "sources", self._sources_as_they_are(sources))
+            names = value_at(before, "run", "sources") or ()
+            names = [name for name in names if rule.selects(("run", "sources", name), Kind.CODE)]
+            if names and now.get("run"):
+                sources = {}
+                for name in names:
+                    digest = digest_or_reason(self._files.source_path_of(name), self._budget)
+                    if isinstance(digest, Digest) and digest.sha256:
+                        sources[name] = digest.sha256
+                result = _with_run(result, "sources", sources)
             if before.get("inputs"):
                 inputs = self._inputs_as_they_are(before, now.get("inputs") or {}, rule)
                 marks = [path for path in result.get("not_recorded") or () if path != "inputs"]
@@ -271,13 +227,8 @@ class Drift:
     # What is no drift
 
     def _names_own_file(self, value: Any) -> bool:
-        if not isinstance(value, str) or not re.search(r"/|\.[A-Za-z]", value) or "\0" in value:
-            return False
-        return self._files.is_named_by(value)
-
-    def _is_resuming(self, name: str, values: Sequence[Any]) -> bool:
-        """Return whether a changed flag, variable or parameter asks to resume, or names the run's checkpoint."""
-        return _asks_to_resume(name) or all(value is None or self._names_own_file(value) for value in values)
+        is_path = isinstance(value, str) and re.search(r"/|\.[A-Za-z]", value) and "\0" not in value
+        return bool(is_path) and self._files.is_named_by(value)
 
     def _names_moved_input(self, values: Sequence[Any], before: Document) -> bool:
         """Return whether a setting names the same data in another place, such as a copy on this node's disk."""
@@ -289,15 +240,6 @@ class Drift:
             return False
         digest = digest_or_reason(new, self._budget)
         return isinstance(digest, Digest) and _is_same_content(recorded, input_entry(digest, None))
-
-    def _only_outputs_changed(self, before: Document, now: Document) -> bool:
-        """Return whether all that is new among the uncommitted files was written by the run, as `metrics.json` is."""
-        earlier = set(uncommitted_code(Facts(before)))
-        files = set(uncommitted_code(Facts(now)))
-        written = set(filter(self._files.is_output, files | earlier))
-        if not written or files - written != earlier - written:
-            return False
-        return all(_is_untouched_since(self._files.path_of(name), before) for name in files - written)
 
     def _is_same_input(self, name: str, before: Document, now: Document) -> bool:
         """Return whether an input that differs between two records is no drift."""
@@ -312,32 +254,26 @@ class Drift:
             return _is_same_content(recorded, self._input_as_it_is(name, before) or {})
         return False
 
-    def _is_same_source(self, name: str, values: Sequence[Any], before: Document) -> bool:
-        """Return whether a source that differs was just not loaded by one of the two attempts."""
-        old, new = values
-        if old is None:
-            return _is_untouched_since(self._files.source_path_of(name), before)
-        return new is None
-
     def _is_drift(self, change: Change, before: Document, now: Document) -> bool:
         setting = _SETTING.fullmatch(change.path)
         if setting:
-            return not (
-                self._is_resuming(setting[1], change.values) or self._names_moved_input(change.values, before)
-            )
-        if change.path == "git.changes_sha256":
-            return not self._only_outputs_changed(before, now)
+            names_checkpoint = all(value is None or self._names_own_file(value) for value in change.values)
+            is_resuming = asks_to_resume(setting[1]) or names_checkpoint
+            return not is_resuming and not self._names_moved_input(change.values, before)
+        if change.path == dotted(EDITS):
+            # The run may have written a file that passes for code, such as `metrics.json`.
+            files = edited_files([Facts(before), Facts(now)])
+            return not files or not all(map(self._files.is_output, files))
         if change.path.startswith("run.sources."):
-            return not self._is_same_source(change.path.removeprefix("run.sources."), change.values, before)
+            # One of the two attempts may just not have loaded it.
+            path = self._files.source_path_of(change.path.removeprefix("run.sources."))
+            if change.values[0] is None:
+                return os.path.exists(path) and os.stat(path).st_ctime >= started_at(before)
+            return change.values[1] is not None
         if change.path.startswith("inputs."):
             name = change.path.removeprefix("inputs.").rpartition(".")[0]
             return not self._is_same_input(name, before, now)
         return True
-
-    def _stops(self, change: Change) -> bool:
-        return change.kind is not Kind.ROUNDING or self._options.rule.includes(
-            tuple(change.path.split(".")), change.kind
-        )
 
     def _react(self, before: Document, now: Document, labels: list[str], rule: Rule) -> None:
         """Warn of any drift between two records, or raise if it is an error."""
@@ -348,14 +284,11 @@ class Drift:
             return
         diff = replace(diff, changes=changes, not_compared=[], _obstacles=())
         message = f"The run's environment has drifted. {diff}"
-        if any(change.path == "git.changes_sha256" for change in changes):
-            message += f"\n  Uncommitted now: {listing(_uncommitted(before, now), 8) or 'nothing'}"
         if self._options.on_drift == "error":
-            if any(self._stops(change) for change in changes):
+            if any(change.kind is not Kind.ROUNDING or change.is_included for change in changes):
                 raise DriftError(message, diff)
             if _has_ended(now):
                 return  # It was said at the start.
-            message += (
-                f"\nThe run goes on. To stop it for this, add {self._options.spell('include', 'rounding')}."
-            )
+            option = self._options.spell("include", "rounding")
+            message += f"\nThe run goes on. To stop it for this, add {option}."
         _log.warning("%s", message)

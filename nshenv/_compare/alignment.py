@@ -1,8 +1,9 @@
 """Lining records up before they are compared: the same file under another name, and what only some could know."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._model.fields import FieldTable
@@ -19,43 +20,33 @@ _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
 _IS_DIRTY: FieldPath = ("git", "is_dirty")
 
 
-def _paired(
-    records: Sequence[Facts],
-    above: FieldPath,
-    roles: Sequence[Mapping[str, object]],
-    name_of: Callable[..., str],
-) -> list[Facts]:
-    """Give one name to the keys that play one role in every record, and are not in all under one name already.
+def _paired(records: Sequence[Facts], above: FieldPath, roles: Sequence[Mapping[str, object]]) -> list[Facts]:
+    """Give one name to the keys that alone play one role in each record, and are not under one name already.
 
     Args:
-        roles: For each record, the role of each key that may have another name elsewhere.
-        name_of: Gives the new name, from the role and the first record's key.
+        roles: For each record, the role of each key that may have another name elsewhere. A role that is text
+            becomes the name; for any other, the first record's key does.
     """
     holders = Counter(key for table in roles for key in table)
-    keys_by_role: dict[object, list[list[str]]] = {}
+    players: dict[object, list[tuple[int, str]]] = {}
     for index, table in enumerate(roles):
         for key, role in table.items():
             if holders[key] < len(records):
-                keys = keys_by_role.setdefault(role, [])
-                if len(keys) == index:
-                    keys.append([])
-                if len(keys) == index + 1:
-                    keys[index].append(key)
+                players.setdefault(role, []).append((index, key))
     new_keys: list[dict[str, str]] = [{} for _ in records]
-    for role, keys in keys_by_role.items():
-        if len(keys) == len(records) and all(len(own) == 1 for own in keys):
-            for renames, (key,) in zip(new_keys, keys, strict=True):
-                renames[key] = name_of(role, keys[0][0])
+    for role, keys in players.items():
+        if len(keys) == len(records) == len(dict(keys)):
+            for index, key in keys:
+                new_keys[index][key] = role if isinstance(role, str) else keys[0][1]
     return [facts.renamed(above, new) if new else facts for facts, new in zip(records, new_keys, strict=True)]
 
 
 def _moved_files(records: Sequence[Facts]) -> list[Facts]:
     """Pair the inputs and sources that are equal, and lay in each run's own folder or outside the checkout."""
-    folders = ["/"]
+    own_folders = {"/"}
     for facts in records:
         if facts.value("base_dir") and facts.value("git", "root"):
-            folders.append(os.path.relpath(facts.value("base_dir"), facts.value("git", "root")) + "/")
-    own_folders = set(folders)
+            own_folders.add(os.path.relpath(facts.value("base_dir"), facts.value("git", "root")) + "/")
 
     def may_move(name: str) -> bool:
         return any(name[: index + 1] in own_folders for index, letter in enumerate(name) if letter == "/")
@@ -69,7 +60,7 @@ def _moved_files(records: Sequence[Facts]) -> list[Facts]:
                 if any(digests):
                     table[name] = (os.path.basename(name), next(filter(None, digests)))
             roles.append(table)
-        records = _paired(_arguments_that_name(records, roles), above, roles, lambda role, first: first)
+        records = _paired(_arguments_that_name(records, roles), above, roles)
     return list(records)
 
 
@@ -90,17 +81,26 @@ def _shortest_endings(names: set[str]) -> dict[str, str]:
     """Return the fewest last steps of each path that tell it from the others."""
     endings = {name: [name[index:] for index in range(len(name)) if name[index - 1] == "/"] for name in names}
     counts = Counter(ending for own in endings.values() for ending in own)
-    return {
-        name: min((e for e in own if counts[e] == 1), key=len, default=name) for name, own in endings.items()
-    }
+    shortest = {}
+    for name, own in endings.items():
+        shortest[name] = min((ending for ending in own if counts[ending] == 1), key=len, default=name)
+    return shortest
+
+
+def _rough_role(name: str, facts: Facts) -> tuple[str, str]:
+    """Return an output's suffix, and the word with which the script begins a file's name, such as `model`."""
+    stem, suffix = os.path.splitext(os.path.basename(name))
+    given = re.split(r"[^\w.-]", " ".join(facts.value("run", "command") or ()))
+    word = re.match(r"[A-Za-z]{3,}", stem)
+    return suffix, word[0] if word and suffix and stem not in given and stem + suffix not in given else ""
 
 
 def _outputs_by_role(records: Sequence[Facts]) -> list[Facts]:
     """Pair `out/a/model.pt` with `out/b/model.pt`; and of what is left, `model-a.pt` with `model-b.pt`."""
     by_ending = [_shortest_endings(facts.keys(*_OUTPUTS)) for facts in records]
-    records = _paired(records, _OUTPUTS, by_ending, lambda role, first: role)
-    by_suffix = [{name: os.path.splitext(name)[1] for name in facts.keys(*_OUTPUTS)} for facts in records]
-    records = _paired(records, _OUTPUTS, by_suffix, lambda role, first: first)
+    records = _paired(records, _OUTPUTS, by_ending)
+    rough = [{name: _rough_role(name, facts) for name in facts.keys(*_OUTPUTS)} for facts in records]
+    records = _paired(records, _OUTPUTS, rough)
     # An output that only some runs declared may well have been written by the others.
     undeclared = {_OUTPUTS: unlisted(dotted(_OUTPUTS), Cause.NOT_HELD)}
     return [facts.but(partial=undeclared | facts.partial) for facts in records]
@@ -140,17 +140,13 @@ def _steps_of_a_script(records: Sequence[Facts]) -> list[Facts]:
 
     A watch adds each further Python step under its name, with how often it ran.
     """
-    has_steps = any(
-        type(value) is int for facts in records for value in facts.values_under(*_ARGUMENTS).values()
-    )
+    types = {type(value) for facts in records for value in facts.values_under(*_ARGUMENTS).values()}
     commands = {repr(facts.value("run", "command")) for facts in records if facts.is_watched}
-    if not has_steps or len(commands) > 1:
+    if int not in types or len(commands) > 1:
         return list(records)
     too_early = Unknown(dotted(_ARGUMENTS), Cause.TOO_EARLY, "not all of the script's steps were seen")
-    has_seen_all = [facts.value("run", "exit_code") == 0 for facts in records]
     return [
-        facts if seen else facts.but(gaps=[too_early])
-        for facts, seen in zip(records, has_seen_all, strict=True)
+        facts if facts.value("run", "exit_code") == 0 else facts.but(gaps=[too_early]) for facts in records
     ]
 
 
@@ -180,14 +176,15 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
 
 def with_kinds_for(records: Sequence[Facts], table: FieldTable) -> FieldTable:
     """Return the table, with the context fields that stand for the code where another tool saved a patch."""
-    with_patch = [
-        facts
-        for facts in records
-        if facts.value(*_OTHER_TOOLS_PATCH) and not facts.knows("git", "changes_sha256")
-    ]
-    with_patch = [
-        facts for facts in with_patch if facts.gaps.get("git.changes_sha256") not in facts.failures()
-    ]
+    with_patch = []
+    for facts in records:
+        digest = facts.at(("git", "changes_sha256"))
+        if (
+            facts.value(*_OTHER_TOOLS_PATCH)
+            and isinstance(digest, Unknown)
+            and digest.cause is not Cause.FAILED
+        ):
+            with_patch.append(facts)
     paths = [_OTHER_TOOLS_PATCH] if len(with_patch) == len(records) else []
     has_clean_checkout = any(facts.value(*_IS_DIRTY) is False for facts in records)
     if has_clean_checkout and any(facts.value(*_IS_DIRTY) for facts in with_patch):

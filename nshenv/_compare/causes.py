@@ -1,5 +1,6 @@
 """Which changes are causes. Others only follow from one, or are changes to what no run used."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,24 +20,25 @@ COMMIT: FieldPath = ("git", "commit_hash")
 EDITS: FieldPath = ("git", "changes_sha256")
 
 
-def uncommitted_code(facts: Facts) -> list[str]:
-    """Return the files that may be behind a record's digest of its uncommitted changes."""
-    if not facts.value(*EDITS):
-        return []
+def _uncommitted_code(facts: Facts) -> dict[str, str]:
+    """Return the files behind a record's digest of its uncommitted changes, each with a digest of its own."""
+    listed = {path[2]: digest for path, digest in facts.values_under("git", "changed_code").items()}
+    if listed or not facts.value(*EDITS):
+        return listed
+    # The record does not list them, so any dirty file may be behind any change of its digest.
     untracked = filter(CodeRule.has_code_name, facts.value("git", "untracked_files") or ())
-    return [*(facts.value("git", "changed_files") or ()), *untracked]
+    return dict.fromkeys([*(facts.value("git", "changed_files") or ()), *untracked], facts.value(*EDITS))
 
 
-def is_the_project(name: str, records: Sequence[Facts]) -> bool:
-    """Return whether a package is, in every record, an editable install of that record's own checkout."""
-    roots = [
-        (facts.value("python_packages", name, "git", "root"), facts.value("git", "root")) for facts in records
-    ]
-    return all(of_package and of_package == own for of_package, own in roots)
+def edited_files(records: Sequence[Facts]) -> list[str]:
+    """Return the files whose uncommitted changes are not the same in all records."""
+    tables = [_uncommitted_code(facts) for facts in records]
+    return [name for name in sorted(set().union(*tables)) if len({table.get(name) for table in tables}) > 1]
 
 
-def _follows_from(change: Change, causes: Sequence[Change]) -> bool:
-    """Return whether records that agree in the causes always agree in this change."""
+def _told_by(paths: Sequence[FieldPath], change: Change, changes: Changes) -> bool:
+    """Return whether records that agree at some paths, of which one has changed, always agree in this change."""
+    causes = [changes[path] for path in paths if path in changes]
     unknown = set(change.unknown)
     if not causes or any(not unknown.issuperset(cause.unknown) for cause in causes):
         return False
@@ -48,14 +50,10 @@ def _follows_from(change: Change, causes: Sequence[Change]) -> bool:
     return True
 
 
-def _told_by(paths: Sequence[FieldPath], change: Change, changes: Changes) -> bool:
-    return _follows_from(change, [changes[path] for path in paths if path in changes])
-
-
 def is_echo(path: FieldPath, changes: Changes) -> bool:
     """Return whether a change says nothing new, and so is left out: the build of an upgraded package, and the like."""
     change = changes[path]
-    if path[-1] == "code_build":
+    if path[-1] == "code_build" or path[-3:-1] == ("git", "changed_code"):
         return True
     if path[:2] == ("run", "torch_switches"):
         return ("torch", path[2]) in changes and changes["torch", path[2]].values == change.values
@@ -76,7 +74,7 @@ class _Causes:
     def __init__(self, changes: Changes, records: Sequence[Facts]) -> None:
         self._changes = changes
         self._records = records
-        self._uncommitted = {name for facts in records for name in uncommitted_code(facts)}
+        self._uncommitted = set(edited_files(records)) if EDITS in changes else set()
         self._has_other_arguments = any(path[:2] == ("run", "arguments") for path in changes)
 
     def _of_source(self, name: str) -> list[FieldPath]:
@@ -100,8 +98,12 @@ class _Causes:
 
     def _possible_causes(self, path: FieldPath) -> list[FieldPath]:
         match path:
-            case ("python_packages", name, "git", *rest) if is_the_project(name, self._records):
-                return [("git", *rest)]
+            case ("python_packages", name, "git", *rest):
+                # The project may be an editable install of its own checkout.
+                roots = [
+                    (facts.value(*path[:3], "root"), facts.value("git", "root")) for facts in self._records
+                ]
+                return [("git", *rest)] if all(root and root == own for root, own in roots) else []
             case ("config" | "model" | "datamodule" as role, "source_sha256"):
                 return self._of_class(role)
             case ("run", "sources", name):
@@ -133,13 +135,6 @@ def repeats_among(changes: Changes, records: Sequence[Facts]) -> list[FieldPath]
     return [path for path, change in changes.items() if not change.is_included and causes.is_repeat(path)]
 
 
-def _is_from_checkout(name: str, facts: Facts) -> bool:
-    """Return whether a package was installed from the record's checkout, and so holds a copy of its code."""
-    folder = local_path(facts.value("python_packages", name, "url"))
-    root = facts.value("git", "root")
-    return bool(folder and root and folder.is_relative_to(root))
-
-
 def unused_among(changes: Changes, records: Sequence[Facts], read_the_same: bool) -> set[FieldPath]:
     """Return the changes to packages that no run loaded, and to commits and edits if all ran the same code.
 
@@ -148,9 +143,12 @@ def unused_among(changes: Changes, records: Sequence[Facts], read_the_same: bool
     """
     used = {name for facts in records for name in facts.value("run", "packages")}
     rebuilt = {path[1] for path in changes if path[0] == "python_packages" and path[2:] == ("build",)} & used
-    ran_the_same_code = read_the_same and not any(
-        _is_from_checkout(name, facts) for name in rebuilt for facts in records
-    )
+    ran_the_same_code = read_the_same
+    for facts, name in itertools.product(records, rebuilt):
+        # A package that was installed from the checkout holds a copy of its code.
+        folder = local_path(facts.value("python_packages", name, "url"))
+        if folder and facts.value("git", "root") and folder.is_relative_to(facts.value("git", "root")):
+            ran_the_same_code = False
 
     def is_unused_package(name: str) -> bool:
         is_installed = any(facts.value("python_packages", name, "version") for facts in records)

@@ -18,13 +18,12 @@ def is_package_version(path: str) -> bool:
     return bool(_PACKAGE_VERSION.fullmatch(path))
 
 
-def release_only(version: Any) -> str | None:
-    """Return X.Y.Z, as nshtrainer keeps it; None if it cannot be parsed, as nshtrainer then leaves it out."""
+def parsed_version(version: Any) -> Version | None:
+    """Return a version without its local part, such as `+cu121`; None if it cannot be parsed."""
     try:
-        parsed = Version(version or "")
+        return Version(Version(str(version)).public)
     except ValueError:
         return None
-    return f"{parsed.major}.{parsed.minor}.{parsed.micro}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,11 @@ class Change:
         before, after = self.values
         if before is None or after is None:
             return "added" if before is None else "removed"
-        return _direction(before, after) if is_package_version(self.path) else "changed"
+        old = parsed_version(before)
+        new = parsed_version(after)
+        if not is_package_version(self.path) or old is None or new is None or old == new:
+            return "changed"
+        return "upgraded" if old < new else "downgraded"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the change as `--format json` has it."""
@@ -68,25 +71,15 @@ class Change:
         return fields | {name: value for name, value in optional.items() if value}
 
 
-def _direction(before: str, after: str) -> str:
-    try:
-        old, new = (Version(Version(str(version)).public) for version in (before, after))
-    except ValueError:
-        return "changed"
-    if old == new:
-        return "changed"
-    return "upgraded" if old < new else "downgraded"
-
-
 def in_order(changes: Iterable[Change]) -> list[Change]:
     """Return the significant changes first, and within that by kind and path."""
-    kinds = list(Kind)
-    return sorted(
-        changes,
-        key=lambda item: (
-            not item.is_significant,
-            not item.is_unused,
-            kinds.index(item.kind),
-            natural_key(item.path),
-        ),
-    )
+
+    def rank(change: Change) -> tuple[object, ...]:
+        return (
+            not change.is_significant,
+            not change.is_unused,
+            list(Kind).index(change.kind),
+            natural_key(change.path),
+        )
+
+    return sorted(changes, key=rank)

@@ -2,12 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .._model import capture
 from .._model.capture import Capture, shared
+from .._model.document import Document
 from .._model.fields import FieldTable, union_of
 from .._model.markers import Kind, Main
 from .._model.paths import dotted, matcher
@@ -52,9 +53,7 @@ class MismatchError(NshenvError):
 def class_to_capture_with(*sources: object) -> RecordClass:
     """Return the class of the first record among some sources, if this environment is to be captured with that."""
     for source in filter(is_record, sources):
-        from .._sections.boundary import (
-            class_that_captures,  # This needs pydantic, which the record has imported.
-        )
+        from .._sections.boundary import class_that_captures  # The record has imported pydantic.
 
         cls: RecordClass = class_that_captures(source)
         return cls
@@ -72,11 +71,8 @@ def table_of_class(cls: RecordClass) -> FieldTable:
 
 def options_to_match(facts: Facts, rule: Rule = Rule()) -> dict[str, Any]:
     """Return the options with which a capture reads a record's inputs again, and the builds if it has them."""
-    inputs = {
-        path[1]: value
-        for path, value in facts.values_under("inputs").items()
-        if rule.selects(path, Kind.INPUTS)
-    }
+    recorded = facts.values_under("inputs")
+    inputs = {path[1]: recorded[path] for path in recorded if rule.selects(path, Kind.INPUTS)}
     options: dict[str, Any] = {"inputs": RecordedInputs(inputs)} if inputs else {}
     counted = rule.counted_beneath(facts.table, "python_packages")
     if any(kind is Kind.BUILDS and facts.knows(*path) for path, kind in counted.items()):
@@ -89,14 +85,8 @@ class Expectation:
     """What is expected of an environment: a lock, or a record read as one."""
 
     name: str
-    expected: Lock | dict[str, Any]
-    """A lock, or a record's document."""
+    expected: Lock | Document
     rule: Rule
-
-    @classmethod
-    def of_record(cls, name: str, document: dict[str, Any], rule: Rule) -> "Expectation":
-        """Expect the values of a record that a rule counts."""
-        return cls(name, document, rule)
 
     @classmethod
     def open(
@@ -112,34 +102,26 @@ class Expectation:
         The options may name the fields of `model`, and those that the file declares.
         """
         if is_record(source):
-            return cls._of("the record", Run.of(source).document, only, ignore, include, model)
+            return cls._of("the record", Run.of(source).document, model, (only, ignore, include))
         file = file_of(source)
-        name = printable(file)
         with documents.naming(file):
             data = formats.read(file)
+            name = printable(file)
             expected = Lock.from_data(data) if is_lock(data) else Opener(model).from_data(data, name).document
-            return cls._of(name, expected, only, ignore, include, model)
+            return cls._of(name, expected, model, (only, ignore, include))
 
     @classmethod
     def _of(
-        cls,
-        name: str,
-        expected: Lock | dict[str, Any],
-        only: Terms,
-        ignore: Terms,
-        include: Terms,
-        model: RecordClass,
+        cls, name: str, expected: Lock | Document, model: RecordClass, terms: Sequence[Terms]
     ) -> "Expectation":
         table = table_of_class(model)
         facts = expected.facts(table) if isinstance(expected, Lock) else Facts(expected)
         table = union_of([table, facts.table])
-        given = Rule.parse(table, only, ignore, include)
+        given = Rule.parse(table, *terms)
         asked = (*given.only, *given.include)
         if isinstance(expected, Lock):
             require_lockable(table, asked)
-            rule = Rule(
-                (*given.only, *given.include) if given.only else (), given.ignore, within=expected.rule
-            )
+            rule = Rule(asked if given.only else (), given.ignore, within=expected.rule)
             _require_locked(facts, table, expected.rule, asked)
         else:
             rule = lock_rule(table, given.only, given.ignore, given.include)
@@ -165,17 +147,14 @@ class Expectation:
         rule = replace(self.rule.ignoring(*NEVER_LOCKED), include=(UNUSED,))
         result = compare([expected, found], rule, _LABELS)
         unverifiable = {change.path: change for change in _unverifiable(expected, found, rule)}
-        changes = [change for change in result.changes if change.path not in unverifiable]
+        changes = {change.path: change for change in result.changes} | unverifiable
         # What a lock leaves out was said when it was written, and what the other record lacks is among the changes.
         is_record = not isinstance(self.expected, Lock)
         not_compared = [gap for gap in result.not_compared if is_record and gap.endswith("(expected)")]
         # A failure where nothing is expected costs the check nothing.
-        obstacles = tuple(item for item in result._obstacles if item.record == 0)
+        obstacles = tuple((index, gap) for index, gap in result._obstacles if index == 0)
         return replace(
-            result,
-            changes=in_order([*changes, *unverifiable.values()]),
-            not_compared=not_compared,
-            _obstacles=obstacles,
+            result, changes=in_order(changes.values()), not_compared=not_compared, _obstacles=obstacles
         )
 
     def with_edited_files(self, violations: Diff, python: str | None, on_progress: Progress) -> Diff:
@@ -198,9 +177,8 @@ class Expectation:
         for name in edited | failed:
             path = f"python_packages.{name}.files"
             if edited.get(name) or name in failed:
-                changes.append(
-                    Change(path, Kind.BUILDS, ["as installed", edited.get(name)], reason=failed.get(name))
-                )
+                values = ["as installed", edited.get(name)]
+                changes.append(Change(path, Kind.BUILDS, values, reason=failed.get(name)))
             elif edited[name] is None:
                 not_compared.append(f"{path} (no RECORD)")
         return replace(violations, changes=in_order(changes), not_compared=not_compared)
@@ -221,12 +199,9 @@ def _require_locked(facts: Facts, table: FieldTable, enforced: Rule, asked: tupl
     """Raise if a lock does not enforce what was asked for by name, since a check must not pass on that."""
     for term in asked:
         named = named_by(table, term) | enforced.counted_beneath(table, term)
-        if not any(enforced.counts(path, kind) and _is_expected(facts, path) for path, kind in named.items()):
+        counted = [path for path, kind in named.items() if enforced.counts(path, kind)]
+        if not any(path[0] != "run" and facts.knows(*path) for path in counted):
             raise NshenvError(f"the lock does not enforce {term}; write one with `--include {term}`")
-
-
-def _is_expected(expected: Facts, path: tuple[str, ...]) -> bool:
-    return path[0] != "run" and expected.knows(*path)
 
 
 def _require_recorded(facts: Facts, table: FieldTable, asked: Rule) -> None:
@@ -256,23 +231,18 @@ def _unverifiable(expected: Facts, found: Facts, rule: Rule) -> Iterator[Change]
     for path, field, value in expected.known():
         gap = found.at(path)
         if isinstance(gap, Unknown) and rule.counts(path, field.kind):
-            locked.setdefault(gap, []).append(
-                Change(dotted(path), field.kind, [value, None], (1,), gap.reason)
-            )
+            change = Change(dotted(path), field.kind, [value, None], (1,), gap.reason)
+            locked.setdefault(gap, []).append(change)
     for gap, changes in locked.items():
         if len(changes) <= _MOST_VALUES_NAMED:
             yield from changes
         else:
             yield replace(changes[0], path=gap.name, values=[f"{len(changes)} values", None])
     # Where a value is expected to be absent, that must be known too.
-    of_other_class = [
-        found.at(template) for template in expected.table.custom if template not in found.table.templates
-    ]
+    of_other_class = [found.at(path) for path in expected.table.custom if path not in found.table.templates]
+    named = [tuple(change.path.split(".")) for changes in locked.values() for change in changes]
     for pattern, gap in (*found.gaps.items(), *((gap.name, gap) for gap in of_other_class)):
-        is_named = any(
-            matcher((pattern,))(tuple(item.path.split("."))) for items in locked.values() for item in items
-        )
-        if gap in locked or is_named or gap.cause is Cause.TOO_EARLY:
+        if gap in locked or gap.cause is Cause.TOO_EARLY or any(map(matcher((pattern,)), named)):
             continue
         kinds = [kind for path, kind in rule.counted_beneath(table, pattern).items() if expected.knows(*path)]
         if kinds:

@@ -1,6 +1,7 @@
 """The one comparison. `diff`, `check`, drift, `ls`, `restore`, `rerun` and `bisect` all ask it."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,9 @@ from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._storage.facts import Cause, Facts, Unknown, Values
 from .alignment import aligned, with_kinds_for
-from .causes import is_echo, repeats_among, unused_among
-from .change import Change, in_order, is_package_version, release_only
-from .report import Diff, Obstacle
+from .causes import EDITS, edited_files, is_echo, repeats_among, unused_among
+from .change import Change, in_order, is_package_version, parsed_version
+from .report import BLIND_WATCH, Diff
 from .results import results_of, suspects
 from .rule import UNUSED, Rule
 
@@ -50,7 +51,8 @@ def _differ(path: FieldPath, field: Field, column: list[Any], records: Sequence[
     if is_surely_present and any(value is None for _, value in known):
         return True
     if any(facts.has_cut_versions for facts, _ in known) and is_package_version(dotted(path)):
-        if len({release_only(value) for _, value in known}) > 1:
+        versions = [parsed_version(value) for _, value in known]
+        if len({item and (item.major, item.minor, item.micro) for item in versions}) > 1:
             return True
         known = [(facts, value) for facts, value in known if not facts.has_cut_versions]
     return len({spelling(field.normalized(value)) for _, value in known}) > 1
@@ -68,42 +70,29 @@ def _change_of(path: FieldPath, kind: Kind, column: list[Any], rule: Rule) -> Ch
     return Change(dotted(path), kind, values, tuple(unknown), is_included=rule.includes(path, kind))
 
 
-class _Comparison:
-    """The changes between aligned records, and what could not be compared."""
-
-    def __init__(self, records: Sequence[Facts], table: FieldTable, rule: Rule) -> None:
-        self.changes: dict[FieldPath, Change] = {}
-        self.gaps: list[dict[str, Unknown]] = [{} for _ in records]
-        """For each record, what it does not know that is worth a word, by name."""
-        for path in _unequal_paths(records):
-            field = table.field_at(path)
-            if field is None or not rule.selects(path, field.kind):
-                continue
-            column = [facts.at(path) for facts in records]
-            if _differ(path, field, column, records):
-                self.changes[path] = _change_of(path, field.kind, column, rule)
-            if rule.counts(path, field.kind):
-                self._note_unknown(column)
-        counted: dict[str, bool] = {}
-        for gaps, facts in zip(self.gaps, records, strict=True):
-            masked = [Unknown(dotted(path), Cause.WITHHELD) for path in facts.masked]
-            for gap in (*facts.gaps.values(), *masked):
-                if gap.cause not in (Cause.FAILED, Cause.WITHHELD):
-                    continue
-                if gap.name not in counted:
-                    counted[gap.name] = bool(rule.counted_beneath(table, gap.name))
-                if counted[gap.name]:
-                    gaps[gap.name] = gap
-
-    def _note_unknown(self, column: list[Any]) -> None:
-        for gaps, value in zip(self.gaps, column, strict=True):
+def _differences(
+    records: Sequence[Facts], table: FieldTable, rule: Rule
+) -> tuple[dict[FieldPath, Change], list[tuple[int, Unknown]]]:
+    """Return the changes between aligned records, and what counts and is unknown, with its record's index."""
+    changes = {}
+    gaps: list[dict[str, Unknown]] = [{} for _ in records]
+    for path in _unequal_paths(records):
+        field = table.field_at(path)
+        if field is None or not rule.selects(path, field.kind):
+            continue
+        column = [facts.at(path) for facts in records]
+        if _differ(path, field, column, records):
+            changes[path] = _change_of(path, field.kind, column, rule)
+        for own, value in zip(gaps, column if rule.counts(path, field.kind) else (), strict=False):
             if isinstance(value, Unknown) and value.cause is not Cause.IRRELEVANT:
-                gaps[value.name] = value
-
-    def failures(self) -> Iterator[tuple[int, Unknown]]:
-        """Yield what counts, was to be recorded and could not be, with its record's index."""
-        for index, gaps in enumerate(self.gaps):
-            yield from ((index, gap) for gap in gaps.values() if gap.cause is Cause.FAILED)
+                own[value.name] = value
+    counted_beneath = functools.cache(lambda name: rule.counted_beneath(table, name))
+    for own, facts in zip(gaps, records, strict=True):
+        masked = [Unknown(dotted(path), Cause.WITHHELD) for path in facts.masked]
+        for gap in (*facts.gaps.values(), *masked):
+            if gap.cause in (Cause.FAILED, Cause.WITHHELD) and counted_beneath(gap.name):
+                own[gap.name] = gap
+    return changes, [(index, gap) for index, own in enumerate(gaps) for gap in own.values()]
 
 
 def _unused(
@@ -115,12 +104,10 @@ def _unused(
     are_complete = all(facts.value("run", "exit_code") is not None and not facts.unseen for facts in records)
     if not are_complete and not has_equal_results:
         return set()
-    read = _Comparison(records, table, _WHAT_A_RUN_READ)
-    differ = any(change.is_significant for change in read.changes.values())
+    read, gaps = _differences(records, table, _WHAT_A_RUN_READ)
+    differ = any(change.is_significant for change in read.values())
     # A run that failed had not come to all that the others read.
-    is_in_doubt = any(
-        gap.cause in (Cause.FAILED, Cause.TOO_EARLY) for gaps in read.gaps for gap in gaps.values()
-    )
+    is_in_doubt = any(gap.cause in (Cause.FAILED, Cause.TOO_EARLY) for _, gap in gaps)
     return unused_among(changes, records, not differ and (has_equal_results or not is_in_doubt))
 
 
@@ -152,10 +139,8 @@ def compare(
     records = aligned(records)
     table = with_kinds_for(records, union_of(facts.table for facts in records))
     shows_all = shows_all or Kind.VOLATILE in rule.only
-    found = _Comparison(records, table, rule if shows_all else rule.ignoring(Kind.VOLATILE.value))
-    changes = {
-        path: item for path, item in found.changes.items() if shows_all or not is_echo(path, found.changes)
-    }
+    found, gaps = _differences(records, table, rule if shows_all else rule.ignoring(Kind.VOLATILE.value))
+    changes = {path: item for path, item in found.items() if shows_all or not is_echo(path, found)}
 
     results = results_of(records)
     is_ignored = not Rule(ignore=rule.ignore).selects(("run", "outputs", "*"), Kind.RESULTS)
@@ -169,14 +154,12 @@ def compare(
         if UNUSED in rule.ignore:
             del changes[path]
 
-    not_compared = [
-        f"{name} ({label})" for gaps, label in zip(found.gaps, labels, strict=True) for name in gaps
-    ]
-    obstacles = [Obstacle(index, gap.name, gap.reason) for index, gap in found.failures()]
+    not_compared = [f"{gap.name} ({labels[index]})" for index, gap in gaps]
+    obstacles = [(index, gap) for index, gap in gaps if gap.cause is Cause.FAILED]
     for index, reason in _blind_watches(records, table, rule):
         not_compared.append(f"some of what the run used, as {reason} ({labels[index]})")
         if all(facts.is_watched for facts in records):
-            obstacles.append(Obstacle(index, None, reason))
+            obstacles.append((index, Unknown(BLIND_WATCH, Cause.FAILED, reason)))
 
     has_cause = any(item.is_significant and item.kind is not Kind.RESULTS for item in changes.values())
     return Diff(
@@ -188,4 +171,5 @@ def compare(
         suspects=list(suspects(records)) if results == "different" and not has_cause else [],
         _obstacles=() if results == "equal" else tuple(obstacles),
         _repeats=frozenset(() if shows_all else map(dotted, repeats_among(changes, records))),
+        _files={dotted(EDITS): edited_files(records) if EDITS in changes else []},
     )

@@ -4,21 +4,19 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
-from .._code import commands, output
-from .._code.patch import Patch
+from .._code import commands
 from .._model.fields import union_of
 from .._model.paths import dotted
 from .._storage.finding import NoRunError, files_at
 from .._storage.run import Opener, RecordClass, Run, Source, is_record, require_record_class
 from .._system.errors import NshenvError, Progress
 from .._system.time_limit import deadline_in
-from .causes import COMMIT, EDITS, uncommitted_code
+from .causes import COMMIT
 from .check import class_to_capture_with, options_to_match
 from .compare import compare
-from .report import Diff, loaded_files
+from .report import Diff
 from .rule import Rule, Terms, warn_of_empty_terms
 
 _TIME_FOR_GIT = 3.0
@@ -37,9 +35,7 @@ def open_runs(
     for source in sources:
         try:
             found += (
-                [(source, None)]
-                if is_record(source)
-                else files_at(source, latest=latest, with_refused=is_alone)
+                [(source, None)] if is_record(source) else files_at(source, latest, with_refused=is_alone)
             )
         except NoRunError as error:
             empty_folders.append(error)
@@ -90,43 +86,6 @@ def _files_between_commits(runs: Sequence[Run], commits: list[Any]) -> list[str]
     return []
 
 
-def _edits_by_file(run: Run) -> dict[str, object] | None:
-    """Return what a record's patch does to each file; None if the patch is not beside the record."""
-    if run.facts.value(*EDITS) is None:
-        return {}
-    file = run.patch_beside()
-    if file is None:
-        return None
-    try:
-        patch = Patch.read(file)
-        parts = re.split(rb"(?m)^(?=diff --git )", patch.body)[1:]
-        return {output.parse_diff_start(part.partition(b"\n")[0]): part for part in parts} | patch.left_out
-    except (NshenvError, ValueError):
-        return None
-
-
-def _files_between_edits(runs: Sequence[Run]) -> list[str]:
-    """Return the files whose uncommitted edits differ; without the patches, all that have such edits."""
-    if len(runs) == 2:
-        first, second = map(_edits_by_file, runs)
-        if first is not None and second is not None:
-            return sorted(name for name in first | second if first.get(name) != second.get(name))
-    return sorted({name for run in runs for name in uncommitted_code(run.facts)})
-
-
-def with_files_behind(result: Diff, runs: Sequence[Run]) -> Diff:
-    """Return a diff that names the files behind a change of commit or edits. Those that a run loaded come first."""
-    changes = {change.path: change for change in result.changes if not change.is_unused}
-    files = {}
-    if dotted(EDITS) in changes:
-        files[dotted(EDITS)] = _files_between_edits(runs)
-    if dotted(COMMIT) in changes and len(runs) == 2:
-        files[dotted(COMMIT)] = _files_between_commits(runs, changes[dotted(COMMIT)].values)
-    loaded = loaded_files(changes)
-    in_order = [(path, sorted(names, key=lambda name: name not in loaded)) for path, names in files.items()]
-    return replace(result, _files=tuple(in_order))
-
-
 def diff_runs(
     runs: Sequence[Run],
     here: Callable[..., Run],
@@ -149,7 +108,10 @@ def diff_runs(
     rule = Rule.parse(union_of(facts.table for facts in records), only, ignore, include)
     warn_of_empty_terms(records, rule, "so there is nothing to compare for it")
     result = compare(records, rule, labels, noun="nodes" if are_nodes else "records", shows_all=shows_all)
-    return with_files_behind(result, runs)
+    for change in result.changes:
+        if change.path == dotted(COMMIT) and len(runs) == 2 and not change.is_unused:
+            result._files[change.path] = _files_between_commits(runs, change.values)
+    return result
 
 
 def diff(

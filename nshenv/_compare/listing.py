@@ -1,11 +1,11 @@
 """A table with one row for each run beneath some folders, and a column for each cause of a difference."""
 
 import contextlib
+import fnmatch
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from .._model.document import Document, items_of, value_at
@@ -32,7 +32,8 @@ UNKNOWN: Any = object()
 
 ALWAYS = ("run", "status", "start", "duration", "commit")
 _STATUSES = ("ok", "failed", "killed", "unfinished", "recorded", "refused", "damaged")
-_IF_ANY = ("attempts", "exit_code", "error")
+_IF_ANY = {"attempts": 1, "exit_code": 0, "error": None}
+"""The columns that are shown only if some run has another value than this."""
 # What a short name such as `lr` or `numpy` may stand for.
 _SHORT_FOR = (
     "{}",
@@ -139,7 +140,7 @@ def _matches(name: str, value: Any, wanted: object) -> bool:
     text, pattern = (item if isinstance(item, str) else json.dumps(item) for item in (value, wanted))
     if not isinstance(value, str):
         pattern = {"True": "true", "False": "false", "None": "null"}.get(pattern, pattern)
-    if text == pattern or fnmatchcase(text, f"{pattern}*" if name == "commit" else pattern):
+    if text == pattern or fnmatch.fnmatchcase(text, f"{pattern}*" if name == "commit" else pattern):
         return True
     # As versions, 1.1 and 1.10 differ.
     with contextlib.suppress(ValueError):
@@ -154,31 +155,16 @@ def _passes(row: Row, name: str, wanted: object) -> bool:
     return any(_matches(column, row.get(column), choice) for choice in choices) == (column == name)
 
 
-def _require_known_status(where: Sequence[tuple[str, object]]) -> None:
-    for name, wanted in where:
-        for choice in str(wanted).split(",") if name.removesuffix("!") == "status" else ():
-            if not any(fnmatchcase(status, choice) for status in _STATUSES):
-                raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
-
-
-def _require_known(names: Iterable[str], entries: list[_Entry]) -> None:
-    """Refuse a name that is no field and that no run has, since it is likely a typo."""
-    for name in names:
-        is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)
-        if entries and not is_field and all(entry.row.get(name) is None for entry in entries):
-            raise NshenvError(f"no run has a field, parameter, argument or package named {name!r}")
-
-
 def table_of_runs(
-    paths: Sequence[PathLike],
-    where: Sequence[tuple[str, object]],
-    columns: Terms,
-    on_progress: Progress,
+    paths: Sequence[PathLike], where: Sequence[tuple[str, object]], columns: Terms, on_progress: Progress
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
     asked = split_terms(columns)
     names = [*asked, *(name.removesuffix("!") for name, _ in where)]
-    _require_known_status(where)
+    for name, wanted in where:
+        for choice in str(wanted).split(",") if name.removesuffix("!") == "status" else ():
+            if not fnmatch.filter(_STATUSES, choice):
+                raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
     for path in paths:
         if not os.path.exists(path):
             raise NshenvError(f"{path}: there is no such file or folder")
@@ -187,19 +173,19 @@ def table_of_runs(
     for files in find_runs(paths, enters_runs=True):
         on_progress(f"Reading run {len(entries) + 1}")
         entries.append(_entry_of(files, opener, names))
-    _require_known(names, entries)
+    for name in names:
+        # A name that is no field and that no run has is likely a typo.
+        is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)
+        if entries and not is_field and all(entry.row.get(name) is None for entry in entries):
+            raise NshenvError(f"no run has a field, parameter, argument or package named {name!r}")
     entries = [item for item in entries if all(_passes(item.row, name, value) for name, value in where)]
-    # One attempt and exit code 0 go without saying.
-    notable = [
-        name
-        for name, usual in zip(_IF_ANY, (1, 0, None), strict=True)
-        if any(item.row.get(name) not in (usual, None) for item in entries)
-    ]
     table = {name: [item.row.get(name) for item in entries] for name in (*ALWAYS, *asked)}
     spelled_out = {template.format(name) for name in asked for template in _SHORT_FOR}
     differing = _differing_columns(entries)
     table |= {name: column for name, column in differing.items() if name not in spelled_out}
-    table |= {name: [item.row.get(name) for item in entries] for name in notable}
+    for name, usual in _IF_ANY.items():
+        if any(item.row.get(name) not in (usual, None) for item in entries):
+            table[name] = [item.row.get(name) for item in entries]
     return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from .._model.document import Document
@@ -11,7 +11,7 @@ from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._sections.table import FIELDS
 from .._storage import documents
-from .._storage.facts import Cause, Facts
+from .._storage.facts import INEXACT_INPUT, Cause, Facts
 from .._storage.run import RecordClass, Run, require_record_class
 from .._storage.search import LOCK_KIND
 from .._system.errors import NshenvError
@@ -101,14 +101,7 @@ class Lock:
                 "the lock does not match its digest, so it was edited or damaged; "
                 "restore it, or write it again with `nshenv lock --force`"
             )
-        lock = cls(
-            body["record_format"],
-            body["only"],
-            body["ignore"],
-            body["not_recorded"],
-            body["subclass_fields"],
-            body["values"],
-        )
+        lock = cls(**{item.name: body[item.name] for item in fields(cls) if item.repr})
         return lock if version == LOCK_VERSION else upgrade_lock(lock, version, body["include"])
 
 
@@ -144,16 +137,12 @@ def upgrade_lock(lock: Lock, version: int, include: list[str]) -> Lock:
             narrowed.append(term)
         elif term not in include:
             # `hardware` held the GPUs, and not the instruction sets.
-            narrowed += [
-                dotted(path)
-                for path, kind in named.items()
-                if kind.is_significant and kind not in _ONCE_OPT_IN
-            ]
+            held = [path for path, kind in named.items() if kind.is_significant and kind not in _ONCE_OPT_IN]
+            narrowed += map(dotted, held)
     # An input that was too large to hash was held to its samples alone.
     inexact = [path for path in lock.not_recorded if path.startswith("inputs.")]
-    return replace(
-        lock, only=sorted(set(narrowed)) or only, ignore=ignore + inexact, holds_any_section=version == 1
-    )
+    only = sorted(set(narrowed)) or only
+    return replace(lock, only=only, ignore=ignore + inexact, holds_any_section=version == 1)
 
 
 def lock_rule(table: FieldTable, only: Terms = (), ignore: Terms = (), include: Terms = ()) -> Rule:
@@ -179,14 +168,10 @@ def make_lock(run: Run, only: Terms = (), ignore: Terms = (), include: Terms = (
     gaps = [gap for pattern, gap in facts.gaps.items() if enforced.counted_beneath(facts.table, pattern)]
     values = {dotted(path): value for path, item, value in facts.known() if enforced.counts(path, item.kind)}
     for gap in gaps:
-        is_input = gap.name.startswith("inputs.") and gap.name.endswith(".sha256")
-        modified = (
-            facts.value("inputs", gap.name[len("inputs.") : -len(".sha256")], "modified")
-            if is_input
-            else None
-        )
-        if modified:
-            values[gap.name.removesuffix("sha256") + "modified"] = modified
+        # An input that is too large to hash is held to its time of change.
+        inexact = INEXACT_INPUT.fullmatch(gap.name)
+        if inexact and facts.value("inputs", inexact[1], "modified"):
+            values[f"inputs.{inexact[1]}.modified"] = facts.value("inputs", inexact[1], "modified")
         elif gap.cause is Cause.FAILED:
             raise NshenvError(
                 f"cannot lock {gap.name}, which could not be read: {gap.reason}; "
@@ -232,9 +217,6 @@ def write_lock(
     paths. `include` adds to them (`"code"`, `"inputs"`), and `ignore` takes away. `cls` captures the environment.
     """
     require_record_class(cls)
-    only = split_terms(only)
-    ignore = split_terms(ignore)
-    include = split_terms(include)
-    builds = asks_for_builds(only, ignore, include)
-    run = Run.here(cls, builds=builds) if record is None else Run.of(record)
-    write_atomically(path, make_lock(run, only, ignore, include).to_bytes(), overwrite=overwrite)
+    terms = [split_terms(given) for given in (only, ignore, include)]
+    run = Run.here(cls, builds=asks_for_builds(*terms)) if record is None else Run.of(record)
+    write_atomically(path, make_lock(run, *terms).to_bytes(), overwrite=overwrite)

@@ -51,13 +51,9 @@ def record_as_html(document: Document) -> str:
     folded = {name: rows for name, rows in groups.items() if len(rows) > _LONGEST_UNFOLDED}
     headers = ("field", "value")
     parts = [table(headers, [row for name, rows in groups.items() if name not in folded for row in rows])]
-    for title, rows in {
-        **folded,
-        "Context": context,
-        "Problems": list(problems_of(document).items()),
-    }.items():
+    folded |= {"Context": context, "Problems": list(problems_of(document).items())}
+    for title, rows in folded.items():
         if rows:
-            parts.append(
-                f"<details><summary>{_escaped(title)} ({len(rows)})</summary>{table(headers, rows)}</details>"
-            )
+            summary = f"<summary>{_escaped(title)} ({len(rows)})</summary>"
+            parts.append(f"<details>{summary}{table(headers, rows)}</details>")
     return display(parts)

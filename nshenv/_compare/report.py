@@ -5,29 +5,24 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from .._model.markers import Kind
+from .._storage.facts import Unknown
 from .._system.text import listing, printable
 from . import notebook
 from .change import Change
 from .results import Results
 
+BLIND_WATCH = "run.unseen"
+"""The name of what is unknown because a watch missed it."""
+
 _MAX_VALUE = 120
 _MAX_CONTEXT = 48
 _MAX_GROUPS = 12
+_RESULTS = {"equal": "The results are equal. ", "different": "The results differ. ", None: ""}
 _COMMIT = "git.commit_hash"
 _SOURCES = ("run.sources.", "loaded_sources.")
-
-
-class Obstacle(NamedTuple):
-    """Something that was to be recorded and could not be seen."""
-
-    record: int
-    """The index of the record that lacks it."""
-    path: str | None
-    """None if it is whatever a watch missed."""
-    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,10 +41,11 @@ class Diff:
     """Whether the runs' exit codes and declared outputs are `"equal"` or `"different"`; None if not known."""
     suspects: list[str] = field(default_factory=list)
     """What may be to blame if the results differ and nothing else that was recorded does."""
-    _obstacles: tuple[Obstacle, ...] = ()
+    _obstacles: tuple[tuple[int, Unknown], ...] = ()
+    """What was to be recorded and could not be seen, with the index of the record that lacks it."""
     _repeats: frozenset[str] = frozenset()
     """The paths whose cause another change tells, and which so get no row in a report."""
-    _files: tuple[tuple[str, list[str]], ...] = ()
+    _files: dict[str, list[str]] = field(default_factory=dict)
     """The files behind each change of code, by its path."""
 
     @property
@@ -71,7 +67,13 @@ class Diff:
         return "\n".join([headline(self), *as_lines(self), *footnotes(self)])
 
     def _repr_html_(self) -> str:
-        return _as_html(self)
+        cells = []
+        for row in rows(self):
+            values = row.values if len(self.labels) == 2 else ["; ".join(row.values)]
+            cells.append([row.kind.value, row.path, *values, row.note])
+        body = [notebook.table([*headers(self), ""], cells)] if cells else []
+        notes = map(notebook.paragraph, footnotes(self))
+        return notebook.display([notebook.paragraph(headline(self)), *body, *notes])
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--format json` prints."""
@@ -167,29 +169,22 @@ def causes(diff: Diff) -> list[Change]:
     return [change for change in diff.changes if change.path not in diff._repeats and not change.is_unused]
 
 
-def loaded_files(paths: Iterable[str]) -> set[str]:
-    """Return the names of the loaded source files among some dotted paths."""
-    return {path.removeprefix(start) for path in paths for start in _SOURCES if path.startswith(start)}
-
-
-def _files_detail(change: Change, diff: Diff) -> str:
-    """Return the files behind a change of code. Loaded ones that no row or list names go with the commit."""
-    by_path = dict(diff._files)
-    files = by_path.get(change.path, [])
-    named = {name for names in by_path.values() for name in names}
-    loaded = sorted(loaded_files(diff._repeats))
-    has_commit = any(item.path == _COMMIT for item in diff.changes)
-    takes_rest = change.path == (_COMMIT if has_commit else "git.changes_sha256")
-    others = [name for name in loaded if name not in named] if takes_rest else []
-    parts = [f"in {listing(files)}"] if files else []
-    parts += [f"loaded files that differ{' too' if files else ''}: {listing(others)}"] if others else []
-    return "; ".join(parts)
-
-
 def _detail(change: Change, diff: Diff) -> str:
+    """Return why a change is unverifiable, or the files behind a change of code, with the loaded ones first."""
     if change.reason:
         return f"unverifiable: {printable(change.reason)}"
-    return _files_detail(change, diff) if change.kind is Kind.CODE else ""
+    if change.kind is not Kind.CODE or not change.path.startswith("git."):
+        return ""
+    loaded = {
+        path.removeprefix(start) for path in diff._repeats for start in _SOURCES if path.startswith(start)
+    }
+    files = sorted(diff._files.get(change.path, []), key=lambda name: name not in loaded)
+    parts = [f"in {listing(files)}"] if files else []
+    # Loaded files that no row or list names go with the commit, or else with the edits.
+    others = sorted(loaded.difference(*diff._files.values()))
+    if others and (change.path == _COMMIT or all(item.path != _COMMIT for item in diff.changes)):
+        parts.append(f"loaded files that differ{' too' if files else ''}: {listing(others)}")
+    return "; ".join(parts)
 
 
 def rows(diff: Diff, widest: int = _MAX_VALUE) -> list[Row]:
@@ -197,10 +192,8 @@ def rows(diff: Diff, widest: int = _MAX_VALUE) -> list[Row]:
     result = []
     for path, change, count in _merged(causes(diff)):
         unknown = set(change.unknown)
-        whole = [
-            "(unknown)" if i in unknown else _text(v)
-            for i, v in enumerate(_without_common_items(change.values))
-        ]
+        values = _without_common_items(change.values)
+        whole = ["(unknown)" if index in unknown else _text(value) for index, value in enumerate(values)]
         texts = _abridged(whole, min(widest, _MAX_VALUE if change.is_significant else _MAX_CONTEXT))
         if len(texts) > 2:
             texts = _groups(texts, diff, _MAX_GROUPS if change.is_significant else 4)
@@ -228,13 +221,17 @@ def _cannot_tell(diff: Diff, who: str) -> str:
     if not diff._obstacles:
         paths = listing((change.path for change in diff.significant), 3)
         return f"Cannot tell whether {who} differ: {paths} could not be checked. Mend that, or use --ignore."
-    index, path, reason = diff._obstacles[0]
+    index, gap = diff._obstacles[0]
     label = short_labels(diff.labels)[index]
-    unknown = f"{path} of {label} is unknown" if path else f"not all that {label} used was seen"
+    unknown = (
+        f"not all that {label} used was seen"
+        if gap.name == BLIND_WATCH
+        else f"{gap.name} of {label} is unknown"
+    )
     more = f" (and {len(diff._obstacles) - 1} more)" if diff._obstacles[1:] else ""
     return (
-        f"Cannot tell whether {who} differ: {unknown}, as {reason}{more}. Equal results would settle it "
-        f"(`nshenv run --output PATH`), and `--ignore {path or 'run.unseen'}` passes over it."
+        f"Cannot tell whether {who} differ: {unknown}, as {gap.reason}{more}. Equal results would settle it "
+        f"(`nshenv run --output PATH`), and `--ignore {gap.name}` passes over it."
     )
 
 
@@ -247,10 +244,7 @@ def headline(diff: Diff) -> str:
         return printable(_cannot_tell(diff, who))
     count = sum(change.is_significant for change in causes(diff))
     verdict = f"{count or 'No'} significant difference{'' if count == 1 else 's'}"
-    results = {"equal": "The results are equal. ", "different": "The results differ. ", None: ""}[
-        diff.results
-    ]
-    return printable(f"{results}{verdict} {'between' if is_pair else 'among'} {who}.")
+    return printable(f"{_RESULTS[diff.results]}{verdict} {'between' if is_pair else 'among'} {who}.")
 
 
 def _unused_line(changes: list[Change], count: int) -> str:
@@ -275,9 +269,8 @@ def footnotes(diff: Diff) -> list[str]:
     """Return the lines below the table: the suspects, what no run used, and what could not be compared."""
     lines = []
     if diff.suspects:
-        lines.append(
-            printable(f"Nothing else that was recorded differs. Suspects: {'; '.join(diff.suspects)}.")
-        )
+        suspects = printable("; ".join(diff.suspects))
+        lines.append(f"Nothing else that was recorded differs. Suspects: {suspects}.")
     unused = [change for change in diff.changes if change.is_unused]
     if unused:
         lines.append(_unused_line(unused, len(diff.labels)))
@@ -286,25 +279,10 @@ def footnotes(diff: Diff) -> list[str]:
     return lines
 
 
-def _as_line(row: Row, diff: Diff) -> str:
-    """Return a row on one line, for a log."""
-    values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
-    return f"[{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else "")
-
-
 def as_lines(diff: Diff) -> list[str]:
-    """Return the rows as indented lines."""
-    return [f"  {_as_line(row, diff)}" for row in rows(diff)]
-
-
-def _as_html(diff: Diff) -> str:
-    """Return the whole report for a notebook."""
-    is_pair = len(diff.labels) == 2
-    cells = [
-        [row.kind.value, row.path, *(row.values if is_pair else ["; ".join(row.values)]), row.note]
-        for row in rows(diff)
-    ]
-    body = [notebook.table([*headers(diff), ""], cells)] if cells else []
-    return notebook.display(
-        [notebook.paragraph(headline(diff)), *body, *map(notebook.paragraph, footnotes(diff))]
-    )
+    """Return the rows as indented lines, for a log."""
+    lines = []
+    for row in rows(diff):
+        values = (" -> " if len(diff.labels) == 2 else "; ").join(row.values)
+        lines.append(f"  [{row.kind}] {row.path}: {values}" + (f" ({row.note})" if row.note else ""))
+    return lines

@@ -4,13 +4,22 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from .._model.document import spelling
-from .._storage.facts import Facts
+from .._storage.facts import Cause, Facts
 
 Results = Literal["equal", "different"]
 
-RESUMING = re.compile(r"(?i).*(resum|ckpt[-_]path|from[-_]checkpoint).*")
-"""Matches the name of a flag, a variable or a parameter that asks to resume."""
+# Matches the last part of a name in lower case, with `_` for `-`. `resume_lr` and `warm_restart` do not ask.
+_ASKS_TO_RESUME = re.compile(
+    r"""(?x) ((\w+_)?(auto)?resume | (auto_)?(restore|restart|continue))
+             (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
+    | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
+)
+
+
+def asks_to_resume(name: str) -> bool:
+    """Return whether a flag, a variable or a parameter of this name asks to resume."""
+    last_part = re.split(r"[ .]", name)[-1].lstrip("-+~")
+    return bool(_ASKS_TO_RESUME.fullmatch(last_part.lower().replace("-", "_")))
 
 
 def results_of(records: Sequence[Facts]) -> Results | None:
@@ -22,20 +31,12 @@ def results_of(records: Sequence[Facts]) -> Results | None:
     for path in set().union(*outputs):
         if len({table[path] for table in outputs if path in table}) > 1:
             return "different"
-    has_failure = any(gap.name.startswith("run.outputs") for facts in records for gap in facts.failures())
+    gaps = [gap for facts in records for gap in facts.gaps.values() if gap.cause is Cause.FAILED]
+    has_failure = any(gap.name.startswith("run.outputs") for gap in gaps)
     digests = outputs[0].values()
-    are_exact = bool(digests) and not any(
-        digest == "missing" or digest.startswith("inexact") for digest in digests
-    )
+    are_exact = bool(digests) and not any(digest.startswith(("missing", "inexact")) for digest in digests)
     is_same_set = all(table.keys() == outputs[0].keys() for table in outputs)
     return "equal" if are_exact and is_same_set and not has_failure and None not in exit_codes else None
-
-
-def _asks_to_resume(facts: Facts) -> bool:
-    settings = facts.values_under("run", "arguments") | facts.values_under("params")
-    return any(
-        RESUMING.fullmatch(path[-1]) and spelling(value) != "false" for path, value in settings.items()
-    )
 
 
 def suspects(records: Sequence[Facts]) -> Iterator[str]:
@@ -44,12 +45,12 @@ def suspects(records: Sequence[Facts]) -> Iterator[str]:
         yield "torch was never seeded"
     if any(facts.at(("environment_variables", "PYTHONHASHSEED")) in (None, "random") for facts in records):
         yield "PYTHONHASHSEED was unset, so the order of sets varies"
-    if any(map(_asks_to_resume, records)):
+    settings = [facts.values_under("run", "arguments") | facts.values_under("params") for facts in records]
+    if any(asks_to_resume(path[-1]) and table[path] is not False for table in settings for path in table):
         yield "a run was told to resume"
-    for facts in records:
-        if facts.value("hardware", "gpu_count") and facts.value("torch", "deterministic_algorithms") is False:
-            yield "GPU kernels were allowed to be nondeterministic"
-            break
+    with_gpus = [facts for facts in records if facts.value("hardware", "gpu_count")]
+    if any(facts.value("torch", "deterministic_algorithms") is False for facts in with_gpus):
+        yield "GPU kernels were allowed to be nondeterministic"
     for reason in sorted({reason for facts in records for reason in facts.unseen}):
         yield f"a watch missed some of its run, as {reason}"
     yield "randomness and reads that a watch does not see, such as an unseeded `random` or native code's files"

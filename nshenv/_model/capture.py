@@ -47,7 +47,7 @@ class Capture:
     problems: list[dict[str, str]] = dataclasses.field(default_factory=list)
     not_recorded: list[str] = dataclasses.field(default_factory=list)
     children: list[Child] = dataclasses.field(default_factory=list)
-    _results: dict[Hashable, tuple[Any, Exception | None]] = dataclasses.field(default_factory=dict)
+    results: dict[Hashable, tuple[Any, Exception | None]] = dataclasses.field(default_factory=dict)
 
     def path_of(self, name: str) -> FieldPath:
         """Return the path of a field of the section being read; for "", of that section itself."""
@@ -77,10 +77,10 @@ class Capture:
             raise error
         else:
             # The cause's own text is not redacted, so it stays out of the traceback.
-            failure = _StrictError(
-                f"cannot read {dotted(self.path_of(name)) or 'the environment'}: {describe(error)}"
-            )
-            raise failure.with_traceback(error.__traceback__) from None
+            path = dotted(self.path_of(name)) or "the environment"
+            raise _StrictError(f"cannot read {path}: {describe(error)}").with_traceback(
+                error.__traceback__
+            ) from None
 
     def read(self, name: str, reader: Callable[[], T]) -> T | None:
         """Return the reader's value; or None, with the reason in `problems` or `not_recorded`."""
@@ -115,22 +115,6 @@ class Capture:
             return None
         finally:
             _path.reset(outer)
-
-    def shared(self, source: Callable[..., T], *arguments: Hashable) -> T:
-        """Return what `source` returned, or raise what it raised, when this capture first called it."""
-        key = (source, arguments)
-        if key not in self._results:
-            # This stays if the source stalls, so that the next field does not wait for it again.
-            self._results[key] = (None, TimeLimitError(time_limit.NO_ANSWER))
-            try:
-                self._results[key] = (source(*arguments), None)
-            except Exception as error:
-                self._results[key] = (None, error)
-        value: T
-        value, failure = self._results[key]
-        if failure:
-            raise failure
-        return value
 
 
 class _StrictError(NshenvError):
@@ -172,20 +156,31 @@ def current() -> Capture:
 
 def shared(source: Callable[..., T], *arguments: Hashable) -> T:
     """Call a source that feeds several fields once per capture. Its failure costs each of them."""
-    return current().shared(source, *arguments)
+    results = current().results
+    key = (source, arguments)
+    if key not in results:
+        # This stays if the source stalls, so that the next field does not wait for it again.
+        results[key] = (None, TimeLimitError(time_limit.NO_ANSWER))
+        try:
+            results[key] = (source(*arguments), None)
+        except Exception as error:
+            results[key] = (None, error)
+    value: T
+    value, failure = results[key]
+    if failure:
+        raise failure
+    return value
+
+
+def already_read(source: Callable[[], T]) -> T | None:
+    """Return what a shared source gave; None if it failed, or if the fields that call it were skipped."""
+    value: T | None = current().results.get((source, ()), (None, None))[0]
+    return value
 
 
 def not_looked_at() -> None:
     """Say that the field being read cannot be looked at here, which is not the same as absent."""
     current().not_recorded.append(dotted(current().path_of("")))
-
-
-def _as_json(field: Field, value: Any) -> Any:
-    assert field.to_json is not None
-    try:
-        return field.to_json(value)
-    except (TypeError, ValueError) as error:
-        raise NshenvError(f"an unusable value was read: {error}") from None
 
 
 def read_items(fields: Fields, subjects: Mapping[str, object]) -> dict[str, dict[str, Any]]:
@@ -202,8 +197,12 @@ def _fill(field: Field, found: Any) -> Any:
     """Return a field's JSON, given what its reader found."""
     if found is None:
         return None
-    if field.inner is None:
-        return _as_json(field, found)
+    if field.to_json:
+        try:
+            return field.to_json(found)
+        except (TypeError, ValueError) as error:
+            raise NshenvError(f"an unusable value was read: {error}") from None
+    assert field.inner is not None
     if field.collection is None:
         return read_section(field.inner, found)
     if not isinstance(found, field.collection):
@@ -220,24 +219,6 @@ def _read_field(field: Field, subject: object) -> Any:
     return read_section(field.inner or {}, subject)
 
 
-def _take_values(fields: Fields, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the JSON of the values that one reader gave for a whole section."""
-    state = current()
-    values = {}
-    for name, field in fields.items():
-        value = given.get(name)
-        if value is None:
-            continue
-        if field.inner is not None:
-            values[name] = state.read(name, functools.partial(_fill, field, value))
-            continue
-        try:
-            values[name] = _as_json(field, value)
-        except NshenvError as error:
-            state.fail(name, error)
-    return values
-
-
 def read_section(fields: Fields, subject: object) -> dict[str, Any]:
     """Return a section as JSON, with a null for each field that is absent or could not be read.
 
@@ -245,13 +226,20 @@ def read_section(fields: Fields, subject: object) -> dict[str, Any]:
     reader of a field that holds a section gives that section's subject, or None if there is none. A subject that
     is a dict holds the values themselves: a reader per field of each package would slow a capture noticeably.
     """
+    state = current()
     if isinstance(subject, dict):
-        values = _take_values(fields, subject)
+        values = {}
+        for name, field in fields.items():
+            if subject.get(name) is not None and field.inner:
+                values[name] = state.read(name, functools.partial(_fill, field, subject[name]))
+            elif subject.get(name) is not None:
+                try:
+                    values[name] = _fill(field, subject[name])
+                except NshenvError as error:
+                    state.fail(name, error)
     else:
-        to_read = {name: field for name, field in fields.items() if field.is_read}
-        values = current().read_each(
-            {name: functools.partial(_read_field, field, subject) for name, field in to_read.items()}
-        )
+        readers = {name: functools.partial(_read_field, field, subject) for name, field in fields.items()}
+        values = state.read_each({name: readers[name] for name in fields if fields[name].is_read})
     secrets = shared(own_secrets)
     section = dict.fromkeys(fields)
     for name, value in values.items():

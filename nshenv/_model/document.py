@@ -1,10 +1,10 @@
 """A record as plain JSON data, which is the form that everything below the public functions works on."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from .paths import matcher
+from .paths import ANY_KEY, FieldPath, matcher
 
 Document = dict[str, Any]
 
@@ -33,6 +33,17 @@ def value_at(document: Any, *path: str) -> Any:
     for step in path:
         document = items_of(document).get(step)
     return document
+
+
+def found_at(value: Any, template: FieldPath, above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """Yield each path in a document that fits a template and holds more than null, with its value."""
+    if not template:
+        if value is not None:
+            yield above, value
+        return
+    items = items_of(value)
+    for key in items if template[0] == ANY_KEY else template[:1]:
+        yield from found_at(items.get(key), template[1:], (*above, key))
 
 
 def spelling(value: Any) -> str:

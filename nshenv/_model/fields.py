@@ -1,5 +1,6 @@
 """The field table: every path that can hold a value, with what its markers say."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -8,13 +9,14 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .document import Document, items_of, spelling
+from .document import Document, found_at, items_of, spelling, value_at
 from .markers import (
     ComparedAs,
     Gathered,
     KeyKinds,
     Kind,
     Personal,
+    PlainKeys,
     Plausible,
     ReadBy,
     ReadFrom,
@@ -28,8 +30,6 @@ from .types import ToJson, json_form, outline_of
 FIRST_FORMAT_WITH_SUBCLASS_FIELDS = 2
 _EMPTY_ITEM = "(null)"
 """The value of a subclass's key that is there with nothing in it, which is not the same as no such key."""
-# The keys of these are normalised names or numbers, and never hold a dot.
-_WITH_PLAIN_KEYS = (("python_packages",), ("hardware", "gpus"), ("problems",))
 
 
 class PlainSection:
@@ -52,7 +52,7 @@ class Field:
     """For one of our own fields that holds no section."""
     is_set: bool = False
     alias: FieldPath = ()
-    """How a saved record spells it: its name, or in a table's templates its whole path."""
+    """How a saved record spells it: its name, or in a table its whole path."""
 
     @property
     def is_read(self) -> bool:
@@ -77,72 +77,52 @@ Fields = Mapping[str, Field]
 @functools.cache
 def fields_of(section: type) -> dict[str, Field]:
     """Return the fields of one of our own sections."""
-    annotations: dict[str, Any] = {}
+    fields = {}
     for base in reversed(section.__mro__):
-        annotations |= inspect.get_annotations(base)
-    return {name: _field_of(name, annotation) for name, annotation in annotations.items()}
+        for name, annotation in inspect.get_annotations(base).items():
+            markers = {type(marker): marker for marker in annotation.__metadata__}
+            since = markers[Since].format if Since in markers else 1
+            item, collection = outline_of(annotation)
+            if item is not None and PlainSection in item.__mro__:
+                field = Field(markers[Kind], since, markers, fields_of(item), collection, alias=(name,))
+            else:
+                keyed_by = dict if collection is dict else None
+                to_json = json_form(annotation.__origin__)
+                field = Field(markers[Kind], since, markers, None, keyed_by, to_json, alias=(name,))
+            fields[name] = field
+    return fields
 
 
-def _field_of(name: str, annotation: Any) -> Field:
-    markers = {type(marker): marker for marker in annotation.__metadata__}
-    since = markers[Since].format if Since in markers else 1
-    item, collection = outline_of(annotation)
-    if item is not None and PlainSection in item.__mro__:
-        return Field(markers[Kind], since, markers, fields_of(item), collection, alias=(name,))
-    keyed_by = dict if collection is dict else None
-    return Field(
-        markers[Kind], since, markers, None, keyed_by, json_form(annotation.__origin__), alias=(name,)
-    )
-
-
-def templates_of(fields: Fields) -> dict[FieldPath, Field]:
-    """Return every path that can hold a value, with `ANY_KEY` for a key or an index."""
+def _at_any_depth(fields: Fields) -> dict[FieldPath, Field]:
+    """Return each field, followed by the keys and fields in it. `ANY_KEY` stands for a key or an index."""
     found: dict[FieldPath, Field] = {}
     for name, outer in fields.items():
-        special_keys = outer.markers.get(KeyKinds, KeyKinds({}))
-        for key, kind in special_keys.kinds.items():
-            since = special_keys.since.get(key, outer.since)
-            found[name, key] = replace(outer, kind=kind, since=since, alias=(*outer.alias, key))
+        found[name,] = outer
+        special = outer.markers.get(KeyKinds, KeyKinds({}))
+        for key, kind in special.kinds.items():
+            since = special.since.get(key, outer.since)
+            found[name, key] = Field(kind, since, alias=(*outer.alias, key))
         keys = (ANY_KEY,) if outer.collection else ()
-        if outer.inner is None:
-            found[(name, *keys)] = replace(outer, alias=(*outer.alias, *keys))
-            continue
-        for path, inner in templates_of(outer.inner).items():
+        for path, inner in _at_any_depth(outer.inner or {}).items():
             alias = (*outer.alias, *keys, *inner.alias)
             found[(name, *keys, *path)] = replace(inner, since=max(outer.since, inner.since), alias=alias)
     return found
 
 
-def _marked(fields: Fields, marker: type, above: FieldPath = ()) -> Iterator[tuple[FieldPath, Field]]:
-    for name, field in fields.items():
-        path = (*above, name)
-        if marker in field.markers:
-            yield path, field
-        if field.inner:
-            yield from _marked(field.inner, marker, (*path, ANY_KEY) if field.collection else path)
+def templates_of(fields: Fields) -> dict[FieldPath, Field]:
+    """Return every path that can hold a value. A dict's special keys come before its other ones."""
+    found = {}
+    other_keys = {}
+    for path, field in _at_any_depth(fields).items():
+        if field.inner is None and field.collection:
+            other_keys[(*path, ANY_KEY)] = replace(field, alias=(*field.alias, ANY_KEY))
+        elif field.inner is None:
+            found[path] = field
+    return found | other_keys
 
 
-def _sections_at(value: Any, template: FieldPath, above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
-    """Yield each section of a document that fits a template, with its path."""
-    if not template:
-        if isinstance(value, dict):
-            yield above, value
-        return
-    items = items_of(value)
-    for key in items if template[0] == ANY_KEY else template[:1]:
-        yield from _sections_at(items.get(key), template[1:], (*above, key))
-
-
-def _without(value: Any, template: FieldPath) -> Any:
-    """Return a copy of JSON with a null at each path that fits a template."""
-    if value is None or not template:
-        return None
-    step, rest = template[0], template[1:]
-    if isinstance(value, list):
-        return [_without(item, rest) for item in value]
-    if step == ANY_KEY:
-        return {key: _without(item, rest) for key, item in value.items()}
-    return {**value, step: _without(value[step], rest)} if step in value else value
+def _holds_something(value: Any) -> bool:
+    return any(map(_holds_something, value.values())) if isinstance(value, dict) else value is not None
 
 
 def _filled(pieces: list[str], template: FieldPath) -> FieldPath | None:
@@ -161,42 +141,26 @@ def _filled(pieces: list[str], template: FieldPath) -> FieldPath | None:
     return None
 
 
-def _dots_in_keys(path: FieldPath) -> int:
-    return sum(step.count(".") for step in path)
-
-
-def _has_impossible_key(path: FieldPath) -> bool:
-    for above in _WITH_PLAIN_KEYS:
-        if path[: len(above)] == above and len(path) > len(above) and "." in path[len(above)]:
-            return True
-    return False
-
-
-def kind_named(name: object) -> Kind:
-    """Return the kind that a file names. One that only a later release knows is taken as significant."""
-    return next((kind for kind in Kind if kind.value == name), Kind.INPUTS)
-
-
 def declared_in(document: Document) -> dict[FieldPath, Field]:
     """Return the fields of a subclass that a record declares in `subclass_fields`."""
     templates = {}
     for text, entry in (document.get("subclass_fields") or {}).items():
         template = tuple(text.split("."))
         alias = tuple(entry.get("alias") or template)
-        templates[template] = Field(
-            kind_named(entry.get("kind")), is_set=bool(entry.get("is_set")), alias=alias
-        )
+        # A kind that only a later release knows is taken as significant.
+        kind = next((kind for kind in Kind if kind.value == entry.get("kind")), Kind.INPUTS)
+        templates[template] = Field(kind, is_set=bool(entry.get("is_set")), alias=alias)
     return templates
 
 
-def _found_at(value: Any, template: FieldPath, alias: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
+def _custom_values(value: Any, template: FieldPath, alias: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
     if not template:
         yield (), value
         return
     items = items_of(value)
     if template[0] != ANY_KEY:
         below = items.get(template[0] if template[0] in items or not alias else alias[0])
-        for path, found in _found_at(below, template[1:], alias[1:]):
+        for path, found in _custom_values(below, template[1:], alias[1:]):
             yield (template[0], *path), found
         return
     for key, item in items.items():
@@ -204,14 +168,14 @@ def _found_at(value: Any, template: FieldPath, alias: FieldPath) -> Iterator[tup
         if (item is None or is_blank_section) and ANY_KEY not in template[1:]:
             yield (key, *template[1:]), _EMPTY_ITEM
             continue
-        for path, found in _found_at(item, template[1:], alias[1:]):
+        for path, found in _custom_values(item, template[1:], alias[1:]):
             yield (key, *path), found
 
 
 def values_at(document: Document, template: FieldPath, field: Field) -> dict[FieldPath, Any]:
     """Return what a record holds in one of a subclass's fields, by path and without nulls."""
     values = {}
-    for path, value in _found_at(document, template, field.alias):
+    for path, value in _custom_values(document, template, field.alias):
         if value is not None:
             values[path] = sorted(value, key=spelling) if field.is_set and isinstance(value, list) else value
     return values
@@ -226,22 +190,30 @@ def declaration_of(template: FieldPath, field: Field) -> dict[str, Any]:
 class FieldTable:
     """The record's own fields, and those that some subclasses add."""
 
-    def __init__(
-        self,
-        top: Fields,
-        custom: Mapping[FieldPath, Field] | None = None,
-        ours: dict[FieldPath, Field] | None = None,
-    ) -> None:
+    def __init__(self, top: Fields) -> None:
         self.top = top
-        self.ours = ours or templates_of(top)
-        self.custom = dict(custom or {})
-        """The paths that a subclass adds, or gives another kind."""
-        self.templates = {**self.ours, **self.custom}
+        self.nested = _at_any_depth(top)
+        """Each of our own fields at any depth, those that hold sections too."""
+        self.ours = templates_of(top)
         self.format = max(field.since for field in self.ours.values())
         """The present format of the record: the newest that a `Since` marker names."""
-        self.field_at: Callable[[FieldPath], Field | None] = functools.lru_cache(maxsize=20_000)(
-            self._field_at
-        )
+        self.gathered = self._marked(Gathered)
+        """The fields that fill up while a run goes on."""
+        lists = [path for path, field in self.nested.items() if field.collection is list]
+        self._with_plain_keys = {*lists, *self._marked(PlainKeys)}
+        self._set_custom({})
+
+    def _set_custom(self, custom: dict[FieldPath, Field]) -> None:
+        self.custom = custom
+        """The paths that a subclass adds, or gives another kind."""
+        self.templates = self.ours | custom
+        self.field_at = functools.lru_cache(maxsize=20_000)(self._field_at)
+        self._by_first_step: dict[str, list[FieldPath]] = {}
+        for template in self.templates:
+            self._by_first_step.setdefault(template[0], []).append(template)
+
+    def _marked(self, marker: type) -> dict[FieldPath, Field]:
+        return {path: field for path, field in self.nested.items() if marker in field.markers}
 
     def extended(self, *more: Mapping[FieldPath, Field]) -> "FieldTable":
         """Return this table with more custom fields. Of two kinds for one, the later wins unless it is context."""
@@ -250,14 +222,11 @@ class FieldTable:
             for template, field in templates.items():
                 if template not in custom or field.kind.is_significant:
                     custom[template] = field
-        return self if custom == self.custom else FieldTable(self.top, custom, self.ours)
-
-    @functools.cached_property
-    def _by_first_step(self) -> dict[str, list[FieldPath]]:
-        groups: dict[str, list[FieldPath]] = {}
-        for template in self.templates:
-            groups.setdefault(template[0], []).append(template)
-        return groups
+        if custom == self.custom:
+            return self
+        table = copy.copy(self)
+        table._set_custom(custom)
+        return table
 
     def _field_at(self, path: FieldPath) -> Field | None:
         """Return the field of a path to a value; None if there is no such field."""
@@ -271,14 +240,15 @@ class FieldTable:
     def beneath(self, pattern: str) -> dict[FieldPath, Kind]:
         """Return the templates at or under a dotted path or pattern, with the keys that it gives filled in."""
         pieces = pattern.split(".")
-        found: dict[FieldPath, Kind] = {}
+        by_dots: dict[int, dict[FieldPath, Kind]] = {}
         for template in self._by_first_step.get(pieces[0], self.templates):
-            path = _filled(pieces, template)
-            if path is not None and not _has_impossible_key(path):
+            path = _filled(pieces, template) or ()
+            with_dots = [template[:index] for index, step in enumerate(path) if "." in step]
+            if path and self._with_plain_keys.isdisjoint(with_dots):
+                found = by_dots.setdefault("".join(path).count("."), {})
                 found.setdefault(path, self.templates[template].kind)
         # `packages.six.version` names a field of `six`, not a package called `six.version`.
-        fewest = min(map(_dots_in_keys, found), default=0)
-        return {path: kind for path, kind in found.items() if _dots_in_keys(path) == fewest}
+        return by_dots[min(by_dots)] if by_dots else {}
 
     def locate(self, text: str) -> FieldPath | None:
         """Return the steps of a dotted path to a value; None if there is no such field."""
@@ -294,29 +264,34 @@ class FieldTable:
         marked = {name: field.markers[Scope] for name, field in self.top.items() if Scope in field.markers}
         return [name for name, own in marked.items() if any(scope in own for scope in scopes)]
 
-    @functools.cached_property
-    def gathered(self) -> dict[FieldPath, Field]:
-        """The fields that fill up while a run goes on."""
-        return dict(_marked(self.top, Gathered))
+    def lacked_by(self, document: Document, is_asked: Callable[[FieldPath, Field], bool]) -> list[str]:
+        """Return the outermost of some fields in which a record holds nothing."""
+        lacked: list[FieldPath] = []
+        for path, field in self.nested.items():
+            if not is_asked(path, field) or (lacked and path[: len(lacked[-1])] == lacked[-1]):
+                continue
+            if not any(_holds_something(value) for _, value in found_at(document, path)):
+                lacked.append(path)
+        return [dotted(path) for path in lacked]
 
     def without_personal(self, document: Document, *, authors_only: bool = False) -> Document:
         """Return a record without the fields that name a person, a host or a job, and that says so."""
+        document = copy.deepcopy(document)
         dropped = set(document.get("not_recorded") or ())
-        for template, field in _marked(self.top, Personal):
+        for template, field in self._marked(Personal).items():
             if field.markers[Personal].is_author or not authors_only:
-                document = _without(document, template)
                 dropped.add(dotted(template))
-        return {**document, "not_recorded": sorted(dropped)}
+                for _, section in found_at(document, template[:-1]):
+                    section[template[-1]] = None
+        return document | {"not_recorded": sorted(dropped)}
 
     def implausible(self, document: Document) -> dict[str, str]:
         """Return each path whose value cannot be true, and why; but none that the record's problems name."""
         admitted = {problem.get("field") for problem in document.get("problems") or ()}
         found = {}
-        for template, field in _marked(self.top, Plausible):
-            for above, section in _sections_at(document, template[:-1]):
-                value = section.get(template[-1])
-                reason = None if value is None else field.markers[Plausible].test(value, section)
-                found[dotted((*above, template[-1]))] = reason
+        for template, field in self._marked(Plausible).items():
+            for path, value in found_at(document, template):
+                found[dotted(path)] = field.markers[Plausible].test(value, value_at(document, *path[:-1]))
         return {path: reason for path, reason in found.items() if reason and path not in admitted}
 
 

@@ -79,6 +79,11 @@ class Gathered:
 
 
 @dataclass(frozen=True)
+class PlainKeys:
+    """Marks a dict whose keys never hold a dot, so that a misspelt path is not taken for a key."""
+
+
+@dataclass(frozen=True)
 class Trimmed:
     """Marks a field of which only a part is compared, shown and locked."""
 

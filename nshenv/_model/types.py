@@ -1,7 +1,9 @@
 """What a field's annotation says of its values, and their form in JSON. It agrees with pydantic, and needs none."""
 
+import contextlib
+import functools
 import math
-import operator
+import numbers
 import re
 import types
 import typing
@@ -28,6 +30,11 @@ class AtLeast:
     """The lower bound of a number, in the plain form of a section. pydantic has its own."""
 
     bound: int
+
+    def checked(self, number: float) -> float:
+        if number < self.bound:
+            raise ValueError(f"the number is below {self.bound}")
+        return number
 
 
 class Outline(NamedTuple):
@@ -111,66 +118,43 @@ def duration_text(duration: timedelta) -> str:
     return f"P{date}T{time}" if time else f"P{date}"
 
 
-def parse_duration(text: str) -> timedelta:
-    """Return the duration that `duration_text` wrote."""
-    seconds_in = {"Y": 365 * 86400, "D": 86400, "H": 3600, "M": 60, "S": 1}
-    seconds = sum(float(count) * seconds_in[unit] for count, unit in re.findall(r"([0-9.]+)([YDHMS])", text))
-    return timedelta(seconds=-seconds if text.startswith("-") else seconds)
-
-
-def _require(value: Any, expected: type | types.UnionType) -> None:
-    if not isinstance(value, expected):
+def _only(expected: type | types.UnionType, value: Any) -> Any:
+    if not isinstance(value, expected) or (isinstance(value, bool) and expected is not bool):
         raise TypeError(f"the field cannot hold a {type(value).__name__}")
-
-
-def _text(value: Any) -> str:
-    _require(value, str)
-    return str(value)
-
-
-def _truth(value: Any) -> bool:
-    _require(value, bool)
-    return bool(value)
-
-
-def _whole_number(value: Any) -> int:
-    if isinstance(value, bool):
-        raise TypeError("the field cannot hold a bool")
-    return operator.index(value)
+    return value
 
 
 def _number(value: Any) -> float:
-    number = float(value if isinstance(value, float) else _whole_number(value))
-    if not math.isfinite(number):
+    if not math.isfinite(_only(numbers.Real, value)):
         raise ValueError("the number is not finite")
-    return number
-
-
-def _path(value: Any) -> str:
-    _require(value, str | PurePath)
-    return str(Path(value))
+    return float(value)
 
 
 def _moment(value: Any) -> str:
     if isinstance(value, str) and _ISO_8601_MOMENT.fullmatch(value):
         value = parse_moment(value)
-    _require(value, datetime)
-    return moment_text(value)
+    return moment_text(_only(datetime, value))
 
 
 def _duration(value: Any) -> str:
     if isinstance(value, str) and value[-1:] in "YDHMS" and re.search(ISO_8601_DURATION, value):
         return value
-    _require(value, timedelta)
-    return duration_text(value)
+    return duration_text(_only(timedelta, value))
+
+
+def _first_that_fits(options: list[ToJson], value: Any) -> Any:
+    for to_json in options[:-1]:
+        with contextlib.suppress(TypeError, ValueError):
+            return to_json(value)
+    return options[-1](value)
 
 
 _SIMPLE: dict[Any, ToJson] = {
-    str: _text,
-    bool: _truth,
-    int: _whole_number,
+    str: lambda value: str(_only(str, value)),
+    bool: lambda value: _only(bool, value),
+    int: lambda value: int(_only(numbers.Integral, value)),
     float: _number,
-    Path: _path,
+    Path: lambda value: str(Path(_only(str | PurePath, value))),
     datetime: _moment,
     timedelta: _duration,
     Any: lambda value: value,
@@ -184,41 +168,15 @@ def json_form(annotation: Any) -> ToJson:
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if origin is typing.Annotated:
-        bounds = [marker.bound for marker in arguments if isinstance(marker, AtLeast)]
-        return _bounded(json_form(arguments[0]), bounds[0]) if bounds else json_form(arguments[0])
+        to_json = json_form(arguments[0])
+        return lambda value: arguments[1].checked(to_json(value))
     parts = [json_form(argument) for argument in arguments if argument is not type(None)]
-
-    def of_list(value: Any) -> list[Any]:
-        _require(value, list | tuple)
-        return [parts[0](item) for item in value]
-
-    def of_tuple(value: Any) -> list[Any]:
-        _require(value, list | tuple)
-        return [to_json(item) for to_json, item in zip(parts, value, strict=True)]
-
-    def of_dict(value: Any) -> dict[str, Any]:
-        _require(value, dict)
-        return {_text(key): parts[1](item) for key, item in value.items()}
-
-    def of_union(value: Any) -> Any:
-        for to_json in parts[:-1]:
-            try:
-                return to_json(value)
-            except (TypeError, ValueError):
-                continue
-        return parts[-1](value)
-
-    if origin in _UNIONS:
-        return of_union if len(parts) > 1 else parts[0]
-    by_origin: dict[Any, ToJson] = {list: of_list, tuple: of_tuple, dict: of_dict}
-    return by_origin[origin]
-
-
-def _bounded(to_json: ToJson, bound: int) -> ToJson:
-    def within_bound(value: Any) -> Any:
-        number = to_json(value)
-        if number < bound:
-            raise ValueError(f"the number is below {bound}")
-        return number
-
-    return within_bound
+    if origin is list:
+        return lambda value: [parts[0](item) for item in _only(list | tuple, value)]
+    if origin is tuple:
+        return lambda value: [
+            part(item) for part, item in zip(parts, _only(list | tuple, value), strict=True)
+        ]
+    if origin is dict:
+        return lambda value: {parts[0](key): parts[1](item) for key, item in _only(dict, value).items()}
+    return parts[0] if len(parts) == 1 else functools.partial(_first_that_fits, parts)

@@ -4,6 +4,7 @@ The usual three git commands start at once, and are read when needed.
 """
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.output import Commit, Status
 from .._code.record_patch import kept_code
-from .._model.capture import current, shared
+from .._model.capture import already_read, current, shared
 from .._secrets.redaction import redact, redact_address
 from .._system import time_limit
 from .._system.errors import NshenvError
@@ -229,6 +230,14 @@ class Repository:
         changes = shared(self.changes)
         require_all_read(changes)
         return digest_of(changes.states())
+
+    def changed_code(self) -> dict[str, str] | None:
+        """Return a short digest of each of those files, so that a comparison can tell which of them differ."""
+        changes = already_read(self.changes)
+        states = changes.states() if changes else {}
+        if not 0 < len(states) <= _MAX_LISTED_FILES:
+            return None
+        return {path: hashlib.sha256(state.encode()).hexdigest()[:12] for path, state in states.items()}
 
     def partial_changes_sha256(self) -> str | None:
         """Return the digest of the changes that could be read, if a patch is to hold them and others could not."""

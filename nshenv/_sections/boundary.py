@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from .._model.document import Document, items_of, spelling
-from .._model.fields import Field, Fields, declaration_of, values_at
+from .._model.document import Document, found_at, spelling
+from .._model.fields import Field, declaration_of, values_at
 from .._model.paths import FieldPath, dotted
 from .._system.text import encodable
 from .._system.time_limit import deadline_in, within
@@ -127,18 +127,6 @@ def _with_declarations(record: Any, document: Document) -> Document:
     return document
 
 
-def _drop_later_fields(section: Any, fields: Fields, record_format: int) -> None:
-    """Remove the nulls of fields that a record's format did not have, so that it stays a file of that format."""
-    for name, field in fields.items():
-        value = section.get(name)
-        if value is None and field.since > record_format:
-            section.pop(name, None)
-        elif value and field.inner:
-            for inner in items_of(value).values() if field.collection else [value]:
-                if isinstance(inner, dict):
-                    _drop_later_fields(inner, field.inner, record_format)
-
-
 def to_document(record: Any, *, is_for_file: bool = False) -> Document:
     """Return a record as plain data, with its class's own fields declared."""
     model = type(record)
@@ -147,8 +135,12 @@ def to_document(record: Any, *, is_for_file: bool = False) -> Document:
     document = _dump(record, use_aliases=is_for_file or not renames_ours, is_for_file=is_for_file)
     if not is_ours(model):
         document = _with_declarations(record, document)
-    if record.schema_version and record.schema_version < FIELDS.format:
-        _drop_later_fields(document, FIELDS.top, record.schema_version)
+    # A record stays a file of its own format, without the nulls of the fields that came later.
+    for path, field in FIELDS.nested.items():
+        if field.since > (record.schema_version or FIELDS.format):
+            for _, section in found_at(document, path[:-1]):
+                if section.get(path[-1]) is None:
+                    section.pop(path[-1], None)
     return document
 
 

@@ -59,6 +59,11 @@ class GitRepositoryConfig(Section):
     ] = None
     """SHA-256 over the code that differs from the commit; null if none does."""
 
+    changed_code: Annotated[
+        dict[str, str] | None, Kind.CONTEXT, Since(3), ReadFrom(Repository.changed_code)
+    ] = None
+    """A short digest of each file behind `changes_sha256`, by path; null if there are none, or over 1,000."""
+
     partial_changes_sha256: Annotated[
         str | None, Kind.CONTEXT, Since(2), ReadFrom(Repository.partial_changes_sha256)
     ] = None

@@ -13,7 +13,6 @@ from .._model.document import Document, edited
 from .._model.fields import declaration_of
 from .._model.paths import dotted
 from .._model.types import outline_of
-from .._probes.request import CaptureOptions
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from . import schema
@@ -104,25 +103,7 @@ class Record(Section):
             inputs: Files and folders that the run reads.
             builds: Record which build of each package is installed.
         """
-        options = CaptureOptions(
-            root_config=root_config,
-            model=model,
-            datamodule=datamodule,
-            base_dir=base_dir,
-            log_dir=log_dir,
-            checkpoint_dir=checkpoint_dir,
-            stdio_dir=stdio_dir,
-            seed=seed,
-            git_root=git_root,
-            variables=variables,
-            skip=skip,
-            python=python,
-            timeout=timeout,
-            strict=strict,
-            params=params,
-            inputs=inputs,
-            builds=builds,
-        )
+        options: Any = {name: value for name, value in locals().items() if name != "cls"}
         return capture_with(options, FIELDS.extended(custom_templates_of(cls)), cls._from_captured)
 
     @classmethod

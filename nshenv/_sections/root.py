@@ -1,11 +1,22 @@
-"""The record's root."""
+"""The record's root, and what it says of itself: the fields that could not be read, and those of a subclass."""
 
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any
 
 from .._model.capture import not_looked_at
-from .._model.markers import Gathered, Kind, Main, Personal, ReadBy, ReadFrom, Scope, Since, Trimmed
+from .._model.markers import (
+    Gathered,
+    Kind,
+    Main,
+    Personal,
+    PlainKeys,
+    ReadBy,
+    ReadFrom,
+    Scope,
+    Since,
+    Trimmed,
+)
 from .._probes import invocation
 from .._probes.conda import prefix as conda_prefix
 from .._probes.git import checkout_holding
@@ -20,12 +31,8 @@ from .._probes.schedulers.slurm import raw_job_id
 from .._probes.torch import build_if_installed
 from .._probes.variables import VARIABLE_KINDS, read_variables
 from . import checks
-from .base import FormatNumber, Moment
+from .base import FormatNumber, Moment, Section
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
-
-# Pickles of format 1 look for `EnvironmentProblemConfig` in this module.
-from .bookkeeping import EnvironmentProblemConfig as EnvironmentProblemConfig
-from .bookkeeping import EnvironmentSubclassFieldConfig
 from .class_information import EnvironmentClassInformationConfig
 from .conda import EnvironmentCondaConfig
 from .git import GitRepositoryConfig
@@ -39,6 +46,29 @@ from .run import EnvironmentRunConfig
 from .slurm import EnvironmentSLURMInformationConfig
 from .snapshot import EnvironmentSnapshotConfig
 from .torch import EnvironmentTorchConfig
+
+
+class EnvironmentProblemConfig(Section):
+    """A field that could not be read, or not in full."""
+
+    field: Annotated[str | None, Kind.VOLATILE] = None
+    """Dotted path of the field."""
+
+    message: Annotated[str | None, Kind.VOLATILE] = None
+    """What went wrong."""
+
+
+class EnvironmentSubclassFieldConfig(Section):
+    """What a program that lacks the record's class must know to compare one of that class's own fields."""
+
+    kind: Annotated[str | None, Kind.VOLATILE, checks.KIND] = None
+    """The field's kind, such as `inputs`."""
+
+    alias: Annotated[list[str] | None, Kind.VOLATILE] = None
+    """The steps of its path as the file spells them, if an alias makes that differ."""
+
+    is_set: Annotated[bool | None, Kind.VOLATILE] = None
+    """Whether it is a set, whose order means nothing."""
 
 
 class EnvironmentConfig(Record):
@@ -195,6 +225,7 @@ class EnvironmentConfig(Record):
         dict[str, EnvironmentPackageConfig] | None,
         Kind.PACKAGES,
         Main(),
+        PlainKeys(),
         Scope.INTERPRETER,
         ReadFrom(lambda request: installed_packages(request.builds)),
     ] = None

@@ -8,9 +8,9 @@ import os
 import re
 import select
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,12 +22,12 @@ from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
 from . import checkpoints
 from .objects import MAX_DEPTH, TOO_DEEP, as_plain_data
-from .pasted import pasted
 
 MAX_SIZE = 64 * MIB
 _MAX_CONFIG_SIZE = 4 * MIB
 """For YAML and TOML, whose parsers take seconds per MiB."""
 
+STANDARD_INPUT = "-"
 PATIENCE = 30.0
 """Seconds after which a file that gives no answer is refused."""
 _PIPE_MILLISECONDS = 2000
@@ -40,6 +40,9 @@ _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _ESCAPE = re.compile(r"\\.")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_QUOTING = re.compile(r"(?m)^(> ?)+")
+_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)^[ \t]*\1")
 
 
 class UnreadableError(NshenvError):
@@ -126,23 +129,26 @@ class Checkpoint(dict[str, Any]):
     """The plain data of a checkpoint that has no record as JSON text."""
 
 
-@dataclass(frozen=True)
 class Text:
-    """A file that is not JSON, and may be what another tool printed."""
+    """A file that is not JSON, and may be what another tool printed, as people paste that into a message."""
 
-    content: str
-    fault: MalformedError
-    """What is wrong with it as JSON."""
-
-
-def _read_pack(path: Path) -> Any:
-    data = archive.Archive(path).read(archive.RECORD, MAX_SIZE)
-    if data is None:
-        raise NoRecordError("it holds an attempt's code, and no record; name the record beside it")
-    return parse(data)
+    def __init__(self, text: str, error: MalformedError) -> None:
+        self.error = error
+        """What is wrong with it as JSON."""
+        self.whole = _QUOTING.sub("", _COLOUR.sub("", "\n".join(text.splitlines()))).replace("\xa0", " ")
+        """The text with plain line ends and spaces, and without colours or the marks of a quotation."""
+        blocks = [block for _, block in _FENCED.findall(self.whole)]
+        self.content = "\n".join(map(textwrap.dedent, blocks or [self.whole]))
+        """Of that, what lies within Markdown fences if there are any, without its indentation."""
 
 
-def _read_checkpoint(path: Path) -> Any:
+def _read_archive(path: Path) -> Any:
+    """Return the record in a pack, or the data of a checkpoint."""
+    if archive.is_archive(path):
+        record = archive.Archive(path).read(archive.RECORD, MAX_SIZE)
+        if record is None:
+            raise NoRecordError("it holds an attempt's code, and no record; name the record beside it")
+        return parse(record)
     text = checkpoints.json_text_in(path)
     if text is not None:
         return parse(text.encode(errors="replace"))
@@ -150,56 +156,52 @@ def _read_checkpoint(path: Path) -> Any:
     return Checkpoint(data if isinstance(data, dict) else {})
 
 
-def _bytes_within_limit(stream: BinaryIO, start: bytes = b"") -> bytes:
-    """Return a stream's bytes, or just enough of them to show that it is too large."""
-    return b"".join([start, *itertools.islice(chunks_of(stream), MAX_SIZE // MIB + 1)])
-
-
-def _open(path: Path) -> BinaryIO:
-    """Open a file. A named pipe is refused unless something is about to come through it."""
-    if not path.is_fifo():
-        return open(path, "rb")
-    descriptor = os.open(path, READ_FLAGS)
-    file = open(descriptor, "rb")  # noqa: SIM115
-    waiting = select.poll()
-    waiting.register(descriptor, select.POLLIN)
-    if not waiting.poll(_PIPE_MILLISECONDS):
-        file.close()
-        raise UnreadableError("it is a named pipe, and nothing is being written to it")
-    os.set_blocking(descriptor, True)
-    return file
-
-
 def _parsed(data: bytes, suffix: str = "") -> Any:
     try:
         return parse(data)  # `save` and `write_lock` write JSON under any name.
     except MalformedError as error:
-        fault = error
-    text = data[:_MAX_CONFIG_SIZE].decode(json.detect_encoding(data), errors="replace")
-    is_fenced = text.lstrip().startswith("```") and text.count("```") == 2 and len(data) <= _MAX_CONFIG_SIZE
-    if is_fenced and "```" not in pasted(text):
-        return _parsed(pasted(text).encode(), suffix)
+        if len(data) > _MAX_CONFIG_SIZE and suffix not in _PARSERS:
+            raise
+        start = data[:_MAX_CONFIG_SIZE].decode(json.detect_encoding(data), errors="replace")
+        text = Text(start, error)
+    is_fenced = start.lstrip().startswith("```") and start.count("```") == 2 and len(data) <= _MAX_CONFIG_SIZE
+    if is_fenced and "```" not in text.content:
+        return _parsed(text.content.encode(), suffix)
     if suffix in _PARSERS:
         return _PARSERS[suffix](data)
-    if suffix == ".json" or len(data) > _MAX_CONFIG_SIZE or text.lstrip()[:1] in ("", "{"):
-        raise fault
-    return Text(text, fault)
+    if suffix == ".json" or start.lstrip()[:1] in ("", "{"):
+        raise text.error
+    return text
 
 
-def _read(path: Path, opener: Callable[[Path], BinaryIO] = _open) -> Any:
+def _read_stream(stream: BinaryIO, path: Path | None) -> Any:
+    start = stream.read(len(_ZIP_START))
+    if start == _ZIP_START and path:
+        return _read_archive(path)
+    if start == _ZIP_START:
+        raise UnreadableError("a checkpoint cannot be read from a pipe; name its file")
+    if start == _LEGACY_CHECKPOINT_START:
+        raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
+    # Just enough to show that it is too large.
+    chunks = itertools.islice(chunks_of(stream), MAX_SIZE // MIB + 1)
+    return _parsed(b"".join([start, *chunks]), path.suffix.lower() if path else "")
+
+
+def _read_file(path: Path, *, waits: bool) -> Any:
+    """Return a file's data. Unless it `waits`, a named pipe is refused if nothing is about to come through it."""
     try:
         if checkpoints.is_sharded_checkpoint(path):
-            return _read_checkpoint(path / torch_archive.SHARDED_META)
+            return _read_archive(path / torch_archive.SHARDED_META)
         if path.is_dir():
             raise UnreadableError("it is a folder; name one run, or a file such as environment.json")
-        with opener(path) as file:
-            start = file.read(len(_ZIP_START))
-            if start == _ZIP_START:
-                return _read_pack(path) if archive.is_archive(path) else _read_checkpoint(path)
-            if start == _LEGACY_CHECKPOINT_START:
-                raise NshenvError("it is a checkpoint in torch's legacy format; only zip archives are read")
-            data = _bytes_within_limit(file, start)
-        return _parsed(data, path.suffix.lower())
+        is_pipe = not waits and path.is_fifo()
+        with open(os.open(path, READ_FLAGS) if is_pipe else path, "rb") as file:
+            waiting = select.poll()
+            waiting.register(file, select.POLLIN)
+            if is_pipe and not waiting.poll(_PIPE_MILLISECONDS):
+                raise UnreadableError("it is a named pipe, and nothing is being written to it")
+            os.set_blocking(file.fileno(), True)
+            return _read_stream(file, path)
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from error
 
@@ -225,25 +227,18 @@ def in_time(look: Callable[[], _T]) -> _T:
 
 
 def read(path: PathLike) -> Any:
-    """Return the data in a file or a checkpoint. Errors do not name the file: see `naming`.
+    """Return the data in a file, a checkpoint or standard input. Errors do not name the file: see `naming`.
 
     A file that is neither JSON nor a checkpoint's archive may be YAML or TOML, if its suffix says so.
     """
-    file = Path(path)
-    if str(file).startswith(_OPEN_STREAMS):
+    if str(path).startswith(_OPEN_STREAMS):
         # What a shell gives for `<(command)`, which may take as long as it likes.
-        return _read(file, lambda stream: open(stream, "rb"))
-    return in_time(lambda: _read(file))
-
-
-def read_standard_input() -> Any:
-    """Return the JSON or the text on standard input."""
+        return _read_file(Path(path), waits=True)
+    if str(path) != STANDARD_INPUT:
+        return in_time(lambda: _read_file(Path(path), waits=False))
     if sys.stdin is None:
         raise UnreadableError("it is closed")
-    data = _bytes_within_limit(sys.stdin.buffer)
-    if data.startswith(_ZIP_START):
-        raise UnreadableError("a checkpoint cannot be read from a pipe; name its file")
-    return _parsed(data)
+    return _read_stream(sys.stdin.buffer, None)
 
 
 @contextlib.contextmanager

@@ -14,9 +14,9 @@ from typing import Any
 
 from .._model.arguments import OUTPUT, unwatched_arguments
 from .._model.document import UNLISTED, VERSION_SUFFIXES, Document, items_of, problems_of, value_at
-from .._model.fields import Field, Fields, FieldTable, declared_in, values_at
-from .._model.markers import KeyKinds, Kind, Main
-from .._model.paths import ANY_KEY, FieldPath, dotted, matcher
+from .._model.fields import Field, FieldTable, declared_in, values_at
+from .._model.markers import Kind, Main
+from .._model.paths import FieldPath, dotted, matcher
 from .._probes.request import RUN_DIRECTORIES
 from .._secrets.redaction import MASK
 from .._sections.table import FIELDS
@@ -24,7 +24,7 @@ from .._system.arguments import is_users_command
 
 Values = dict[FieldPath, Any]
 
-_INEXACT_INPUT = re.compile(r"inputs\.(.+)\.sha256", re.DOTALL)
+INEXACT_INPUT = re.compile(r"inputs\.(.+)\.sha256", re.DOTALL)
 _PACKAGES_VERSION = re.compile(r"python_packages\.([\w-]+)\.version")
 _RECENT_KEPT = 8
 
@@ -123,37 +123,6 @@ def _table_of(document: Document) -> FieldTable:
     return _table_declaring(json.dumps(held)) if held else FIELDS
 
 
-def _later_fields(fields: Fields, sections: list[Any], version: int, above: FieldPath) -> Iterator[str]:
-    """Yield the fields that came after a format. A value that someone put there all the same counts."""
-    for name, field in fields.items():
-        path = (*above, name)
-        values = [section[name] for section in sections if section.get(name) is not None]
-        if field.since > version and not values:
-            yield dotted(path)
-        elif KeyKinds in field.markers:
-            for key, since in field.markers[KeyKinds].since.items():
-                if since > version and not any(key in value for value in values):
-                    yield dotted((*path, key))
-        elif field.inner and field.collection:
-            items = [item for value in values for item in items_of(value).values() if isinstance(item, dict)]
-            yield from _later_fields(
-                field.inner, items, version if field.since <= version else 0, (*path, ANY_KEY)
-            )
-        elif field.inner:
-            inner = [value for value in values if isinstance(value, dict)]
-            yield from _later_fields(field.inner, inner, version if field.since <= version else 0, path)
-
-
-def _arguments_from_argv(document: Document) -> dict[str, Any] | None:
-    """Return the arguments of a run that no watch recorded, if its `argv` tells them."""
-    argv = document.get("argv") or []
-    if value_at(document, "run", "arguments") is not None or not is_users_command(argv):
-        return None
-    cwd = document.get("cwd") or "."
-    folders = [document[name] for name in RUN_DIRECTORIES if document.get(name)]
-    return unwatched_arguments(argv, cwd, value_at(document, "git", "root") or cwd, folders)
-
-
 class Facts:
     """What one record knows."""
 
@@ -195,7 +164,7 @@ class Facts:
     def _add_gaps(self, document: Document) -> None:
         version = document.get("schema_version") or 1
         if version < FIELDS.format:
-            for pattern in _later_fields(FIELDS.top, [document], version, ()):
+            for pattern in FIELDS.lacked_by(document, lambda _, field: field.since > version):
                 self.gaps[pattern] = Unknown(pattern, Cause.NOT_HELD, f"format {version} has no such field")
         if document.get("run") is None:
             self.gaps["run"] = Unknown("run", Cause.NOT_HELD, "the run was not watched")
@@ -213,8 +182,16 @@ class Facts:
         if unwatched:
             self.gaps |= {f"run.{name}": unwatched for name in FIELDS.top["run"].inner or ()}
             self.gaps["run.arguments"] = replace(unwatched, name="run.arguments")
-        arguments = _arguments_from_argv(document)
-        if arguments is not None and "argv" not in self.gaps:
+        # Without a watch, `argv` may tell them.
+        argv = document.get("argv") or []
+        if (
+            value_at(document, "run", "arguments") is None
+            and "argv" not in self.gaps
+            and is_users_command(argv)
+        ):
+            cwd = document.get("cwd") or "."
+            folders = [document[name] for name in RUN_DIRECTORIES if document.get(name)]
+            arguments = unwatched_arguments(argv, cwd, self.value("git", "root") or cwd, folders)
             self._put("run", {("run", "arguments", flag): value for flag, value in arguments.items()})
             self.gaps.pop("run.arguments", None)
 
@@ -281,10 +258,6 @@ class Facts:
                 if field and not self._first_gap(path):
                     yield path, field, value
 
-    def failures(self) -> list[Unknown]:
-        """Return what was to be recorded and could not be."""
-        return [gap for gap in self.gaps.values() if gap.cause is Cause.FAILED]
-
     def but(
         self, *, gaps: Iterable[Unknown] = (), partial: Mapping[FieldPath, Unknown] | None = None
     ) -> "Facts":
@@ -333,7 +306,7 @@ def _left_out(pattern: str) -> Unknown:
 
 def _not_recorded(pattern: str, document: Document) -> Unknown:
     """Return the gap for an entry of `not_recorded`."""
-    inexact = _INEXACT_INPUT.fullmatch(pattern)
+    inexact = INEXACT_INPUT.fullmatch(pattern)
     if inexact and value_at(document, "inputs", inexact[1], "sample_sha256"):
         return Unknown(
             pattern, Cause.FAILED, "it was too large to hash, and its samples do not show every edit"

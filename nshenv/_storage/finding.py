@@ -46,10 +46,6 @@ class RunFiles:
         """The attempts that were allowed to run; if none was, all."""
         return tuple(file for file in self.attempts if file not in self.refused) or self.attempts
 
-    @property
-    def last_accepted(self) -> str:
-        return self.accepted[-1]
-
 
 def attempt_number(name: str, filename: str = DEFAULT_FILENAME) -> int | None:
     """Return which attempt a file of this name records, given the first one's `filename`; None if none."""
@@ -58,37 +54,32 @@ def attempt_number(name: str, filename: str = DEFAULT_FILENAME) -> int | None:
 
 
 def _start_of(path: str, size: int) -> bytes:
+    """Return a file's first bytes; for JSON, which may be UTF-16, without the zeros."""
     try:
-        return read_start(path, size) or b""
+        start = read_start(path, size) or b""
     except OSError:
         return b""
+    return start.replace(b"\0", b"") if path.endswith(".json") else start
 
 
-def _is_record_or_pack(entry: os.DirEntry[str]) -> bool:
-    if entry.name.endswith(".zip"):
-        start = _start_of(entry.path, _BYTES_TO_RECOGNISE)
+def _is_record_or_pack(path: str) -> bool:
+    start = _start_of(path, _BYTES_TO_RECOGNISE) if path.endswith((".zip", ".json")) else b""
+    if path.endswith(".zip"):
         return start.startswith(b"PK") and start[30:].startswith(RECORD.encode())
-    if not entry.name.endswith(".json"):
-        return False
-    text = _start_of(entry.path, _BYTES_TO_RECOGNISE).replace(b"\0", b"")  # It may be UTF-16.
-    return b'"schema_version"' in text and b'"captured_at"' in text
+    return b'"schema_version"' in start and b'"captured_at"' in start
 
 
-def _holds_other_record(entry: os.DirEntry[str]) -> bool:
+def _holds_other_record(path: str) -> bool:
     """Return whether a JSON file is a config with a record in it, or another tool's record."""
-    if not entry.name.endswith(".json") or entry.is_dir():
-        return False
-    if b"python" not in _start_of(entry.path, documents.MAX_SIZE).replace(b"\0", b""):
-        return False
     with contextlib.suppress(NshenvError):
-        return bool(find_record(formats.read(entry.path), entry.path))
+        return b"python" in _start_of(path, documents.MAX_SIZE) and bool(
+            find_record(formats.read(path), path)
+        )
     return False
 
 
-def _is_cut_off_at_its_start(entry: os.DirEntry[str]) -> bool:
-    if not entry.name.endswith(".json") or not entry.is_file():
-        return False
-    start = b"".join(_start_of(entry.path, _BYTES_TO_RECOGNISE).split())
+def _is_cut_off_at_its_start(path: str) -> bool:
+    start = b"".join(_start_of(path, _BYTES_TO_RECOGNISE).split())
     return _START_OF_A_RECORD.startswith(start) or (
         start.startswith(_START_OF_A_RECORD) and b"}" not in start
     )
@@ -96,17 +87,14 @@ def _is_cut_off_at_its_start(entry: os.DirEntry[str]) -> bool:
 
 def _records_among(files: dict[str, os.DirEntry[str]], was_named: bool) -> list[str]:
     """Return the names of the records in a folder. Only one that the user named is worth parsing other files for."""
-    names = [name for name in files if attempt_number(name) is not None]
-    is_runs_folder = bool(names)
-    names += [
-        name for name, entry in files.items() if attempt_number(name) is None and _is_record_or_pack(entry)
-    ]
-    if was_named and not is_runs_folder:
-        others = files.keys() - names
-        names += [name for name in others if _holds_other_record(files[name])]
+    attempts = {name for name in files if attempt_number(name) is not None}
+    names = attempts | {name for name in files.keys() - attempts if _is_record_or_pack(files[name].path)}
+    if was_named and not attempts:
+        others = [name for name in files.keys() - names if name.endswith(".json") and files[name].is_file()]
+        names.update(name for name in others if _holds_other_record(files[name].path))
         # Among the records of a job's nodes, a damaged one must not be passed over.
-        names += [name for name in others if names and _is_cut_off_at_its_start(files[name])]
-    return sorted(set(names), key=lambda name: natural_key(name.removesuffix(".json")))
+        names |= {name for name in others if names and _is_cut_off_at_its_start(files[name].path)}
+    return sorted(names, key=lambda name: natural_key(name.removesuffix(".json")))
 
 
 def _runs_in(folder: str, files: dict[str, os.DirEntry[str]], was_named: bool) -> Iterator[RunFiles]:
@@ -123,57 +111,46 @@ def _runs_in(folder: str, files: dict[str, os.DirEntry[str]], was_named: bool) -
         yield RunFiles(name, tuple(paths.values()), tuple(refused))
 
 
-def _is_one_record(folder: str, names: list[str], was_named: bool) -> bool:
-    """Return whether a folder is another tool's run, or a sharded checkpoint that the user named."""
-    if was_named and is_sharded_checkpoint(Path(folder)):
-        return True
-    has_attempts = any(attempt_number(name) is not None for name in names)
-    return not has_attempts and formats.may_be_tracked_run(names) and formats.is_tracked_run(Path(folder))
-
-
-class _Search:
-    """Walks folders. Links to folders are put off, so that a run goes by its real name."""
-
-    def __init__(self, enters_runs: bool) -> None:
-        self._enters_runs = enters_runs
-        self._walked: set[str] = set()
-        self.links: list[str] = []
-
-    def walk(self, top: str, was_named: bool) -> Iterator[RunFiles]:
-        waiting = [(top, os.path.realpath(top), False)]
-        while waiting:
-            folder, real, is_in_run = waiting.pop()
-            keep_alive()
-            if real in self._walked:
+def _walk(
+    top: str, was_named: bool, enters_runs: bool, walked: set[str], links: list[str]
+) -> Iterator[RunFiles]:
+    """Yield the runs beneath a folder. Links to folders are put off into `links`, so that a run has its real name."""
+    waiting = [(top, os.path.realpath(top), False)]
+    while waiting:
+        folder, real, is_in_run = waiting.pop()
+        keep_alive()
+        if real in walked:
+            continue
+        walked.add(real)
+        try:
+            entries = {entry.name: entry for entry in os.scandir(folder)}
+        except OSError as error:
+            _log.warning("%s is passed over: %s", folder, error.strerror)
+            continue
+        is_top = was_named and folder == top
+        if not is_top and not entries.keys().isdisjoint(ENVIRONMENT_MARKERS):
+            continue
+        has_attempts = any(attempt_number(name) is not None for name in entries)
+        is_tracked_run = not has_attempts and formats.tracker_of(Path(folder), list(entries))
+        if is_tracked_run or (is_top and is_sharded_checkpoint(Path(folder))):
+            yield RunFiles(folder, (folder,))
+            continue
+        files = {name: entry for name, entry in entries.items() if not entry.is_dir(follow_symlinks=False)}
+        yield from _runs_in(folder, files, is_top)
+        is_in_run = is_in_run or has_attempts
+        if is_top and is_in_run and not enters_runs:
+            return
+        for name, entry in entries.items():
+            if (
+                name.startswith(".")
+                or name in TOOL_FOLDERS
+                or (is_in_run and _COPY_IN_CHECKPOINT.fullmatch(name))
+            ):
                 continue
-            self._walked.add(real)
-            try:
-                with os.scandir(folder) as found:
-                    entries = list(found)
-            except OSError as error:
-                _log.warning("%s is passed over: %s", folder, error.strerror)
-                continue
-            is_top = was_named and folder == top
-            names = [entry.name for entry in entries]
-            if not is_top and any(name in ENVIRONMENT_MARKERS for name in names):
-                continue
-            if _is_one_record(folder, names, is_top):
-                yield RunFiles(folder, (folder,))
-                continue
-            files = {entry.name: entry for entry in entries if not entry.is_dir(follow_symlinks=False)}
-            runs = list(_runs_in(folder, files, is_top))
-            yield from runs
-            is_in_run = is_in_run or any(run.name == folder for run in runs)
-            if is_top and is_in_run and not self._enters_runs:
-                return
-            for entry in entries:
-                is_copy = is_in_run and _COPY_IN_CHECKPOINT.fullmatch(entry.name)
-                if is_copy or entry.name.startswith(".") or entry.name in TOOL_FOLDERS:
-                    continue
-                if entry.name not in files:
-                    waiting.append((os.path.normpath(entry.path), os.path.join(real, entry.name), is_in_run))
-                elif entry.is_symlink() and os.path.isdir(entry.path):
-                    self.links.append(os.path.normpath(entry.path))
+            if name not in files:
+                waiting.append((os.path.normpath(entry.path), os.path.join(real, name), is_in_run))
+            elif entry.is_symlink() and os.path.isdir(entry.path):
+                links.append(os.path.normpath(entry.path))
 
 
 def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[RunFiles]:
@@ -184,12 +161,17 @@ def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[R
     texts = [str(Path(path)) for path in paths]
 
     def find() -> list[RunFiles]:
-        search = _Search(enters_runs)
+        walked: set[str] = set()
+        links: list[str] = []
         runs: list[RunFiles] = []
         for path in texts:
-            runs += search.walk(path, was_named=True) if os.path.isdir(path) else [RunFiles(path, (path,))]
-        while search.links:
-            runs += search.walk(search.links.pop(0), was_named=False)
+            runs += (
+                _walk(path, True, enters_runs, walked, links)
+                if os.path.isdir(path)
+                else [RunFiles(path, (path,))]
+            )
+        while links:
+            runs += _walk(links.pop(0), False, enters_runs, walked, links)
         return sorted(runs, key=lambda run: natural_key(run.name.removesuffix(".json")))
 
     with documents.naming(", ".join(texts[:3])):
@@ -217,11 +199,11 @@ def file_of(path: object) -> str:
     if len(runs) > 1 and not own:
         names = listing((run.name for run in runs), 3)
         raise NshenvError(f"{printable(str(path))} holds {len(runs)} runs; name one of {names}")
-    return (own or runs)[0].last_accepted
+    return (own or runs)[0].accepted[-1]
 
 
 def files_at(
-    path: object, *, latest: bool = False, with_refused: bool = True
+    path: object, latest: bool = False, *, with_refused: bool = True
 ) -> Iterator[tuple[str, str | None]]:
     """Yield each file that a path stands for and, if that stands for a whole run, the run's name.
 
@@ -234,6 +216,6 @@ def files_at(
     for run in own if latest and own else runs:
         is_beneath = os.path.dirname(run.attempts[0]) not in (folder, "") and run.attempts[0] != folder
         if (latest or is_beneath) and run.name != run.attempts[0]:
-            yield run.last_accepted, run.name
+            yield run.accepted[-1], run.name
         else:
             yield from ((file, None) for file in (run.attempts if with_refused else run.accepted))

@@ -3,12 +3,11 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
 from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 
-from .._model.document import Document, to_json
+from .._model.document import Document, to_json, value_at
 from .._model.fields import declared_in
 from .._model.paths import FieldPath, dotted, starts_like
 from .._sections.boundary import to_document
@@ -54,9 +53,10 @@ def _as_template(place: Place) -> str:
     return dotted(_steps(place))
 
 
-def _refusal(mistakes: list[str]) -> NshenvError:
+def _refusal(prefix: str, reasons: dict[Place, str]) -> NshenvError:
+    mistakes = [f"{prefix}{dotted(_steps(place))}: {reason}"[:300] for place, reason in reasons.items()]
     more = f" (and {len(mistakes) - _MISTAKES_NAMED} more)" if len(mistakes) > _MISTAKES_NAMED else ""
-    return NshenvError(printable("; ".join(mistake[:300] for mistake in mistakes[:_MISTAKES_NAMED]) + more))
+    return NshenvError(printable("; ".join(mistakes[:_MISTAKES_NAMED]) + more))
 
 
 def _validate_known(
@@ -69,54 +69,45 @@ def _validate_known(
         return cls.model_validate(fields), {}
     except ValidationError as error:
         errors = error.errors(include_url=False, include_input=False)
-    mistakes = [item for item in errors if item["type"] != "extra_forbidden"]
+    mistakes = {item["loc"]: item["msg"] for item in errors if item["type"] != "extra_forbidden"}
     if mistakes:
-        raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {item['msg']}" for item in mistakes])
+        raise _refusal(prefix, mistakes)
     extra = {}
     for item in errors:
         try:
             fields, extra[item["loc"]] = _without(fields, item["loc"])
         except (KeyError, TypeError):
             # It lies in a union, whose choice pydantic names as a step.
-            raise _refusal([f"{prefix}{dotted(_steps(item['loc']))}: {_NO_SUCH_FIELD}"]) from None
+            raise _refusal(prefix, {item["loc"]: _NO_SUCH_FIELD}) from None
     return _validate_known(fields, cls, prefix, strict)[0], extra
 
 
-def _declared_among(fields: dict[str, Any], places: Iterable[Place]) -> dict[Place, str]:
-    """Return those of the places that hold a field which the record declares, each with that field's path."""
-    declared = declared_in(fields)
-    found = {}
-    for place in places:
-        steps = _steps(place)
-        for template, field in declared.items():
-            if len(place) <= len(template) and (
-                starts_like(steps, template) or starts_like(steps, field.alias)
-            ):
-                found[place] = dotted(template[: len(place)])
-    return found
-
-
-def _missing_values(fields: dict[str, Any]) -> set[str]:
-    """Return the top fields that a record declares and lacks. A config that types it as the base class saves it so."""
-    missing = set()
-    for template, field in declared_in(fields).items():
-        if template[0] not in FIELDS.top and fields.keys().isdisjoint((template[0], *field.alias[:1])):
-            missing.add(template[0])
-    return missing
-
-
 def _validate(
-    prefix: str, fields: dict[str, Any], name: str, cls: type[_Record], *, strict: bool, keeps_declared: bool
+    prefix: str,
+    fields: dict[str, Any],
+    name: str,
+    cls: type[_Record],
+    strict: bool = False,
+    keeps_declared: bool = False,
 ) -> tuple[_Record, dict[Place, Any]]:
     """Return a file's record, and with `keeps_declared` the values of a subclass that `cls` has no field for."""
     is_newer = (documents.format_version(fields) or 0) > FIELDS.format
     fields = with_own_fields_renamed(fields)
     record, extra = _validate_known(by_alias(cls, fields), cls, prefix, strict)
-    declared = _declared_among(fields, extra)
+    declared: dict[Place, str] = {}
+    lost = set()
+    for template, field in declared_in(fields).items():
+        for place in extra:
+            fits = starts_like(_steps(place), template) or starts_like(_steps(place), field.alias)
+            if fits and len(place) <= len(template):
+                declared[place] = dotted(template[: len(place)])
+        # A config that types the record as the base class saves the declaration without the values.
+        if template[0] not in FIELDS.top and fields.keys().isdisjoint((template[0], *field.alias[:1])):
+            lost.add(template[0])
     # Format 1 did not declare a subclass's fields, which lie at the top.
     mistakes = [place for place in extra if place not in declared and (strict or len(place) > 1)]
     if mistakes and not is_newer:
-        raise _refusal([f"{prefix}{dotted(_steps(place))}: {_NO_SUCH_FIELD}" for place in mistakes])
+        raise _refusal(prefix, dict.fromkeys(mistakes, _NO_SUCH_FIELD))
     kept = {place: extra.pop(place) for place in declared if keeps_declared}
     if extra:
         origin = "a newer nshenv" if is_newer else "a subclass, or by mistake"
@@ -128,7 +119,7 @@ def _validate(
         record = cls.model_validate(formats.upgraded(record.model_dump(mode="json")))
     # So that saving this record again does not turn what it lost into "absent".
     dropped = [place for place in extra if place[0] not in cls.model_computed_fields]
-    lost = {declared.get(place) or _as_template(place) for place in dropped} | _missing_values(fields)
+    lost |= {declared.get(place) or _as_template(place) for place in dropped}
     if lost:
         record = record.model_copy(update={"not_recorded": sorted({*(record.not_recorded or ()), *lost})})
     return record, kept
@@ -144,14 +135,11 @@ def validated_document(
         strict: Refuse what the schema does, such as `"2"` for a number or an undeclared field.
     """
     record, kept = _validate(
-        prefix, fields, name, cls or EnvironmentConfig, strict=strict, keeps_declared=cls is None
+        prefix, fields, name, cls or EnvironmentConfig, strict, keeps_declared=cls is None
     )
     document = to_document(record)
     for (*above, key), value in kept.items():
-        parent: Any = document
-        for step in above:
-            parent = parent[step]
-        parent[key] = value
+        value_at(document, *map(str, above))[key] = value
     return document
 
 
@@ -160,14 +148,10 @@ def to_record(document: Document, cls: type[_Record]) -> _Record:
     return _validate_known(by_alias(cls, document), cls, "", strict=False)[0]
 
 
-def _from_data(data: Any, name: str, cls: type[_Record]) -> _Record:
-    return _validate(*find_record(data, name), name, cls, strict=False, keeps_declared=False)[0]
-
-
 def from_text(text: str, name: str, cls: type[_Record]) -> _Record:
     """Return the record in JSON text. Errors call it `name`."""
     with documents.naming(name):
-        return _from_data(documents.parse(text.encode()), name, cls)
+        return _validate(*find_record(documents.parse(text.encode()), name), name, cls)[0]
 
 
 @overload
@@ -186,8 +170,9 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
     if not (isinstance(cls, type) and issubclass(cls, EnvironmentConfig)):
         raise not_a_record_class(cls)
     file = file_of(path)
-    with documents.naming(file):
-        return _from_data(formats.read(file), printable(file), cls)
+    name = printable(file)
+    with documents.naming(name):
+        return _validate(*find_record(formats.read(file), name), name, cls)[0]
 
 
 def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) -> None:
@@ -197,6 +182,7 @@ def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) 
     try:
         record = type(record).model_validate(record)  # This checks a draft, and passes any other record.
     except ValidationError as error:
-        first = error.errors()[0]
-        raise NshenvError(f"cannot save the draft: {dotted(_steps(first['loc']))}: {first['msg']}") from error
+        raise _refusal(
+            "cannot save the draft: ", {item["loc"]: item["msg"] for item in error.errors()}
+        ) from error
     write_atomically(path, to_json(to_document(record, is_for_file=True)).encode(), overwrite=overwrite)

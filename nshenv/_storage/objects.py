@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from .._model.types import duration_text, moment_text, parse_duration
+from .._model.types import duration_text, moment_text
 from .._system.errors import NshenvError
 from .._system.files import MIB
 from .._system.text import encodable
@@ -26,23 +26,17 @@ class Object:
     items: dict[Any, Any] = field(default_factory=dict)
 
 
-def _datetime(packed: str, offset: float | None = None) -> str:
-    zone = None if offset is None else timezone(timedelta(seconds=offset))
-    moment: datetime = datetime(packed.encode("latin-1"), zone)  # type: ignore[arg-type, call-arg]
-    return moment.isoformat()
-
-
 def _simple_value(name: str, arguments: list[Any]) -> Any:
-    """Return the JSON form of an object that is made of its arguments alone. A time zone is its offset."""
+    """Return the JSON form of an object that is made of its arguments alone."""
     module, _, cls = name.rpartition(".")
     if module.startswith("pathlib"):
         return str((PureWindowsPath if "Windows" in cls else PurePosixPath)(*arguments))
     if name == "datetime.datetime":
-        return _datetime(*arguments)
+        # pickle packs it into bytes, and its zone has become an offset in seconds.
+        zone = timezone(timedelta(seconds=arguments[1])) if arguments[1:] else None
+        return datetime(arguments[0].encode("latin-1"), zone).isoformat()  # type: ignore[arg-type, call-arg]
     if name == "datetime.timedelta":
         return duration_text(timedelta(*arguments))
-    if name == "datetime.timezone":
-        return parse_duration(arguments[0]).total_seconds()
     if cls == "OrderedDict" and arguments:
         return dict(arguments[0])
     # A set, an enum, pydantic's time zone, and the `_codecs.encode` by which pickles spell bytes.
@@ -98,8 +92,10 @@ class _Flattener:
             # A pydantic model keeps its fields under this key.
             return self.plain(value.state.get("__dict__", value.state), depth)
         try:
+            if value.name == "datetime.timezone":
+                return timedelta(*value.arguments[0].arguments).total_seconds()
             return _simple_value(value.name, self.plain(value.arguments, depth))
-        except (TypeError, ValueError, IndexError, OverflowError):
+        except (TypeError, ValueError, IndexError, OverflowError, AttributeError):
             return None  # Some other class of that name.
 
 

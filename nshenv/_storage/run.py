@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._code.archive import Archive, is_archive
-from .._code.patch import digest_in, not_uploaded, patch_path_for
 from .._model.document import Document, edited, items_of, value_at
 from .._model.fields import Field, declared_in
 from .._sections.capture import capture_document
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 Source: TypeAlias = "EnvironmentConfig | PathLike"
 RecordClass: TypeAlias = "type[EnvironmentConfig] | None"
 """A user's subclass of the record; None for none."""
-
-_STANDARD_INPUT = "-"
 
 
 def is_record(value: object) -> bool:
@@ -145,14 +142,6 @@ class Run:
         )
         return name
 
-    def patch_beside(self) -> Path | None:
-        """Return the file with this record's uncommitted changes, if it lies beside the record."""
-        digest = value_at(self.document, "git", "changes_sha256")
-        if not digest or not self.file or not self.file.name:
-            return None
-        usual = patch_path_for(self.file)
-        return next((file for file in (usual, not_uploaded(usual)) if digest_in(file) == digest), None)
-
 
 class Opener:
     """Opens files. Runs from one opener share their equal sections, which saves most of the work."""
@@ -198,8 +187,7 @@ class Opener:
 
     def open(self, file: PathLike) -> Run:
         """Return the run in one file, in another tool's folder, or for `-` on standard input. An error names it."""
-        if str(file) == _STANDARD_INPUT:
-            with documents.naming("standard input"):
-                return self.from_data(documents.read_standard_input(), "standard input")
-        with documents.naming(file):
-            return self.from_data(formats.read(file), printable(str(file)), Path(file))
+        path = None if str(file) == documents.STANDARD_INPUT else Path(file)
+        name = printable(str(file)) if path else "standard input"
+        with documents.naming(name):
+            return self.from_data(formats.read(file), name, path)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nshenv
-from nshenv._model.types import duration_text, moment_text, parse_duration
+from nshenv._model.types import duration_text, moment_text
 from nshenv._sections.capture import capture_document
 from support import DATA, cli, python, write
 
@@ -27,7 +27,6 @@ def test_a_captured_document_is_what_the_model_writes(repo):
 )
 def test_times_are_spelled_as_pydantic_spells_them(duration, moment):
     assert duration_text(duration) == pydantic.TypeAdapter(timedelta).dump_python(duration, mode="json")
-    assert parse_duration(duration_text(duration)) == duration
     assert moment_text(moment) == pydantic.TypeAdapter(type(moment)).dump_python(moment, mode="json")
 
 

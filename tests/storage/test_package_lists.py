@@ -154,7 +154,7 @@ def test_a_table_that_was_cut_or_is_of_outdated_packages_is_partial():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("six==1.16.0\nnumpy 2.0 please\n", "this line is none: 'numpy 2.0 please'"),
+        ("six==1.16.0\nnumpy 2.0 please\n", "this line is not a valid requirement: 'numpy 2.0 please'"),
         ("Dear all,\nit broke.\n", "nor is it the output of pip freeze"),
         ("name: x\ndependencies:\n  - python=3.11\n  - numpy=1.26\n", "what to ask conda for"),
         ('lock-version = "9.0"\ncreated-by = "x"\npackages = []\n', "not a valid pylock"),

@@ -115,7 +115,7 @@ def test_an_attempt_without_git_does_not_hide_a_change_of_code(repo, caplog, mon
         patch.setenv("PATH", "/nonexistent")
         nshenv.record_run("../run", on_drift="error")
     assert "git, which this attempt could not read" in caplog.text
-    with pytest.raises(nshenv.NshenvError, match=r"an earlier attempt(.|\n)*Uncommitted now: train\.py"):
+    with pytest.raises(nshenv.NshenvError, match=r"an earlier attempt(.|\n)*\(in train\.py\)"):
         nshenv.record_run("../run", on_drift="error")
 
 
@@ -174,7 +174,7 @@ def test_sixteen_racing_processes_lose_and_garble_nothing(repo):
 def test_code_drift_names_the_files(repo):
     nshenv.record_run("run")
     write(repo, {"results.json": "{}", "plot.png": "", "wandb/config.yaml": "a: 1", "secrets.yaml": "a: 1"})
-    with pytest.raises(nshenv.NshenvError, match=r"Uncommitted now: results\.json\nThe job was not started"):
+    with pytest.raises(nshenv.NshenvError, match=r"\(in results\.json\)\nThe job was not started"):
         nshenv.record_run("run", on_drift="error", rank="0")
 
 

@@ -89,10 +89,13 @@ def watched(**run):
         ({"model.pt": "inexact:1"}, {"model.pt": "inexact:1"}, None),
         ({"model.pt": "1"}, {}, None),
         ({"model.pt": "1"}, {"loss.txt": "2"}, None),
+        ({"model.txt": "1"}, {"loss.txt": "2"}, None),
+        ({"given.pt": "1"}, {"named.pt": "2"}, "different"),
     ],
 )
 def test_outputs_are_matched_by_role(first, second, results):
-    result = nshenv.diff(watched(outputs=first), watched(outputs=second))
+    command = ["python", "--out", "given.pt", "--copy=named"]
+    result = nshenv.diff(watched(outputs=first, command=command), watched(outputs=second, command=command))
     assert (result.results, bool(result)) == (results, results == "different")
 
 

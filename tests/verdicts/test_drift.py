@@ -268,7 +268,9 @@ def test_a_jobs_own_json_is_no_drift_but_an_edit_beside_it_is(repo, venv):
     for _ in range(3):
         attempt(venv.python, "train.py")
     write(repo, {"notes.py": "# another"})
-    assert "git.changes_sha256" in attempt(venv.python, "train.py", status=1).stderr
+    assert "(in notes.py" in attempt(venv.python, "train.py", status=1).stderr
+    os.remove("notes.py")
+    assert "(in notes.py" in attempt(venv.python, "train.py", status=1).stderr
 
 
 def test_data_that_is_staged_in_another_place_is_the_same(repo, venv, tmp_path):

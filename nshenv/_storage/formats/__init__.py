@@ -36,10 +36,6 @@ _FORMATS: dict[type, tuple[Any, ...]] = {
 _TRACKERS: tuple[Any, ...] = (wandb, mlflow, sacred)
 
 
-class _Converted(dict[str, Any]):
-    """The fields of a record that was read from a tracker's folder."""
-
-
 def _converted(name: str, convert: Callable[[Any], Fields], source: Any) -> Fields:
     try:
         return convert(source)
@@ -53,38 +49,30 @@ def _converted(name: str, convert: Callable[[Any], Fields], source: Any) -> Fiel
 
 def convert(document: Any) -> Fields | None:
     """Return the fields of a record, if the document is in one of the known formats. Text in none is refused."""
-    if isinstance(document, _Converted):
-        return dict(document)
-    tool = next((tool for tool in _FORMATS.get(type(document), ()) if tool.recognises(document)), None)
-    if tool is None and isinstance(document, documents.Text):
+    for tool in _FORMATS.get(type(document), ()):
+        if tool.recognises(document):
+            return _converted(tool.NAME, tool.convert, document)
+    if isinstance(document, documents.Text):
         others = "pip freeze, pip list, collect_env or conda env export"
-        raise documents.MalformedError(f"{document.fault}; nor is it the output of {others}")
-    return None if tool is None else _converted(tool.NAME, tool.convert, document)
+        raise documents.MalformedError(f"{document.error}; nor is it the output of {others}")
+    return None
 
 
-def is_tracked_run(folder: Path) -> bool:
-    """Return whether a folder is one in which wandb, mlflow or sacred keeps a run."""
-    return any(tool.is_run(folder) for tool in _TRACKERS)
-
-
-def _has_files_of(tool: Any, names: list[str]) -> bool:
-    return any(fnmatch.filter(names, pattern) for pattern in tool.FILES)
-
-
-def may_be_tracked_run(names: list[str]) -> bool:
-    """Return whether a folder with entries of these names is worth a look by `is_tracked_run`."""
-    return any(_has_files_of(tool, names) for tool in _TRACKERS)
-
-
-def _tracked_run_at(path: Path) -> Fields | None:
-    if path.is_dir():
-        folder, tools = path, _TRACKERS
-    else:
-        folder, tools = path.parent, tuple(tool for tool in _TRACKERS if _has_files_of(tool, [path.name]))
-    tool = next((tool for tool in tools if path.exists() and tool.is_run(folder)), None)
-    return None if tool is None else _Converted(_converted(tool.NAME, tool.convert_run, folder))
+def tracker_of(folder: Path, names: list[str] | None) -> Any:
+    """Return the module of the tool that keeps a run in a folder, if any. `names` of its entries spare most looks."""
+    for tool in _TRACKERS:
+        may_be_its_run = names is None or any(fnmatch.filter(names, pattern) for pattern in tool.FILES)
+        if may_be_its_run and tool.is_run(folder):
+            return tool
+    return None
 
 
 def read(path: PathLike) -> Any:
     """As `documents.read`, but a tracker's run is read whole, from its folder or its main file."""
-    return documents.in_time(lambda: _tracked_run_at(Path(path))) or documents.read(path)
+
+    def tracked_run(place: Path) -> Fields | None:
+        folder = place if place.is_dir() else place.parent
+        tool = tracker_of(folder, None if folder == place else [place.name])
+        return _converted(tool.NAME, tool.convert_run, folder) if tool and place.exists() else None
+
+    return documents.in_time(lambda: tracked_run(Path(path))) or documents.read(path)

@@ -4,9 +4,7 @@ import re
 
 from ..._system.errors import NshenvError
 from ..documents import Text
-from ..pasted import unquoted
-from .conversion import Fields, host_gpus, parse_platform, with_gaps_named
-from .package_list import PackageList
+from .conversion import Fields, PackageList, host_gpus, parse_platform, with_gaps_named
 
 NAME = "collect_env report"
 
@@ -32,12 +30,12 @@ def _version(text: str, label: str) -> str | None:
 
 def recognises(document: Text) -> bool:
     """Return whether text has the first two lines of a report."""
-    return "PyTorch version" in document.content and "Is debug build" in document.content
+    return "PyTorch version" in document.whole and "Is debug build" in document.whole
 
 
 def convert(document: Text) -> Fields:
     """Return the fields of a record. The CUDA runtime and cuDNN that it names are the system's, and not torch's."""
-    text = unquoted(document.content)
+    text = document.whole
     # The text before a report often has lines such as `Python version: 3.10` of its own.
     text = text[text.rfind("PyTorch version", 0, text.index("Is debug build")) :]
     text = re.sub(r"(?s)(?<=\n)[>\s]*\[conda\](?!.*Is debug build).*", "", text)

@@ -5,7 +5,6 @@ import re
 from ..._secrets.redaction import redact_address
 from ..._system.errors import NshenvError
 from ..documents import Text, parse_yaml
-from ..pasted import pasted
 from .conversion import Fields, with_gaps_named
 from .requirements import packages_in
 
@@ -19,7 +18,7 @@ _BENEATH_PYTHON = {"openssl", "ca-certificates", "tzdata"}
 def recognises(document: Fields | Text) -> bool:
     """Return whether a document, or text that was not read as YAML, lists an environment's dependencies."""
     if isinstance(document, Text):
-        return bool(re.search(r"(?m)^dependencies:\s*\n\s*[-#]", pasted(document.content)))
+        return bool(re.search(r"(?m)^dependencies:\s*\n\s*[-#]", document.content))
     return isinstance(document.get("dependencies"), list) and not {"name", "channels"}.isdisjoint(document)
 
 
@@ -40,7 +39,7 @@ def _packages(specs: list[str]) -> dict[str, Fields]:
 
 def convert(document: Fields | Text) -> Fields:
     """Return the fields of a record."""
-    table = parse_yaml(pasted(document.content).encode()) if isinstance(document, Text) else document
+    table = parse_yaml(document.content.encode()) if isinstance(document, Text) else document
     packages = _packages([item for item in table["dependencies"] if isinstance(item, str)])
     by_pip = (line for item in table["dependencies"] if isinstance(item, dict) for line in item["pip"] or ())
     found = packages_in("\n".join(by_pip))

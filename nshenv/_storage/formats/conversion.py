@@ -1,54 +1,73 @@
 """What the converters of other tools' records share."""
 
-import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from ..._model.paths import dotted
+from packaging.utils import canonicalize_name
+
+from ..._model.document import UNLISTED_PACKAGES
+from ..._model.paths import FieldPath, dotted
 from ..._probes.params import flatten
 from ..._secrets.redaction import redact_address
 from ..._sections.table import FIELDS
 
 Fields = dict[str, Any]
 
-_KEYED = (".python_packages", ".conda.packages", ".params")
 
-
-def _filled(value: Any, path: str) -> Iterable[str]:
-    """Yield the paths that hold a value, with `*` for a name that is a key, or an index."""
-    if isinstance(value, dict) and not path.startswith(".params."):
-        for key, item in value.items():
-            yield from _filled(item, f"{path}.{'*' if path in _KEYED else key}")
-    elif path == ".hardware.gpus" and value:
-        yield from (inner for item in value for inner in _filled(item, f"{path}.*"))
-    elif value is not None or path == ".params.*":
-        yield path[1:]
-
-
-def _prefixes(path: str) -> Iterable[str]:
-    """Yield `a`, `a.b` and `a.b.c` for `a.b.c`."""
-    return itertools.accumulate(path.split("."), lambda above, step: f"{above}.{step}")
-
-
-def with_gaps_named(fields: Fields, *, absent: Iterable[str] = (), unusable: Iterable[str] = ()) -> Fields:
+def with_gaps_named(fields: Fields, *, absent: Collection[str] = (), unusable: Iterable[str] = ()) -> Fields:
     """Return a record's fields, with every path that they do not fill listed in `not_recorded`.
 
     `absent` names the nulls that do mean absent; `unusable`, values that cannot be compared with ours.
     """
-    held = {*_filled(fields, ""), *absent}
-    holds_something = {prefix for path in held for prefix in _prefixes(path)}
-    missing = set(unusable)
-    for template in map(dotted, FIELDS.ours):
-        missing.add(next((prefix for prefix in _prefixes(template) if prefix not in holds_something), ""))
     bookkeeping = {
         "schema_version": FIELDS.format,
         "problems": [],
         "not_recorded": [],
         "subclass_fields": None,
     }
-    return {**fields, **bookkeeping, "not_recorded": sorted(missing - {"", *bookkeeping})}
+
+    def is_unknown_if_null(path: FieldPath, _: object) -> bool:
+        return path[0] not in bookkeeping and not any(
+            f"{text}.".startswith(f"{dotted(path)}.") for text in absent
+        )
+
+    missing = FIELDS.lacked_by(fields, is_unknown_if_null)
+    return {**fields, **bookkeeping, "not_recorded": sorted({*missing, *unusable})}
+
+
+@dataclass
+class PackageList:
+    """Collects a record's `python_packages`."""
+
+    is_partial: bool = False
+    packages: dict[str, Fields] = field(default_factory=dict)
+    _unknown: set[str] = field(default_factory=set)
+
+    def add(self, name: str, version: str | None = None, url: str | None = None, **more: object) -> None:
+        """Add a package. One that is listed with two versions has no known one."""
+        key = str(canonicalize_name(name))
+        fields = {"version": version, "url": url and redact_address(url), **more}
+        if self.packages.setdefault(key, fields) != fields:
+            self.packages[key] = {}
+
+    def leave_open(self, paths: Iterable[str]) -> None:
+        """Note packages, or fields of them, of which the list says nothing."""
+        self._unknown.update(paths)
+
+    def may_omit_installers(self) -> None:
+        """Note that pip and its tools may be installed though they are not listed, as in a freeze or a lock."""
+        self.leave_open({"pip", "setuptools", "wheel"} - self.packages.keys())
+
+    def unusable(self) -> list[str]:
+        """Return the paths for `with_gaps_named`."""
+        versionless = (f"{name}.version" for name, item in self.packages.items() if not item.get("version"))
+        unread = (f"{name}.commit" for name, item in self.packages.items() if not item)
+        paths = [f"python_packages.{path}" for path in (*self._unknown, *versionless, *unread)]
+        # No tool spells a URL as a record does.
+        return [*paths, "python_packages.*.url", *([UNLISTED_PACKAGES] if self.is_partial else [])]
 
 
 def parse_platform(text: str) -> Fields:

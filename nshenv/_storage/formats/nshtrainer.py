@@ -11,10 +11,8 @@ from .conversion import with_gaps_named
 
 def is_nshtrainers(document: Document) -> bool:
     """Return whether a record describes a Python, and has none of the fields by which nshenv marks its own."""
-    is_marked = (
-        document.get("schema_version")
-        or document.get("captured_at")
-        or document.get("not_recorded") is not None
+    is_marked = any(
+        document.get(name) is not None for name in ("schema_version", "captured_at", "not_recorded")
     )
     return not is_marked and bool(document.get("python_executable") and document.get("python_path"))
 

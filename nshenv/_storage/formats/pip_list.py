@@ -6,9 +6,7 @@ from typing import Any
 
 from ..._system.errors import NshenvError
 from ..documents import Text
-from ..pasted import pasted
-from .conversion import Fields, with_gaps_named
-from .package_list import PackageList
+from .conversion import Fields, PackageList, with_gaps_named
 
 NAME = "pip list"
 
@@ -20,7 +18,7 @@ _ONLY_CONDAS = {"channel", "build_string"}
 def recognises(document: list[Any] | Text) -> bool:
     """Return whether text has pip's table, or a list has packages and nothing else."""
     if isinstance(document, Text):
-        return bool(_TABLE.search(pasted(document.content)))
+        return bool(_TABLE.search(document.content))
     return bool(document) and all(
         isinstance(item, dict) and {"name", "version"} <= item.keys() and _ONLY_CONDAS.isdisjoint(item)
         for item in document
@@ -51,5 +49,5 @@ def _in_json(document: list[Fields]) -> PackageList:
 
 def convert(document: list[Fields] | Text) -> Fields:
     """Return the fields of a record."""
-    found = _in_table(pasted(document.content)) if isinstance(document, Text) else _in_json(document)
+    found = _in_table(document.content) if isinstance(document, Text) else _in_json(document)
     return with_gaps_named({"python_packages": found.packages}, unusable=found.unusable())

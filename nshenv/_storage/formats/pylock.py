@@ -5,9 +5,7 @@ from typing import Any
 
 from ..._system.errors import NshenvError
 from ..documents import Text, parse_toml
-from ..pasted import pasted
-from .conversion import Fields, with_gaps_named
-from .package_list import INSTALLERS_OWN, PackageList
+from .conversion import Fields, PackageList, with_gaps_named
 
 NAME = "pylock"
 
@@ -15,7 +13,7 @@ NAME = "pylock"
 def recognises(document: Fields | Text) -> bool:
     """Return whether a document, or text that was not read as TOML, has a lock's version."""
     if isinstance(document, Text):
-        return bool(re.search(r"(?m)^lock-version *=", pasted(document.content)))
+        return bool(re.search(r"(?m)^lock-version *=", document.content))
     return "lock-version" in document and "created-by" in document
 
 
@@ -40,7 +38,7 @@ def _without_times(value: Any) -> Any:
 
 def convert(document: Fields | Text) -> Fields:
     """Return the fields of a record."""
-    table = parse_toml(pasted(document.content).encode()) if isinstance(document, Text) else document
+    table = parse_toml(document.content.encode()) if isinstance(document, Text) else document
     found = PackageList()
     for item in parsed(_without_times(table)).packages:
         source = item.vcs or item.archive
@@ -51,6 +49,6 @@ def convert(document: Fields | Text) -> Fields:
         else:
             version, commit = item.version and str(item.version), item.vcs and item.vcs.commit_id
             found.add(item.name, version, source and source.url, commit=commit)
-    found.may_omit(INSTALLERS_OWN)
+    found.may_omit_installers()
     fields = {"python_packages": found.packages}
     return with_gaps_named(fields, absent=["python_packages.*.commit"], unusable=found.unusable())

@@ -13,9 +13,7 @@ from ..._probes.distributions import local_path
 from ..._secrets.redaction import redact
 from ..._system.errors import NshenvError
 from .. import documents
-from ..pasted import pasted
-from .conversion import Fields, with_gaps_named
-from .package_list import INSTALLERS_OWN, PackageList
+from .conversion import Fields, PackageList, with_gaps_named
 
 NAME = "list of requirements"
 
@@ -44,7 +42,8 @@ def _project_name(folder: Path) -> str | None:
 
 class _Reader:
     def __init__(self, is_ours: bool) -> None:
-        self.found, self._is_ours = PackageList(), is_ours
+        self.found = PackageList()
+        self._is_ours = is_ours
         self._comment: re.Match[str] | None = None
         """The one on the line before, if it gives a name and a version."""
 
@@ -119,24 +118,24 @@ def packages_in(text: str) -> PackageList:
             if not _CHATTER.match(line):
                 reader.read(re.sub(r"\s+--hash[= ]\S+", "", line)[:_LONGEST_LINE])
         except ValueError:
-            raise NshenvError(f"a {NAME}, of which this line is none: {redact(line[:200])!r}") from None
+            raise NshenvError(f"this line is not a valid requirement: {redact(line[:200])!r}") from None
     return reader.found
 
 
 def recognises(document: documents.Text) -> bool:
     """Return whether some line pins a package."""
-    return EXPORT_HEADER in document.content or bool(_SURELY_A_REQUIREMENT.search(pasted(document.content)))
+    return EXPORT_HEADER in document.whole or bool(_SURELY_A_REQUIREMENT.search(document.content))
 
 
 def convert(document: documents.Text) -> Fields:
     """Return the fields of a record."""
-    text = pasted(document.content)
+    text = document.content
     found, marks = packages_in(text), [mark for mark, note in NOTES_ON_PACKAGES.items() if note in text]
     if EXPORT_HEADER in text:
         for name in filter(None, (name for names in _OWN_NOTE.findall(text) for name in names)):
             found.packages.setdefault(name, {})
     elif "pip" not in found.packages:
-        found.may_omit(INSTALLERS_OWN)
+        found.may_omit_installers()
     if not found.packages:
         raise NshenvError(f"a {NAME} that names no package")
     fields = {"python_packages": found.packages}

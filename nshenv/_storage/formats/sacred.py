@@ -43,7 +43,8 @@ def _failure(document: Fields) -> str | None:
     )
 
 
-def _fields(document: Fields, config: Fields | None) -> Fields:
+def convert(document: Fields, config: Fields | None = None) -> Fields:
+    """Return the fields of a record, from `run.json` and the run's config."""
     experiment, host = document["experiment"], document["host"]
     # A package without a version is listed as `name==<unknown>`.
     found = packages_in("\n".join(item.removesuffix("==<unknown>") for item in experiment["dependencies"]))
@@ -72,12 +73,7 @@ def _fields(document: Fields, config: Fields | None) -> Fields:
     return with_gaps_named(fields, unusable=[*unusable, *found.unusable()])
 
 
-def convert(document: Fields) -> Fields:
-    """Return the fields of a record, from `run.json` alone."""
-    return _fields(document, None)
-
-
 def convert_run(folder: Path) -> Fields:
     """Return the fields of a record, with the run's config as its parameters."""
     config = folder / "config.json"
-    return _fields(documents.read(folder / "run.json"), documents.read(config) if config.is_file() else None)
+    return convert(documents.read(folder / "run.json"), documents.read(config) if config.is_file() else None)

@@ -7,8 +7,7 @@ from packaging.utils import canonicalize_name
 from ..._probes.variables import masked
 from ..._secrets.redaction import redact, redact_address
 from ..._system.errors import NshenvError
-from .conversion import Fields, parse_platform, with_gaps_named
-from .package_list import INSTALLERS_OWN, PackageList
+from .conversion import Fields, PackageList, parse_platform, with_gaps_named
 from .requirements import packages_in
 
 NAME = "stable-pretraining record"
@@ -29,7 +28,7 @@ def _packages(section: Fields) -> PackageList:
     for name, version in (section.get("key_packages") or {}).items():
         package = found.packages.setdefault(canonicalize_name(name), {})
         package["version"] = package.get("version") or version
-    found.may_omit(INSTALLERS_OWN)
+    found.may_omit_installers()
     return found
 
 

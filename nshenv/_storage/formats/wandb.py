@@ -6,13 +6,23 @@ import os
 import re
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from ..._secrets.redaction import redact, redact_arguments
 from ..._system.errors import NshenvError
 from ..._system.files import read_start
 from ..._system.text import printable
 from .. import documents
-from .conversion import Fields, checkout, host_gpus, in_utc, parameters, parse_platform, with_gaps_named
-from .package_list import PackageList
+from .conversion import (
+    Fields,
+    PackageList,
+    checkout,
+    host_gpus,
+    in_utc,
+    parameters,
+    parse_platform,
+    with_gaps_named,
+)
 
 NAME = "wandb run"
 METADATA = "wandb-metadata.json"
@@ -63,22 +73,17 @@ def _command(metadata: Fields) -> list[str] | None:
 
 def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
     """Return the fields that a run's metadata gives, and the paths among them that cannot be compared."""
-    program, git, slurm = (
-        metadata.get("program") or "",
-        metadata.get("git") or {},
-        metadata.get("slurm") or {},
-    )
+    program = metadata.get("program") or ""
+    git = metadata.get("git") or {}
+    slurm = metadata.get("slurm") or {}
     python = _PYTHON.fullmatch(metadata["python"].strip())
     if python is None:
         raise NshenvError(f"a {NAME} whose field 'python' is no version")
-    devices = metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ()
-    memories = (int(item.get("memoryTotal") or item.get("memory_total") or 0) or None for item in devices)
-    hardware, unusable = host_gpus(
-        [
-            {"name": item["name"], "total_memory": memory}
-            for item, memory in zip(devices, memories, strict=True)
-        ]
-    )
+    gpus = []
+    for item in metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ():
+        size = int(item.get("memoryTotal") or item.get("memory_total") or 0)
+        gpus.append({"name": item["name"], "total_memory": size or None})
+    hardware, unusable = host_gpus(gpus)
     memory = (metadata.get("memory") or {}).get("total")
     hardware |= {
         # Up to version 0.17 it is a number of GiB.
@@ -119,7 +124,7 @@ def _packages(files: Path) -> PackageList:
             raise NshenvError(
                 f"its requirements.txt has a line that wandb does not write: {redact(line[:200])!r}"
             )
-        if equals and not line.startswith("#") and not found.has(name):
+        if equals and not line.startswith("#") and canonicalize_name(name) not in found.packages:
             found.add(name, version)
     return found
 
