@@ -49,9 +49,9 @@ if TYPE_CHECKING:
     from ._watch.launch import declare as declare
     from ._workspace.pack import pack as pack
     from ._workspace.rerun import rerun as rerun
-    from ._workspace.restore import Restored as Restored
-    from ._workspace.restore import restore as restore
     from ._workspace.snapshot import CodeSnapshot as CodeSnapshot
+    from ._workspace.workspace import Restored as Restored
+    from ._workspace.workspace import restore as restore
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _NAMES = {
@@ -85,7 +85,7 @@ _NAMES = {
     "_watch.launch": ["declare"],
     "_workspace.pack": ["pack"],
     "_workspace.rerun": ["rerun"],
-    "_workspace.restore": ["Restored", "restore"],
+    "_workspace.workspace": ["Restored", "restore"],
     "_workspace.snapshot": ["CodeSnapshot"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

@@ -30,7 +30,7 @@ from ._system.files import PathLike
 from ._system.text import as_list, listing
 from ._system.time_limit import deadline_in
 from ._watch.logs import Ranks
-from ._workspace import import_hook, snapshot, snapshot_files
+from ._workspace import import_hook, snapshot
 from .cluster import clean_env
 
 __all__ = ["map_array", "submit"]
@@ -78,7 +78,7 @@ class _Guarded:
             if own_folder not in sys.path and job.name() != "debug":
                 import_hook.activate(own_folder)
             Attempt(self.options, self.folder / job.job_id, Ranks(job.global_rank, job.num_tasks)).begin()
-            with snapshot_files.checking_reads(self.file_list):
+            with snapshot.checking_reads(self.file_list):
                 function, args, kwargs = pickle.loads(self.call)
                 self._running = DelayedSubmission(function, *args, **kwargs)
                 return self._running.result()
@@ -140,7 +140,7 @@ def _submitting(
     file_list = folder / "submitted" / f"{name}.json"
     # A partial or a `CommandFunction` holds arguments of its own.
     held = [getattr(fn, attribute, None) for attribute in ("args", "keywords", "command")]
-    snapshot_files.write_list(file_list, code, [arguments, *held], excluded)
+    snapshot.write_list(file_list, code, [arguments, *held], excluded)
     # Without this, `git status` in the project would list every file of every snapshot.
     (folder / ".gitignore").write_text("*\n")
     with snapshot.enter(code, chdir=False), clean_env(), environ.replaced({submitted.VARIABLE: None}):

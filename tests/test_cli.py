@@ -91,6 +91,17 @@ def test_wrong_use_exits_with_2_and_a_message(arguments):
     assert (finished.stdout, bool(finished.stderr), os.listdir()) == ("", True, [])
 
 
+def test_a_mistyped_choice_is_refused_in_plain_words():
+    result = CliRunner().invoke(app, ["run", "--on-drift", "eror", "--", "true"])
+    assert result.exit_code == 2 and "'--on-drift': 'eror' is not one of warn, error, ignore" in result.output
+
+
+def test_a_check_that_passes_says_which_kinds_it_checked():
+    cli("lock", "env.lock", "--only", "python,platform")
+    assert cli("check", "env.lock").stdout.splitlines()[0].endswith(" Checked: platform, python.")
+    assert cli("check", "env.lock", "--only", "python").stdout.splitlines()[0].endswith(" Checked: python.")
+
+
 @pytest.mark.slow
 def test_it_says_when_another_virtualenv_is_active(tmp_path):
     venv = Venv(tmp_path / "active")

@@ -1,18 +1,15 @@
 """Searching: from a bad set of differences to a smallest one, and from "the code" to a commit or to files."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._compare.change import Change
-from .._model.document import value_at
 from .._model.markers import Kind
 from .._system.errors import NshenvError
 from .._system.text import listing
-from .._workspace.git import git, git_text, join_histories, log, switch_to
-from .._workspace.trees import Tree, differing, with_files_of
-from .differences import COMMIT, EDITS
-from .task import Mixer
+from .._workspace.checkout import git, join_histories, log, switch_to
+from .mixer import Mixer, Tree, differing, with_files_of
+from .task import COMMIT, EDITS
 from .trials import Verdict
 
 _T = TypeVar("_T")
@@ -59,8 +56,7 @@ def to_blame(needed: list[_T], judge: Callable[[list[_T]], Verdict]) -> list[_T]
     return [item for item in needed if judge(without(needed, [item])) is Verdict.GOOD] or needed
 
 
-@dataclass(frozen=True)
-class CodeCause:
+class CodeCause(NamedTuple):
     """The part of the code's change that is to blame."""
 
     change: Change
@@ -68,8 +64,6 @@ class CodeCause:
     before: Tree
     after: Tree
     """Two states of the code, good and bad, that differ in just this."""
-    undone: Tree | None
-    """The bad run's code without it; None if later changes build on it."""
 
 
 def _names(paths: list[str]) -> str:
@@ -77,34 +71,24 @@ def _names(paths: list[str]) -> str:
 
 
 class CodeSearch:
-    """Searches between the code of two runs.
+    """Searches between the code of two runs. `judge` is given some code and a label for it."""
 
-    `whole` is the change of the code as a diff has it. `judge` is given some code and a label for it.
-    """
-
-    def __init__(self, mixer: Mixer, whole: Change, judge: Callable[[Tree, str], Verdict]) -> None:
+    def __init__(self, mixer: Mixer, judge: Callable[[Tree, str], Verdict]) -> None:
         self._mixer = mixer
-        self._whole = whole
         self._judge = judge
         self._good, self._bad = mixer.checkouts
-        self._folder = self._good.layout.code
-        self._good_commit = self._good.head()
-        self._as_committed: Tree | None = None
+        self._folder = self._good.code
+        self._good_as_committed: Tree = {}
 
     def _tree_of(self, commit: str) -> Tree:
         switch_to(self._folder, commit)
         git(self._folder, "clean", "--quiet", "--force", "-dx")
-        return self._mixer.trees.read(self._good.plan.dest)
+        return self._mixer.trees.read(self._good.dest)
 
     def _code_at(self, commit: str) -> Tree:
         """Return a commit with the good run's uncommitted edits, as far as the commit has not made others there."""
-        assert self._good_commit is not None
-        if self._as_committed is None:
-            self._as_committed = self._tree_of(self._good_commit)
-        code, _ = self._mixer.trees.with_change(
-            self._tree_of(commit), self._as_committed, self._mixer.good_code
-        )
-        return code
+        tree = self._tree_of(commit)
+        return self._mixer.trees.with_change(tree, self._good_as_committed, self._mixer.good_code)[0]
 
     def _judge_commit(self, commit: str) -> Verdict:
         try:
@@ -112,10 +96,6 @@ class CodeSearch:
         except NshenvError:
             return Verdict.UNKNOWN  # Such as for want of its Git LFS files.
         return self._judge(code, f"commit {commit[:12]}")
-
-    def _cause(self, change: Change, note: str, before: Tree, after: Tree) -> CodeCause:
-        undone, conflicts = self._mixer.trees.with_change(self._mixer.bad_code, after, before)
-        return CodeCause(change, note, before, after, None if conflicts else undone)
 
     def _among_files(self, start: Tree, change: Change, opening: str) -> CodeCause:
         """Return the files that turn `start` bad when they are as in the bad run."""
@@ -127,14 +107,14 @@ class CodeSearch:
 
         needed = smallest_bad(differing(start, bad), judge)
         note = f"{opening} {_names(to_blame(needed, judge))}."
-        return self._cause(change, note, start, with_files_of(start, bad, needed))
+        return CodeCause(change, note, start, with_files_of(start, bad, needed))
 
     def _among_commits(self, good: str, bad: str) -> CodeCause:
         """Return the first bad commit, halving the history as `git bisect` does."""
         goods = [good]
         unjudged: list[str] = []
         while True:
-            listed = git_text(self._folder, "rev-list", "--bisect-all", bad, "--not", *goods, "--")
+            listed = git(self._folder, "rev-list", "--bisect-all", bad, "--not", *goods, "--")
             suspects = [line.split()[0] for line in listed.splitlines()]
             untried = without(suspects, [bad, *unjudged])
             if not untried:
@@ -147,7 +127,7 @@ class CodeSearch:
             else:
                 unjudged.append(untried[0])
         commits = log(self._folder, bad, "--not", *goods)
-        parent = git_text(self._folder, "rev-parse", f"{commits[0].id}^")
+        parent = git(self._folder, "rev-parse", f"{commits[0].id}^")
         before = self._code_at(parent)
         after = self._code_at(bad)
         if len(commits) == 1:
@@ -155,28 +135,25 @@ class CodeSearch:
         else:
             suspected = listing(map(str, commits), 10)
             note = f"The first bad commit is one of these, of which only the last can be judged: {suspected}."
-        return self._cause(Change(COMMIT, Kind.CODE, [parent, bad]), note, before, after)
+        return CodeCause(Change(COMMIT, Kind.CODE, [parent, bad]), note, before, after)
 
-    def find(self) -> CodeCause:
-        """Return the first bad commit if a history leads from the good run to the bad one, and else the files."""
-        good = self._good_commit
-        bad = self._bad.head()
+    def find(self, whole: Change) -> CodeCause:
+        """Narrow the whole change of code to the first bad commit if a history leads there, and else to files."""
+        good = self._good.head
+        bad = self._bad.head
         start = self._mixer.good_code
-        digests = [
-            value_at(side.plan.run.document, "git", "changes_sha256") for side in (self._good, self._bad)
-        ]
+        digests = [side.run.facts.value("git", "changes_sha256") for side in (self._good, self._bad)]
         edits = Change(EDITS, Kind.CODE, digests) if digests[0] != digests[1] else None
         in_edits = "The cause is in the uncommitted edits to" if edits else "The cause is in"
         if not good or not bad or good == bad:
-            return self._among_files(start, self._whole, in_edits)
-        fork = join_histories(self._folder, self._bad.layout.code, (good, bad))
+            return self._among_files(start, whole, in_edits)
+        fork = join_histories(self._folder, self._bad.code, (good, bad))
         if fork is None:
-            return self._among_files(
-                start, self._whole, "No history at hand joins the commits. The cause is in"
-            )
+            return self._among_files(start, whole, "No history at hand joins the commits. The cause is in")
+        self._good_as_committed = self._tree_of(good)
         at_bad_commit = self._judge_commit(bad)
         if at_bad_commit is Verdict.GOOD:
-            return self._among_files(self._code_at(bad), edits or self._whole, in_edits)
+            return self._among_files(self._code_at(bad), edits or whole, in_edits)
         if at_bad_commit is Verdict.BAD and (fork == good or self._judge_commit(fork) is Verdict.GOOD):
             return self._among_commits(good, bad)
-        return self._among_files(start, self._whole, "No one commit brings it. The cause is in")
+        return self._among_files(start, whole, "No one commit brings it. The cause is in")

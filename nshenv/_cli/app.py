@@ -1,12 +1,12 @@
 """The `nshenv` program. A command imports what it needs when it runs, since imports are most of its time."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Exit, Option, Typer
 from typer.core import TyperCommand
 
-from . import clusters, comparing, explaining, records, reproducing, running
+from . import comparing, records, reproducing, running
 
 
 class _Command(TyperCommand):
@@ -49,12 +49,11 @@ def _print_version(wanted: bool) -> None:
         raise Exit
 
 
+_VERSION = Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _top(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _top(version: bool = _VERSION) -> None:
     """What a training run ran on, what changed since, and how to get it back.
 
     Exit status: 0 for success; 1 for a difference, a rejected record or nothing to resume; 2 for
@@ -69,9 +68,9 @@ _COMMANDS: dict[Callable[..., None], str] = {
     records.capture: "-o environment.json",
     records.validate: "--strict runs/monday",
     records.schema: "--plain > environment.schema.json",
-    explaining.ls: "runs --where status=failed --column slurm.job_id",
+    comparing.ls: "runs --where status=failed --column slurm.job_id",
     comparing.diff: "runs/monday runs/friday --ignore context",
-    explaining.bisect: "runs/monday runs/friday -- python -m pytest tests/test_model.py",
+    reproducing.bisect: "runs/monday runs/friday -- python -m pytest tests/test_model.py",
     comparing.lock: "env.lock --ignore python_packages.ipython",
     comparing.check: "env.lock",
     reproducing.export: "runs/monday > requirements.txt",
@@ -79,7 +78,7 @@ _COMMANDS: dict[Callable[..., None], str] = {
     reproducing.pack: "runs/monday -o monday.zip",
     reproducing.restore: "runs/monday ../restored",
     reproducing.rerun: "monday.zip ../again",
-    clusters.resume: "checkpoints",
+    running.resume: "checkpoints",
 }
 for command, example in _COMMANDS.items():
     # What follows the first word of the command that `run` is given is that command's, also without `--`.

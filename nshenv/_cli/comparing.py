@@ -1,85 +1,79 @@
-"""The commands that compare environments."""
+"""The commands that compare environments and runs."""
 
+import functools
 from pathlib import Path
-from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from .._model.capture import DEFAULT_TIMEOUT
-from .options import Force, Format, Ignore, Include, Inputs, Only, OutputFormat, Python, Timeout, here
+from . import options
+from .options import here, one_of
 from .output import progress
 
 
-def _diff_code(records: list[Path], format: Format) -> int:
-    from .._workspace.code_diff import code_diff
-    from .code_view import print_code_diff
+def ls(
+    folders: list[Path] = Argument(
+        [], metavar="DIR", help="Folders to search, at any depth.", show_default="."
+    ),
+    where: list[str] = Option([], metavar="PATH=VALUE", help="Only runs with this value; != for the others."),
+    column: list[str] = Option([], metavar="PATH", help="Show this field too; repeat it."),
+    format: str = one_of("table", "json", "markdown", "csv", help="How to print the result."),
+) -> None:
+    """List runs, with the fields and parameters that differ among them."""
+    from .._compare.listing import table_of_runs
+    from .runs_view import print_runs
 
-    # A status line would hide git's request for a password.
-    result = code_diff(records, lambda _: None)
-    print_code_diff(result, format.value)
-    return int(result.differs)
+    pairs = [item.partition("=") for item in where]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise BadParameter("write a field, then =, then its value, as in status=failed", param_hint="--where")
+    conditions = [(name, value) for name, _, value in pairs]
+    with progress() as step:
+        rows = table_of_runs(folders or [Path()], conditions, column, step)
+    print_runs(rows, format)
 
 
 def diff(
-    records: Annotated[
-        list[Path],
-        Argument(metavar="RECORD", help="Records, runs, or other tools' files."),
-    ],
-    only: Only = None,
-    ignore: Ignore = None,
-    include: Annotated[
-        list[str] | None, Option(metavar="WHAT", help="Count these too: unused, or a path of context.")
-    ] = None,
-    all_fields: Annotated[
-        bool, Option("--all", help="Volatile fields too, and rows that repeat a cause.")
-    ] = False,
-    latest: Annotated[
-        bool, Option("--latest", help="Take only the newest attempt of each run's folder.")
-    ] = False,
-    code: Annotated[
-        bool, Option("--code", help="Show the commits and source lines between two runs.")
-    ] = False,
-    format: OutputFormat = Format.table,
-    python: Python = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    records: list[Path] = Argument(metavar="RECORD", help="Records, runs, or other tools' files."),
+    only: list[str] = options.ONLY,
+    ignore: list[str] = options.IGNORE,
+    include: list[str] = Option([], metavar="WHAT", help="Count these too: unused, or a path of context."),
+    all_fields: bool = Option(False, "--all", help="Volatile fields too, and rows that repeat a cause."),
+    latest: bool = Option(False, "--latest", help="Take only the newest attempt of each run's folder."),
+    code: bool = Option(False, "--code", help="Show the commits and source lines between two runs."),
+    format: str = options.FORMAT,
+    python: str | None = options.PYTHON,
+    timeout: float = options.TIMEOUT,
 ) -> None:
     """Compare one record with this environment, or several with each other."""
+    from .._compare.diff import diff_runs, open_runs
+    from .diff_view import print_code_diff, print_diff
+
     if code:
         if only or ignore or include or all_fields or python:
-            raise BadParameter(
-                "it takes none of --only, --ignore, --include, --all and --python", param_hint="--code"
-            )
-        raise Exit(_diff_code(records, format))
-    from .._compare.diff import diff_runs, open_runs
-    from .diff_view import print_diff
+            raise BadParameter("--code takes none of --only, --ignore, --include, --all and --python")
+        from .._workspace.code_diff import code_diff
 
+        changes = code_diff(records)
+        print_code_diff(changes, format)
+        raise Exit(int(changes.differs))
     with progress() as step:
         runs = open_runs(records, step, latest=latest)
     if python and len(runs) > 1:
-        raise BadParameter(
-            "--python stands for this environment, which only a single record is compared with"
-        )
-    result = diff_runs(
-        runs,
-        lambda **options: here(python, timeout, skip=["argv"], **options),
-        only=only or (),
-        ignore=ignore or (),
-        include=include or (),
-        shows_all=all_fields,
-    )
-    print_diff(result, format.value)
+        raise BadParameter("--python stands for this environment, which is compared with one record only")
+    capture = functools.partial(here, python, timeout, skip=["argv"])
+    result = diff_runs(runs, capture, only=only, ignore=ignore, include=include, shows_all=all_fields)
+    print_diff(result, format)
     raise Exit(int(bool(result)))
 
 
 def lock(
-    file: Annotated[Path, Argument(metavar="FILE", help="Where to write the lock.")],
-    only: Only = None,
-    ignore: Ignore = None,
-    include: Include = None,
-    input: Inputs = None,
-    force: Force = False,
-    python: Python = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    file: Path = Argument(metavar="FILE", help="Where to write the lock."),
+    only: list[str] = options.ONLY,
+    ignore: list[str] = options.IGNORE,
+    include: list[str] = options.INCLUDE,
+    input: list[str] = options.INPUTS,
+    force: bool = options.FORCE,
+    python: str | None = options.PYTHON,
+    timeout: float = options.TIMEOUT,
 ) -> None:
     """Lock this environment's Python, packages and their builds, platform and GPUs."""
     from .._compare.lock import asks_for_builds, make_lock
@@ -87,32 +81,35 @@ def lock(
 
     if str(file) == "-":
         raise BadParameter("a lock is written to a file, not to standard output")
-    include = [*(include or ()), *(["inputs"] if input else [])]
-    choice = (only or (), ignore or (), include)
+    choice = (only, ignore, [*include, "inputs"] if input else include)
     run = here(python, timeout, inputs=input or None, builds=asks_for_builds(*choice))
     write_atomically(file, make_lock(run, *choice).to_bytes(), overwrite=force)
 
 
 def check(
-    file: Annotated[Path, Argument(metavar="FILE", help="A lock, a record or a checkpoint.")],
-    only: Only = None,
-    ignore: Ignore = None,
-    include: Include = None,
-    files: Annotated[
-        bool, Option("--files", help="Also check each installed file against its package's RECORD.")
-    ] = False,
-    format: OutputFormat = Format.table,
-    python: Python = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    file: Path = Argument(metavar="FILE", help="A lock, a record or a checkpoint."),
+    only: list[str] = options.ONLY,
+    ignore: list[str] = options.IGNORE,
+    include: list[str] = options.INCLUDE,
+    files: bool = Option(False, "--files", help="Check each installed file against its RECORD too."),
+    format: str = options.FORMAT,
+    python: str | None = options.PYTHON,
+    timeout: float = options.TIMEOUT,
 ) -> None:
     """Check this environment against a lock or a record."""
     from .._compare.check import Expectation
+    from .._compare.lock import NEVER_LOCKED
     from .diff_view import print_diff
 
-    expectation = Expectation.open(file, only or (), ignore or (), include or ())
+    expectation = Expectation.open(file, only, ignore, include)
     violations = expectation.violations(here(python, timeout, **expectation.capture_options()).facts)
     if files:
         with progress() as step:
             violations = expectation.with_edited_files(violations, python, step)
-    print_diff(violations, format.value)
+    rule = expectation.rule.ignoring(*NEVER_LOCKED)
+    expected = expectation._facts().known()
+    checked = sorted({field.kind.value for path, field, _ in expected if rule.counts(path, field.kind)})
+    if files:
+        checked.append("the installed files")
+    print_diff(violations, format, f" Checked: {', '.join(checked)}." if checked and not violations else "")
     raise Exit(int(bool(violations)))

@@ -1,42 +1,24 @@
 """Tables, messages and progress. Nothing that is given here is read as markup."""
 
 import contextlib
-import functools
+import itertools
+import json
+import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+
+from typer import style
 
 from .._secrets.redaction import redact
-from .._system.errors import harmless_writes
+from .._system.errors import Progress, harmless_writes
 from .._system.text import encodable, printable
 
-if TYPE_CHECKING:
-    from rich.console import Console
+GAP = 2
+"""The spaces between a table's columns."""
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
-
-
-@dataclass(frozen=True)
-class Line:
-    """A table's row. A cell may be several lines."""
-
-    cells: Sequence[str | Sequence[str]]
-    style: str = ""
-
-    def texts(self, separator: str, escape: Callable[[str], str] = str) -> list[str]:
-        cells = ([cell] if isinstance(cell, str) else cell for cell in self.cells)
-        return [separator.join(escape(printable(text)) for text in cell) for cell in cells]
-
-
-def size_text(count: int | None) -> str | None:
-    """Return a number of bytes in the unit that suits it."""
-    if count is None:
-        return None
-    power = min(max(count.bit_length() - 1, 0) // 10, 5)
-    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
 
 
 def say(message: str) -> None:
@@ -56,14 +38,18 @@ def say_traceback(error: Exception) -> None:
     say("This is a bug in nshenv. Please report it, with the command and the lines above.")
 
 
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def markdown_text(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
-def print_markdown(headers: Sequence[str], lines: Sequence[Line]) -> None:
+def print_markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"| {' | '.join(map(markdown_text, headers))} |\n|{'---|' * len(headers)}")
-    for line in lines:
-        print(f"| {' | '.join(line.texts('; ', markdown_text))} |")
+    for row in rows:
+        print(f"| {' | '.join(map(markdown_text, row))} |")
 
 
 def terminal_width() -> int:
@@ -71,42 +57,41 @@ def terminal_width() -> int:
     return (shutil.get_terminal_size().columns or 80) if sys.stdout.isatty() else 10_000
 
 
-@functools.cache
-def _console() -> "Console":
-    from rich.console import Console
-
-    return Console(width=terminal_width())
-
-
-def print_styled(parts: Sequence[tuple[str, str]]) -> None:
-    """Print texts on one line, each in its style if standard output is a terminal."""
-    if not sys.stdout.isatty():
-        print("".join(text for text, _ in parts).rstrip())
-        return
-    from rich.text import Text
-
-    line = Text.assemble(*parts)
-    line.rstrip()
-    _console().print(line, soft_wrap=True)
+def styled(text: str, look: str) -> str:
+    """Return a text that is `bold`, `dim` or in a colour, if standard output is a terminal that shows those."""
+    if not look or not text or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return text
+    if look in ("bold", "dim"):
+        return style(text, bold=look == "bold" or None, dim=look == "dim" or None)
+    return text if os.environ.get("NO_COLOR") else style(text, fg=look)
 
 
-def print_table(lines: Sequence[Line]) -> None:
-    """Print lines in aligned columns, with no header."""
-    from rich.table import Table
-    from rich.text import Text
+def _folded(text: str, width: int) -> list[str]:
+    """Return text in lines of a width, broken after a dot, a slash or a space where that can be done."""
+    if len(text) <= width:
+        return [text]
+    lines = [""]
+    for piece in re.findall(r"[^./ ]*[./ ]?", text):
+        if lines[-1] and len(lines[-1]) + len(piece.rstrip()) > width:
+            lines.append("")
+        lines[-1] += piece
+    return [line.rstrip()[start : start + width] for line in lines for start in range(0, len(line), width)]
 
-    table = Table(box=None, pad_edge=False, show_header=False)
-    for _ in lines[0].cells:
-        table.add_column(overflow="fold")
-    for line in lines:
-        table.add_row(*map(Text, line.texts("\n")), style=line.style or None)
-    with _console().capture() as captured:
-        _console().print(table)
-    print("\n".join(row.rstrip() for row in captured.get().splitlines()))
+
+def print_row(cells: Sequence[str], widths: Sequence[int], looks: Sequence[str]) -> None:
+    """Print a table's row, with each printable cell folded to its column's width. A cell may be several lines."""
+    columns = []
+    for cell, width in zip(cells, widths, strict=True):
+        columns.append([part for line in cell.split("\n") for part in _folded(line, width)])
+    for texts in itertools.zip_longest(*columns, fillvalue=""):
+        line = ""
+        for text, width, look in zip(texts, widths, looks, strict=True):
+            line += styled(text, look) + " " * (width + GAP - len(text))
+        print(line.rstrip())
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress() -> Iterator[Progress]:
     """A status line on a terminal. Elsewhere, nothing."""
     if not sys.stderr.isatty():
         yield lambda _: None

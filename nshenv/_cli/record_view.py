@@ -1,129 +1,140 @@
 """A record on one screen."""
 
-import json
+import math
+import re
 import shlex
 import signal
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from itertools import chain
 
-from .._model.document import UNLISTED_PACKAGES
-from .._model.paths import FieldPath, dotted
+from .._model.document import UNLISTED_PACKAGES, value_at
+from .._model.paths import dotted
 from .._probes.interpreter import version_number
-from .._sections.base import Section
-from .._sections.git import GitRepositoryConfig
-from .._sections.gpu import EnvironmentCUDAConfig
-from .._sections.hardware import EnvironmentHardwareConfig
-from .._sections.linux import EnvironmentLinuxEnvironmentConfig
 from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
-from .._storage.facts import Facts
+from .._storage.facts import Values
 from .._storage.run import Run
 from .._system.arguments import is_users_command
-from .._system.text import listing
+from .._system.text import listing, printable
 from ..cluster._job import describe_job
-from .output import Line, size_text
+from .output import GAP, as_text, print_markdown, print_row, terminal_width
 
-_S = TypeVar("_S", bound=Section)
+Line = tuple[str, str]
+"""A name and its text."""
+
 _MAX_COMMAND = 400
 _MAX_PROBLEMS = 6
 _MAX_CUSTOM_FIELDS = 6
+_WARNINGS = ("Problem", "May not repeat")
 
 
-def _or_empty(section: _S | None, cls: type[_S]) -> _S:
-    return cls.empty() if section is None else section
+def _size(count: int | None) -> str:
+    """Return a number of bytes in the unit that suits it."""
+    if count is None:
+        return ""
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
 
 
-def _parts(*parts: tuple[str, Any]) -> str:
-    """Each template filled with its value, where there is one."""
-    return ", ".join(template.format(value) for template, value in parts if value not in (None, "", False))
+def _joined(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
 
 
-def _code(record: EnvironmentConfig, facts: Facts) -> str:
-    git = _or_empty(record.git, GitRepositoryConfig)
+def _share(mine: object, total: object) -> str:
+    return f"{mine} of {total}" if mine and total else str(mine or total or "")
+
+
+def _filled(run: Run, section: str, *templates: str) -> str:
+    """Return those of some templates for which a section has a value. Each names one field, as `CUDA {version}`."""
+    values = value_at(run.document, *section.split(".")) or {}
+    known = {name: value for name, value in values.items() if value not in (None, "")}
+    return _joined(*(text.format_map(known) for text in templates if re.findall(r"{(\w+)", text)[0] in known))
+
+
+def _code(run: Run) -> str:
+    git = run.record.git
+    if git is None or git.is_git_repo is None:
+        return ""
     if not git.is_git_repo:
-        return "not in a git repository" if git.is_git_repo is False else ""
+        return "not in a git repository"
+    place = "no commit" if run.facts.knows("git", "commit_hash") else "commit unknown"
     if git.commit_hash:
         place = git.commit_hash[:12]
-    else:
-        place = "commit unknown" if not facts.knows("git", "commit_hash") else "no commit"
     if git.branch:
         place += f" on {git.branch}"
-    elif facts.knows("git", "branch"):
+    elif run.facts.knows("git", "branch"):
         place += ", detached"
-    counts = _parts(
-        ("{} changed", len(git.changed_files or ())), ("{} untracked", len(git.untracked_files or ()))
-    )
-    state = {True: f"dirty ({counts})" if counts else "dirty", False: "clean", None: "state unknown"}[
-        git.is_dirty
-    ]
-    return _parts(("{}", place), ("{}", state), ("not pushed", git.is_pushed is False))
+    lists = {"changed": git.changed_files, "untracked": git.untracked_files}
+    counts = ", ".join(f"{len(files)} {word}" for word, files in lists.items() if files)
+    states = {True: f"dirty ({counts})" if counts else "dirty", False: "clean", None: "state unknown"}
+    return _joined(place, states[git.is_dirty], git.is_pushed is False and "not pushed")
 
 
-def _torch(record: EnvironmentConfig, facts: Facts, cuda: EnvironmentCUDAConfig) -> str:
-    package = (record.python_packages or {}).get("torch")
-    version = (record.torch is not None and record.torch.version) or (package is not None and package.version)
+def _torch(run: Run) -> str:
+    version = run.facts.value("torch", "version") or run.facts.value("python_packages", "torch", "version")
     if not version:
-        return "" if not facts.knows("torch", "version") else "not installed"
-    return _parts(
-        ("{}", version),
-        ("CUDA {}", cuda.version),
-        ("HIP {}", cuda.hip_version),
-        ("cuDNN {}", cuda.cudnn_version),
-        ("NCCL {}", cuda.nccl_version),
-    )
+        return "not installed" if run.facts.knows("torch", "version") else ""
+    libraries = ("CUDA {version}", "HIP {hip_version}", "cuDNN {cudnn_version}", "NCCL {nccl_version}")
+    return _joined(version, _filled(run, "hardware.cuda", *libraries))
 
 
-def _gpus(hardware: EnvironmentHardwareConfig, cuda: EnvironmentCUDAConfig) -> str:
-    models = Counter(
-        _parts(("{}", gpu.name), ("{}", size_text(gpu.total_memory))) for gpu in hardware.gpus or ()
-    )
+def _machine(run: Run) -> dict[str, str]:
+    hardware = run.document.get("hardware") or {}
+    gpus = hardware.get("gpus") or ()
+    models = Counter(_joined(gpu.get("name"), _size(gpu.get("total_memory"))) for gpu in gpus)
     listed = "; ".join(f"{count} x {model}" for model, count in models.items())
-    return _parts(
-        ("{}", listed or ("none" if hardware.gpu_count == 0 else None)),
-        ("driver {}", cuda.driver_version),
-        ("but torch cannot use them", bool(listed) and cuda.is_available is False),
+    is_unusable = listed and value_at(hardware, "cuda", "is_available") is False
+    cpus = _share(hardware.get("cpu_count_available"), hardware.get("cpu_count_logical"))
+    limit = hardware.get("ram_limit")
+    total = hardware.get("ram_total")
+    memory = _share(_size(limit) if limit and limit < (total or math.inf) else "", _size(total))
+    free = _size(hardware.get("ram_available"))
+    return {
+        "GPUs": _joined(
+            listed or (hardware.get("gpu_count") == 0 and "none"),
+            _filled(run, "hardware.cuda", "driver {driver_version}"),
+            is_unusable and "but torch cannot use them",
+        ),
+        "CPUs": _joined(cpus, _filled(run, "hardware", "quota {cpu_quota:g}", "{cpu_model}")),
+        "Memory": _joined(memory, free and f"{free} free on the host"),
+    }
+
+
+def _packages(run: Run) -> str:
+    packages = run.record.python_packages or {}
+    editable = []
+    for name, package in packages.items():
+        if package.editable:
+            is_edited = package.git is not None and package.git.changes_sha256
+            editable.append(f"{name} (edited)" if is_edited else name)
+    shadowed = listing((name for name, package in packages.items() if package.shadowed), 3)
+    is_partial = UNLISTED_PACKAGES in (run.record.not_recorded or ())
+    from_conda = value_at(run.document, "conda", "packages")
+    return _joined(
+        packages and f"{len(packages)} {'listed, which is not all' if is_partial else 'installed'}",
+        editable and f"editable: {listing(editable, 3)}",
+        shadowed and f"shadowed: {shadowed}",
+        _filled(run, "conda", "conda environment {name}"),
+        from_conda and f"{len(from_conda)} from conda",
     )
-
-
-def _packages(record: EnvironmentConfig) -> str:
-    packages = record.python_packages or {}
-    is_partial = UNLISTED_PACKAGES in (record.not_recorded or ())
-    editable = [
-        name + (" (edited)" if package.git is not None and package.git.changes_sha256 else "")
-        for name, package in packages.items()
-        if package.editable
-    ]
-    return _parts(
-        ("{} listed, which is not all" if is_partial else "{} installed", len(packages)),
-        ("editable: {}", listing(editable, 3)),
-        ("shadowed: {}", listing((name for name, package in packages.items() if package.shadowed), 3)),
-        ("conda environment {}", record.conda is not None and record.conda.name),
-        ("{} from conda", record.conda is not None and len(record.conda.packages or ())),
-    )
-
-
-def _share(mine: object, total: object) -> str | None:
-    return f"{mine} of {total}" if mine and total else str(mine or total or "")
 
 
 def _outcome(run: EnvironmentRunConfig) -> str:
     if run.exit_code is None:
-        return (
-            "did not end before this was written: it was refused, ran on, or was killed together with nshenv"
-        )
+        return "did not end before this was written: it was refused, ran on, or was killed with nshenv"
     names = {-number.value: number.name for number in signal.Signals}
     text = f"killed by {names[run.exit_code]}" if run.exit_code in names else f"exit {run.exit_code}"
     if run.started_at and run.ended_at:
         text += f" after {timedelta(seconds=round(run.ended_at.timestamp() - run.started_at.timestamp()))}"
-    return text + (f", {size_text(run.peak_memory)} at most" if run.peak_memory else "")
+    return text + (f", {_size(run.peak_memory)} at most" if run.peak_memory else "")
 
 
-def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> Iterator[str]:
+def _obstacles(record: EnvironmentConfig) -> Iterator[str]:
     """Yield what would keep the run from repeating."""
-    inputs = record.inputs or {}
-    inexact = listing((name for name, item in inputs.items() if not item.is_exact), 3)
+    run = record.run
+    inexact = listing((name for name, item in (record.inputs or {}).items() if not item.is_exact), 3)
     if inexact:
         yield f"these inputs are inexact: {inexact}"
     if run is None:
@@ -141,104 +152,75 @@ def _obstacles(record: EnvironmentConfig, run: EnvironmentRunConfig | None) -> I
         yield from (f"the watch missed some of the run: {reason}" for reason in run.unseen or ())
 
 
-def _run_lines(record: EnvironmentConfig) -> tuple[list[Line], list[Line]]:
-    """Return the lines that go before those on the environment, and those that go after."""
-    run = record.run
-    argv = record.argv if is_users_command(record.argv) else None
-    command = shlex.join((run.command if run is not None else argv) or ())
-    params, inputs = record.params or {}, record.inputs or {}
-    before = {
+def _what_ran(record: EnvironmentConfig) -> dict[str, str | None]:
+    run = EnvironmentRunConfig() if record.run is None else record.run
+    argv = record.argv if record.run is None and is_users_command(record.argv) else run.command
+    command = shlex.join(argv or ())
+    inputs = (record.inputs or {}).items()
+    return {
         "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",
-        "Outcome": _outcome(run) if run is not None else "",
-        "Error": run.error if run is not None else "",
-        "Params": listing((f"{key}={value}"[:60] for key, value in params.items()), 6),
-        "Inputs": listing(
-            name + (f"@{item.revision[:12]}" if item.revision else "") for name, item in inputs.items()
-        ),
-        "Sources": listing(run.sources or ()) if run is not None else "",
-        "Outputs": listing(run.outputs or ()) if run is not None else "",
+        "Outcome": None if record.run is None else _outcome(run),
+        "Error": run.error,
+        "Params": listing((f"{key}={value}"[:60] for key, value in (record.params or {}).items()), 6),
+        "Inputs": listing(f"{name}@{item.revision[:12]}" if item.revision else name for name, item in inputs),
+        "Sources": listing(run.sources or ()),
+        "Outputs": listing(run.outputs or ()),
     }
-    after = [Line(["May not repeat", text], "yellow") for text in _obstacles(record, run)]
-    return [Line([name, text]) for name, text in before.items() if text], after
 
 
 def summary(run: Run) -> list[Line]:
     """Return the lines that describe a record on one screen."""
     record = run.record
-    hardware = _or_empty(record.hardware, EnvironmentHardwareConfig)
-    linux = _or_empty(record.linux, EnvironmentLinuxEnvironmentConfig)
-    cuda = _or_empty(hardware.cuda, EnvironmentCUDAConfig)
+    version = version_number(record.python_version or "")
+    python = _joined(version, record.python_implementation, record.python_executable)
+    leading = {"Code": _code(run), "Python": python, "torch": _torch(run), **_machine(run)}
     job = next((job for job in (record.slurm, record.lsf, record.pbs) if job is not None), None)
-    launcher, container = record.launcher, linux.container
-    is_limited = (hardware.ram_limit or 0) < (hardware.ram_total or 1 << 70)
-    leading = {
-        "Code": _code(record, run.facts),
-        "Python": _parts(
-            ("{}", version_number(record.python_version or "")),
-            ("{}", record.python_implementation),
-            ("{}", record.python_executable),
-        ),
-        "torch": _torch(record, run.facts, cuda),
-        "GPUs": _gpus(hardware, cuda),
-        "CPUs": _parts(
-            ("{}", _share(hardware.cpu_count_available, hardware.cpu_count_logical)),
-            ("quota {:g}", hardware.cpu_quota),
-            ("{}", hardware.cpu_model),
-        ),
-        "Memory": _parts(
-            ("{}", _share(is_limited and size_text(hardware.ram_limit), size_text(hardware.ram_total))),
-            ("{} free on the host", size_text(hardware.ram_available)),
-        ),
-    }
-    further = {
+    system = "{distribution}" if run.facts.value("linux", "distribution") else "{system}"
+    host = _filled(run, "linux", "{hostname}", system, "{machine}", "{libc}")
+    disk = _size(run.facts.value("hardware", "disk_free"))
+    texts = {
+        **_what_ran(record),
+        **{name: text or "unknown" for name, text in leading.items()},
         "Job": job is not None and describe_job(job),
-        "Launcher": launcher is not None
-        and _parts(
-            ("{}", launcher.name), ("rank {}", str(launcher.rank)), ("world size {}", launcher.world_size)
-        ),
-        "Host": _parts(
-            ("{}", linux.hostname),
-            ("{}", linux.distribution or linux.system),
-            ("{}", linux.machine),
-            ("{}", linux.libc),
-            ("in {}", container is not None and container.kind),
-        ),
-        "Disk": _parts(("{} free", size_text(hardware.disk_free)), ("at {}", hardware.disk_path)),
-        "Packages": _packages(record),
-        "Remote": record.git is not None and record.git.remote_url,
-        "Snapshot": record.snapshot is not None and record.snapshot.snapshot_dir,
-        "Model": record.model is not None and record.model.full_name,
+        "Launcher": _filled(run, "launcher", "{name}", "rank {rank}", "world size {world_size}"),
+        "Host": _joined(host, _filled(run, "linux.container", "in {kind}")),
+        "Disk": _joined(disk and f"{disk} free", _filled(run, "hardware", "at {disk_path}")),
+        "Packages": _packages(run),
+        "Remote": _filled(run, "git", "{remote_url}"),
+        "Snapshot": _filled(run, "snapshot", "{snapshot_dir}"),
+        "Model": _filled(run, "model", "{full_name}"),
         "Seed": record.seed is not None and str(record.seed),
         "Captured": record.captured_at and f"{record.captured_at:%Y-%m-%d %H:%M:%S %Z}",
     }
-    lines = [Line([name, text or "unknown"]) for name, text in leading.items()]
-    lines += [Line([name, str(text)]) for name, text in further.items() if text]
-    before, after = _run_lines(record)
-    return [*before, *lines, *_custom_fields(run.facts), *after, *_problems(record)]
-
-
-def _problems(record: EnvironmentConfig) -> Iterator[Line]:
+    lines = [(name, str(text)) for name, text in texts.items() if text]
+    own = run.facts.table.custom.values()
+    custom = {path: value for path, field, value in run.facts.known() if field in own}
+    lines += _at_most(_MAX_CUSTOM_FIELDS, _as_lines(custom), "...")
+    lines += (("May not repeat", text) for text in _obstacles(record))
     fields: dict[str | None, list[str]] = {}
     for problem in record.problems or ():
         fields.setdefault(problem.message, []).append(str(problem.field))
-    for message, names in list(fields.items())[:_MAX_PROBLEMS]:
-        yield Line(["Problem", f"{listing(names, 2)}: {message}"], "yellow")
-    if len(fields) > _MAX_PROBLEMS:
-        yield Line(["Problem", f"and {len(fields) - _MAX_PROBLEMS} more; see --all"], "yellow")
+    problems = [("Problem", f"{listing(names, 2)}: {message}") for message, names in fields.items()]
+    return lines + _at_most(_MAX_PROBLEMS, problems, "Problem")
 
 
-def _line(path: FieldPath, value: Any) -> Line:
-    return Line([dotted(path), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
+def _at_most(count: int, lines: list[Line], name: str) -> list[Line]:
+    more = len(lines) - count
+    return lines if more <= 0 else [*lines[:count], (name, f"and {more} more; see --all")]
 
 
-def _custom_fields(facts: Facts) -> list[Line]:
-    lines = [
-        _line(path, value) for path, field, value in facts.known() if field in facts.table.custom.values()
-    ]
-    more = len(lines) - _MAX_CUSTOM_FIELDS
-    return lines if more <= 0 else [*lines[:_MAX_CUSTOM_FIELDS], Line(["...", f"and {more} more; see --all"])]
+def _as_lines(values: Values) -> list[Line]:
+    return [(dotted(path), as_text(value)) for path, value in values.items()]
 
 
-def everything(run: Run) -> list[Line]:
-    """Return a line for every field that has a value."""
-    return [_line(path, value) for section in run.facts.sections.values() for path, value in section.items()]
+def print_record(run: Run, format: str, all_fields: bool) -> None:
+    """Print a record's summary, or every field that has a value, as `table` or `markdown`."""
+    lines = list(chain(*map(_as_lines, run.facts.sections.values()))) if all_fields else summary(run)
+    if format == "markdown":
+        print_markdown(["Field", "Value"], lines)
+        return
+    room = terminal_width() - GAP
+    left = min(max((len(printable(name)) for name, _ in lines), default=0), room // 2)
+    for name, text in lines:
+        look = "yellow" if name in _WARNINGS else ""
+        print_row([printable(name), printable(text)], [left, room - left], [look, look])

@@ -1,36 +1,39 @@
-"""The commands that keep a run for later, and those that bring it back."""
+"""The commands that keep a run for later, and those that bring it back or bisect it."""
 
-import enum
+import gc
+import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from typer import Argument, BadParameter, Exit, Option
 
 from .._system.errors import NshenvError
 from .._system.text import printable
-from .options import Force, Format, MaxFileSize, MaxPatchSize, limits
+from . import options
+from .options import limits, one_of
 from .output import progress, say
 
 if TYPE_CHECKING:
     from .._workspace.plan import Plan
 
-Record = Annotated[Path, Argument(metavar="RECORD", help="A record, a pack, a checkpoint or a run's folder.")]
-Destination = Annotated[Path, Argument(metavar="DEST", help="A folder that is empty or does not exist.")]
-
-
-class _PackageFormat(str, enum.Enum):
-    requirements = "requirements"
-    conda = "conda"
-    pylock = "pylock"
+_RECORD = Argument(metavar="RECORD", help="A record, a pack, a checkpoint or a run's folder.")
+_DESTINATION = Argument(metavar="DEST", help="A folder that is empty or does not exist.")
+_YES = Option(False, "--yes", "-y", help="Do not ask.")
+_DRY_RUN = Option(False, "--dry-run", help="Print the plan and stop.")
+_REPO = Option(None, metavar="PATH|URL", help="Fetch the commit from here.")
+_PYTHON = Option(None, metavar="PATH", help="Build on this interpreter.")
+_INSTALLER = one_of(
+    "uv", "pip", help="Install with this, whichever installed each package.", has_default=False
+)
 
 
 def export(
-    record: Record,
-    format: Annotated[
-        _PackageFormat, Option(help="For pip and uv, for conda, or a pylock.toml with hashes.")
-    ] = _PackageFormat.requirements,
+    record: Path = _RECORD,
+    format: str = one_of(
+        "requirements", "conda", "pylock", help="For pip and uv, for conda, or a pylock.toml with hashes."
+    ),
 ) -> None:
     """Print a record's packages as a list that installs."""
     from .._storage.requirements import as_requirements
@@ -38,35 +41,25 @@ def export(
     from .._workspace.export import as_conda, as_pylock
 
     run = Run.open(record)
-    if format is _PackageFormat.conda:
-        result = as_conda(run)
-    elif format is _PackageFormat.pylock:
-        result = as_pylock(run)
-    else:
-        result = as_requirements(run.document)
+    writers = {"conda": as_conda, "pylock": as_pylock}
+    result = writers[format](run) if format in writers else as_requirements(run.document)
     print(result.text, end="")
     for note in result.notes:
         say(note)
 
 
 def snapshot(
-    dest: Destination,
-    command: Annotated[
-        list[str] | None,
-        Argument(metavar="COMMAND", help="After --, a command to run in the snapshot."),
-    ] = None,
-    root: Annotated[
-        Path | None,
-        Option(metavar="PATH", help="A path in the repository; by default the working directory."),
-    ] = None,
-    submodules: Annotated[bool, Option(help="Copy submodules too.")] = True,
-    include: Annotated[list[str] | None, Option(metavar="PATTERN", help="Copy these files too.")] = None,
-    exclude: Annotated[list[str] | None, Option(metavar="PATTERN", help="Do not copy these files.")] = None,
-    chdir: Annotated[
-        bool, Option(help="Run COMMAND in the snapshot's copy of the working directory.")
-    ] = True,
-    max_file_size: MaxFileSize = 1,
-    max_patch_size: MaxPatchSize = 10,
+    dest: Path = _DESTINATION,
+    command: list[str] = Argument([], metavar="COMMAND", help="After --, a command to run in the snapshot."),
+    root: Path | None = Option(
+        None, metavar="PATH", help="A path in the repository; by default the working directory."
+    ),
+    submodules: bool = Option(True, help="Copy submodules too."),
+    include: list[str] = Option([], metavar="PATTERN", help="Copy these files too."),
+    exclude: list[str] = Option([], metavar="PATTERN", help="Do not copy these files."),
+    chdir: bool = Option(True, help="Run COMMAND in the snapshot's copy of the working directory."),
+    max_file_size: float = options.MAX_FILE_SIZE,
+    max_patch_size: float = options.MAX_PATCH_SIZE,
 ) -> None:
     """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
     from .._system import foreground
@@ -74,9 +67,10 @@ def snapshot(
     from .._workspace.snapshot import enter, take
 
     inherited = Inherited.set_aside() if command else None
-    dest, sizes = Path(os.path.realpath(dest)), limits(max_file_size, max_patch_size)
+    dest = Path(os.path.realpath(dest))
+    sizes = limits(max_file_size, max_patch_size)
     with progress() as step:
-        take(dest, root, submodules, include or (), exclude or (), limits=sizes, on_progress=step)
+        take(dest, root, submodules, include, exclude, limits=sizes, on_progress=step)
     if not command:
         print(dest)
         return
@@ -90,42 +84,28 @@ def snapshot(
 
 
 def pack(
-    record: Record,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The zip to write.")],
-    anonymous: Annotated[
-        bool, Option("--anonymous", help="Drop the user, host, author, remote, history and home paths.")
-    ] = False,
-    max_input_size: Annotated[
-        float, Option(metavar="MIB", min=0, max=4096, help="Most inputs to include, in MiB.")
-    ] = 100,
-    inputs: Annotated[
-        list[Path] | None,
-        Option(
-            "--input", metavar="PATH", help="Add this too: a folder, or a file even if it holds a credential."
-        ),
-    ] = None,
-    force: Force = False,
+    record: Path = _RECORD,
+    output: Path = Option(..., "--output", "-o", metavar="FILE", help="The zip to write."),
+    anonymous: bool = Option(
+        False, "--anonymous", help="Drop the user, host, author, remote, history and home paths."
+    ),
+    max_input_size: float = Option(100, metavar="MIB", min=0, max=4096, help="Most inputs to include."),
+    inputs: list[Path] = Option(
+        [],
+        "--input",
+        metavar="PATH",
+        help="Add this too: a folder, or a file even if it holds a credential.",
+    ),
+    force: bool = options.FORCE,
 ) -> None:
     """Put a run's record, code, local packages and inputs into one zip."""
     from .._workspace.pack import write_pack
 
     with progress() as step:
-        write_pack(record, output, anonymous, int(max_input_size * 2**20), inputs or (), force, step)
+        write_pack(record, output, inputs, int(max_input_size * 2**20), anonymous, force, step)
 
 
-class _Installer(str, enum.Enum):
-    uv = "uv"
-    pip = "pip"
-
-
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
-Repo = Annotated[str | None, Option(metavar="PATH|URL", help="Fetch the commit from here.")]
-BasePython = Annotated[str | None, Option(metavar="PATH", help="Build on this interpreter.")]
-Installer = Annotated[_Installer | None, Option(help="Install with this, whichever installed each package.")]
-
-
-def approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
+def _approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
     """Show a plan. Exit for a dry run, and raise unless the user agrees."""
     lines = [f"{number}. {step}" for number, step in enumerate([*plan.steps(), *last_steps], 1)]
     lines += (printable(f"Note: {note}") for note in plan.notes())
@@ -142,84 +122,113 @@ def approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) ->
 
 
 def restore(
-    record: Record,
-    dest: Destination,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    code_only: Annotated[bool, Option("--code-only", help="Build no virtualenv.")] = False,
-    repo: Repo = None,
-    python: BasePython = None,
-    installer: Installer = None,
-    patch: Annotated[
-        Path | None, Option(metavar="FILE", help="The patch, if it is not beside the record.")
-    ] = None,
-    no_patch: Annotated[bool, Option("--no-patch", help="Restore the commit without its changes.")] = False,
+    record: Path = _RECORD,
+    dest: Path = _DESTINATION,
+    yes: bool = _YES,
+    dry_run: bool = _DRY_RUN,
+    code_only: bool = Option(False, "--code-only", help="Build no virtualenv."),
+    repo: str | None = _REPO,
+    python: str | None = _PYTHON,
+    installer: str | None = _INSTALLER,
+    patch: Path | None = Option(None, metavar="FILE", help="The patch, if it is not beside the record."),
+    no_patch: bool = Option(False, "--no-patch", help="Restore the commit without its changes."),
 ) -> None:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
     from .._storage.run import Run
-    from .._workspace.plan import make_plan
-    from .._workspace.restore import restore_into
     from .._workspace.workspace import Workspace
     from .diff_view import print_diff
 
-    tool = installer.value if installer else None
-    plan = make_plan(
-        Run.open(record),
-        dest,
-        repo=repo,
-        python=python,
-        patch=patch or not no_patch,
-        code_only=code_only,
-        installer=tool,
-    )
-    approve(plan, [], yes=yes, dry_run=dry_run)
-    # A status line would hide git's request for a password.
-    restored = restore_into(Workspace(plan, say))
+    choice = patch or not no_patch
+    plan = Workspace(Run.open(record), dest, repo, python, installer, patch=choice, code_only=code_only)
+    _approve(plan, [], yes=yes, dry_run=dry_run)
+    plan.sync()  # A status line would hide git's request for a password.
+    restored = plan.result()
     for note in restored.notes:
         say(note)
     if restored.venv is None:
         print("Only the code was restored, and only the code is compared.")
     if restored.matches or restored.diff:
-        print_diff(restored.diff, Format.table.value)
+        print_diff(restored.diff)
     else:
         print("Not all that the run needed came back; see the messages above.")
     if restored.command:
-        print(
-            f"\nThe recorded command, with paths in the checkout moved to the restored one:\n  {restored.command}"
-        )
+        print("\nThe recorded command, with paths in the checkout moved to the restored one:")
+        print(f"  {restored.command}")
     raise Exit(int(not restored.matches))
 
 
 def rerun(
-    record: Record,
-    dest: Destination,
-    input: Annotated[
-        list[str] | None,
-        Option(metavar="OLD=NEW", help="Where one of the run's inputs lies here; repeat it."),
-    ] = None,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    repo: Repo = None,
-    python: BasePython = None,
-    installer: Installer = None,
+    record: Path = _RECORD,
+    dest: Path = _DESTINATION,
+    input: list[str] = Option([], metavar="OLD=NEW", help="Where an input of the run lies here; repeat it."),
+    yes: bool = _YES,
+    dry_run: bool = _DRY_RUN,
+    repo: str | None = _REPO,
+    python: str | None = _PYTHON,
+    installer: str | None = _INSTALLER,
 ) -> None:
     """Restore a run into DEST, run it again, and compare. Exits 0 only if nothing differed."""
     from .._storage.run import Run
-    from .._workspace.plan import make_plan
-    from .._workspace.rerun import command_to_rerun, rerun_plan
+    from .._workspace.rerun import command_to_rerun, rerun_in
+    from .._workspace.workspace import Workspace
     from .diff_view import print_diff
 
-    pairs = [item.partition("=")[::2] for item in input or ()]
+    pairs = [item.partition("=")[::2] for item in input]
     if not all(old and new for old, new in pairs):
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
-    tool = installer.value if installer else None
-    plan = make_plan(Run.open(record), dest, repo=repo, python=python, installer=tool, inputs=dict(pairs))
-    approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
-    result = rerun_plan(plan, say)
+    plan = Workspace(Run.open(record), dest, repo, python, installer, inputs=dict(pairs))
+    _approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
+    result = rerun_in(plan)
     for note in result.restored.notes:
         if note not in result.differences:
             say(note)
     if result.restored.diff:
-        print_diff(result.restored.diff, Format.table.value)
+        print_diff(result.restored.diff)
     print(result)
     raise Exit(int(not result.matches))
+
+
+def bisect(
+    good: Path = Argument(metavar="GOOD", help="The run that went well."),
+    bad: Path = Argument(metavar="BAD", help="The run that did not."),
+    test: list[str] = Argument(
+        [],
+        metavar="TEST",
+        help="After --, a command to run in place of the recorded one, which it finds in $NSHENV_COMMAND. "
+        "It exits with 0 for good, and 125 if it cannot tell.",
+    ),
+    yes: bool = _YES,
+    dry_run: bool = _DRY_RUN,
+    folder: Path | None = Option(
+        None, "--dir", metavar="DIR", help="For the scratch restore and the logs.", show_default="in ~/.cache"
+    ),
+    format: str = options.FORMAT,
+    repo: str | None = _REPO,
+    python: str | None = _PYTHON,
+    installer: str | None = _INSTALLER,
+) -> None:
+    """Find which packages, code, variables or arguments turn a good run bad."""
+    from .._bisect.bisection import run_task
+    from .._bisect.task import Task
+    from .._storage.run import Run
+    from .diff_view import print_report
+
+    gc.enable()  # This may last for hours.
+    task = Task([Run.open(good), Run.open(bad)], test, folder, repo, python, installer)
+    if task.differences:
+        _approve(task.good, task.steps(), yes=yes, dry_run=dry_run)
+    try:
+        result = run_task(task)
+    except KeyboardInterrupt:
+        say("interrupted; the same command goes on from here")
+        raise
+    if format == "json":
+        print(json.dumps(result.to_dict(), indent=1))
+    if not result:
+        for line in (result.verdict, *result.notes):
+            say(line)
+    elif format != "json":
+        print_report(result.verdict, result._as_diff(), result.notes, format)
+    if result.logs:
+        say(f"The trials' logs are in {result.logs}")
+    raise Exit(0 if result else 2)

@@ -1,56 +1,41 @@
-"""The command that runs another under a watch."""
+"""The commands for a job's script: running under a watch, and finding where to resume."""
 
-import enum
+import gc
 import logging
+import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import cast
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from .._model.capture import DEFAULT_TIMEOUT
 from .._system.errors import NshenvError, warn
-from .options import Ignore, Inputs, MaxFileSize, MaxPatchSize, Timeout, Variables, limits
-
-
-class _OnDrift(str, enum.Enum):
-    warn = "warn"
-    error = "error"
-    ignore = "ignore"
+from . import options
+from .options import limits, one_of
 
 
 def run(
-    command: Annotated[
-        list[str], Argument(metavar="COMMAND", help="After --, the command and its arguments.")
-    ],
-    run_dir: Annotated[
-        Path | None,
-        Option("-o", "--run-dir", metavar="DIR", help="The run's folder.", show_default="runs/<time>"),
-    ] = None,
-    input: Inputs = None,
-    output: Annotated[
-        list[str] | None,
-        Option(metavar="PATH", help="A file or folder that the run makes; its digest is recorded."),
-    ] = None,
-    lock: Annotated[
-        Path | None, Option(metavar="FILE", help="Refuse to run unless this lock or record holds.")
-    ] = None,
-    on_drift: Annotated[
-        _OnDrift, Option(help="What to do if this attempt differs from the one before in DIR.")
-    ] = _OnDrift.warn,
-    ignore: Ignore = None,
-    include: Annotated[
-        list[str] | None,
-        Option(metavar="WHAT", help="Make drift in this an error too, such as rounding."),
-    ] = None,
-    variable: Variables = None,
-    patch: Annotated[bool, Option(help="Write uncommitted changes beside the record.")] = True,
-    max_file_size: MaxFileSize = 1,
-    max_patch_size: MaxPatchSize = 10,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    command: list[str] = Argument(metavar="COMMAND", help="After --, the command and its arguments."),
+    run_dir: Path | None = Option(
+        None, "-o", "--run-dir", metavar="DIR", help="The run's folder.", show_default="runs/<time>"
+    ),
+    input: list[str] = options.INPUTS,
+    output: list[str] = Option(
+        [], metavar="PATH", help="A file or folder that the run makes; its digest is recorded."
+    ),
+    lock: Path | None = Option(None, metavar="FILE", help="Refuse to run unless this lock or record holds."),
+    on_drift: str = one_of(
+        "warn", "error", "ignore", help="What to do if this attempt differs from the one before in DIR."
+    ),
+    ignore: list[str] = options.IGNORE,
+    include: list[str] = Option([], metavar="WHAT", help="Count drift in this too, such as rounding."),
+    variable: list[str] = options.VARIABLES,
+    patch: bool = Option(True, help="Write uncommitted changes beside the record."),
+    max_file_size: float = options.MAX_FILE_SIZE,
+    max_patch_size: float = options.MAX_PATCH_SIZE,
+    timeout: float = options.TIMEOUT,
 ) -> None:
     """Run a command, unedited, and record what it used. Exits as the command did."""
-    import gc
-
     from .._system import foreground
     from .._system.inherited import Inherited, require_memory_to_record, variables_for
 
@@ -59,7 +44,7 @@ def run(
     try:
         require_memory_to_record()
         from .._attempt.command import run_command
-        from .._attempt.options import Options
+        from .._attempt.options import OnDrift, Options
     except (NshenvError, ImportError, MemoryError, OSError) as error:
         # A job that is allowed little memory, or that has broken one of our dependencies, still runs.
         if lock:
@@ -75,14 +60,29 @@ def run(
     # This command may last for a week, so it must collect garbage, but not while the user's command waits.
     gc.set_threshold(100_000)
     gc.enable()
-    options = Options.parse(
-        {"inputs": input or None, "variables": variable or (), "timeout": timeout},
+    chosen = Options.parse(
+        {"inputs": input or None, "variables": variable, "timeout": timeout},
         lock,
-        on_drift.value,
-        ignore or (),
-        include or (),
+        cast("OnDrift", on_drift),
+        ignore,
+        include,
         limits=limits(max_file_size, max_patch_size) if patch else None,
-        outputs=output or (),
+        outputs=output,
         is_command_line=True,
     )
-    foreground.exit_as(run_command(command, run_dir, options, inherited))
+    foreground.exit_as(run_command(command, run_dir, chosen, inherited))
+
+
+def resume(
+    folder: Path = Argument(metavar="DIR", help="The checkpoints' folder, or the run's root."),
+    pipeline_stages: int | None = Option(
+        None, min=1, metavar="N", help="Number of pp<k> folders; by default the most that any has."
+    ),
+) -> None:
+    """Print the newest complete checkpoint. Exits 1 if there is none yet, 2 if it is unclear which is newest."""
+    from ..cluster import resolve_resume_path
+
+    path = resolve_resume_path(folder, pipeline_stages=pipeline_stages)
+    if path is None:
+        raise Exit(1)
+    sys.stdout.buffer.write(os.fsencode(path) + b"\n")

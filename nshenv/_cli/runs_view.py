@@ -9,10 +9,9 @@ from typing import Any
 
 from .._compare.listing import ALWAYS, UNKNOWN, Row, with_nulls
 from .._system.text import listing, printable
-from .output import Line, print_markdown, print_styled, say, terminal_width
+from .output import GAP, as_text, print_markdown, print_row, say, terminal_width
 
-_GAP = 2
-_MAX_CELL, _MAX_ERROR, _LEAST_ERROR = 32, 100, 20
+_MAX_CELL, _MAX_ERROR, _LEAST_ERROR = 32, 100, 18
 _DIGEST = re.compile(r"[0-9a-f]{40,64}")
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -22,18 +21,11 @@ _LONG_NAME = re.compile(
 _COLOURS = {"failed": "red", "killed": "red", "damaged": "red", "refused": "yellow", "unfinished": "yellow"}
 
 
-def _as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _csv_cell(value: Any) -> str:
     """Return a cell that a spreadsheet will not run as a formula."""
-    text = _as_text(value)
-    return (
-        f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text) else text
-    )
+    text = "" if value is None else as_text(value)
+    is_formula = text.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def _shown(name: str, value: Any) -> str:
@@ -42,7 +34,7 @@ def _shown(name: str, value: Any) -> str:
         return "-" if value is None else "?"
     if name == "duration":
         return str(timedelta(seconds=round(value)))
-    text = printable(_as_text(value))
+    text = printable(as_text(value))
     if name == "start":
         return text[:16].replace("T", " ")
     if _DIGEST.fullmatch(text):
@@ -51,43 +43,41 @@ def _shown(name: str, value: Any) -> str:
     return text if name == "run" or len(text) <= most else f"{text[: most - 3]}..."
 
 
-def _short_names(names: list[str]) -> list[str]:
-    """Return `lr` for `params.lr` and the like, where no other column would have that name."""
-    matches = [_LONG_NAME.fullmatch(name) for name in names]
-    short = [
-        next(filter(None, match.groups())) if match else name
-        for name, match in zip(names, matches, strict=True)
-    ]
-    short = ["edits" if name == "git.changes_sha256" else name for name in short]
-    return [printable(new if short.count(new) == 1 else old) for old, new in zip(names, short, strict=True)]
+def _short_name(name: str) -> str:
+    """Return `lr` for `params.lr` and the like."""
+    if match := _LONG_NAME.fullmatch(name):
+        return next(filter(None, match.groups()))
+    return "edits" if name == "git.changes_sha256" else name
 
 
 def _columns(rows: list[Row]) -> dict[str, list[str]]:
-    """Return each column's header and then its cells."""
-    names = list(rows[0])
-    pairs = zip(names, _short_names(names), strict=True)
-    return {name: [header, *(_shown(name, row[name]) for row in rows)] for name, header in pairs}
+    """Return each column's header, which is short if no other would have that one, and then its cells."""
+    short_names = list(map(_short_name, rows[0]))
+    columns = {}
+    for name, short in zip(rows[0], short_names, strict=True):
+        header = short if short_names.count(short) == 1 else name
+        columns[name] = [printable(header), *(_shown(name, row[name]) for row in rows)]
+    return columns
 
 
 def _print_as_table(rows: list[Row]) -> None:
-    columns, room, left_out = _columns(rows), terminal_width() + _GAP, list[str]()
+    columns = _columns(rows)
+    room = terminal_width()
     # Where room is short, a column that is the same in every row gives way to those that differ.
     alike = [name for name in ALWAYS[2:] if len(rows) > 1 and len(set(columns[name][1:])) == 1]
-    fitted = {}
+    left_out = []
     for name in sorted(columns, key=alike.__contains__):
-        width = max(map(len, columns[name])) + _GAP
-        is_needed = name in ALWAYS and name not in alike
-        if is_needed or width <= room or (name == "error" and room >= _LEAST_ERROR):
-            fitted[name] = min(width, room) if name == "error" else width
-            room -= width
+        if name == "error" and room >= _LEAST_ERROR:
+            columns[name] = [cell[:room] for cell in columns[name]]
+        width = max(map(len, columns[name]))
+        if width <= room or (name in ALWAYS and name not in alike):
+            room -= width + GAP
         else:
-            left_out.append(columns[name][0])
-    widths = {name: fitted[name] for name in columns if name in fitted}
-    for number, row in enumerate([None, *rows]):
-        style = "bold" if row is None else _COLOURS.get(row["status"], "")
-        print_styled(
-            [(columns[name][number][: width - _GAP].ljust(width), style) for name, width in widths.items()]
-        )
+            left_out.append(columns.pop(name)[0])
+    widths = [max(map(len, cells)) for cells in columns.values()]
+    looks = ["bold", *(_COLOURS.get(row["status"], "") for row in rows)]
+    for look, *cells in zip(looks, *columns.values(), strict=True):
+        print_row(cells, widths, [look] * len(cells))
     if left_out:
         say(f"no room for the columns {listing(left_out)}; pipe the output, or use --format csv")
 
@@ -101,7 +91,7 @@ def print_runs(rows: list[Row], format: str) -> None:
         csv.writer(sys.stdout).writerows(map(_csv_cell, line) for line in lines)
     elif rows and format == "markdown":
         headers, *lines_of_cells = zip(*_columns(rows).values(), strict=True)
-        print_markdown(headers, [Line(cells) for cells in lines_of_cells])
+        print_markdown(headers, lines_of_cells)
     elif rows:
         _print_as_table(rows)
     if not rows:

@@ -7,10 +7,10 @@ the paths that only show while it runs. It does not reach other programs or nati
 from __future__ import annotations
 
 import errno
+import marshal
 import os
 import stat
 import sys
-import time
 
 from . import torch_state
 from .log import GUARD_VARIABLE
@@ -18,7 +18,6 @@ from .open_files import opens_for_writing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
 EVENTS = frozenset((
@@ -49,26 +48,6 @@ def is_housekeeping(path: str) -> bool:
     return False
 
 
-def as_variable(own_folder: str, protected: list[str], original_start_ns: int, rerun_start_ns: int) -> str:
-    """Return the value of `GUARD_VARIABLE`, whose parts `Guard` describes."""
-
-    def encoded(paths: list[str]) -> str:
-        return ",".join(os.fsencode(os.path.realpath(path)).hex() for path in paths)
-
-    return f"{encoded([own_folder])} {encoded(protected)} {original_start_ns} {rerun_start_ns}"
-
-
-def file_clock_ns() -> int:
-    """Return the time by the coarse clock with which Linux stamps files, so that no later write seems earlier."""
-    coarse_real_time = 5
-    return time.clock_gettime_ns(coarse_real_time) if sys.platform == "linux" else time.time_ns()
-
-
-def _decoded(text: str) -> tuple[str, ...]:
-    """Return the paths in a part of `GUARD_VARIABLE`, each with a slash at its end."""
-    return tuple(os.path.join(os.fsdecode(bytes.fromhex(item)), "") for item in text.split(",") if item)
-
-
 def _entry(path: Any, folder_descriptor: int | None = None) -> str:
     """Return the real place of a directory entry. A link stands for itself, since removing it spares its target."""
     name = os.fsdecode(path)
@@ -78,9 +57,8 @@ def _entry(path: Any, folder_descriptor: int | None = None) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _sqlite_file(database: Any) -> str | None:
+def _sqlite_file(name: str) -> str | None:
     """Return the file that a connection may write to; None if it is in memory or read-only."""
-    name = os.fsdecode(database)
     if not name.startswith("file:"):
         return None if name in ("", ":memory:") else name
     from urllib.parse import unquote, urlsplit
@@ -96,12 +74,12 @@ def _changed_by(event: str, arguments: tuple[Any, ...]) -> list[str]:
     path = arguments[0]
     if not isinstance(path, (str, bytes, os.PathLike)):
         return []  # A descriptor, which was checked when it was opened.
-    if event == "open":
-        return [os.path.realpath(os.fsdecode(path))] if opens_for_writing(*arguments[1:]) else []
-    if event == "os.truncate":
+    if event == "open" and not opens_for_writing(*arguments[1:]):
+        return []
+    if event in ("open", "os.truncate"):
         return [os.path.realpath(os.fsdecode(path))]
     if event == "sqlite3.connect":
-        file = _sqlite_file(path)
+        file = _sqlite_file(os.fsdecode(path))
         return [os.path.realpath(file)] if file else []
     if event == "os.rename":
         return [_entry(path, arguments[2]), _entry(arguments[1], arguments[3])]
@@ -110,15 +88,6 @@ def _changed_by(event: str, arguments: tuple[Any, ...]) -> list[str]:
     if event == "os.mkdir" and os.path.lexists(entry):
         return []
     return [entry]
-
-
-def _files_at(path: str) -> Iterator[str]:
-    """Yield the path itself, and the files beneath it if it is a folder."""
-    yield path
-    if not os.path.islink(path):
-        for folder, _, names in os.walk(path):
-            for name in names:
-                yield os.path.join(folder, name)
 
 
 class Guard:
@@ -130,10 +99,9 @@ class Guard:
     """
 
     def __init__(self, variable: str) -> None:
-        own_folder, protected, original_start_ns, rerun_start_ns = variable.split(" ")
-        self._own_folder = _decoded(own_folder)
-        self._protected = _decoded(protected)
-        self._since_original = range(int(original_start_ns), int(rerun_start_ns))
+        """The folders in `variable` are real paths that end with a slash. `marshal` costs a process no import."""
+        self._own_folder, self._protected, *times_ns = marshal.loads(bytes.fromhex(variable))
+        self._since_original = range(*times_ns)
 
     def _may_be_a_result(self, file: str) -> bool:
         try:
@@ -151,8 +119,11 @@ class Guard:
         if event != "sqlite3.connect" and below.startswith(self._protected):
             return True
         if event in ("os.rename", "shutil.rmtree"):
-            holds_protected = any(item.startswith(below) for item in self._protected)
-            return holds_protected or any(map(self._may_be_a_result, _files_at(path)))
+            if any(item.startswith(below) for item in self._protected):
+                return True
+            for folder, _, names in () if os.path.islink(path) else os.walk(path):
+                if any(self._may_be_a_result(os.path.join(folder, name)) for name in names):
+                    return True
         return self._may_be_a_result(path)
 
     def check(self, event: str, arguments: tuple[Any, ...]) -> None:

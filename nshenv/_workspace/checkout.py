@@ -1,32 +1,106 @@
-"""Rebuilding a recorded checkout: its commit, from a repository or a zip, its submodules and its patch."""
+"""A workspace's git work: rebuilding a recorded checkout from a repository or a zip, and reading its history."""
 
 import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+import subprocess
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._code import commands, output, worktree
 from .._code.archive import is_plain_path
 from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
-from .._code.patch import Patch
+from .._code.patch import Limits, Patch
+from .._observer.variables import unwatched
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike, read_start
+from .._system.process import Finished
 from .._system.time_limit import deadline_in
 from .._system.untrusted import require_safe_value
-from .git import FETCH, git, git_text, nobodys_commit, switch_to, try_git
+from .inputs import files_in
 
+_FETCH = ("fetch", "--quiet", "--update-shallow", "--no-recurse-submodules")
 _MODES = (*output.FILE_MODES, "120000", output.GITLINK)
+# A record's URL must not name a transport that runs a command, such as `ext::`.
+_ALLOWED_PROTOCOLS = "file:git:http:https:ssh"
+_NOBODY_SIGNS = "anonymous <> 946684800 +0000"
 
 
-class CommitNotFoundError(NshenvError):
-    """No source has a recorded commit."""
+def try_git(folder: PathLike, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> Finished:
+    """Run git through GitPython, which nothing else imports. It keeps the terminal, to ask for a password."""
+    command = commands.command_line(folder, arguments, settings)
+    variables = unwatched(commands.variables()) | {"GIT_ALLOW_PROTOCOL": _ALLOWED_PROTOCOLS}
+    # GitPython can add to this process's variables, but cannot take one away.
+    unwanted = [f"-u{name}" for name in os.environ if name not in variables]
+    if unwanted:
+        command = ["env", *unwanted, *command]
+    try:
+        from git import Git
+    except ImportError as error:
+        raise NshenvError(f"restoring code needs GitPython and a working git: {error}") from error
+    label = f"git {arguments[0]}"
+    # GitPython's own timeout is a thread, which would keep an interrupted nshenv from exiting.
+    running = Git().execute(command, istream=subprocess.PIPE, as_process=True, env=variables)
+    child = running.proc  # It ends when `running` is collected.
+    assert child is not None
+    try:
+        out, err = child.communicate(stdin, timeout=commands.TIME_OUTSIDE_A_JOB)
+    except subprocess.TimeoutExpired:
+        raise NshenvError(f"{label} did not end within {commands.TIME_OUTSIDE_A_JOB} seconds") from None
+    finally:
+        child.kill()
+    return Finished(label, child.returncode, out, err)
+
+
+def git(folder: PathLike, *arguments: str, settings: Sequence[str] = (), stdin: bytes = b"") -> str:
+    """Run git and return its output, without the last line break. Raise `NshenvError` if it fails."""
+    result = try_git(folder, *arguments, settings=settings, stdin=stdin)
+    return os.fsdecode(result.output()).removesuffix("\n")
+
+
+def switch_to(folder: Path, commit: str, origin: str | None = None) -> None:
+    """Check out a commit. Git LFS asks `origin` for its files."""
+    settings = [f"remote.origin.url={origin}"] if origin else []
+    options = ("--quiet", "--force", "--detach", "--no-recurse-submodules")
+    git(folder, "checkout", *options, commit, settings=settings)
+
+
+def nobodys_commit(folder: Path) -> str:
+    """Commit a repository's index with no parent, author or date of its own, and return the commit's id."""
+    tree = git(folder, "write-tree")
+    text = f"tree {tree}\nauthor {_NOBODY_SIGNS}\ncommitter {_NOBODY_SIGNS}\n\nThe run's code\n"
+    return git(folder, "hash-object", "-w", "-t", "commit", "--stdin", stdin=text.encode())
+
+
+class Commit(NamedTuple):
+    id: str
+    subject: str
+
+    def __str__(self) -> str:
+        return f"{self.id[:12]} {self.subject}"
+
+
+def log(folder: Path, *selection: str) -> list[Commit]:
+    """Return the commits that some options of `git log` select, oldest first."""
+    options = ("--reverse", "--topo-order", "--no-show-signature", "-z", "--format=%H %s")
+    text = try_git(folder, "log", *options, *selection, "--").output().decode(errors="replace")
+    return [Commit(*line.split(" ", 1)) for line in text.split("\0")[:-1]]
+
+
+def join_histories(folder: Path, other: Path, commits: Collection[str]) -> str | None:
+    """Fetch another repository's HEAD. Return the common ancestor of two commits, if they have one."""
+    git(folder, *_FETCH, "--no-tags", "--", str(other), "HEAD:refs/nshenv/other")
+    found = try_git(folder, "merge-base", *commits)
+    return None if found.code == 1 else found.output().decode().strip()
+
+
+# The commit
 
 
 @dataclass(frozen=True)
@@ -37,7 +111,8 @@ class Checkout:
     sources: list[str]
     """Where to fetch from, in order."""
     remote: str | None
-    submodules: dict[str, str] = field(default_factory=dict)
+    submodules: dict[str, str]
+    advice: str = "Push it from a clone that has it"
 
     @classmethod
     def of(cls, section: GitRepositoryConfig, path: str, repo: PathLike | None = None) -> "Checkout":
@@ -62,122 +137,104 @@ class Checkout:
         return cls(commit, sources, section.remote_url, submodules)
 
 
-@dataclass(frozen=True)
-class FrozenCommit:
-    """A commit in a zip that has been unpacked. The zip is untrusted."""
+class SavedCommit:
+    """The commit of the checkout ("") or of a submodule in an unpacked zip, which is untrusted.
 
-    unpacked: Path
-    files: dict[str, Path]
-    """Where each file lies, by its path in the commit."""
-    text: bytes | None
-    """Git's commit object; None if there can only be a stand-in."""
-    missing: list[str]
-    modes: dict[str, tuple[str, str]]
-    """The mode and the id of each link and submodule."""
-    base: str | None
-    removed: list[str]
-    """The paths of `base` that the commit lacks."""
+    `entries` has what `Freezer.freeze` returned for each. Format 1 has only `commit` and `modes`.
+    """
 
-    @classmethod
-    def all_in(cls, unpacked: Path, entries: dict[str, Any]) -> dict[str, "FrozenCommit"]:
-        """Return the commit of each repository, given what `Freezer.freeze` returned for it."""
-        commits = {}
-        for name, facts in entries.items():
-            if name:
-                require_safe_value(name, "subdirectory", "a repository of the pack")
-            prefix = f"{name}/" if name else ""
-            inner = tuple(f"{other}/" for other in entries if other and other.startswith(prefix))
-            top = unpacked / "code"
-            files = {
-                file.relative_to(top / name).as_posix(): file
-                for file in (top / name).rglob("*")
-                if file.is_file() and not file.relative_to(top).as_posix().startswith(inner)
-            }
-            # Format 1 has only `commit` and `modes`.
-            base = facts.get("base")
-            commits[name] = cls(
-                unpacked,
-                files,
-                text=None if facts["commit"] is None else facts["commit"].encode("latin-1"),
-                missing=list(map(str, facts.get("missing", ()))),
-                modes={path: (mode, blob) for path, (mode, blob) in facts["modes"].items()},
-                base=require_safe_value(base, "commit", "a saved commit's base") if base else None,
-                removed=list(map(str, facts.get("removed", ()))),
-            )
-        return commits
+    def __init__(self, unpacked: Path, name: str, entries: dict[str, Any], is_whole: bool) -> None:
+        facts = entries[name]
+        prefix = f"{require_safe_value(name, 'subdirectory', 'a repository of the pack')}/" if name else ""
+        inner = tuple(f"{other.removeprefix(prefix)}/" for other in entries if other.startswith(prefix))
+        files = files_in(unpacked / "code" / name)
+        self._files = {path: file for path, file in files.items() if not path.startswith(inner)}
+        self._lfs = unpacked / "lfs"
+        self._text = None if facts["commit"] is None else facts["commit"].encode("latin-1")
+        """Git's commit object; None if there can only be a stand-in."""
+        self._modes = {path: (mode, blob) for path, (mode, blob) in facts["modes"].items()}
+        """The mode and the id of each link and submodule."""
+        self._removed = list(map(str, facts.get("removed", ())))
+        """The paths of `base` that the commit lacks."""
+        self.base = facts.get("base") and require_safe_value(facts["base"], "commit", "a saved commit's base")
+        self.missing = list(map(str, facts.get("missing", ())))
+        self.is_whole = is_whole
+        """Whether it is a pack's, so that nothing is to be fetched."""
 
     def _fill_index(self, folder: Path) -> None:
-        listed = output.quoted_lines([str(file) for file in self.files.values()])
+        listed = output.quoted_lines([str(file) for file in self._files.values()])
         blobs = git(folder, "hash-object", "-w", "--no-filters", "--stdin-paths", stdin=listed)
         entries = {}
-        for (path, file), blob in zip(self.files.items(), blobs.decode().split(), strict=True):
+        for (path, file), blob in zip(self._files.items(), blobs.split(), strict=True):
             entries[path] = ("100755" if file.stat().st_mode & 0o100 else "100644", blob)
-        entries |= self.modes
+        entries |= self._modes
         if not all(is_plain_path(path) and mode in _MODES for path, (mode, _) in entries.items()):
             raise NshenvError("refusing the pack: its commit has a path or a mode that git does not allow")
         if self.base:
             git(folder, "read-tree", self.base)
-            removed = os.fsencode("".join(f"{path}\0" for path in self.removed))
+            removed = os.fsencode("".join(f"{path}\0" for path in self._removed))
             git(folder, "update-index", "-z", "--force-remove", "--stdin", stdin=removed)
         lines = "".join(f"{mode} {blob}\t{path}\0" for path, (mode, blob) in entries.items())
         git(folder, "update-index", "-z", "--index-info", stdin=os.fsencode(lines))
 
-    def write_into(self, folder: Path) -> str:
-        """Make the commit, or its stand-in, in a new repository that has `base`. Return its id."""
+    def write_into(self, folder: Path, recorded: str) -> str:
+        """Make the recorded commit, or its stand-in, in a new repository that has `base`. Return its id."""
         self._fill_index(folder)
-        if (self.unpacked / "lfs").is_dir():
-            shutil.copytree(self.unpacked / "lfs", folder / ".git" / "lfs", dirs_exist_ok=True)
-        if self.text is None:
-            commit = nobodys_commit(folder)
-        elif self.text.startswith(b"tree " + git(folder, "write-tree")):
-            store = ("hash-object", "-w", "-t", "commit", "--literally", "--stdin")
-            commit = git(folder, *store, stdin=self.text).decode().strip()
-            self._cut_history_at(commit, folder)
-        else:
+        if self._lfs.is_dir():
+            shutil.copytree(self._lfs, folder / ".git" / "lfs", dirs_exist_ok=True)
+        if self._text is None:
+            return nobodys_commit(folder)
+        if not self._text.startswith(f"tree {git(folder, 'write-tree')}\n".encode()):
             raise NshenvError("refusing the pack: its files are not those of its commit, so it was altered")
-        git(folder, "read-tree", "--empty")  # The checkout that follows is to start afresh.
-        return commit
-
-    def _cut_history_at(self, commit: str, folder: Path) -> None:
-        """Tell git not to look for a commit's parents, unless the only one is `base`."""
-        parents = re.findall(rb"(?m)^parent (\w+)$", (self.text or b"").partition(b"\n\n")[0])
+        store = ("hash-object", "-w", "-t", "commit", "--literally", "--stdin")
+        if git(folder, *store, stdin=self._text) != recorded:
+            raise NshenvError("refusing the pack: its commit is not the record's, so it was altered")
+        # Git is not to look for the commit's parents, unless the only one is `base`.
+        parents = re.findall(rb"(?m)^parent (\w+)$", self._text.partition(b"\n\n")[0])
         if parents != [str(self.base).encode()]:
             with open(folder / ".git" / "shallow", "a") as shallow:
-                shallow.write(f"{commit}\n")
+                shallow.write(f"{recorded}\n")
+        return recorded
 
 
-@dataclass(frozen=True)
-class SavedCommits:
-    """The commits in an unpacked zip, each by its submodule's path, or by "" for the checkout itself."""
+_Saved = SavedCommit | Path
+_Zip = Mapping[str, _Saved]
+"""The commits in a zip, each by its submodule's path or "". In format 1 they may be git bundles."""
 
-    frozen: dict[str, FrozenCommit] = field(default_factory=dict)
-    bundles: dict[str, Path] = field(default_factory=dict)
-    """A zip of format 1 holds git bundles."""
-    is_pack: bool = False
-    """Whether they are whole, so that nothing is to be fetched."""
+
+def saved_commits(unpacked: Path, manifest: dict[str, Any]) -> _Zip:
+    saved: dict[str, _Saved] = {}
+    # A pack has its commits under one key, and the code that was saved with an attempt under another.
+    entries = manifest.get("repositories") or manifest.get("commits", {})
+    try:
+        for name, bundle in manifest.get("bundles", {}).items():
+            saved[name] = unpacked / require_safe_value(bundle, "subdirectory", "a bundle")
+        for name in entries:
+            saved[name] = SavedCommit(unpacked, name, entries, bool(manifest.get("repositories")))
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise NshenvError("refusing the pack: its manifest is damaged") from None
+    return saved
 
 
 def _fetch(folder: Path, source: str, commit: str) -> None:
-    if source.endswith(".bundle"):
-        tries = [["--", source, "HEAD:refs/nshenv/restored"]]
-    else:
-        # Some servers give out only the commits that a branch or a tag names. A bundle builds on those too.
-        tries = [
-            ["--", source, f"{commit}:refs/nshenv/restored"],
-            ["--tags", "--", source, "+refs/heads/*:refs/remotes/origin/*"],
-        ]
-    for arguments in tries:
-        result = try_git(folder, *FETCH, *arguments)
+    wanted = "HEAD" if source.endswith(".bundle") else commit
+    # Some servers give out only the commits that a branch or a tag names. A bundle builds on those too.
+    everything = ["--tags", "--", source, "+refs/heads/*:refs/remotes/origin/*"]
+    for arguments in (["--", source, f"{wanted}:refs/nshenv/restored"], everything):
+        result = try_git(folder, *_FETCH, *arguments)
         if try_git(folder, "cat-file", "-e", commit).code == 0:
             return
     raise NshenvError(result.complaint(lines=8) if result.code else "it does not have the commit")
 
 
-def _check_out_commit(folder: Path, code: Checkout, saved: SavedCommits, name: str, say: Progress) -> str:
-    """Check out a commit from the first source that has it, or else from the zip. Return the id of HEAD."""
-    assert code.commit is not None
-    frozen = saved.frozen.get(name)
-    sources = [] if saved.is_pack and frozen else code.sources
+def _make_repository(folder: Path, code: Checkout, saved: _Saved | None, say: Progress) -> list[str]:
+    """Check out a commit from the first source that has it, or else from the zip. Return the files that it lacks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    options = ["--object-format=sha256"] if len(code.commit or "") == 64 else []
+    git(folder, "init", "--quiet", *options)
+    if not code.commit:
+        return []
+    sources = [] if isinstance(saved, SavedCommit) and saved.is_whole else code.sources
     failures = []
 
     def fetch_from_any(commit: str, places: list[str]) -> bool:
@@ -193,53 +250,41 @@ def _check_out_commit(folder: Path, code: Checkout, saved: SavedCommits, name: s
                 failures.append(f"{redact(source)}: {error}")
         return False
 
-    bundles = [str(saved.bundles[name])] if name in saved.bundles else []
-    if fetch_from_any(code.commit, [*sources, *bundles]):
-        return code.commit
-    if frozen and (frozen.base is None or fetch_from_any(frozen.base, sources)):
-        commit = frozen.write_into(folder)
-        if frozen.text is not None and commit != code.commit:
-            raise NshenvError("refusing the pack: its commit is not the record's, so it was altered")
+    if fetch_from_any(code.commit, [*sources, str(saved)] if isinstance(saved, Path) else sources):
+        return []
+    if isinstance(saved, SavedCommit) and (not saved.base or fetch_from_any(saved.base, sources)):
+        commit = saved.write_into(folder, code.commit)
+        git(folder, "read-tree", "--empty")  # The checkout is to start afresh.
         switch_to(folder, commit, sources[-1] if sources else None)
-        return commit
+        return saved.missing
     cause = "; ".join(dict.fromkeys(failures)) or "the checkout is gone, and there is no remote"
-    raise CommitNotFoundError(
-        f"cannot fetch commit {code.commit} for {folder.name} ({cause}). Push it from a clone that has it"
-    )
-
-
-def _make_repository(
-    folder: Path, code: Checkout, saved: SavedCommits, name: str, say: Progress
-) -> str | None:
-    """Make a repository at a commit, without its submodules. Return the id of HEAD."""
-    folder.mkdir(parents=True, exist_ok=True)
-    options = ["--object-format=sha256"] if len(code.commit or "") == 64 else []
-    git(folder, "init", "--quiet", *options)
-    head = _check_out_commit(folder, code, saved, name, say) if code.commit else None
-    if code.remote:
-        git(folder, "remote", "add", "--", "origin", code.remote)
-    return head
+    raise NshenvError(f"cannot fetch commit {code.commit} for {folder.name} ({cause}). {code.advice}")
 
 
 def _submodule_url(parent: Path, path: str) -> str | None:
     """Return the URL that git resolves from .gitmodules; None for a submodule that the commit does not know."""
     with contextlib.suppress(NshenvError):
         git(parent, "submodule", "--quiet", "init", "--", path)
-        for key, value in output.parse_settings(git(parent, *output.SUBMODULE_PATHS)).items():
+        for key, value in output.parse_settings(try_git(parent, *output.SUBMODULE_PATHS).output()).items():
             if value == path:
-                return git_text(parent, "config", "--get", f"{key.removesuffix('.path')}.url")
+                return git(parent, "config", "--get", f"{key.removesuffix('.path')}.url")
     return None
 
 
-def check_out(folder: Path, code: Checkout, say: Progress, saved: SavedCommits | None = None) -> list[str]:
+def check_out(folder: Path, code: Checkout, say: Progress, saved: _Zip) -> dict[str, list[str]]:
     """Check out a commit and its submodules into a new folder.
 
-    Return the repositories, by path or "", whose saved commit lacked files, so that another stands in for it.
+    Return the files that each saved commit lacks, by its path or "", where another so stands in for it.
     """
-    saved = saved or SavedCommits()
-    stand_ins = []
-    if _make_repository(folder, code, saved, "", say) != code.commit:
-        stand_ins.append("")
+    lacking = {}
+
+    def make(path: str, repository: Checkout) -> None:
+        if missing := _make_repository(folder / path, repository, saved.get(path), say):
+            lacking[path] = missing
+        if repository.remote:
+            git(folder / path, "remote", "add", "--", "origin", repository.remote)
+
+    make("", code)
     for path, commit in code.submodules.items():
         if os.path.realpath(folder / path) != os.path.join(os.path.realpath(folder), *path.split("/")):
             raise NshenvError(f"refusing the record: its submodule {path} lies behind a link")
@@ -251,10 +296,9 @@ def check_out(folder: Path, code: Checkout, say: Progress, saved: SavedCommits |
         sources = [copy for copy in copies if os.path.lexists(os.path.join(copy, ".git"))]
         if url:
             sources.append(url)
-        if _make_repository(folder / path, Checkout(commit, sources, url), saved, path, say) != commit:
-            stand_ins.append(path)
+        make(path, Checkout(commit, sources, url, {}, code.advice))
         git(parent, "update-index", "--add", "--replace", "--cacheinfo", output.GITLINK, commit, inner)
-    return stand_ins
+    return lacking
 
 
 # The patch
@@ -275,10 +319,10 @@ def _without_conversions(repository: Path) -> Iterator[None]:
 
 def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
     """Apply a patch with no conversions, since it leads from the commit's blobs to the bytes that were on disk."""
-    touched = output.parse_patched_paths(git(folder, *output.PATCHED_PATHS, stdin=body))
+    touched = output.parse_patched_paths(try_git(folder, *output.PATCHED_PATHS, stdin=body).output())
     for prefix in ("", *(f"{path}/" for path in submodules)):
         listed = ""
-        for path, entry in output.parse_index(git(folder / prefix, *output.INDEX)).items():
+        for path, entry in output.parse_index(try_git(folder / prefix, *output.INDEX).output()).items():
             if prefix + path not in touched or entry.mode not in output.FILE_MODES:
                 continue
             listed += f"{path}\0"
@@ -292,17 +336,10 @@ def _apply_bytes(folder: Path, submodules: Iterable[str], body: bytes) -> None:
         git(folder, "apply", "--binary", "--whitespace=nowarn", "-", stdin=body)
 
 
-def _undo_stand_ins(changes: Changes, submodules: dict[str, str]) -> None:
-    """Have each submodule that is at a stand-in count as being at its recorded commit."""
-    for path, commit in submodules.items():
-        change = changes.found.get(path)
-        if change is None or change.digest == commit:
-            continue
-        entry = changes.tree.statuses[change.repository].entries[path.removeprefix(change.repository)]
-        if entry.head_id == commit:
-            del changes.found[path]
-        else:
-            changes.found[path] = replace(change, digest=commit)
+def changes_in(folder: Path, limits: Limits | None = None) -> Changes:
+    """Return the uncommitted code in a workspace's checkout. With `limits`, it holds the bytes for a patch."""
+    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
+    return read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline, limits)
 
 
 def apply_patch(folder: Path, code: Checkout, patch: Patch) -> list[str]:
@@ -312,10 +349,16 @@ def apply_patch(folder: Path, code: Checkout, patch: Patch) -> list[str]:
     # Every untracked file here came from the patch, and is code whatever its name.
     for repository in (".", *code.submodules):
         git(folder / repository, "add", "--intent-to-add", "--force", "--", ".")
-    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
-    changes = read_changes(worktree.read_worktree(folder, deadline), CodeRule(folder), deadline)
+    changes = changes_in(folder)
     require_all_read(changes)
-    _undo_stand_ins(changes, code.submodules)
+    # A submodule that is at a stand-in counts as being at its recorded commit.
+    for path, commit in code.submodules.items():
+        change = changes.found.get(path)
+        if change and change.digest != commit:
+            changes.found[path] = replace(change, digest=commit)
+            entries = changes.tree.statuses[change.repository].entries
+            if entries[path.removeprefix(change.repository)].head_id == commit:
+                del changes.found[path]
     if not patch.is_plain and digest_of(changes.states() | patch.left_out) != patch.changes_sha256:
         raise NshenvError(
             "the patch does not give the code that the record describes, so it was altered; "

@@ -14,7 +14,6 @@ from packaging.version import Version
 
 from .._probes.interpreter import version_number
 from .._secrets.redaction import MASK, redact_address
-from .._sections.conda import EnvironmentCondaPackageConfig
 from .._sections.root import EnvironmentConfig
 from .._storage.formats.pylock import parsed
 from .._storage.requirements import (
@@ -41,13 +40,9 @@ def python_version_of(record: EnvironmentConfig) -> str:
     return require_safe_value(version_number(record.python_version or "3"), "version", "python_version")
 
 
-def _conda_packages(record: EnvironmentConfig) -> dict[str, EnvironmentCondaPackageConfig]:
-    return {} if record.conda is None else record.conda.packages or {}
-
-
 def is_from_conda(record: EnvironmentConfig, name: str) -> bool:
     """Return whether conda installed one of a record's Python packages. Some of its packages name no installer."""
-    packages = _conda_packages(record)
+    packages = {} if record.conda is None else record.conda.packages or {}
     installer = (record.python_packages or {})[name].installer
     if installer:
         return installer == "conda" and bool(packages)
@@ -56,18 +51,18 @@ def is_from_conda(record: EnvironmentConfig, name: str) -> bool:
 
 def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
     """Return the channels and the exact packages of a record's conda environment; with none, its Python."""
-    packages = _conda_packages(record)
+    packages = {} if record.conda is None else record.conda.packages or {}
     specs = []
-    for name, package in sorted(packages.items()):
+    channels = []
+    for name, package in packages.items():
         parts = ((name, "name"), (package.version, "version"), (package.build, "name"))
         field = f"conda.packages.{name}"
         specs.append("=".join(require_safe_value(value, what, field) for value, what in parts if value))
-    channels = []
-    for package in packages.values():
         if package.channel:
             url = require_safe_value(package.channel, "channel", "a conda channel")
             channels.append(_PLATFORM_OF_CHANNEL.sub("", url))
-    return list(dict.fromkeys(channels)) or ["conda-forge"], specs or [f"python={python_version_of(record)}"]
+    python = f"python={python_version_of(record)}"
+    return list(dict.fromkeys(channels)) or ["conda-forge"], sorted(specs) or [python]
 
 
 def token_notes(record: EnvironmentConfig) -> list[str]:
@@ -120,29 +115,23 @@ def _resolve(record: EnvironmentConfig, requirements: list[Requirement]) -> str:
     return re.sub(r'(?<=")\w+://[^"]*@[^"]*', lambda url: redact_address(url[0]), text)
 
 
-def _require_valid(text: str, versions: dict[str, str | None]) -> None:
-    """Raise unless a lock is valid, and has each package at its recorded version."""
-    try:
-        locked = {str(canonicalize_name(item.name)): item.version for item in parsed(loads(text)).packages}
-    except (NshenvError, ValueError) as error:
-        raise NshenvError(f"the installer's lock cannot be used: {error}") from None
-    wrong = [
-        name
-        for name, version in versions.items()
-        if name not in locked or locked[name] not in (None, Version(version or "0"))
-    ]
-    if wrong:
-        raise NshenvError(f"the installer did not resolve the recorded version of {listing(wrong)}")
-
-
 def as_pylock(run: Run) -> Export:
-    """Return the lock, or raise if a package cannot be given with its files and hashes."""
+    """Return a valid lock of the recorded versions, or raise if a package cannot be given with files and hashes."""
     requirements = requirements_of(run.document)
     lacking = [item for item in requirements if not item.line and item.name != OWN_NAME]
     if lacking:
         reasons = "; ".join(notes_of(run.document, lacking))
         raise NshenvError(f"no pylock was written, as no installer can get these: {reasons}")
     text = _resolve(run.record, requirements)
-    packages = run.record.python_packages or {}
-    _require_valid(text, {item.name: packages[item.name].version for item in requirements if item.line})
+    try:
+        locked = {str(canonicalize_name(item.name)): item.version for item in parsed(loads(text)).packages}
+    except (NshenvError, ValueError) as error:
+        raise NshenvError(f"the installer's lock cannot be used: {error}") from None
+    wrong = []
+    for name in (item.name for item in requirements if item.line):
+        version = Version((run.record.python_packages or {})[name].version or "0")
+        if name not in locked or locked[name] not in (None, version):
+            wrong.append(name)
+    if wrong:
+        raise NshenvError(f"the installer did not resolve the recorded version of {listing(wrong)}")
     return Export(text, notes_of(run.document, requirements))

@@ -1,32 +1,29 @@
-"""What there is to build an environment with: interpreters, uv, pip and conda, and the project's own indexes."""
+"""Finding an interpreter, and making the packages of an environment as wanted with uv or pip."""
 
+import contextlib
 import functools
 import glob
+import importlib.metadata
 import os
-import re
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
-
-from .._model.document import value_at
 from .._probes import interpreter
 from .._probes.interpreter import KnownPython, version_number
 from .._secrets.redaction import redact
+from .._sections.capture import capture_document
 from .._sections.packages import EnvironmentPackageConfig
+from .._storage.run import Run
 from .._system import process
-from .._system.errors import NshenvError
+from .._system.errors import NshenvError, log_progress
 from .._system.time_limit import deadline_in
-from .._system.toml import loads
-from .._system.untrusted import require_safe_value
-from .layout import normalized
-
-ReadFile = Callable[[str], bytes | None]
-"""Gives one of the project's files by its name."""
+from .layout import Layout
+from .project import Index
+from .wheels import is_published_binary
 
 _TIME_FOR_AN_INSTALL = 4 * 3600
 _MAX_COMPLAINT = 600
@@ -35,9 +32,11 @@ _HIDDEN = (
     "PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "VIRTUAL_ENV", "PIP_USER", "PIP_TARGET", "PIP_PREFIX",
     "PIP_ROOT",
 )  # fmt: skip
-_NAME_IN_SETUP = re.compile(r"""\bname *= *["']?([\w.-]+)""")
-_PUBLIC_INDEX = re.compile(r"https://pypi\.(python\.)?org/simple/?")
-_REQUIREMENTS_OPTION = re.compile(r"(?m)^\s*(--index-url|-i|--extra-index-url|--find-links|-f)[ =]+(\S+)")
+# The variables by which build back ends take a version, in place of what git describes.
+_VERSION_VARIABLES = (
+    "SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION", "POETRY_DYNAMIC_VERSIONING_BYPASS",
+    "UV_DYNAMIC_VERSIONING_BYPASS",
+)  # fmt: skip
 
 
 def clean_variables() -> dict[str, str]:
@@ -45,7 +44,14 @@ def clean_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _HIDDEN}
 
 
-# Interpreters
+def run_tool(command: Sequence[str], label: str, cwd: Path, variables: Mapping[str, str] = {}) -> str | None:
+    """Run an installer, and return its complaint; None if it succeeded."""
+    env = clean_variables() | dict(variables)
+    try:
+        process.run(command, deadline_in(_TIME_FOR_AN_INSTALL), label=label, env=env, cwd=cwd).output()
+    except NshenvError as error:
+        return str(error)[:_MAX_COMPLAINT]
+    return None
 
 
 def describe_python(path: str) -> KnownPython:
@@ -54,16 +60,8 @@ def describe_python(path: str) -> KnownPython:
     return KnownPython.of(found.executable, found.version, found.implementation, found.prefix, found.path)
 
 
-@dataclass(frozen=True)
-class Python:
-    executable: str
-    version: str
-    path: Sequence[str] = ()
-
-    @classmethod
-    def at(cls, path: str) -> "Python":
-        found = describe_python(path).description
-        return cls(found.executable, version_number(found.version), found.path)
+def version_of(python: KnownPython) -> str:
+    return version_number(python.description.version)
 
 
 def _series(version: str) -> str:
@@ -74,8 +72,7 @@ def _interpreters_to_try(version: str) -> Iterator[str]:
     """Yield candidates. Never the record's own `python_executable`, which could name any program."""
     yield getattr(sys, "_base_executable", sys.executable)
     for folder in os.get_exec_path():
-        if program := shutil.which(f"python{_series(version)}", path=folder):
-            yield program
+        yield os.path.join(folder, f"python{_series(version)}")
     pyenv = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
     yield from sorted(glob.glob(os.path.join(glob.escape(pyenv), "versions", f"{_series(version)}.*")))
     if uv := shutil.which("uv"):
@@ -84,229 +81,202 @@ def _interpreters_to_try(version: str) -> Iterator[str]:
             yield from os.fsdecode(found.out).splitlines()
 
 
-def find_python(version: str, sites: Collection[str] = ()) -> Python:
+def find_python(version: str, sites: Collection[str]) -> KnownPython:
     """Return that version, if possible one that has these folders of packages; else one of the same series."""
     found = []
     for candidate in _interpreters_to_try(version):
-        try:
-            python = Python.at(candidate)
-        except NshenvError:
-            continue  # Such as pyenv's shim for a version that is not selected.
-        if python.version == version and set(sites) <= set(python.path):
-            return python
-        if _series(python.version) == _series(version):
-            found.append(python)
+        with contextlib.suppress(NshenvError):  # Such as for pyenv's shim of a version that is not selected.
+            python = describe_python(candidate)
+            if version_of(python) == version and set(sites) <= set(python.description.path):
+                return python
+            if _series(version_of(python)) == _series(version):
+                found.append(python)
     if not found:
         raise NshenvError(
             f"Python {version} is not installed here. Install it (`uv python install {version}`, or "
             f"`pyenv install {version}`), or name an interpreter with --python"
         )
-    return max(found, key=lambda python: python.version == version)
-
-
-# Installers
+    return max(found, key=lambda python: version_of(python) == version)
 
 
 def _find_pip(python: str) -> list[str] | None:
     """Return the command for a pip that can install into another environment, if there is one."""
     for command in ([sys.executable, "-m", "pip"], [python, "-m", "pip"], [shutil.which("pip") or "pip"]):
-        try:
+        with contextlib.suppress(NshenvError):
             if b"--python" in process.run([*command, "--help"], deadline_in(60), env=clean_variables()).out:
                 return command
-        except NshenvError:
-            continue
     return None
 
 
-def find_conda() -> str | None:
-    """Return micromamba, mamba or conda, whichever is there."""
-    for name in ("micromamba", "mamba", "conda"):
-        if program := shutil.which(name):
-            return program
-    return os.environ.get("MAMBA_EXE") or os.environ.get("CONDA_EXE") or None
+def capture_of(layout: Layout, *unread: str) -> Run:
+    """Return the record of a workspace's checkout, and of its environment if it has one."""
+    options: dict[str, Any] = {"skip": ["hardware", "linux", "torch", "conda", "python_packages"]}
+    if layout.has_environment:
+        options = {"python": describe_python(layout.python), "builds": True, "skip": unread}
+    return Run(capture_document(git_root=layout.code, timeout=300, **options))
 
 
-def available(packages: Mapping[str, EnvironmentPackageConfig], python: str, chosen: str | None) -> list[str]:
-    """Return the installers that may be used for these packages, the fastest first."""
-    if chosen not in (None, "uv", "pip"):
-        raise NshenvError(f"installer is {chosen!r}; it must be one of uv, pip")
-    tools = []
-    if shutil.which("uv") and chosen != "pip":
-        tools.append("uv")
-    # Asking for pip takes a while, so beside uv it is taken on trust until it is needed.
-    is_needed = not tools or any(package.installer == "pip" for package in packages.values())
-    if chosen != "uv" and (not is_needed or _find_pip(python)):
-        tools.append("pip")
-    if not tools:
-        needed = chosen or "uv, or pip 22.3 or later"
-        raise NshenvError(f"restoring packages needs {needed}; install that, or pass --code-only")
-    return tools
-
-
-def run_tool(
-    command: Sequence[str], label: str, cwd: Path, variables: Mapping[str, str] | None = None
-) -> str | None:
-    """Run an installer, and return its complaint; None if it succeeded."""
-    env = clean_variables() | dict(variables or {})
-    try:
-        process.run(command, deadline_in(_TIME_FOR_AN_INSTALL), label=label, env=env, cwd=cwd).output()
-    except NshenvError as error:
-        return str(error)[:_MAX_COMPLAINT]
-    return None
-
-
-def create_virtualenv(folder: Path, python: Python, *, with_system_packages: bool) -> None:
-    """Make an empty virtualenv, in place of one that is there."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if uv := shutil.which("uv"):
-        command = [uv, "venv", "--no-project", "--python", python.executable]
-    else:
-        command = [python.executable, "-m", "venv", "--without-pip"]
-    if with_system_packages:
-        command.append("--system-site-packages")
-    complaint = run_tool([*command, str(folder)], "uv" if uv else "venv", folder.parent)
-    if complaint:
-        raise NshenvError(complaint)
-
-
-class Installer:
-    """Runs `uv` or `pip` on one environment. Each method returns the tool's complaint, or None."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._python = interpreter.find_executable(str(folder))
-
-    @functools.cached_property
-    def _pip(self) -> list[str] | None:
-        return _find_pip(self._python)
-
-    def _run(
-        self, tool: str, verb: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None
-    ) -> str | None:
-        if tool == "uv" and (uv := shutil.which("uv")):
-            command = [uv, "pip", verb, "--python", self._python]
-        elif tool == "pip" and self._pip:
-            command = [*self._pip, "--python", self._python, verb, "--no-input"]
-        else:
-            return f"{tool} is not installed"
-        return run_tool([*command, *arguments], tool, self._folder.parent, variables)
-
-    def install(
-        self, tool: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None, *, again: bool
-    ) -> str | None:
-        """Install just what is named. With `again`, replace it even if that version is installed."""
-        options = ["--no-deps"]
-        if again:
-            options.append("--reinstall" if tool == "uv" else "--force-reinstall")
-        return self._run(tool, "install", [*options, *arguments], variables)
-
-    def uninstall(self, tool: str, names: Sequence[str]) -> str | None:
-        options = ["--yes"] if tool == "pip" else []
-        return self._run(tool, "uninstall", [*options, "--", *names])
-
-
-# The indexes that a project names in uv's, Poetry's and pip's files
+def is_other_build(name: str, recorded: EnvironmentPackageConfig, among: Run) -> bool:
+    """Return whether a package is there in its version, but is neither the recorded build nor its source built anew."""
+    found = (among.record.python_packages or {}).get(name)
+    if found is None or found.version != recorded.version or recorded.build in (None, found.build):
+        return False
+    return recorded.code_build != found.code_build or is_published_binary(name, found)
 
 
 @dataclass(frozen=True)
-class Index:
-    """Somewhere to get packages from."""
+class Install:
+    """How to install one package."""
 
-    location: str
-    is_flat: bool = False
-    """Whether it is a page or folder of files, as against a folder for each package."""
+    name: str
+    line: str
+    """A requirement, or the path of a wheel or a project in the workspace."""
+    recorded: EnvironmentPackageConfig = field(compare=False)
+    indexes: Sequence[Index] = field(default=((),), compare=False)
+    """Those to ask, in order."""
+    is_project: bool = False
+    is_editable: bool = False
 
-    def options(self) -> list[str]:
-        """Return the options by which pip and uv ask this index."""
-        if self.is_flat:
-            return ["--no-index", "--find-links", self.location]
-        return ["--index-url", self.location]
-
-    def __str__(self) -> str:
-        return redact(self.location)
-
-
-@dataclass
-class ProjectIndexes:
-    pinned: dict[str, Index] = field(default_factory=dict)
-    """The index that a package must come from."""
-    others: list[Index] = field(default_factory=list)
-    """Those to try for a package that the user's own indexes lack, or have another build of."""
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.line)
 
 
-def _tables(value: Any) -> list[dict[str, Any]]:
-    """Return a TOML table, or an array of them, as a list."""
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, dict)]
+class Installer:
+    """Runs uv and pip on a workspace's environment, which is built on `python`. The user may have `chosen` one."""
 
+    def __init__(self, layout: Layout, python: str, chosen: str | None) -> None:
+        if chosen not in (None, "uv", "pip"):
+            raise NshenvError(f"installer is {chosen!r}; it must be one of uv, pip")
+        self._layout = layout
+        recorded = (layout.record.python_packages or {}).values()
+        # A package that was installed over another's files must come after that one.
+        self._winners = {name for package in recorded for name in package.overwritten_by or ()}
+        self._tools = ["uv"] if shutil.which("uv") and chosen != "pip" else []
+        """Those that may be used, the fastest first."""
+        # Asking for pip takes a while, so beside uv it is taken on trust until it is needed.
+        is_needed = not self._tools or any(package.installer == "pip" for package in recorded)
+        if chosen != "uv" and (not is_needed or _find_pip(python)):
+            self._tools.append("pip")
+        if not self._tools:
+            needed = chosen or "uv, or pip 22.3 or later"
+            raise NshenvError(f"restoring packages needs {needed}; install that, or pass --code-only")
+        self.installed: dict[str, Install | None] = {}
+        """What is installed under each name; None if that is not known, as after a failure."""
+        self.failures: dict[str, str] = {}
+        """The complaint about each package that the last sync could not install."""
+        self.is_switching = False
+        """Whether the environment is built, and a bisect now replaces packages in it."""
 
-def _text(read: ReadFile, name: str) -> str:
-    return (read(name) or b"").decode("utf-8-sig", errors="replace")
+    def read_installed(self) -> Run:
+        return capture_of(self._layout, "git", "hardware", "linux", "torch", "conda", "snapshot")
 
+    @functools.cached_property
+    def _pip(self) -> list[str] | None:
+        return _find_pip(self._layout.python)
 
-def _toml(read: ReadFile, name: str) -> dict[str, Any]:
-    try:
-        return loads(_text(read, name))
-    except ValueError:
-        return {}  # Its own tool could not have used it either.
+    def _run(self, tool: str, verb: str, *arguments: str, **variables: str) -> str | None:
+        """Return the tool's complaint; None if it succeeded."""
+        if tool == "uv":
+            command = [shutil.which("uv") or "uv", "pip", verb, "--python", self._layout.python]
+        elif self._pip:
+            command = [*self._pip, "--python", self._layout.python, verb, "--no-input"]
+        else:
+            return "pip is not installed"
+        return run_tool([*command, *arguments], tool, self._layout.dest, variables)
 
+    def ways_to(self, install: Install) -> list[tuple[str, ...]]:
+        """Return each tool, with the options of an index, by which a package may be had, the likeliest first."""
+        tools = self._tools
+        # Its own has the settings for it. For a wheel on disk and for the many switches, speed matters more.
+        if not self.is_switching and (install.is_project or not install.is_local):
+            tools = sorted(tools, key=lambda tool: tool != install.recorded.installer)
+        return [(tool, *index) for index in install.indexes for tool in tools]
 
-def project_name(read: ReadFile) -> str | None:
-    """Return the normalised name under which a project installs, if one of its files spells that out."""
-    table = _toml(read, "pyproject.toml")
-    name = value_at(table, "project", "name") or value_at(table, "tool", "poetry", "name")
-    if not name:
-        in_setup = _NAME_IN_SETUP.search(_text(read, "setup.cfg") + _text(read, "setup.py"))
-        name = in_setup and in_setup[1]
-    return canonicalize_name(str(name)) if name else None
+    def _install(self, installs: list[Install], tool: str, *options: str, again: bool) -> str | None:
+        """Install just these, or one project. With `again`, replace them even if those versions are installed."""
+        first = installs[0]
+        if again:
+            options += ("--reinstall" if tool == "uv" else "--force-reinstall",)
+        lines = ["--editable" if first.is_editable else "--", *(install.line for install in installs)]
+        version = first.recorded.version if first.is_project else None
+        variables = dict.fromkeys(_VERSION_VARIABLES, version) if version else {}
+        complaint = self._run(tool, "install", "--no-deps", *options, *lines, **variables)
+        if complaint is None:
+            for install in installs:
+                self.installed[install.name] = install
+                self.failures.pop(install.name, None)
+        return complaint
 
+    def _install_together(self, installs: list[Install]) -> None:
+        """Install all at once, or in halves to find those that fail."""
+        way = self.ways_to(installs[0])[0]
+        if not self.is_switching:
+            what = f"{len(installs)} packages" if len(installs) > 1 else installs[0].name
+            log_progress(f"Installing {what} with {redact(' '.join(way))}")
+        # Another file or URL may hold the version that is installed, and the tool would then do nothing.
+        again = self.is_switching and not all("==" in install.line for install in installs)
+        complaint = self._install(installs, *way, again=again)
+        if complaint and len(installs) == 1:
+            self.failures[installs[0].name] = complaint
+        elif complaint:
+            middle = len(installs) // 2
+            self._install_together(installs[:middle])
+            self._install_together(installs[middle:])
 
-def _index_at(location: Any, roots: list[Path], is_flat: bool = False) -> Index | None:
-    if not isinstance(location, str) or _PUBLIC_INDEX.fullmatch(location):
-        return None
-    if "://" in location:
-        try:
-            return Index(require_safe_value(location, "url", "an index"), is_flat)
-        except NshenvError:
-            return (
-                None  # Such as one with a variable for its password, which the user's own settings may have.
-            )
-    folders = [normalized(root / location) for root in roots]
-    folder = next(filter(os.path.isdir, folders), folders[0])
-    return Index(folder.as_uri(), is_flat or any(folder.glob("*.whl")) or any(folder.glob("*.tar.gz")))
+    def try_other_ways(self, install: Install) -> None:
+        """Try for a package that would not install, or came as another build, until the recorded one is there."""
+        first, *others = self.ways_to(install)
+        if install.name in self.failures:
+            # Some import a package, such as torch, while they are built.
+            others.append((*first, "--no-build-isolation"))
+        for way in others:
+            log_progress(f"Trying {install.name} again with {redact(' '.join(way))}")
+            if self._install([install], *way, again=True):
+                continue
+            if install.is_local or not is_other_build(install.name, install.recorded, self.read_installed()):
+                return
 
+    def _remove_bytecode(self, names: Collection[str]) -> None:
+        """Remove the bytecode of installed packages.
 
-def indexes_of(read: ReadFile, roots: list[Path]) -> ProjectIndexes:
-    """Return a project's indexes, given a reader of its files. A relative one lies in the first root that has it."""
-    project = _toml(read, "pyproject.toml")
-    declared = _tables(value_at(project, "tool", "uv", "index"))
-    declared += _tables(_toml(read, "uv.toml").get("index"))
-    declared += _tables(value_at(project, "tool", "poetry", "source"))
-    by_name = {}
-    others = []
-    for item in declared:
-        index = _index_at(item.get("url"), roots, item.get("format") == "flat")
-        by_name[item.get("name")] = index
-        if not item.get("explicit"):
-            others.append(index)
-    for option, url in _REQUIREMENTS_OPTION.findall(_text(read, "requirements.txt")):
-        others.append(_index_at(url, roots, option in ("--find-links", "-f")))
+        uv leaves some behind, which Python would use for another version whose source has the same size and time.
+        """
+        sites = list(map(str, self._layout.site_folders))
+        for name in names:
+            for distribution in importlib.metadata.distributions(name=name, path=sites):
+                for file in distribution.files or ():
+                    if file.suffix == ".py":
+                        cache = Path(file.locate()).with_name("__pycache__")
+                        for bytecode in cache.glob(f"{glob.escape(file.stem)}.*.pyc"):
+                            bytecode.unlink()
 
-    pinned: dict[Any, Index | None] = {}
-    for tool, section, key in (("uv", "sources", "index"), ("poetry", "dependencies", "source")):
-        for table in _tables(value_at(project, "tool", tool, section)):
-            for name, sources in table.items():
-                named = [source[key] for source in _tables(sources) if key in source]
-                pinned[name] = by_name.get(str(named[0])) if named else None
-    flat = {index.location for index in by_name.values() if index and index.is_flat}
-    for package in _tables(_toml(read, "uv.lock").get("package")):
-        location = value_at(package, "source", "registry")
-        if index := _index_at(location, roots, location in flat):
-            pinned[package.get("name")] = index
-    for package in _tables(_toml(read, "poetry.lock").get("package")):
-        if value_at(package, "source", "type") == "legacy":
-            pinned[package.get("name")] = _index_at(value_at(package, "source", "url"), roots)
-    return ProjectIndexes(
-        {canonicalize_name(str(name)): index for name, index in pinned.items() if index},
-        [index for index in dict.fromkeys(others) if index],
-    )
+    def sync(self, wanted: Mapping[str, Install | None], stale: Collection[str] = ()) -> None:
+        """Make the named packages as wanted, where None is absent. The `stale` ones are installed anew."""
+        self.failures = {}
+        changed = [name for name in wanted if name in stale or wanted[name] != self.installed.get(name)]
+        absent = [name for name in wanted if wanted[name] is None and name in self.installed]
+        self._remove_bytecode([*changed, *absent])
+        self.installed |= dict.fromkeys([*changed, *absent])
+        options = ["--yes"] if self._tools[0] == "pip" else []
+        if absent and (complaint := self._run(self._tools[0], "uninstall", *options, "--", *absent)):
+            self.failures = dict.fromkeys(absent, complaint)
+            return
+        for name in absent:
+            del self.installed[name]
+
+        groups: dict[tuple[Any, ...], list[Install]] = {}
+        for install in filter(None, map(wanted.get, changed)):
+            if install.is_local and not self._layout.holds(Path(install.line)):
+                self.failures[install.name] = f"{install.line} is a link that leads out of the destination"
+                continue
+            # The projects come last, and each alone, under its recorded version.
+            project = install.name if install.is_project else ""
+            order = (project, install.name in self._winners, install.is_local, len(install.indexes))
+            groups.setdefault((*order, self.ways_to(install)[0]), []).append(install)
+        for key in sorted(groups):
+            self._install_together(groups[key])
+        for key in sorted(groups):
+            for install in groups[key]:
+                if install.name in self.failures:
+                    self.try_other_ways(install)

@@ -6,30 +6,33 @@ for paths that lead out of the destination, and looks there for files that were 
 It also sets up the guard, which holds Python back from the paths that only show while it runs.
 """
 
+import contextlib
 import functools
 import glob
+import marshal
 import math
 import os
 import re
 import stat
+import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._code.code_rule import CodeRule
 from .._observer import guard
-from .._observer.guard import is_housekeeping
 from .._observer.log import GUARD_VARIABLE
-from .._sections.root import EnvironmentConfig
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_bytes
+from .._system.folders import ENVIRONMENT_MARKERS
 from .._system.text import listing
-from .command import Command
-from .inputs import RecordedFile, find_copy, original_places
-from .layout import Layout, normalized, watched
+from .inputs import Copy, normalized
+from .layout import Command
 from .plan import Plan
 
 _MOST_PROTECTED = 500
+_COARSE_CLOCK = 5
 _CLOCK_TICK_NS = 20_000_000
 """Files are stamped by a coarse clock, which may be this far behind."""
 # Python runs a `.pth` file even if a script has replaced PYTHONPATH or passes -I. It may run it twice.
@@ -46,8 +49,8 @@ start_without_observer()
 _LARGEST_TEXT = 4 * MIB
 _CLOCK_SKEW_NS = 2_000_000_000
 _PARTS_OF_AN_ENVIRONMENT = ("bin", "lib", "lib64", "include", "share", "etc", "pyvenv.cfg")
-_SCRIPT_SUFFIXES = (".py", ".pyc", ".sh", ".bash", ".sbatch")
-_PYTHON_AND_CONFIG_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+_SCRIPTS = (".py", ".pyc", ".sh", ".bash", ".sbatch")
+_PYTHON_AND_CONFIG = (".py", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 _COMMENT_LINE = re.compile(r"(?m)^[ \t]*#.*")
 _COMMENT_LINE_TO_SBATCH = re.compile(r"(?m)^[ \t]*#(?!SBATCH).*")
@@ -58,41 +61,38 @@ _VARIABLE = re.compile(
 )
 _DEEPEST_DEFAULT = 4
 _CHANGES_FOLDER = re.compile(r"\b(cd|pushd)\b")
-_CHANGE_TO_HOME = re.compile(r"(?m)(?:^|[;&(])[ \t]*cd[ \t]*(?:$|[;&|)])")
 _QUOTED = re.compile(r"""["']([^"'\n]+)["']""")
 # Not the tail of `$out/x`, `{out}/x` or `out/x`, whose start is found where `out` is set.
 _ABSOLUTE_PATH = re.compile(r"""(?:(?<![\w.})\]/*~-])|(?<=:-)|(?<=\s-\w))(?:~|/)[^\s"'`:;,&|<>()\[\]\\?]*""")
 _WORD = re.compile(r"[\w.@+/-]+")
 _TAIL_AFTER_VARIABLE = re.compile(r"""(?:\$\w+|[})])"?/([\w./-]+)""")
 _PLACEHOLDER = re.compile(r"[${}%*]")
-_ASKS_FOR_HOME = re.compile(r"\.home\(\)")
-_ASKS_FOR_TEMPORARY_FOLDER = re.compile(r"\bgettempdir\(\)")
+# `Path.home()`, or a bare `cd`.
+_ASKS_FOR_HOME = re.compile(r"(?m)\.home\(\)|(?:^|[;&(])[ \t]*cd[ \t]*(?:$|[;&|)])")
 
 
 def _text_of(file: Path) -> str | None:
     """Return the text of a script or a config; None for any other file."""
     is_named_as_code = CodeRule.has_code_name(file.name) or file.suffix in ("", ".env")
-    try:
-        if not is_named_as_code or not file.is_file() or file.stat().st_size > _LARGEST_TEXT:
-            return None
-        content = read_bytes(file)
-    except OSError:
-        return None
-    return None if b"\0" in content else os.fsdecode(content)
+    with contextlib.suppress(OSError):
+        if is_named_as_code and file.is_file() and file.stat().st_size <= _LARGEST_TEXT:
+            content = read_bytes(file)
+            return None if b"\0" in content else os.fsdecode(content)
+    return None
 
 
 def _words_in(text: str) -> set[str]:
-    """Return the words that may be relative paths. Of `$here/fit.sh`, that is `/fit.sh`."""
-    return set(_WORD.findall(_VARIABLE.sub(" ", text)))
+    """Return the words that may be relative paths. Of `$here/fit.sh`, that is `fit.sh`."""
+    return {word.strip("/") for word in _WORD.findall(_VARIABLE.sub(" ", text))}
 
 
 def _holds_no_results(path: str) -> bool:
     """Return whether a path is a cache or the like, or belongs to a virtualenv or a conda environment."""
     for folder in (Path(path), *Path(path).parents):
         is_part = folder.name in _PARTS_OF_AN_ENVIRONMENT
-        if is_part and any(os.path.exists(folder.parent / name) for name in ("pyvenv.cfg", "conda-meta")):
+        if is_part and any(os.path.exists(folder.parent / name) for name in ENVIRONMENT_MARKERS):
             return True
-    return is_housekeeping(path)
+    return guard.is_housekeeping(path)
 
 
 def _files_below(path: str) -> Iterator[str]:
@@ -104,179 +104,118 @@ def _files_below(path: str) -> Iterator[str]:
             yield os.path.join(folder, name)
 
 
-class _NamedPaths:
-    """Finds the existing paths that a text names by an absolute path, a variable, `~` or a link."""
+def _expanded(text: str, variables: Mapping[str, str]) -> str:
+    """Return a text with each variable's value, else its default, which may name another: `${OUT:-$HOME/results}`."""
 
-    def __init__(self, plan: Plan, command: Command) -> None:
-        self._cwd = command.cwd
-        self._variables: Mapping[str, str] = plan.variables_for(command)
-        # These hold far more than one run's files, so only what the text names within them counts.
-        shared = [Path.home(), Path("/tmp"), Path(tempfile.gettempdir()), Path("/dev/shm")]
-        above = [parent for folder in (*shared, plan.layout.root, plan.dest) for parent in folder.parents]
-        self._shared_folders = {os.path.realpath(folder) for folder in (*shared, *above)}
-
-    def _value_of(self, variable: re.Match[str]) -> str:
-        """Return a variable's value, else its default, else a placeholder."""
+    def value_of(variable: re.Match[str]) -> str:
         name = variable["bare"] or variable["name"]
-        return self._variables.get(name) or variable["default"] or f"${name}"
+        return variables.get(name) or variable["default"] or f"${name}"
 
-    def _expanded(self, text: str) -> str:
-        """Return a text with its variables filled in. A default may name another: `${OUT:-$HOME/results}`."""
-        for _ in range(_DEEPEST_DEFAULT):
-            text = _VARIABLE.sub(self._value_of, text)
-        return text
-
-    def _spelled_out(self, text: str) -> set[str]:
-        """Return the absolute paths in a text, each up to its first placeholder, which becomes `*`."""
-        quoted = _QUOTED.findall(text)
-        spellings = {*_ABSOLUTE_PATH.findall(text), *quoted}
-        # A quoted word may be the name of a variable, as in `os.environ["SCRATCH"]`.
-        spellings.update(self._variables[name] for name in quoted if name in self._variables)
-        if _ASKS_FOR_HOME.search(text) or _CHANGE_TO_HOME.search(text):
-            spellings.add("~")
-        if _ASKS_FOR_TEMPORARY_FOLDER.search(text):
-            spellings.add(tempfile.gettempdir())
-        patterns = set()
-        for spelling in spellings:
-            start, *rest = _PLACEHOLDER.split(spelling, maxsplit=1)
-            if start.startswith(("/", "~")):
-                has_open_end = bool(rest) and not start.endswith("/")
-                patterns.add(glob.escape(os.path.expanduser(start)) + "*" * has_open_end)
-        return patterns
-
-    def _through_links(self, text: str) -> Iterator[str]:
-        """Yield where each relative path in a text really leads. It may climb out, or pass through a link."""
-        for word in _words_in(text):
-            path = normalized(self._cwd / word.lstrip("/"))
-            if os.path.exists(path):
-                yield str(path)
-
-    def in_text(self, text: str) -> Iterator[str]:
-        """Yield the real paths."""
-        text = self._expanded(text)
-        waiting = list(self._through_links(text))
-        for pattern in self._spelled_out(text):
-            waiting += glob.glob(pattern) if os.path.isabs(pattern) else []
-        # What may be joined to a shared folder, as in `Path.home() / "results"` or `$base/results`.
-        tails = {tail.strip("/") for tail in (*_QUOTED.findall(text), *_TAIL_AFTER_VARIABLE.findall(text))}
-        tails.update(self._variables.get(name, "") for name in tails & {"USER", "LOGNAME"})
-        if _CHANGES_FOLDER.search(text):
-            # After `cd ~`, any relative path starts there.
-            tails.update(word.strip("/") for word in _words_in(text))
-        seen = set()
-        while waiting:
-            path = os.path.realpath(waiting.pop())
-            if path in seen:
-                continue
-            seen.add(path)
-            if path not in self._shared_folders:
-                yield path
-            elif path != "/":
-                joined = (os.path.join(path, tail) for tail in tails if not tail.startswith(".."))
-                waiting += filter(os.path.exists, joined)
+    for _ in range(_DEEPEST_DEFAULT):
+        text = _VARIABLE.sub(value_of, text)
+    return text
 
 
-def _start_ns(record: EnvironmentConfig) -> int:
+def _absolute_paths_in(text: str, variables: Mapping[str, str]) -> Iterator[str]:
+    """Yield the existing absolute paths in a text. Each is read up to its first placeholder, which becomes `*`."""
+    quoted = _QUOTED.findall(text)
+    spellings = {*_ABSOLUTE_PATH.findall(text), *quoted}
+    # A quoted word may be the name of a variable, as in `os.environ["SCRATCH"]`.
+    spellings.update(variables[name] for name in quoted if name in variables)
+    if _ASKS_FOR_HOME.search(text):
+        spellings.add("~")
+    if "gettempdir()" in text:
+        spellings.add(tempfile.gettempdir())
+    for spelling in spellings:
+        start, *rest = _PLACEHOLDER.split(spelling, maxsplit=1)
+        if start.startswith(("/", "~")):
+            has_open_end = bool(rest) and not start.endswith("/")
+            yield from glob.glob(glob.escape(os.path.expanduser(start)) + "*" * has_open_end)
+
+
+def _paths_named_in(text: str, cwd: Path, variables: Mapping[str, str], shared: set[str]) -> set[str]:
+    """Return the real paths that a text names by an absolute path, a variable, `~`, `..` or a link.
+
+    The `shared` folders hold far more than one run's files, so only what the text names within them counts.
+    """
+    text = _expanded(text, variables)
+    words = _words_in(text)
+    waiting = [*(str(normalized(cwd / word)) for word in words), *_absolute_paths_in(text, variables)]
+    # What may be joined to a shared folder, as in `Path.home() / "results"` or `$base/results`.
+    tails = {tail.strip("/") for tail in (*_QUOTED.findall(text), *_TAIL_AFTER_VARIABLE.findall(text))}
+    tails.update(variables.get(name, "") for name in tails & {"USER", "LOGNAME"})
+    if _CHANGES_FOLDER.search(text):
+        tails |= words  # After `cd ~`, any relative path starts there.
+    found = set()
+    while waiting:
+        named = waiting.pop()
+        if not os.path.exists(named) or os.path.realpath(named) in found:
+            continue
+        path = os.path.realpath(named)
+        found.add(path)
+        if path in shared and path != "/":
+            waiting += (os.path.join(path, tail) for tail in tails if not tail.startswith(".."))
+    return found - shared
+
+
+def _start_ns(plan: Plan) -> int:
     """Return a time before which the run wrote nothing; 0 if the record does not say."""
-    moments = [moment for moment in (record.captured_at, watched(record).started_at) if moment]
-    if not moments:
-        return 0
-    return int(min(moments).timestamp() * 1e9) - _CLOCK_TICK_NS
+    moments = [moment for moment in (plan.record.captured_at, plan.watched.started_at) if moment]
+    return int(min(moments).timestamp() * 1e9) - _CLOCK_TICK_NS if moments else 0
 
 
-class _Originals:
-    """Tells which files on this machine may be the original run's results."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._start_ns = _start_ns(plan.record)
-        ended_at = watched(plan.record).ended_at
-        self._end_ns = ended_at.timestamp() * 1e9 + _CLOCK_SKEW_NS if ended_at else math.inf
-        self._recorded = {
-            os.path.realpath(plan.layout.original(recorded.name)): recorded for recorded in plan.files
-        }
-        self._is_as_it_was_read = functools.cache(self._has_recorded_digest)
-
-    def _has_recorded_digest(self, recorded: RecordedFile) -> bool:
-        found = find_copy(recorded, [self._plan.layout.original(recorded.name)], self._plan.record)
-        return found is not None and found.is_whole
-
-    def _is_only_read(self, file: str) -> bool:
-        """Return whether a file is a script or an unaltered input, which may be newer for being edited or copied."""
-        if file.endswith(_SCRIPT_SUFFIXES):
-            return True
-        places = (file, *map(str, Path(file).parents))
-        return any(
-            self._is_as_it_was_read(self._recorded[place]) for place in places if place in self._recorded
-        )
-
-    def at(self, path: str) -> list[str]:
-        """Return the files at a real path that were written since the original run began."""
-        own_places = (self._plan.dest, *self._plan.given.values())
-        if _holds_no_results(path) or any(Path(path).is_relative_to(place.resolve()) for place in own_places):
-            return []
-        written = []
-        # Others may have added to a folder of data since. It matters only if it changed during the run too.
-        is_runs = not os.path.isdir(path) or Path(path).is_relative_to(self._plan.layout.root.resolve())
-        for entry in _files_below(path):
-            try:
-                info = os.lstat(entry)
-            except OSError:
-                continue
-            if info.st_mtime_ns < self._start_ns:
-                continue
-            is_runs = is_runs or info.st_mtime_ns <= self._end_ns
-            if stat.S_ISREG(info.st_mode) and not is_housekeeping(entry) and not self._is_only_read(entry):
-                written.append(entry)
-        return sorted(written) if is_runs else []
+def _written_since_start(path: str, plan: Plan) -> list[str]:
+    """Return the files at a real path that were written since the original run began, and may be its results."""
+    own_places = (plan.dest, *plan.given.values())
+    if _holds_no_results(path) or any(Path(path).is_relative_to(place.resolve()) for place in own_places):
+        return []
+    start_ns = _start_ns(plan)
+    ended_at = plan.watched.ended_at
+    end_ns = ended_at.timestamp() * 1e9 + _CLOCK_SKEW_NS if ended_at else math.inf
+    written = []
+    # Others may have added to a folder of data since. It matters only if it changed during the run too.
+    is_runs = not os.path.isdir(path) or Path(path).is_relative_to(plan.root.resolve())
+    for entry in _files_below(path):
+        try:
+            info = os.lstat(entry)
+        except OSError:
+            continue
+        if info.st_mtime_ns < start_ns:
+            continue
+        is_runs = is_runs or info.st_mtime_ns <= end_ns
+        # A script may be newer for being edited.
+        if stat.S_ISREG(info.st_mode) and not (guard.is_housekeeping(entry) or entry.endswith(_SCRIPTS)):
+            written.append(entry)
+    return sorted(written) if is_runs else []
 
 
-def _original_scripts(plan: Plan) -> Iterator[Path]:
-    """Yield the run's scripts and configs that are still where they were, unaltered."""
-    for recorded in plan.files:
-        places = original_places(recorded, plan.record, plan.layout)
-        found = find_copy(recorded, [place for place in places if _text_of(place)], plan.record)
-        if found:
-            yield found.path
-
-
-def _restored_scripts(plan: Plan) -> Iterator[Path]:
-    """Yield the run's scripts and configs in a restore; all of them, if the record may not list each one."""
-    for recorded in plan.files:
-        yield plan.layout.place_of(recorded.name)
-    run = plan.record.run
-    if run is None or run.unseen:
-        for file in _files_below(str(plan.layout.code)):
-            if file.endswith(_PYTHON_AND_CONFIG_SUFFIXES):
-                yield Path(file)
-
-
-def _texts(command: Command, scripts: Iterable[Path], plan: Plan) -> Iterator[tuple[str, str]]:
-    """Yield the name and the text of the command, of some scripts, and of the restored scripts that they name."""
+def _texts(plan: Plan, command: Command, is_restored: bool) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of the command, of the run's scripts, and of the restored ones that those name."""
+    scripts = []
+    for file in plan.files:
+        if is_restored:
+            scripts.append(plan.place_of(file.name))
+        elif found := plan.find_copy(file, *filter(_text_of, plan.original_places(file))):
+            scripts.append(found.path)
+    if is_restored and (plan.record.run is None or plan.watched.unseen):  # The record may not list each one.
+        scripts += (Path(path) for path in _files_below(str(plan.code)) if path.endswith(_PYTHON_AND_CONFIG))
     is_sbatch = os.path.basename(command.argv[0]) == "sbatch"
     comments = _COMMENT_LINE_TO_SBATCH if is_sbatch else _COMMENT_LINE
-    waiting = list(scripts)
-    seen = set()
+    seen = set(scripts)
 
-    def follow(text: str, folder: Path) -> None:
+    def follow(text: str, folder: Path) -> str:
         # The watch does not see a script that a shell runs, as in `"$here/evaluate.sh"`.
-        for word in _words_in(text):
-            for start in (command.cwd, folder):
-                file = normalized(start / word.lstrip("/"))
-                if file.is_relative_to(plan.dest) and os.path.isfile(file):
-                    waiting.append(file)
+        named = {normalized(start / word) for word in _words_in(text) for start in (command.cwd, folder)}
+        scripts.extend(path for path in sorted(named - seen) if path.is_relative_to(plan.dest))
+        seen.update(named)
+        return text
 
     line = " ".join(f'"{part}"' for part in (*command.argv, *command.variables.values()))
-    follow(line, command.cwd)
-    yield "the command", line
-    while waiting:
-        file = waiting.pop()
-        text = None if file in seen else _text_of(file)
-        seen.add(file)
-        if text:
-            text = comments.sub("", text)
-            follow(text, file.parent)
-            yield file.name, text
+    yield "the command", follow(line, command.cwd)
+    while scripts:
+        script = scripts.pop()
+        if text := _text_of(script):
+            yield script.name, follow(comments.sub("", text), script.parent)
 
 
 def require_originals_out_of_reach(plan: Plan, command: Command, *, is_restored: bool) -> None:
@@ -284,27 +223,30 @@ def require_originals_out_of_reach(plan: Plan, command: Command, *, is_restored:
 
     Before the restore, only the code that is still in its original place can be read. So call this after it too.
     """
-    scripts = _restored_scripts(plan) if is_restored else _original_scripts(plan)
-    named_paths = _NamedPaths(plan, command)
-    originals = _Originals(plan)
+    variables = plan.variables_for(command)
+    folders = [Path.home(), Path("/tmp"), Path(tempfile.gettempdir()), Path("/dev/shm")]
+    folders += [parent for folder in (*folders, plan.root, plan.dest) for parent in folder.parents]
+    shared = set(map(os.path.realpath, folders))
     named_in: dict[str, str] = {}
-    for name, text in _texts(command, scripts, plan):
-        for path in named_paths.in_text(text):
+    for name, text in _texts(plan, command, is_restored):
+        for path in _paths_named_in(text, command.cwd, variables, shared):
             named_in.setdefault(path, name)
+    inputs = {place.resolve(): file for place, file in zip(plan.read, plan.files, strict=True)}
+    # An input that is as it was read is newer only for being copied.
+    is_unaltered = functools.cache(lambda place: place in inputs and Copy(place).matches(inputs[place]))
     reasons = []
     for path, name in sorted(named_in.items()):
-        files = originals.at(path)
-        if files == [path]:
-            reasons.append(f"{path}, which {name} names")
-        elif files:
+        written = map(Path, _written_since_start(path, plan))
+        files = [file for file in written if not any(map(is_unaltered, (file, *file.parents)))]
+        if files:
             inner = listing(os.path.relpath(file, path) for file in files)
-            reasons.append(f"{inner} in {path}, which {name} names")
+            where = path if files == [Path(path)] else f"{inner} in {path}"
+            reasons.append(f"{where}, which {name} names")
     if reasons:
         raise NshenvError(
             f"running the command again could write over what was written since the original run began: "
             f"{'; '.join(reasons)}. To go on, move that aside; a script with relative paths needs no such step. "
-            "If the run only reads it, "
-            "use `nshenv restore` and run the command that it prints"
+            "If the run only reads it, use `nshenv restore` and run the command that it prints"
         )
 
 
@@ -323,26 +265,23 @@ def require_outside_outputs_gone(paths: Iterable[Path], advice: str = "") -> Non
         )
 
 
-def _protected_paths(plan: Plan) -> list[str]:
-    """Return the original run's folders and files, as far as they are still there."""
-    record = plan.record
-    folders = (plan.layout.root, record.base_dir, record.log_dir, record.checkpoint_dir, *plan.layout.moves)
-    paths = [folder for folder in folders if folder]
-    paths += (path for path in plan.paths.read if not plan.layout.within_project(path))
-    paths += filter(_holds_files, [*plan.given.values(), *plan.paths.written_outside])
-    too_broad = (Path("/"), Path.home(), Path("/tmp"))
-    return [str(path) for path in paths if path.exists() and path not in too_broad]
-
-
-def install_guard(plans: Sequence[Plan], layout: Layout) -> str:
-    """Return the value of `GUARD_VARIABLE` that keeps Python from changing the files of these plans' runs.
+def install_guard(workspace: Plan, plans: Sequence[Plan]) -> dict[str, str]:
+    """Return the variable that keeps Python from changing the folders and files of these plans' runs.
 
     The workspace's environment then starts the guard too, for a Python that the watch cannot reach.
     """
     code = _START_GUARD.format(folder=os.path.dirname(guard.__file__))
-    for site in layout.venv.glob("lib/python*/site-packages"):
+    for site in workspace.site_folders:
         (site / "nshenv-guard.pth").write_text(_PTH_LINE.format(variable=GUARD_VARIABLE, code=code))
-    protected = [path for plan in plans for path in _protected_paths(plan)]
-    now_ns = guard.file_clock_ns()
-    start_ns = min((_start_ns(plan.record) for plan in plans), default=now_ns)
-    return guard.as_variable(str(layout.dest), protected[:_MOST_PROTECTED], start_ns, now_ns)
+    paths: list[Path | None] = []
+    for plan in plans:
+        paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
+        paths += (path for path in plan.read if not plan.within_project(path))
+        paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
+    too_broad = (Path("/"), Path.home(), Path("/tmp"))
+    protected = [path for path in paths if path and path.exists() and path not in too_broad]
+    own, *others = (os.path.join(path.resolve(), "") for path in (workspace.dest, *protected))
+    # By the clock with which Linux stamps files, no later write seems earlier.
+    now_ns = time.clock_gettime_ns(_COARSE_CLOCK) if sys.platform == "linux" else time.time_ns()
+    setting = (own, tuple(others[:_MOST_PROTECTED]), min(map(_start_ns, plans), default=now_ns), now_ns)
+    return {GUARD_VARIABLE: marshal.dumps(setting).hex()}

@@ -1,159 +1,46 @@
-"""`pack`: what goes into the one zip that holds all that a run needs."""
+"""`pack`: the one zip that holds all that a run needs. Each file is checked for credentials on its way in."""
 
 import contextlib
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._code import commands, patch_builder, worktree
-from .._code.archive import MAX_SIZE, ArchiveWriter, member_of
-from .._code.changes import read_changes
+from .._code import commands, patch_builder
+from .._code.archive import MAX_SIZE, RECORD, ArchiveWriter, member_of
 from .._code.code_rule import CodeRule
 from .._code.frozen_commit import Freezer
 from .._code.patch import Limits, Patch
-from .._code.secret_check import Candidate
+from .._code.secret_check import Candidate, held_back
+from .._model.document import to_json
 from .._probes.distributions import local_path
 from .._probes.inputs import Project, as_paths
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
 from .._storage.requirements import OWN_NAME, folder_within
-from .._storage.run import Run
+from .._storage.run import Run, Source
 from .._system.errors import NshenvError, Progress, log_progress
 from .._system.files import MIB, PathLike, read_bytes, writing
-from .._system.text import listing
+from .._system.text import encodable, listing, printable
 from .._system.time_limit import deadline_in
-from . import inputs as recorded
 from . import wheels
-from .checkout import Checkout, check_out
-from .git import git, git_text, nobodys_commit, try_git
-from .inputs import Copy, RecordedFile, files_in, find_copy
-from .pack_writer import NOT_SAVED, PackWriter
-from .package_plan import editable_folder, own_projects
-from .plan import PATCH, Plan, make_plan
+from .anonymous import Author
+from .checkout import Checkout, changes_in, check_out, git, nobodys_commit, try_git
+from .inputs import SLOW_TO_CHECK, files_in
+from .packages import editable_folder, folder_in_checkout
+from .plan import PATCH, Plan
 from .workspace import Workspace
 
-MAX_INPUT_SIZE = 100 * MIB
-
 _MAX_PROJECT_FILE = 10 * MIB
+_NOT_SAVED = "it was not saved with the run"
+_HELD_BACK = "it holds a credential, or is encrypted in git; --input takes it"
 
 _log = logging.getLogger("nshenv")
-
-
-# The code
-
-
-def _squash(workspace: Workspace, pack: PackWriter) -> str:
-    """Replace the workspace's repositories by one with a single commit of nobody's. Return its id."""
-    plan = workspace.plan
-    code = plan.layout.code
-    for name in plan.patch.left_out if plan.patch else ():
-        if name in pack.on_purpose:
-            recorded.copy_file(pack.on_purpose[name], code / name, plan.layout)
-        else:
-            pack.incomplete.append(name)
-    files = {file.relative_to(code).as_posix(): file for file in files_in(code) if not file.is_symlink()}
-    for name in sorted(pack.hold_back(Candidate(name, file, [file]) for name, file in files.items())):
-        files[name].unlink()
-        pack.incomplete.append(name)
-    for names in workspace.stand_ins.values():
-        pack.incomplete += names
-    for repository in list(code.rglob(".git")):
-        shutil.rmtree(repository, ignore_errors=True)
-    git(code, "init", "--quiet")
-    git(code, "add", "--all", "--force", settings=["core.autocrlf=false"])
-    commit = nobodys_commit(code)
-    git(code, "update-ref", "HEAD", commit)
-    return commit
-
-
-def _checked_patch(patch: Patch, code: Path, pack: PackWriter) -> Patch:
-    """Return the patch without what is held back. An older nshenv, or another tool, may have made it."""
-    limits = Limits(MAX_SIZE, MAX_SIZE)
-    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
-    changes = read_changes(worktree.read_worktree(code, deadline), CodeRule(code), deadline, limits)
-    checked = patch_builder.build(changes, limits, deadline, pack.on_purpose)
-    if not checked.secrets:
-        return patch
-    if patch.is_plain:
-        raise NshenvError(
-            f"the run's patch holds credentials in {listing(checked.secrets)}, and another tool's patch "
-            "can only be packed whole; to do that on purpose, name those files with --input"
-        )
-    secrets = tuple(sorted({*patch.secrets, *checked.secrets}))
-    return replace(patch, body=checked.body, left_out=patch.left_out | checked.left_out, secrets=secrets)
-
-
-def _add_patch(patch: Patch, code: Path, pack: PackWriter) -> None:
-    if not pack.is_anonymous:
-        patch = _checked_patch(patch, code, pack)
-        pack.add(PATCH, patch.to_bytes())
-    for name in sorted(patch.left_out.keys() - pack.on_purpose.keys()):
-        if name in patch.secrets:
-            pack.held_back.append(name)
-        else:
-            pack.leave_out(name, NOT_SAVED)
-
-
-def _add_code(workspace: Workspace, pack: PackWriter) -> dict[str, Any]:
-    """Add the commit of the checkout and of each submodule, and the patch. Return the manifest's `repositories`."""
-    plan = workspace.plan
-    code = plan.layout.code
-    if plan.checkout is None:
-        if plan.record.run is None:
-            sources = recorded.saved_sources(plan.unpacked)
-            pack.incomplete += sorted(sources.keys() - pack.add_checked(sources))
-        return {}
-    if plan.patch:
-        _add_patch(plan.patch, code, pack)
-    deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
-    freezer = Freezer(code, pack.add, deadline, with_lfs_files=True, allowed=pack.on_purpose)
-    if pack.is_anonymous:
-        return {"": freezer.freeze("", "HEAD")}
-    names = list(plan.checkout.submodules)
-    if plan.checkout.commit:
-        names.insert(0, "")
-    repositories = {}
-    for name in names:
-        entry = freezer.freeze(name, git_text(code / name, "rev-parse", "HEAD"))
-        if name in workspace.stand_ins:
-            entry |= {"commit": None, "missing": entry["missing"] + workspace.stand_ins[name]}
-            for path in workspace.stand_ins[name]:
-                pack.leave_out(path, NOT_SAVED)
-        repositories[name] = entry
-    pack.held_back += freezer.held_back
-    return repositories
-
-
-# The packages that came from the author's own disk
-
-
-def _without_secrets(name: str, files: wheels.Files, pack: PackWriter) -> wheels.Files:
-    held = pack.hold_back((Candidate(path, content) for path, (content, _) in files.items()), package=name)
-    pack.incomplete += (f"{path} of {name}" for path in sorted(held))
-    return {path: file for path, file in files.items() if path not in held}
-
-
-def _add_wheel(name: str, plan: Plan, pack: PackWriter) -> str | None:
-    """Add a wheel of a package: made of its installed files, else the one that it came from. Return its name."""
-    package = (plan.record.python_packages or {})[name]
-    source = local_path(package.url)
-    if earlier := plan.manifest.get("wheels", {}).get(name):
-        source = plan.unpacked / "wheels" / os.path.basename(earlier)
-    if files := wheels.installed_files(name, package):
-        wheel, content = wheels.wheel_of(_without_secrets(name, files, pack))
-    elif source and source.suffix == ".whl" and source.is_file():
-        files = wheels.files_in(source)
-        kept = _without_secrets(name, files, pack)
-        wheel, content = (source.name, read_bytes(source)) if kept == files else wheels.wheel_of(kept)
-    else:
-        return None
-    pack.add(f"wheels/{wheel}", content)
-    return wheel
 
 
 def _project_as_recorded(name: str, folder: Path, plan: Plan) -> Path | None:
@@ -170,120 +57,248 @@ def _project_as_recorded(name: str, folder: Path, plan: Plan) -> Path | None:
     inner = folder_within(plan.run.document["python_packages"][name], then.root, name)
     if then.changes_sha256 or inner is None:
         return None
-    try:
-        checkout = Checkout.of(then, f"python_packages.{name}.git")
-        check_out(plan.dest / "editable" / name, checkout, lambda _: None)
-    except NshenvError:
-        return None
-    return plan.dest / "editable" / name / inner
-
-
-def _add_project(name: str, folder: Path, pack: PackWriter) -> None:
-    """Add the files that git tracks or does not ignore; without git, all but generated ones."""
-    paths = []
+    new = plan.dest / "editable" / name
     with contextlib.suppress(NshenvError):
-        listed = try_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").output()
-        paths = os.fsdecode(listed).split("\0")[:-1]
-    rule = CodeRule(folder)
-    files = {}
-    for path in sorted(paths) or [file.relative_to(folder).as_posix() for file in files_in(folder)]:
-        if not (folder / path).is_file() or rule.in_output_folder(path):
-            continue
-        if (folder / path).stat().st_size > _MAX_PROJECT_FILE:
-            pack.leave_out(f"{path} of {name}", "too large")
-        else:
-            files[path] = folder / path
-    held = pack.hold_back((Candidate(path, file, [file]) for path, file in files.items()), package=name)
-    for path, file in files.items():
-        if path not in held:
-            pack.add_file(f"projects/{name}/{path}", file)
+        check_out(new, Checkout.of(then, f"python_packages.{name}.git"), lambda _: None, {})
+        return new / inner
+    return None
 
 
-def _add_packages(plan: Plan, pack: PackWriter) -> dict[str, Any]:
-    """Add each package from a local path; to an anonymous pack, from any URL. Return the manifest's entries."""
-    added_wheels = {}
-    projects = []
-    in_checkout = own_projects(plan.run, plan.layout)
-    for name, package in (plan.record.python_packages or {}).items():
-        folder = editable_folder(package)
-        is_wanted = local_path(package.url) or (pack.is_anonymous and package.url)
-        if not is_wanted or name == OWN_NAME or (folder and name in in_checkout):
-            continue
-        if folder and (source := _project_as_recorded(name, folder, plan)):
-            _add_project(name, source, pack)
-            projects.append(name)
-        elif not folder and (wheel := _add_wheel(name, plan, pack)):
-            added_wheels[name] = wheel
-        elif name not in in_checkout:
-            pack.leave_out(
-                f"the package {name}", f"it is gone from {package.url}, or has changed since the run"
+class _Packer:
+    """Fills one pack. Every file passes `_hold_back`, or the same check within `Freezer` or the patch's builder."""
+
+    def __init__(self, zip: ArchiveWriter, plan: Plan, given: list[Path], anonymous: bool) -> None:
+        self._zip = zip
+        self._plan = plan
+        self._given = given
+        self._author = Author(plan.run) if anonymous else None
+        self._name_of = Project((str(plan.root),)).name_of
+        self._on_purpose = {self._name_of(str(path)): path for path in given if path.is_file()}
+        """The files that the user named themselves, which go in unchecked. Those in a named folder do not."""
+        self._unchecked = {*map(member_of, self._on_purpose), *(f"code/{name}" for name in self._on_purpose)}
+        self._held_back = list(plan.held_back)
+        self._left_out: defaultdict[str, list[str]] = defaultdict(list, {_HELD_BACK: self._held_back})
+        """All that the pack lacks, by the reason."""
+        self._incomplete = set(plan.incomplete)
+        """The code that it lacks, other than what its patch and its commits name."""
+        self._added: set[str] = set()
+        """The files that a restore is to put in place although the record has no digest of each."""
+
+    def _add(self, member: str, content: bytes | Path, is_executable: bool = False) -> None:
+        is_on_purpose = member in self._unchecked
+        if self._author and member.startswith("outside/"):
+            member = "outside" + self._author.path(member.removeprefix("outside"))
+        if self._author and not is_on_purpose and member not in self._zip:
+            self._author.look_at_file(member, content)
+        self._zip.add(member, content, is_executable)
+
+    def _hold_back(self, candidates: Iterable[Candidate], package: str = "") -> set[str]:
+        """Return the names of the files that must stay out, and note them. They may be those of a `package`."""
+        unasked = (item for item in candidates if package or item.name not in self._on_purpose)
+        names = held_back(unasked, deadline_in(commands.TIME_OUTSIDE_A_JOB))
+        self._held_back += (f"{name} of {package}" if package else name for name in names)
+        return set(names)
+
+    def _add_checked(self, files: dict[str, Path]) -> list[str]:
+        """Add files, given by their recorded names, unless they are held back. Return those that went in."""
+        # Whether git encrypts a file shows in the original checkout or, if that is gone, in the restored one.
+        places = {name: [self._plan.original(name), self._plan.place_of(name)] for name in files}
+        held = self._hold_back(Candidate(name, files[name], places[name]) for name in files)
+        kept = [name for name in files if name not in held]
+        for name in kept:
+            self._add(member_of(name), files[name], os.access(files[name], os.X_OK))
+        return kept
+
+    # The record and the code
+
+    def _squash(self) -> str:
+        """Replace the workspace's repositories by one with a single commit of nobody's. Return its id."""
+        code = self._plan.code
+        for name in self._plan.left_out.keys() & self._on_purpose.keys():
+            self._plan.copy_in(self._on_purpose[name], code / name)
+        files = {name: file for name, file in files_in(code).items() if not file.is_symlink()}
+        held = self._hold_back(Candidate(name, file, [file]) for name, file in files.items())
+        for name in held:
+            files[name].unlink()
+        unsaved = self._plan.left_out.keys() - self._on_purpose.keys()
+        self._incomplete.update(held, unsaved, *self._plan.stand_ins.values())
+        for repository in list(code.rglob(".git")):
+            shutil.rmtree(repository, ignore_errors=True)
+        git(code, "init", "--quiet")
+        git(code, "add", "--all", "--force", settings=["core.autocrlf=false"])
+        commit = nobodys_commit(code)
+        git(code, "update-ref", "HEAD", commit)
+        return commit
+
+    def _checked_patch(self, patch: Patch) -> Patch:
+        """Return the patch without what is held back. An older nshenv, or another tool, may have made it."""
+        limits = Limits(MAX_SIZE, MAX_SIZE)
+        deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
+        checked = patch_builder.build(changes_in(self._plan.code, limits), limits, deadline, self._on_purpose)
+        if not checked.secrets:
+            return patch
+        if patch.is_plain:
+            raise NshenvError(
+                f"the run's patch holds credentials in {listing(checked.secrets)}, and another tool's patch "
+                "can only be packed whole; to do that on purpose, name those files with --input"
             )
-    return {"wheels": added_wheels, "projects": projects}
+        secrets = tuple(sorted({*patch.secrets, *checked.secrets}))
+        return replace(patch, body=checked.body, left_out=patch.left_out | checked.left_out, secrets=secrets)
 
+    def _add_patch(self, patch: Patch) -> None:
+        if not self._author:
+            patch = self._checked_patch(patch)
+            self._add(PATCH, patch.to_bytes())
+        for name in sorted(patch.left_out.keys() - self._on_purpose.keys()):
+            self._left_out[_HELD_BACK if name in patch.secrets else _NOT_SAVED].append(name)
 
-# The sources and inputs
+    def add_record_and_code(self) -> dict[str, Any]:
+        """Add the record, the patch, and the commit of the checkout and of each submodule. Return those commits."""
+        plan = self._plan
+        document = plan.run.document
+        if self._author:
+            document = self._author.without_author(plan.run, self._squash() if plan.checkout else None)
+        self._zip.add(RECORD, to_json(document).encode())
+        if plan.checkout is None:
+            sources = plan.saved_sources() if plan.record.run is None else {}
+            self._incomplete |= sources.keys() - self._add_checked(sources)
+            return {}
+        if plan.patch:
+            self._add_patch(plan.patch)
+        deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
+        freezer = Freezer(plan.code, self._add, deadline, with_lfs_files=True, allowed=self._on_purpose)
+        if self._author:
+            return {"": freezer.freeze("", "HEAD")}
+        repositories = {}
+        for name in ["", *plan.checkout.submodules] if plan.checkout.commit else plan.checkout.submodules:
+            entry = freezer.freeze(name, git(plan.code / name, "rev-parse", "HEAD"))
+            for path in plan.stand_ins.get(name, ()):
+                entry |= {"commit": None, "missing": [*entry["missing"], path]}
+                self._left_out[_NOT_SAVED].append(path)
+            repositories[name] = entry
+        self._held_back += freezer.held_back
+        return repositories
 
+    # The packages that came from the author's own disk
 
-def _add_copy(file: RecordedFile, copy: Copy, pack: PackWriter) -> None:
-    files = {}
-    for source, relative in copy.files():
-        # The project's own folder has no name in a record.
-        name = Path(*relative.parts[1:]) if file.name == "." else Path(file.name).parent / relative
-        files[name.as_posix()] = source
-    kept = pack.add_checked(files)
-    if len(kept) < len(files):
-        pack.added += kept  # The folder's digest no longer finds them.
+    def _add_wheel(self, name: str) -> str | None:
+        """Add a wheel of a package: made of its installed files, else the one that it came from. Return its name."""
+        package = (self._plan.record.python_packages or {})[name]
+        source = local_path(package.url)
+        if earlier := self._plan.manifest.get("wheels", {}).get(name):
+            source = self._plan.unpacked / "wheels" / os.path.basename(earlier)
+        whole = None
+        files = wheels.installed_files(name, package)
+        if not files and source and source.suffix == ".whl" and source.is_file():
+            whole = (source.name, read_bytes(source))
+            files = wheels.files_in(source)
+        if not files:
+            return None
+        held = self._hold_back((Candidate(path, content) for path, (content, _) in files.items()), name)
+        for path in held:
+            self._incomplete.add(f"{path} of {name}")
+            del files[path]
+        wheel, content = whole if whole and not held else wheels.wheel_of(files)
+        self._add(f"wheels/{wheel}", content)
+        return wheel
 
+    def _add_project(self, name: str, folder: Path) -> None:
+        """Add the files that git tracks or does not ignore; without git, all but generated ones."""
+        listed = try_git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").out
+        rule = CodeRule(folder)
+        files = {}
+        for path in sorted(os.fsdecode(listed).split("\0")[:-1]) or files_in(folder):
+            if not (folder / path).is_file() or rule.in_output_folder(path):
+                continue
+            if (folder / path).stat().st_size > _MAX_PROJECT_FILE:
+                self._left_out["too large"].append(f"{path} of {name}")
+            else:
+                files[path] = folder / path
+        held = self._hold_back((Candidate(path, file, [file]) for path, file in files.items()), name)
+        for path, file in files.items():
+            if path not in held:
+                self._add(f"projects/{name}/{path}", file, os.access(file, os.X_OK))
 
-def _add_recorded_files(
-    plan: Plan, pack: PackWriter, given: Sequence[Path], room: int, say: Progress
-) -> None:
-    """Add the sources and inputs that the code does not hold, the smallest first."""
-    record = plan.record
-    for file in sorted(plan.files, key=lambda file: file.size or 0):
-        is_in_checkout = plan.checkout and not file.is_in_package
-        if is_in_checkout and find_copy(file, [plan.layout.place_of(file.name)], record):
-            continue
-        is_given = any(map(plan.layout.original(file.name).is_relative_to, given))
-        size = 0 if file.is_source or is_given else file.size or 0
-        if size > room or not pack.zip.has_room(size, file.count):
-            pack.leave_out(file.name, "too large; see --max-input-size")
-            continue
-        if file.is_slow_to_check:
-            say(f"Checking {file.name}")
-        places = [plan.unpacked / member_of(file.name), *recorded.original_places(file, record, plan.layout)]
-        if copy := find_copy(file, places, record):
-            room -= size
-            _add_copy(file, copy, pack)
-        elif is_given:
-            _log.warning(
-                "%s is packed as it is now, which may not be as the run read it", listing([file.name])
-            )
-        elif file.name not in pack.held_back:
-            pack.leave_out(file.name, "it is gone, or has changed since the run")
-    pack.held_back += recorded.secrets_read_by(record)
-    for name, revision in recorded.hub_revisions(record).items():
-        pack.leave_out(name, f"revision {revision}, on the hub")
+    def add_packages(self) -> dict[str, Any]:
+        """Add each package from a local path; to an anonymous pack, from any URL. Return the manifest's entries."""
+        added_wheels = {}
+        projects = []
+        for name, package in (self._plan.record.python_packages or {}).items():
+            folder = editable_folder(package)
+            is_in_checkout = folder_in_checkout(name, self._plan)
+            is_wanted = local_path(package.url) or (self._author and package.url)
+            if not is_wanted or name == OWN_NAME or (folder and is_in_checkout):
+                continue
+            if folder and (source := _project_as_recorded(name, folder, self._plan)):
+                self._add_project(name, source)
+                projects.append(name)
+            elif not folder and (wheel := self._add_wheel(name)):
+                added_wheels[name] = wheel
+            elif not is_in_checkout:
+                reason = f"it is gone from {package.url}, or has changed since the run"
+                self._left_out[reason].append(f"the package {name}")
+        return {"wheels": added_wheels, "projects": projects}
 
+    # The sources and inputs
 
-def _add_given_files(plan: Plan, pack: PackWriter, given: Sequence[Path]) -> None:
-    """Add what the user named, and what was added to the pack from which this one is made."""
-    project = Project((str(plan.layout.root),))
-    files = {name: plan.unpacked / member_of(name) for name in plan.names_in_manifest("added")}
-    for path in given:
-        for file in [path] if path.is_file() else files_in(path):
-            files[project.name_of(str(file))] = file
-    pack.added += pack.add_checked(files)
+    def add_recorded_files(self, room: int, say: Progress) -> None:
+        """Add the sources and inputs that the code does not hold, the smallest first."""
+        plan = self._plan
+        for file in sorted(plan.files, key=lambda file: file.size):
+            is_in_checkout = plan.checkout and not file.is_in_package
+            if is_in_checkout and plan.find_copy(file, plan.place_of(file.name)):
+                continue
+            is_given = any(map(plan.original(file.name).is_relative_to, self._given))
+            size = 0 if is_given else file.size
+            if size > room or not self._zip.has_room(size, file.count):
+                self._left_out["too large; see --max-input-size"].append(file.name)
+                continue
+            if file.size >= SLOW_TO_CHECK:
+                say(f"Checking {file.name}")
+            packed = plan.unpacked / member_of(file.name)
+            if copy := plan.find_copy(file, packed, *plan.original_places(file)):
+                room -= size
+                files = {name.as_posix(): source for source, name in copy.files_as(Path(file.name))}
+                kept = self._add_checked(files)
+                if len(kept) < len(files):
+                    self._added.update(kept)  # The folder's digest no longer finds them.
+            elif is_given:
+                _log.warning("%s is packed as it is now, and may have changed", printable(file.name))
+            elif file.name not in self._held_back:
+                self._left_out["it is gone, or has changed since the run"].append(file.name)
+        self._held_back += plan.secrets_read()
+        for name, revision in plan.hub_revisions().items():
+            self._left_out[f"revision {revision}, on the hub"].append(name)
+
+    def add_given_files(self) -> None:
+        """Add what the user named, and what was added to the pack from which this one is made."""
+        files = {name: self._plan.unpacked / member_of(name) for name in self._plan.added}
+        for path in self._given:
+            for file in [path] if path.is_file() else files_in(path).values():
+                files[self._name_of(str(file))] = file
+        self._added.update(self._add_checked(files))
+
+    def finish(self, entries: dict[str, Any]) -> list[str]:
+        """Add the manifest, and return what is left out. Raise if the pack was to be anonymous and is not."""
+        held = self._left_out[_HELD_BACK] = sorted(set(self._held_back) - self._added)
+        self._left_out[_NOT_SAVED] += sorted(self._incomplete.difference(held, self._added))
+        by_reason = {reason: dict.fromkeys(names) for reason, names in self._left_out.items() if names}
+        left_out = [f"{name} ({reason})" for reason, names in by_reason.items() for name in names]
+        lists = {"added": sorted(self._added), "held_back": held, "incomplete": sorted(self._incomplete)}
+        lists["left_out"] = left_out
+        if self._author:
+            lists = {key: list(map(self._author.paths_in, names)) for key, names in lists.items()}
+            self._author.look_at_json("the manifest's ", encodable(lists))
+            self._author.require_unnamed()
+        self._zip.finish(entries | lists)
+        for reason, names in by_reason.items():
+            each = "each: " if len(names) > 1 else ""
+            _log.warning("The pack leaves out: %s (%s%s)", listing(names, 50), each, reason)
+        return left_out
 
 
 def write_pack(
-    record: EnvironmentConfig | PathLike,
-    path: Path,
-    anonymous: bool,
-    max_input_size: int,
-    inputs: PathLike | Iterable[PathLike],
-    overwrite: bool,
-    say: Progress,
+    record: Source, path: Path, inputs: Any, room: int, anonymous: bool, overwrite: bool, say: Progress
 ) -> list[str]:
     """Write a pack, and return what it leaves out. The code is that of a real workspace, so it is the record's."""
     if path.suffix == ".json":
@@ -293,29 +308,21 @@ def write_pack(
         if not (item.is_file() or item.is_dir()):
             raise NshenvError(f"cannot add {item} to the pack: there is no such file or folder")
         if Path(os.path.abspath(path)).is_relative_to(item):
-            raise NshenvError(
-                f"cannot add {item} to a pack that is written into it; write the pack elsewhere"
-            )
+            raise NshenvError(f"cannot add {item} to a pack that is written into it; write that elsewhere")
     run = Run.open(record)
     with writing(path, overwrite=overwrite) as file, tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
-        plan = make_plan(run, Path(scratch, "restored"), code_only=True)
-        workspace = Workspace(plan, say)
-        workspace.sync_code()
+        workspace = Workspace(run, Path(scratch, "restored"), code_only=True)
+        workspace.sync_code(say)
         with contextlib.closing(ArchiveWriter(file)) as archive:
-            pack = PackWriter(archive, plan, given, anonymous=anonymous)
-            pack.add_record(_squash(workspace, pack) if anonymous and plan.checkout else None)
+            packer = _Packer(archive, workspace, given, anonymous)
             say("Packing the code")
-            entries = {"repositories": _add_code(workspace, pack)}
+            entries = {"repositories": packer.add_record_and_code()}
             say("Packing the packages from local paths")
-            entries |= _add_packages(plan, pack)
+            entries |= packer.add_packages()
             say("Packing the sources and inputs")
-            _add_recorded_files(plan, pack, given, max_input_size, say)
-            _add_given_files(plan, pack, given)
-            left_out = pack.finish(entries)
-    for reason, names in pack.left_out.items():
-        each = "each: " if len(names) > 1 else ""
-        _log.warning("The pack leaves out: %s (%s%s)", listing(names, 50), each, reason)
-    return left_out
+            packer.add_recorded_files(room, say)
+            packer.add_given_files()
+            return packer.finish(entries)
 
 
 def pack(
@@ -323,7 +330,7 @@ def pack(
     path: PathLike,
     *,
     anonymous: bool = False,
-    max_input_size: int = MAX_INPUT_SIZE,
+    max_input_size: int = 100 * MIB,
     inputs: PathLike | Iterable[PathLike] = (),
     overwrite: bool = False,
 ) -> list[str]:
@@ -335,4 +342,4 @@ def pack(
         max_input_size: The most bytes of inputs to include.
         inputs: More files and folders, of any size. A file that is named itself goes in even if it holds a credential.
     """
-    return write_pack(record, Path(path), anonymous, max_input_size, inputs, overwrite, log_progress)
+    return write_pack(record, Path(path), inputs, max_input_size, anonymous, overwrite, log_progress)

@@ -1,8 +1,10 @@
 """`rerun`: syncing a workspace, running the recorded command in it, and comparing the two records."""
 
+import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +16,23 @@ from .._compare.report import Diff
 from .._compare.rule import Rule
 from .._sections.root import EnvironmentConfig
 from .._storage.facts import Cause, Facts, unlisted
+from .._storage.finding import DEFAULT_FILENAME
 from .._storage.run import Run
 from .._system import unfinished
-from .._system.errors import NshenvError, Progress, log_progress
+from .._system.errors import NshenvError, log_progress
 from .._system.files import PathLike
+from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.text import listing, printable
-from .command import Command
-from .inputs import hub_revisions
-from .layout import project_root, watched
-from .originals import require_originals_out_of_reach, require_outside_outputs_gone
-from .plan import Plan, make_plan
-from .restore import Restored, has_recorded_environment, restore_into
-from .workspace import Workspace
+from .inputs import project_root, watched
+from .layout import Command
+from .originals import install_guard, require_originals_out_of_reach, require_outside_outputs_gone
+from .plan import Plan
+from .workspace import Restored, Workspace
 
-_log = logging.getLogger("nshenv")
+# The recorded PYTHONPATH is the command's. nshenv itself must import what it does here.
+_START_NSHENV = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); from nshenv._cli import main; main()"
+)
 # The code and the packages were compared as they were restored, and the arguments are those that were given.
 _COMPARED = (
     "results", "inputs", "run.sources", "run.edited_files", "run.variables", "run.uncaught_errors",
@@ -58,9 +63,34 @@ class Rerun:
         return "\n  ".join(map(printable, [self._headline, *self.differences, *self.basis]))
 
 
-def output_options(plan: Plan) -> list[str]:
-    """Return the options of `nshenv run` that declare the original run's outputs, in their new places."""
-    return [f"--output={place}" for places in plan.paths.output_places().values() for place in places]
+def prepare_for(plan: Plan, command: Command) -> None:
+    """Make the folders that a run expects, and remove its outputs where they came with the code."""
+    expected = map(plan.original, plan.watched.expected_folders or ())
+    for folder in (command.cwd, *map(plan.redirected, expected)):
+        if folder.is_relative_to(plan.dest) and not folder.is_dir():
+            plan.make_way_to(folder)
+        if any(map(folder.is_relative_to, (plan.dest, *plan.given.values()))):
+            folder.mkdir(parents=True, exist_ok=True)
+    read = {file.name for file in plan.files}
+    for name, (place, *_) in plan.output_places().items():
+        if name not in read and place.is_file() and plan.holds(place):
+            place.unlink()
+
+
+def under_watch(plan: Plan, command: Command, *options: str, has_outputs: bool = True) -> list[str]:
+    """Return the arguments that run a command in a workspace, under `nshenv run` with the run's declared outputs."""
+    own_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    argv = [sys.executable, "-I", "-c", _START_NSHENV, own_path]
+    argv += ["run", "-o", str(plan.dest / "run"), "--no-patch", "--on-drift=ignore", *options]
+    if has_outputs:
+        argv += (f"--output={place}" for places in plan.output_places().values() for place in places)
+    return [*argv, "--", *command.argv]
+
+
+def new_run(plan: Plan) -> Run | None:
+    """Return the record of the command that was run in a workspace, if it wrote one."""
+    file = plan.dest / "run" / DEFAULT_FILENAME
+    return Run.open(file) if file.is_file() else None
 
 
 def _input_options(plan: Plan) -> Iterator[str]:
@@ -69,27 +99,24 @@ def _input_options(plan: Plan) -> Iterator[str]:
         # The argument that named a file may be gone, as are those of a leading `uv run`.
         is_named_file = item.found_by == "argument" and item.type == "file" and item.sha256
         if (is_named_file or item.found_by == "declaration") and "://" not in name:
-            yield f"--input={plan.layout.place_of(name)}"
+            yield f"--input={plan.place_of(name)}"
 
 
-def facts_at_original_paths(plan: Plan, again: Run) -> Facts:
-    """Return the facts of a run in a workspace, with its files and variables spelled as the original run had them."""
-    original = watched(plan.record)
+def at_original_paths(plan: Plan, again: Run) -> dict[str, Any]:
+    """Return the record of a run in a workspace, with its files and variables spelled as the original run had them."""
     names = {}
-    for name in (*(original.sources or ()), *(plan.record.inputs or ())):
-        for place in (plan.layout.original(name), plan.layout.place_of(name)):
+    for name in (*(plan.watched.sources or ()), *(plan.record.inputs or ())):
+        for place in (plan.original(name), plan.place_of(name)):
             names[os.path.realpath(place)] = name
-    for name, places in plan.paths.output_places().items():
+    for name, places in plan.output_places().items():
         names |= {os.path.realpath(place): name for place in places}
     root = project_root(again.record)
 
-    def renamed(table: dict[str, Any] | None) -> dict[str, Any] | None:
-        if table is None:
-            return None
+    def renamed(table: dict[str, Any]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for name, value in table.items():
             path = os.path.realpath(root / name)
-            if Path(path).is_relative_to(plan.layout.venv.resolve()):
+            if Path(path).is_relative_to(plan.venv.resolve()):
                 continue  # A script reached it through the link that stands for the old environment.
             old_name = names.get(path, name)
             # An output is looked for in two places, if the code may name the old one.
@@ -98,40 +125,36 @@ def facts_at_original_paths(plan: Plan, again: Run) -> Facts:
         return result
 
     run = dict(again.document.get("run") or {})
-    run["sources"] = renamed(run.get("sources"))
-    run["outputs"] = renamed(run.get("outputs"))
-    moved = plan.paths.variables(plan.record.cwd or plan.layout.root)
-    for name, value in (original.variables or {}).items():
+    document = {**again.document, "run": run}
+    for section, key in ((run, "sources"), (run, "outputs"), (document, "inputs")):
+        section[key] = section.get(key) and renamed(section[key])
+    moved = plan.variables()
+    for name, value in (plan.watched.variables or {}).items():
         if name in moved and (run.get("variables") or {}).get(name) == moved[name]:
             run["variables"] = {**run["variables"], name: value}
-    return Facts({**again.document, "run": run, "inputs": renamed(again.document.get("inputs"))})
+    return document
 
 
 def _compare(plan: Plan, again: Run) -> Diff:
-    found = facts_at_original_paths(plan, again)
+    found = Facts(at_original_paths(plan, again))
     if plan.record.run is None:
         assumed = Facts({**plan.run.document, "run": {"exit_code": 0}})
         return compare([assumed, found], Rule(("run.exit_code",)), _LABELS)
-    # The basis tells of the first two. And two builds of one source differ.
-    ignore = (
-        "rounding",
-        "run.unseen",
-        *(f"run.sources.{file.name}" for file in plan.files if file.is_compiled),
-    )
     recorded = plan.run.facts
     if plan.record.loaded_sources is not None:
         # A watch that began within the program missed what was read before, and the rerun's watch did not.
-        recorded = recorded.but(
-            partial=recorded.partial | {("inputs",): unlisted("inputs", Cause.IRRELEVANT)}
-        )
-    return compare([recorded, found], Rule(_COMPARED, ignore, ("run.uncaught_errors",)), _LABELS)
+        missed = unlisted("inputs", Cause.IRRELEVANT)
+        recorded = recorded.but(partial=recorded.partial | {("inputs",): missed})
+    # Two builds of one source differ. And the basis tells of the other two.
+    compiled = (f"run.sources.{file.name}" for file in plan.files if file.is_compiled)
+    rule = Rule(_COMPARED, (*compiled, "rounding", "run.unseen"), ("run.uncaught_errors",))
+    return compare([recorded, found], rule, _LABELS)
 
 
-def describe_change(change: Change, again: Run) -> str:
-    """Return a difference between a run and its rerun as a sentence."""
+def describe_change(change: Change, error: str | None = None) -> str:
+    """Return a difference between a run and its rerun as a sentence. `error` is what ended the rerun."""
     old, new = change.values
     if change.path == "run.exit_code":
-        error = watched(again.record).error
         return f"It exited with {new}{f' ({error})' if error else ''}, and not with {old}"
     if change.path == "run.uncaught_errors":
         then, now = (listing(errors or ()) or "no exception" for errors in change.values)
@@ -154,51 +177,24 @@ def describe_change(change: Change, again: Run) -> str:
 
 def ran_under_other_python(again: Run, dest: Path) -> Path | None:
     """Return the interpreter of a run in a workspace, if that was not the workspace's."""
-    python = again.record.python_executable
-    if python is None or python.is_relative_to(dest) or watched(again.record).packages is None:
-        return None
-    return python
+    python = None if watched(again.record).packages is None else again.record.python_executable
+    return python if python and not python.is_relative_to(dest) else None
 
 
-def _differences(workspace: Workspace, again: Run, diff: Diff) -> list[str]:
-    plan = workspace.plan
-    found = []
-    if not has_recorded_environment(workspace):
-        found.append("The code or the packages are not as recorded; see above")
-    if python := ran_under_other_python(again, plan.dest):
-        found.append(f"It ran under {python}, and not under the restored Python")
-    found += (describe_change(change, again) for change in diff.significant)
-    if plan.record.run is not None and plan.record.run.exit_code is None:
-        status = watched(again.record).exit_code
-        found.append(
-            f"The original run never ended, so there is nothing to compare; this one exited with {status}"
-        )
-    return list(dict.fromkeys(found))
-
-
-def _outputs_made(plan: Plan) -> dict[str, str]:
-    declared = watched(plan.record).outputs or {}
-    return {name: digest for name, digest in declared.items() if digest != "missing"}
-
-
-def _basis(plan: Plan, again: Run) -> list[str]:
-    """Return what the verdict rests on, and what it does not cover."""
-    record = plan.record
-    declared = watched(record).outputs or {}
-    outputs = _outputs_made(plan)
+def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
+    """Return what the verdict rests on, and what it does not cover, given the outputs that the run made."""
+    declared = plan.watched.outputs or {}
     sources = sum(file.is_source for file in plan.files)
-    inputs = len(plan.files) - sources + len(hub_revisions(record))
+    inputs = len(plan.files) - sources + len(plan.hub_revisions())
     compared = ["the code", "the packages", "the exit code"]
     for noun, count in (("source", sources), ("input", inputs), ("output", len(outputs))):
         if count:
             compared.append(f"1 {noun}" if count == 1 else f"{count} {noun}s")
     basis = [f"Compared: {', '.join(compared)}."]
-    if record.run is None:
-        basis.append(
-            "The original run was not watched: exit code 0 is assumed, and what it read is not known."
-        )
+    if plan.record.run is None:
+        basis.append("The original run was not watched: exit code 0 is assumed, and what it read is unknown.")
     absent = [name for name in declared if name not in outputs]
-    absent += (name for name, item in (record.inputs or {}).items() if item.type == "missing")
+    absent += (name for name, item in (plan.record.inputs or {}).items() if item.type == "missing")
     if absent:
         basis.append(f"Declared, but not there in the original run: {listing(absent)}.")
     if not outputs:
@@ -208,7 +204,7 @@ def _basis(plan: Plan, again: Run) -> list[str]:
     inexact += (name for name, digest in outputs.items() if digest.startswith("inexact"))
     if inexact:
         basis.append(f"Known only by samples or a listing: {listing(inexact)}.")
-    unseen = {*(watched(record).unseen or ()), *(watched(again.record).unseen or ())}
+    unseen = {*(plan.watched.unseen or ()), *(watched(again.record).unseen or ())}
     basis += (f"A watch missed some of its run: {reason}." for reason in sorted(unseen))
     rounding = compare([plan.run.facts, again.facts], Rule(("rounding",)), _LABELS).changes
     if rounding:
@@ -220,53 +216,64 @@ def command_to_rerun(plan: Plan) -> Command:
     """Return the command that a rerun will run, or raise if it cannot or must not be run."""
     command = plan.runnable_command()
     for old in plan.given:
-        if not any(path.is_relative_to(old) for path in (*plan.paths.written_outside, *plan.paths.read)):
+        if not any(path.is_relative_to(old) for path in (*plan.written_outside, *plan.read)):
             names = listing(file.name for file in plan.files if not file.is_source)
             raise NshenvError(f"--input names {old}, which is not among the run's inputs: {names or 'none'}")
-    sent_elsewhere = [
-        old for old, new in plan.given.items() if any(str(new) in text for text in command.argv)
-    ]
-    require_outside_outputs_gone(
-        [path for path in plan.paths.written_outside if not any(map(path.is_relative_to, sent_elsewhere))],
-        "; or if an argument names its folder, send it elsewhere with --input OLD=NEW",
-    )
+    sent_away = [old for old, new in plan.given.items() if any(str(new) in text for text in command.argv)]
+    in_reach = [path for path in plan.written_outside if not any(map(path.is_relative_to, sent_away))]
+    advice = "; or if an argument names its folder, send it elsewhere with --input OLD=NEW"
+    require_outside_outputs_gone(in_reach, advice)
     require_originals_out_of_reach(plan, command, is_restored=False)
     return command
 
 
-def rerun_plan(plan: Plan, say: Progress) -> Rerun:
+def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
+    ending = watched(again.record)
+    diff = _compare(plan, again)
+    found = []
+    if not plan.has_recorded_environment():
+        found.append("The code or the packages are not as recorded; see above")
+    if python := ran_under_other_python(again, plan.dest):
+        found.append(f"It ran under {python}, and not under the restored Python")
+    found += dict.fromkeys(describe_change(change, ending.error) for change in diff.significant)
+    if plan.record.run is not None and plan.watched.exit_code is None:
+        found.append(f"The original run never ended, and this one exited with {ending.exit_code}")
+    outputs = {name: digest for name, digest in (plan.watched.outputs or {}).items() if digest != "missing"}
+    if found:
+        headline = "The run did not repeat."
+    elif diff.verdict == "unknown":
+        headline = "Cannot tell whether the run repeated."
+        found.append(f"These could not be compared: {listing(diff.not_compared)}")
+    elif outputs:
+        headline = "The run repeated."
+    else:
+        headline = "The run ended as before, but its results were not compared."
+    return Rerun(not found, restored, again.record, found, _basis(plan, again, outputs), headline)
+
+
+def rerun_in(plan: Workspace) -> Rerun:
     """Restore a run and run it again. It is not started if a source or an input is not as recorded."""
     command_to_rerun(plan)
-    workspace = Workspace(plan, say)
-    restored = restore_into(workspace)
-    if workspace.missing or not workspace.has_environment:
+    plan.sync()
+    restored = plan.result()
+    if plan.missing or not plan.has_environment:
+        reasons = list(plan.missing.values()) or ["The environment was not built"]
         advice = f"To try again, remove {plan.dest} or name another destination."
-        return Rerun(False, restored, None, workspace.missing or ["The environment was not built"], [advice])
+        return Rerun(False, restored, None, reasons, [advice])
     # Only now can it be seen which programs the environment has.
     command = plan.runnable_command()
     # A refusal leaves the restore marked as unfinished, so that the same command can start afresh.
     with unfinished.filling(plan.dest):
         require_originals_out_of_reach(plan, command, is_restored=True)
-    workspace.prepare_for(plan, command)
-    workspace.guard([plan])
-    say(f"Running {command.as_text()}")
-    status, again = workspace.run(command, [*_input_options(plan), *output_options(plan)])
-    if again is None:
-        return Rerun(
-            False, restored, None, [f"The command could not be run or watched (status {status})"], []
-        )
-    diff = _compare(plan, again)
-    differences = _differences(workspace, again, diff)
-    if differences:
-        headline = "The run did not repeat."
-    elif diff.verdict == "unknown":
-        headline = "Cannot tell whether the run repeated."
-        differences.append(f"These could not be compared: {listing(diff.not_compared)}")
-    elif _outputs_made(plan):
-        headline = "The run repeated."
-    else:
-        headline = "The run ended as before, but its results were not compared."
-    return Rerun(not differences, restored, again.record, differences, _basis(plan, again), headline)
+    prepare_for(plan, command)
+    argv = under_watch(plan, command, *_input_options(plan))
+    variables = plan.variables_for(command) | install_guard(plan, [plan])
+    log_progress(f"Running {command.as_text()}")
+    with collecting_signals() as relay:
+        status = run_in_foreground(argv, relay, variables, cwd=command.cwd)
+    if again := new_run(plan):
+        return _verdict(plan, restored, again)
+    return Rerun(False, restored, None, [f"The command could not be run or watched (status {status})"], [])
 
 
 def rerun(
@@ -286,8 +293,7 @@ def rerun(
     Args:
         inputs: New places of the run's inputs, by their recorded names. The rest is as for `restore`.
     """
-    plan = make_plan(Run.open(record), dest, repo=repo, python=python, installer=installer, inputs=inputs)
-    result = rerun_plan(plan, log_progress)
+    result = rerun_in(Workspace(Run.open(record), dest, repo, python, installer, inputs=inputs))
     if not result.matches:
-        _log.warning("%s", "\n".join([str(result), *result.restored.notes]))
+        logging.getLogger("nshenv").warning("%s", "\n".join([str(result), *result.restored.notes]))
     return result

@@ -7,7 +7,6 @@ import importlib.metadata
 import io
 import re
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -26,7 +25,7 @@ Files = dict[str, tuple[bytes, bool]]
 """The content of each file by its path in a wheel, and whether it is executable."""
 
 
-def wheel_of(files: Mapping[str, tuple[bytes, bool]]) -> tuple[str, bytes]:
+def wheel_of(files: Files) -> tuple[str, bytes]:
     """Return the name and the content of a wheel with these files and a RECORD of them."""
     wheel_file = next(path for path in files if re.fullmatch(r"[^/]+\.dist-info/WHEEL", path))
     info = wheel_file.removesuffix("/WHEEL")
@@ -66,32 +65,28 @@ def own_wheel() -> tuple[str, bytes]:
     info = f"{OWN_NAME}-{installed.version}.dist-info"
     sources = (path for path in sorted(_OWN_PACKAGE.rglob("*")) if path.suffix in (".py", ".typed"))
     files = {path.relative_to(_OWN_PACKAGE.parent).as_posix(): read_bytes(path) for path in sources}
-    files |= {
-        f"{info}/{name}": (installed.read_text(name) or "").encode()
-        for name in ("METADATA", "entry_points.txt")
-    }
-    return wheel_of(
-        {path: (content, False) for path, content in (files | {f"{info}/WHEEL": _PURE_WHEEL}).items()}
-    )
+    for name in ("METADATA", "entry_points.txt"):
+        files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()
+    files[f"{info}/WHEEL"] = _PURE_WHEEL
+    return wheel_of({path: (content, False) for path, content in files.items()})
 
 
-def metadata_folder_of(name: str, package: EnvironmentPackageConfig) -> Path | None:
+def _metadata_folder_of(name: str, package: EnvironmentPackageConfig) -> Path | None:
     """Return the `.dist-info` of a recorded package, if that version is still where it was."""
     folders = package.path.glob(f"*-{package.version}.dist-info") if package.path and package.version else ()
-    return next(
-        (folder for folder in folders if canonicalize_name(folder.name.partition("-")[0]) == name), None
-    )
+    named = (folder for folder in folders if canonicalize_name(folder.name.partition("-")[0]) == name)
+    return next(named, None)
 
 
 def is_published_binary(name: str, package: EnvironmentPackageConfig) -> bool:
     """Return whether an installed package is a compiled wheel as indexes have them, and so was not built here."""
-    folder = metadata_folder_of(name, package)
+    folder = _metadata_folder_of(name, package)
     return bool(folder and re.search(r"(?m)^Tag:.*(many|musl)linux", read_text(folder / "WHEEL") or ""))
 
 
 def installed_files(name: str, package: EnvironmentPackageConfig) -> Files | None:
     """Return the files of a recorded package; None unless that very build is still installed, and unedited."""
-    folder = metadata_folder_of(name, package)
+    folder = _metadata_folder_of(name, package)
     lines = metadata.lines_of(str(folder)) if folder else None
     if folder is None or not lines or package.build not in (None, metadata.digest_of(lines)):
         return None

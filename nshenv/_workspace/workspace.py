@@ -1,277 +1,187 @@
-"""A folder whose code, packages and inputs are made those of a recorded run, and in which commands are run.
+"""A folder whose code, packages and inputs are made those of a recorded run, and how close it came to that.
 
-`restore` syncs one. `rerun` also runs the recorded command. `bisect` syncs one many times, and `diff --code` two.
+`restore` syncs one. `rerun` also runs the recorded command. `bisect` mixes two runs in one. `diff --code` syncs two.
 """
 
 import contextlib
-import json
+import logging
 import os
-import re
 import shutil
-import subprocess
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
 from .._code.archive import SITE_PREFIX, member_of
-from .._observer.log import GUARD_VARIABLE
-from .._storage.finding import DEFAULT_FILENAME
+from .._code.code_rule import CodeRule
+from .._code.patch import untracked_notes
+from .._compare.compare import compare
+from .._compare.report import Diff
+from .._compare.rule import Rule
+from .._model.document import value_at
+from .._sections.root import EnvironmentConfig
 from .._storage.run import Run
-from .._system import unfinished
-from .._system.errors import NshenvError, Progress, describe
-from .._system.files import read_bytes, require_empty_folder
-from .._system.foreground import collecting_signals, run_in_foreground
-from .._system.untrusted import require_safe_value
-from . import inputs, originals
-from .checkout import CommitNotFoundError, FrozenCommit, SavedCommits, apply_patch, check_out
-from .command import Command
-from .git import git_text
-from .inputs import RecordedFile, find_copy
-from .layout import OWN_PARTS, UNPACKED, watched
-from .package_plan import Install
-from .packages import Packages, capture_of
+from .._system import environ, unfinished
+from .._system.errors import NshenvError, Progress, describe, log_progress
+from .._system.files import MIB, PathLike, require_empty_folder
+from .._system.text import encodable, printable
+from .checkout import apply_patch, check_out, git, saved_commits
+from .inputs import SLOW_TO_CHECK, Copy, RecordedFile
+from .installers import capture_of
+from .layout import OWN_PARTS, UNPACKED
 from .plan import Plan
-from .trees import Tree, Trees, differing
 
-# The recorded PYTHONPATH is the command's. nshenv itself must import what it does here.
-_START_NSHENV = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); from nshenv._cli import main; main()"
-)
-_BUILD_FILE = re.compile(
-    r".*(\.(c|cc|cpp|cxx|h|hpp|cu|cuh|pyx|pxd|rs|f90)|/setup\.(py|cfg)|/pyproject\.toml)"
-)
-_TIME_TO_END = 20
+_LARGEST_COPIED = 256 * MIB
+_CODE = ("git.commit_hash", "git.changes_sha256")
+_BUILT = ("code", "python", "packages", "builds")
+_MACHINE = ("platform", "accelerator")
+"""A restore cannot change these. They are shown, and do not decide whether it matches."""
 
 
-def _run_to_log(argv: list[str], variables: dict[str, str], cwd: Path, log: IO[bytes]) -> int:
-    """Run a watched command to its end, or end it if this process is interrupted."""
-    child = subprocess.Popen(argv, env=variables, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-    try:
-        return child.wait()
-    finally:
-        child.terminate()  # The watch passes it on.
-        try:
-            child.wait(_TIME_TO_END)
-        except subprocess.TimeoutExpired:
-            child.kill()
+@dataclass(frozen=True)
+class Restored:
+    """What a restore built, and how close that is to the record."""
+
+    code: Path
+    venv: Path | None
+    matches: bool
+    """Whether code, Python, packages and the run's sources and inputs are as recorded; with `code_only`, the code."""
+    diff: Diff
+    """What still differs, the platform and the GPUs included."""
+    notes: list[str]
+    """What did not come back, and what to do about it."""
+    command: str | None
+    """The recorded command line, for the restored folders."""
+    argv: list[str] | None = None
+    """That command's arguments."""
+    cwd: Path | None = None
+    """The folder in which to run it."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The variables to set for it."""
 
 
-class Workspace:
-    """The destination of a plan."""
+class Workspace(Plan):
+    """A plan that can be carried out. Until it is synced, nothing is changed."""
 
-    def __init__(self, plan: Plan, say: Progress, trees: Trees | None = None) -> None:
-        self.plan = plan
-        self.layout = plan.layout
-        self._say = say
-        self.trees = trees or Trees(plan.dest / UNPACKED / "trees")
-        self.patched: list[str] = []
-        """The paths that the patch changed."""
-        self.stand_ins: dict[str, list[str]] = {}
-        """The files that each commit lacks which could not be made whole, by its submodule's path or ""."""
-        self.packages: Packages | None = None
-        self.has_environment = False
-        self.captured: Run
-        """The record of the code and the environment as they were built."""
-        self.missing: list[str] = []
-        """A message for each source and input that is not as recorded."""
-        self._copied: dict[Path, Path] = {}
-        """The source of each file that was copied from elsewhere than the archive."""
-        self._first_code: Tree | None = None
-        self._installed_code: Tree | None = None
-        """The code that the project was last installed from; None if that install failed."""
-        self._guard: str | None = None
+    head: str | None = None
+    """The commit that a sync checked out, which may be a stand-in."""
+    _patched: Sequence[str] = ()
 
-    def sync(self) -> None:
+    def sync(self, say: Progress = log_progress) -> None:
         """Build all that the plan says. A destination that a killed process left is started afresh."""
-        dest = self.plan.dest
-        is_new = not dest.exists()
-        if not unfinished.is_abandoned(dest):
-            require_empty_folder(dest)
+        is_new = not self.dest.exists()
+        if not unfinished.is_abandoned(self.dest):
+            require_empty_folder(self.dest)
         try:
-            with unfinished.filling(dest):
+            with unfinished.filling(self.dest):
                 self._remove_own_parts()
                 try:
-                    self.sync_code()
+                    self.sync_code(say)
                 except BaseException:
                     # Leave the destination as it was, so that the command can be tried again.
                     with contextlib.suppress(OSError):
                         self._remove_own_parts()
-                        (dest / unfinished.MARKER).unlink()
+                        (self.dest / unfinished.MARKER).unlink()
                         if is_new:
-                            dest.rmdir()
+                            self.dest.rmdir()
                     raise
                 self._add_code_that_git_lacks()
-                self._build_environment()
-                self._sync_recorded_files()
-                if self.has_environment:
-                    self._link_old_virtualenv()
+                self._captured = self.packages.build() if self.packages else capture_of(self)
+                self._sync_recorded_files(say)
+                self._link_old_virtualenv()
         except OSError as error:
-            raise NshenvError(f"cannot restore into {dest}: {describe(error)}") from error
+            raise NshenvError(f"cannot restore into {self.dest}: {describe(error)}") from error
+        shutil.rmtree(self.dest / UNPACKED, ignore_errors=True)
 
     def _remove_own_parts(self) -> None:
         for name in OWN_PARTS:
-            part = self.plan.dest / name
+            part = self.dest / name
             if part.is_dir() and not part.is_symlink():
                 shutil.rmtree(part)
             else:
                 part.unlink(missing_ok=True)
 
-    def unpack(self, plan: Plan) -> None:
-        """Unpack the archive of a plan that has this destination."""
-        if plan.archive and not plan.unpacked.exists():
-            self._say(f"Unpacking {plan.archive.path}")
-            plan.unpacked.parent.mkdir(exist_ok=True)
-            plan.archive.extract(plan.unpacked)
-
-    def remove_unpacked(self) -> None:
-        shutil.rmtree(self.plan.dest / UNPACKED, ignore_errors=True)
+    def unpack(self, say: Progress) -> None:
+        if self.archive:
+            say(f"Unpacking {self.archive.path}")
+            self.unpacked.parent.mkdir(exist_ok=True)
+            self.archive.extract(self.unpacked)
+            if self.packages and (self.unpacked / "wheels").is_dir():
+                shutil.copytree(self.unpacked / "wheels", self.wheels)
 
     # The code
 
-    def _saved_commits(self) -> SavedCommits:
-        plan = self.plan
-        try:
-            # A pack has its commits under one key, and the code that was saved with an attempt under another.
-            entries = plan.manifest.get("repositories") or plan.manifest.get("commits", {})
-            bundles = {
-                path: plan.unpacked / require_safe_value(name, "subdirectory", "a bundle")
-                for path, name in plan.manifest.get("bundles", {}).items()
-            }
-            return SavedCommits(FrozenCommit.all_in(plan.unpacked, entries), bundles, plan.has_packed_commit)
-        except (KeyError, TypeError, AttributeError, ValueError):
-            raise NshenvError("refusing the pack: its manifest is damaged") from None
-
-    def sync_code(self) -> None:
+    def sync_code(self, say: Progress) -> None:
         """Check out the recorded commit and apply the patch."""
-        plan = self.plan
-        self.layout.code.mkdir(parents=True)
-        self.unpack(plan)
-        if plan.checkout is None:
+        self.code.mkdir(parents=True)
+        self.unpack(say)
+        if self.checkout is None:
             return
-        saved = self._saved_commits()
-        try:
-            names = check_out(self.layout.code, plan.checkout, self._say, saved)
-        except CommitNotFoundError as error:
-            raise NshenvError(f"{error}, or name that clone with --repo") from None
-        self.stand_ins = {name: saved.frozen[name].missing for name in names}
-        if plan.patch:
-            self.patched = apply_patch(self.layout.code, plan.checkout, plan.patch)
-
-    def head(self) -> str | None:
-        """Return the commit that is checked out, which may be a stand-in; None if there is none."""
-        if self.plan.checkout is None or not self.plan.checkout.commit:
-            return None
-        return git_text(self.layout.code, "rev-parse", "HEAD")
+        saved = saved_commits(self.unpacked, self.manifest)
+        self.stand_ins = check_out(self.code, self.checkout, say, saved)
+        self.head = self.checkout.commit and git(self.code, "rev-parse", "HEAD")
+        if self.patch:
+            self._patched = apply_patch(self.code, self.checkout, self.patch)
 
     def _add_from_pack(self, names: Iterable[str]) -> None:
         for name in names:
-            inputs.copy_file(self.plan.unpacked / member_of(name), self.layout.place_of(name), self.layout)
+            self.copy_in(self.unpacked / member_of(name), self.place_of(name))
 
     def _add_code_that_git_lacks(self) -> None:
         """Add what the patch left out. Other files come after the packages, or they could count as changes."""
-        plan = self.plan
-        left_out = plan.patch.left_out if plan.patch else {}
-        self._add_from_pack(left_out.keys() & plan.names_in_manifest("added"))
-        for file in plan.files:
-            if file.name in left_out:
+        self._add_from_pack(self.left_out.keys() & self.added)
+        for file in self.files:
+            if file.name in self.left_out:
                 self.sync_file(file)
-        if plan.checkout is None and not any(file.is_source for file in plan.files):
+        if self.checkout is None and not any(file.is_source for file in self.files):
             # A run with no repository and no watch has no digests of its sources.
-            for name, source in inputs.saved_sources(plan.unpacked).items():
-                inputs.copy_file(source, self.layout.place_of(name), self.layout)
-
-    def sync_tree(self, code: Tree, others: Tree) -> str | None:
-        """Make the files exactly `code` and `others`. Return why the project would not install, if it would not.
-
-        The first call must give the code that `sync` built.
-        """
-        self.trees.write(code | others, self.plan.dest)
-        self.layout.code.mkdir(exist_ok=True)
-        assert self.packages is not None and self.plan.packages is not None
-        if self._first_code is None:
-            self._first_code = self._installed_code = code
-        first = self._first_code
-        last = self._installed_code
-        changed = [*differing(first, code), *differing(first, last or {})]
-        # What an editable install built in place is among `others`, and was just put back.
-        has_other_build = last is None or any(map(_BUILD_FILE.fullmatch, changed))
-        self._installed_code = None
-        for name, (folder, is_editable) in self.plan.packages.projects.items():
-            is_stale = has_other_build if is_editable else code != last
-            if is_stale and folder.is_relative_to(self.layout.code):
-                self._remove_build_folder(folder / "build", code)
-                if complaint := self.packages.reinstall_project(name):
-                    return f"{name} would not install: {complaint}"
-        self._installed_code = code
-        return None
-
-    def _remove_build_folder(self, folder: Path, code: Tree) -> None:
-        """Remove what an earlier build left. setuptools would take it for newer than the sources, and install it."""
-        if folder.is_symlink():
-            return
-        for file in folder.rglob("*"):
-            if file.is_file() and str(file.relative_to(self.plan.dest)) not in code:
-                file.unlink()
-
-    # The packages
-
-    def _project_file(self, name: str) -> bytes | None:
-        file = self.layout.code / name
-        return read_bytes(file) if file.is_file() else None
-
-    def _build_environment(self) -> None:
-        built = None
-        if self.plan.packages:
-            # Only now are the project's files sure to be at hand, and patched.
-            self.plan.packages.read_project(self._project_file, [self.layout.code, self.layout.root])
-            self.packages = Packages(self.plan.packages, self._say)
-            built = self.packages.build()
-        self.captured = built or capture_of(None, self.layout.code)
-        self.has_environment = built is not None
+            self._add_from_pack(self.saved_sources())
 
     def _link_old_virtualenv(self) -> None:
         """Link the new environment to where the old one lay in or beside the checkout, for scripts that name that."""
-        old = self.plan.record.python_executable
-        if old is None or old.parent.name != "bin" or not old.is_relative_to(self.layout.root.parent):
+        old = self.record.python_executable
+        if old is None or old.parent.name != "bin" or not old.is_relative_to(self.root.parent):
             return
-        dest = self.plan.dest
-        place = self.layout.moved(old.parent.parent)
-        is_free = not os.path.lexists(place) and not place.is_relative_to(dest / "outside")
-        if is_free and place.parent.resolve().is_relative_to(dest.resolve()):
+        place = self.moved(old.parent.parent)
+        is_free = not os.path.lexists(place) and not place.is_relative_to(self.dest / "outside")
+        if self.has_environment and is_free and self.holds(place.parent):
             place.parent.mkdir(parents=True, exist_ok=True)
-            place.symlink_to(self.layout.venv)
-
-    def sync_packages(self, wanted: Mapping[str, Install | None]) -> str | None:
-        """Make the named packages as wanted, where None is absent. Return why that failed, if it did."""
-        assert self.packages is not None
-        self.packages.sync(wanted)
-        for name, complaint in self.packages.failures.items():
-            return f"{name} would not install: {complaint}"
-        return None
+            place.symlink_to(self.venv)
 
     # The sources and inputs
 
-    def sync_file(self, file: RecordedFile, plan: Plan | None = None) -> str | None:
-        """Put a source or an input in place, by default one of this plan's. Return why that cannot be done."""
-        plan = plan or self.plan
-        record = plan.record
-        target = plan.layout.place_of(file.name)
+    def _put(self, file: RecordedFile, copy: Copy, target: Path) -> None:
+        """Copy a recorded file or folder to its place. A large one is linked, unless the run wrote into it."""
+        self.make_way_to(target)
+        is_packed = copy.path.is_relative_to(self.unpacked)
+        written = map(self.original, self.watched.written_folders or ())
+        is_written = any(folder.is_relative_to(self.original(file.name)) for folder in written)
+        may_link = copy == Copy(copy.path) and copy.path.exists() and not is_packed and not is_written
+        if may_link and file.size > _LARGEST_COPIED and not os.path.lexists(target):
+            target.symlink_to(copy.path.resolve())
+            self._copied[target] = copy.path
+            return
+        for source, place in copy.files_as(target):
+            self.copy_in(source, place)
+            if not is_packed:
+                self._copied[place] = source
+
+    def sync_file(self, file: RecordedFile) -> str | None:
+        """Put in place a source or an input. Return why that cannot be done."""
+        target = self.place_of(file.name)
         if file.is_in_package:
-            site = next(self.layout.venv.glob("lib/python*/site-packages"), None)
-            if site is None:
+            if not self.site_folders:
                 return None
-            target = site / file.name.removeprefix(SITE_PREFIX)
+            target = self.site_folders[0] / file.name.removeprefix(SITE_PREFIX)
         if not file.has_digest:
             return "has no digest in the record, as when the run changed it, so it cannot be recognised"
-        old = plan.layout.original(file.name)
-        given = [new / old.relative_to(path) for path, new in plan.given.items() if old.is_relative_to(path)]
-        if not given and find_copy(file, [target], record):
+        old = self.original(file.name)
+        given = [new / old.relative_to(path) for path, new in self.given.items() if old.is_relative_to(path)]
+        if not given and self.find_copy(file, target):
             return None
-        packed = plan.unpacked / member_of(file.name)
-        elsewhere = given or inputs.original_places(file, record, plan.layout)
+        packed = self.unpacked / member_of(file.name)
+        elsewhere = given or self.original_places(file)
         # What the user named is not passed over for another copy.
-        copy = find_copy(file, given or [packed, *elsewhere], record)
+        copy = self.find_copy(file, *(given or [packed, *elsewhere]))
         if copy is None:
             if file.is_compiled and target.exists():
                 return None  # The install built it anew, and two builds of one source differ.
@@ -281,87 +191,107 @@ class Workspace:
                 return "is not in the pack as it was recorded"
             altered = next(filter(Path.exists, [*elsewhere, target]), None)
             return f"differs from the recorded one at {altered}" if altered else "is missing"
-        written = map(plan.layout.original, watched(record).written_folders or ())
-        may_link = copy.path != packed and not any(folder.is_relative_to(old) for folder in written)
-        copied = inputs.put(file, copy, target, plan.layout, may_link=may_link)
-        if copy.path != packed:
-            self._copied |= copied
-        return None if find_copy(file, [target], record) else f"is not as recorded once it is in {target}"
+        self._put(file, copy, target)
+        return None if self.find_copy(file, target) else f"is not as recorded once it is in {target}"
 
-    def _sync_recorded_files(self) -> None:
-        plan = self.plan
-        left_out = plan.patch.left_out if plan.patch else {}
-        self._add_from_pack(name for name in plan.names_in_manifest("added") if name not in left_out)
-        for file in plan.files:
-            if not file.is_source and plan.packages is None:
+    def _sync_recorded_files(self, say: Progress) -> None:
+        self._add_from_pack(name for name in self.added if name not in self.left_out)
+        for file in self.files:
+            if not file.is_source and self.packages is None:
                 continue
-            if not file.is_source and file.is_slow_to_check:
-                self._say(f"Checking the input {file.name}")
+            if file.size >= SLOW_TO_CHECK:
+                say(f"Checking the input {file.name}")
             problem = self.sync_file(file)
             if problem and file.is_source:
-                self.missing.append(f"The source {file.name} {problem}")
+                self.missing[file] = f"The source {file.name} {problem}"
             elif problem:
                 advice = f"; put it back, or give rerun --input {file.name}=PATH" if file.has_digest else ""
-                self.missing.append(f"The input {file.name} {problem}{advice}")
+                self.missing[file] = f"The input {file.name} {problem}{advice}"
         # Another tool's patch holds tracked files only.
-        command = plan.command() if plan.patch and plan.patch.is_plain else None
+        command = self.command() if self.patch and self.patch.is_plain else None
         if command and len(command.argv) > 1:
             script = command.argv[1]
             if script.endswith(".py") and not (command.cwd / script).exists():
-                self.missing.append(
-                    f"The script {script} was not tracked by git; wandb keeps a copy in the run's files/code"
-                )
+                note = f"The script {script} was not tracked by git; wandb keeps a copy in its files/code"
+                self.missing[RecordedFile(script, is_source=False)] = note
 
-    def found_elsewhere(self) -> dict[str, Path]:
-        """Return the files that the archive and the patch left out and that were found on this machine, and where."""
-        plan = self.plan
-        names = [*plan.names_in_manifest("held_back"), *plan.names_in_manifest("incomplete")]
-        names += plan.patch.left_out if plan.patch else ()
-        found = {}
-        for name in sorted(names):
-            place = self.layout.place_of(name)
-            for target in (place, *place.parents):
-                if target in self._copied:
-                    found[name] = self._copied[target] / place.relative_to(target)
-        return found
+    # How close it is to its record, once it is synced
 
-    # Running a command
+    def _compare(self, *more_kinds: str) -> Diff:
+        ignored = ["run", "loaded_sources"]
+        if self.checkout is None:
+            ignored.append("git")
+        rule = Rule(_CODE, tuple(ignored))
+        if self.packages and self.has_environment:
+            rule = Rule((*_BUILT, *more_kinds), (*ignored, *self.packages.unrestorable))
+        return compare([self.run.facts, self._captured.facts], rule, ["recorded", "restored"])
 
-    def guard(self, plans: Sequence[Plan]) -> None:
-        """Keep the commands that are run from now on from changing the files of these plans' runs."""
-        self._guard = originals.install_guard(plans, self.layout)
+    def has_recorded_environment(self) -> bool:
+        """Return whether it has the run's code and, if they were to be restored, its packages."""
+        if any(self.lost_code()) or (self.packages and not self.has_environment):
+            return False
+        return self._compare().verdict == "same"
 
-    def prepare_for(self, plan: Plan, command: Command) -> None:
-        """Make the folders that a run expects, and remove its outputs where they came with the code."""
-        dest = self.plan.dest
-        expected = map(plan.layout.original, watched(plan.record).expected_folders or ())
-        for folder in (command.cwd, *map(plan.paths.path, expected)):
-            if folder.is_relative_to(dest) and not folder.is_dir():
-                self.layout.make_way_to(folder)
-            if any(map(folder.is_relative_to, (dest, *plan.given.values()))):
-                folder.mkdir(parents=True, exist_ok=True)
-        read = {file.name for file in plan.files}
-        for name, (place, *_) in plan.paths.output_places().items():
-            if name not in read and place.is_file() and place.resolve().is_relative_to(dest.resolve()):
-                place.unlink()
+    def _untracked_not_restored(self) -> Iterator[str]:
+        """Yield the run's untracked files, less those that came back and those already named."""
+        accounted_for = set(encodable([*self._patched, *self.left_out]))
+        rule = CodeRule(self.code)
+        for path in value_at(self.run.document, "git", "untracked_files") or ():
+            is_there = path in accounted_for or os.path.lexists(self.code / path)
+            if not is_there and not rule.in_output_folder(path):
+                yield path
 
-    def run(
-        self, command: Command, options: Iterable[str], log: IO[bytes] | None = None
-    ) -> tuple[int, Run | None]:
-        """Run a command under `nshenv run` with these options. Return its status, and its record if it wrote one.
+    def _uncached_revisions(self) -> Iterator[str]:
+        """Yield a message for each Hugging Face repository whose recorded revision is not in the cache here."""
+        home = os.environ.get("HF_HOME") or f"{environ.cache_home()}/huggingface"
+        cache = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub")
+        for name, revision in self.hub_revisions().items():
+            if not any(cache.glob(f"*/snapshots/{os.path.basename(revision)}")):
+                yield f"The Hugging Face cache here lacks revision {revision} of {name}; a download may give another"
 
-        Without a `log`, the command has this process's streams and signals.
-        """
-        assert self._guard is not None
-        folder = self.plan.dest / "run"
-        own_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-        argv = [sys.executable, "-I", "-c", _START_NSHENV, own_path]
-        argv += ["run", "-o", str(folder), "--no-patch", "--on-drift=ignore", *options, "--", *command.argv]
-        variables = self.plan.variables_for(command) | {GUARD_VARIABLE: self._guard}
-        if log:
-            status = _run_to_log(argv, variables, command.cwd, log)
-        else:
-            with collecting_signals() as relay:
-                status = run_in_foreground(argv, relay, variables, cwd=command.cwd)
-        file = folder / DEFAULT_FILENAME
-        return status, Run.open(file) if file.is_file() else None
+    def result(self) -> Restored:
+        uncached = list(self._uncached_revisions()) if self.packages else []
+        notes = [*self.notes(), *uncached, *untracked_notes(self._untracked_not_restored())]
+        command = self.command()
+        return Restored(
+            code=self.code,
+            venv=self.venv if self.has_environment else None,
+            matches=self.has_recorded_environment() and not self.missing and not uncached,
+            diff=self._compare(*_MACHINE),
+            notes=list(map(printable, notes)),
+            command=command.as_text() if command else None,
+            argv=command.argv if command else None,
+            cwd=command.cwd if command else None,
+            variables=command.variables if command else {},
+        )
+
+
+def restore(
+    path: EnvironmentConfig | PathLike,
+    dest: PathLike,
+    *,
+    repo: PathLike | None = None,
+    python: PathLike | None = None,
+    patch: PathLike | bool = True,
+    code_only: bool = False,
+    installer: str | None = None,
+) -> Restored:
+    """Rebuild a run's code in `dest/code` and its packages in `dest/venv`, without asking.
+
+    Installing runs the code of the packages that the record names. Raises `NshenvError` if the code
+    cannot be restored; anything else that falls short is in the result, whose `matches` is then false.
+
+    Args:
+        path: A record, its file, a pack, a checkpoint, or a run's folder.
+        repo: A clone or URL to fetch from, in place of the recorded checkout and remote.
+        python: The interpreter to build on, in place of one of the recorded version.
+        patch: The patch, if it is not beside the record; False restores the commit alone.
+        installer: `"uv"` or `"pip"`, in place of the one that installed each package.
+    """
+    workspace = Workspace(Run.open(path), dest, repo, python, installer, patch=patch, code_only=code_only)
+    workspace.sync()
+    restored = workspace.result()
+    if not restored.matches:
+        lines = [f"{workspace.dest} is not quite the recorded run.", restored.diff, *restored.notes]
+        logging.getLogger("nshenv").warning("%s", "\n".join(str(line) for line in lines if line))
+    return restored

@@ -7,7 +7,7 @@ import pytest
 
 import nshenv
 from nshenv import CodeSnapshot
-from nshenv._workspace import snapshot_files
+from nshenv._workspace.snapshot import _Copier
 from support import DATA, Venv, capture, cli, commit, dist_info, git, pyproject, python, run, tree, write
 
 
@@ -59,14 +59,14 @@ def test_a_killed_snapshot_leaves_nothing_that_looks_finished_or_counts_as_code(
 
 @pytest.mark.parametrize("edit", [write, commit])
 def test_an_edit_or_a_commit_during_the_copy_starts_it_again(repo, monkeypatch, edit):
-    copy = snapshot_files.copy
+    copy = _Copier._copy
 
     def editing_copy(*arguments):
         if (repo / "train.py").read_text() != "meanwhile":
             edit(repo, {"train.py": "meanwhile"})
         return copy(*arguments)
 
-    monkeypatch.setattr(snapshot_files, "copy", editing_copy)
+    monkeypatch.setattr(_Copier, "_copy", editing_copy)
     snapshot = CodeSnapshot("../frozen")
     assert capture(git_root=snapshot).git == capture().git
 
