@@ -134,7 +134,7 @@ def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_ju
     write(repo, {"local.py": "OK = 1"})
     record("good", venv)
     write(repo, {"local.py": "OK = 0"})
-    sources = {9: "import gone", 10: "import gone", 11: "X = 1", 14: "X = 2"}
+    sources = {9: "import gone", 10: "import gone", 11: "X = 1", 14: "X = 22"}
     commits = [
         commit(repo, {f"f{n}.py": "", **({"model.py": sources[n]} if n in sources else {})})
         for n in range(20)
