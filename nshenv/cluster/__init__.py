@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ._job import current_job as current_job
     from ._job import is_requeued as is_requeued
     from ._job import log_job_info as log_job_info
-    from ._resume.resolve import resolve_resume_path as resolve_resume_path
+    from ._resume import resolve_resume_path as resolve_resume_path
 
 # Each is imported on first use, since only some need pydantic.
 _MODULES = {
@@ -20,7 +20,7 @@ _MODULES = {
     "gather": "_gather",
     "is_requeued": "_job",
     "log_job_info": "_job",
-    "resolve_resume_path": "_resume.resolve",
+    "resolve_resume_path": "_resume",
 }
 
 if not TYPE_CHECKING:

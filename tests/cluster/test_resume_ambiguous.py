@@ -10,7 +10,7 @@ import torch
 
 from nshenv import NshenvError
 from nshenv.cluster import resolve_resume_path
-from nshenv.cluster._resume import candidates
+from nshenv.cluster._resume import search
 from support import write
 
 pytestmark = pytest.mark.torch
@@ -94,7 +94,7 @@ def test_runs_that_link_to_each_other_are_searched_once():
 def test_the_search_does_not_enter_checkpoints(monkeypatch):
     for step in range(20):
         write(f"step_{step}", DCP)
-    monkeypatch.setattr(candidates, "entries_of", None)
+    monkeypatch.setattr(search, "Folder", None)
     assert newest() == "step_19"
     write(".", {"own_20/model.pt": PT, "own_21/model.pt": PT})
     assert resolve_resume_path(".", is_complete=Path.is_dir) == Path("own_21")
@@ -106,7 +106,7 @@ def test_an_archive_named_latest_is_resumed_quietly(caplog):
 
 
 def test_a_stalled_mount_does_not_cost_the_checkpoint_in_hand(dead_mount, monkeypatch, caplog):
-    monkeypatch.setattr("nshenv.cluster._resume.choosing.PATIENCE", 0.5)
+    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.5)
     write("run", {"step_5.pt": PT})
     os.symlink(dead_mount / "x", "run/data")
     assert newest("run") == "run/step_5.pt"

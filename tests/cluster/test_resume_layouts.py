@@ -186,14 +186,14 @@ def test_no_run_is_guessed_at(names):
 
 
 def test_a_search_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr("nshenv.cluster._resume.candidates.MOST_ENTRIES", 3)
+    monkeypatch.setattr("nshenv.cluster._resume.search.MOST_ENTRIES", 3)
     write(".", {f"data/{name}/a.png": "" for name in "abcd"})
     with pytest.raises(NshenvError, match="too large to search"):
         resolve_resume_path(".", strict=True)
 
 
 def test_a_stalled_mount_beneath_the_root_is_refused(dead_mount, monkeypatch):
-    monkeypatch.setattr("nshenv.cluster._resume.choosing.PATIENCE", 0.1)
+    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.1)
     os.symlink(dead_mount / "x", "checkpoints")
     with pytest.raises(NshenvError, match="cannot look for checkpoints"):
         resolve_resume_path(".")

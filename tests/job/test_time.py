@@ -231,7 +231,7 @@ def test_a_stalled_lock_record_or_checkpoint_is_refused(dead_mount, monkeypatch)
     with pytest.raises(nshenv.NshenvError, match=r"env\.lock: it gave no answer"):
         nshenv.record_run("run", lock=dead_mount / "env.lock", timeout=0.5)
     monkeypatch.setattr(documents, "PATIENCE", 0.1)
-    monkeypatch.setattr("nshenv.cluster._resume.choosing.PATIENCE", 0.1)
+    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.1)
     with pytest.raises(nshenv.NshenvError, match="gave no answer"):
         nshenv.load(dead_mount / "environment.json")
     os.symlink(dead_mount / "x", "last.ckpt")

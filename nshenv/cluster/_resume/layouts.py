@@ -1,22 +1,22 @@
 """How each framework names its checkpoints, and marks them as complete, unfinished or secondary.
 
-Each `check_` function reads the small files in which a framework notes a save, and returns what is wrong, or None.
+Each `check_` function reads the small files in which a framework notes a save, and raises `IncompleteError`.
 """
 
+import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._system.files import read_text
-from .formats import DCP_FILE, SHARD, STAGE, json_field
+from ..._system.time_limit import keep_alive
+from .formats import DCP_FILE, SHARD, IncompleteError, json_field
 
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
 _ZERO_FILE = re.compile(r".*zero_pp_rank_([0-9]{1,9})_?(mp_rank_[0-9]+)_optim_states\.pt")
-
-Check = Callable[[Path], str | None]
-
+STAGE = re.compile(r"pp[0-9]{1,5}")
 _STEP = r"(?P<step>[0-9]{1,18})"
 _COUNT = r"(?P<count>[0-9]{1,18})"
 _WEIGHTS = r".*\.(safetensors|distcp)|(.*/)?[^/]*(model|weights)[^/]*\.(bin|pt)"
@@ -31,89 +31,78 @@ def _text_of(path: Path) -> str | None:
     return read_text(path, 256) if path.is_file() else None
 
 
-def check_trainer_state(folder: Path) -> str | None:
+def check_trainer_state(folder: Path) -> None:
     """Hugging Face writes `trainer_state.json` last, with the step that is in the folder's name."""
     stored = json_field(folder / "trainer_state.json", "global_step")
     if stored is None:
-        return "its trainer_state.json is truncated or damaged"
+        raise IncompleteError("its trainer_state.json is truncated or damaged")
     if _number_after("checkpoint-", folder.name) not in (None, stored):
-        return "its trainer_state.json is of another step"
-    return None
+        raise IncompleteError("its trainer_state.json is of another step")
 
 
-def check_accelerate_optimizer(folder: Path) -> str | None:
+def check_accelerate_optimizer(folder: Path) -> None:
     """Accelerate saves the optimizer beside these files. A script's hooks or DeepSpeed may keep it elsewhere."""
     names = os.listdir(folder)
     is_plain_save = any(name in names for name in ("model.safetensors", "pytorch_model.bin", "scheduler.bin"))
     has_optimizer = any("optim" in name for name in names) or any(folder.glob("*/*_model_states.pt"))
     if is_plain_save and not has_optimizer:
-        return "it has no optimizer.bin, so it is not a complete save of Accelerate"
-    return None
+        raise IncompleteError("it has no optimizer.bin, so it is not a complete save of Accelerate")
 
 
-def check_megatron_tracker(folder: Path) -> str | None:
+def check_megatron_tracker(folder: Path) -> None:
     """Megatron moves its tracker on to an iteration once every rank has saved it."""
     iteration = _number_after("iter_", folder.name)
     if iteration is None:
-        return None
+        return
     text = _text_of(folder.parent / _MEGATRON_TRACKER)
-    if text is None:
-        # Only the format with a folder per rank has no marker of its own.
-        return f"there is no {_MEGATRON_TRACKER} beside it" if any(folder.glob("mp_rank_*/")) else None
-    tracked = _number_after("", text)
+    # Only the format with a folder per rank has no marker of its own.
+    if text is None and any(folder.glob("mp_rank_*/")):
+        raise IncompleteError(f"there is no {_MEGATRON_TRACKER} beside it")
+    tracked = iteration if text is None else _number_after("", text)
     if tracked is None or tracked < iteration:
-        return f"{_MEGATRON_TRACKER} says {text!r}, so the save did not finish"
-    return None
+        raise IncompleteError(f"{_MEGATRON_TRACKER} says {text!r}, so the save did not finish")
 
 
-def _check_zero_rank(folder: Path) -> str | None:
-    """ZeRO's ranks each write a file, so a gap in their numbers is a rank that never began its own."""
-    ranks_by_part: dict[str, set[int]] = {}
-    for name in sorted(os.listdir(folder)):
-        if match := _ZERO_FILE.fullmatch(name):
-            ranks_by_part.setdefault(match[2], set()).add(int(match[1]))
-    for ranks in ranks_by_part.values():
-        if missing := set(range(len(ranks))) - ranks:
-            return f"it has no optimizer state of ZeRO's rank {min(missing)}, and no `latest` names it as finished"
-    return None
-
-
-def check_deepspeed_tag(folder: Path) -> str | None:
+def check_deepspeed_tag(folder: Path) -> None:
     """DeepSpeed writes a tag's name to `latest`, beside it, once every rank has saved it."""
     latest = _text_of(folder.parent / "latest")
-    if not latest:
-        # ZeRO creates every rank's file before it fills any, so those files tell without `latest`.
-        has_optimizer = any(folder.glob("*_optim_states.pt"))
-        return _check_zero_rank(folder) if has_optimizer else "no `latest` names it as finished"
-    step, latest_step = (_number_after(".*?", name) for name in (folder.name, latest))
-    if step is not None and latest_step is not None and latest_step < step:
-        return f"`latest` still says {latest}, so the save did not finish"
-    return None
+    if latest:
+        step, latest_step = (_number_after(".*?", name) for name in (folder.name, latest))
+        if step is not None and latest_step is not None and latest_step < step:
+            raise IncompleteError(f"`latest` still says {latest}, so the save did not finish")
+        return
+    # ZeRO creates every rank's file before it fills any, so those files tell without `latest`.
+    if not any(folder.glob("*_optim_states.pt")):
+        raise IncompleteError("no `latest` names it as finished")
+    ranks_by_part: dict[str, set[int]] = {}
+    for match in filter(None, map(_ZERO_FILE.fullmatch, sorted(os.listdir(folder)))):
+        ranks_by_part.setdefault(match[2], set()).add(int(match[1]))
+    for ranks in ranks_by_part.values():
+        if missing := set(range(len(ranks))) - ranks:
+            raise IncompleteError(f"it has no optimizer state of ZeRO's rank {min(missing)}, and no `latest`")
 
 
-def check_deepspeed_folder(folder: Path) -> str | None:
+def check_deepspeed_folder(folder: Path) -> None:
     """A folder that DeepSpeed saved into is loaded through the tag that its `latest` names."""
     tag = os.path.basename(_text_of(folder / "latest") or "")
-    if tag and os.path.isdir(folder / tag) and any((folder / tag).glob("*_model_states.pt")):
-        return None
-    return "it has no `latest` that names a saved model, so the save did not finish"
+    if not (tag and os.path.isdir(folder / tag) and any((folder / tag).glob("*_model_states.pt"))):
+        raise IncompleteError("it has no `latest` that names a saved model, so the save did not finish")
 
 
-def check_nemo_marker(path: Path) -> str | None:
+def check_nemo_marker(path: Path) -> None:
     """NeMo keeps a marker beside a checkpoint while it writes or removes it."""
     marker = path.name.removesuffix(".ckpt").removesuffix("-EMA") + "-unfinished"
-    return f"{marker} marks it as unfinished" if os.path.exists(path.parent / marker) else None
+    if os.path.exists(path.parent / marker):
+        raise IncompleteError(f"{marker} marks it as unfinished")
 
 
-def check_orbax_commit(folder: Path) -> str | None:
+def check_orbax_commit(folder: Path) -> None:
     """Orbax notes its commit in the metadata and, on some stores or in newer releases, in a file."""
     if ".orbax-checkpoint-tmp" in folder.name:
-        return "it still has its temporary name, so the save did not finish"
-    if (folder / "commit_success.txt").exists():
-        return None
-    if json_field(folder / "_CHECKPOINT_METADATA", "commit_timestamp_nsecs"):
-        return None
-    return "it was never committed, so the save did not finish"
+        raise IncompleteError("it still has its temporary name, so the save did not finish")
+    has_file = (folder / "commit_success.txt").exists()
+    if not has_file and not json_field(folder / "_CHECKPOINT_METADATA", "commit_timestamp_nsecs"):
+        raise IncompleteError("it was never committed, so the save did not finish")
 
 
 @dataclass(frozen=True)
@@ -133,9 +122,9 @@ class CheckpointLayout:
     """A path within a folder that marks it as unfinished."""
     secondary: str | None = None
     """The name of a file that accompanies a checkpoint or is a part of one, and is not to be resumed from."""
-    check: Check | None = None
+    check: Callable[[Path], None] = lambda _: None
     """A further check of a folder with the signs."""
-    check_beside: Check | None = None
+    check_beside: Callable[[Path], None] = lambda _: None
     """A check of what lies beside a checkpoint, for all of them, since the content may be another's."""
     name_needs_signs: bool = False
     """Other things have such names too, so the name counts only with the signs."""
@@ -236,19 +225,28 @@ LAYOUTS = (
     CheckpointLayout("torch.save", name=rf"((global_)?step|iter)[_-]?{_STEP}\.pth?"),
 )
 
+SECONDARY = re.compile("|".join(layout.secondary for layout in LAYOUTS if layout.secondary))
 _NAMES = [(layout, re.compile(layout.name)) for layout in LAYOUTS]
-_SECONDARY = re.compile("|".join(layout.secondary for layout in LAYOUTS if layout.secondary))
+_ENOUGH_TO_SHOW_SIGNS = 1000
+
+
+def contents_of(folder: Path, goes_deeper: bool = True) -> Iterator[str]:
+    """Yield the paths in a folder and then those in its subfolders, which is as deep as any layout goes."""
+    subfolders = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            keep_alive()
+            yield entry.name
+            if goes_deeper and entry.is_dir():
+                subfolders.append(entry.name)
+    for name in subfolders:
+        yield from (f"{name}/{inner}" for inner in contents_of(folder / name, goes_deeper=False))
 
 
 def layouts_named(name: str) -> list[tuple[CheckpointLayout, re.Match[str]]]:
     """Return the layouts whose checkpoints have such a name, each with its match."""
     matches = ((layout, pattern.fullmatch(name)) for layout, pattern in _NAMES)
     return [(layout, match) for layout, match in matches if match]
-
-
-def is_secondary(name: str) -> bool:
-    """Return whether a name is that of a file which only accompanies a checkpoint, or is a part of one."""
-    return _SECONDARY.fullmatch(name) is not None
 
 
 def first_match(pattern: str | None, contents: list[str]) -> str | None:
@@ -259,8 +257,14 @@ def first_match(pattern: str | None, contents: list[str]) -> str | None:
 def layout_of(name: str, contents: list[str]) -> CheckpointLayout | None:
     """Return the layout of a folder with this name and these paths within it, or None if it is unknown."""
     for layout, pattern in _NAMES:
-        if layout.signs_need_name and not pattern.fullmatch(name):
-            continue
-        if first_match(layout.signs, contents):
+        if (pattern.fullmatch(name) or not layout.signs_need_name) and first_match(layout.signs, contents):
             return layout
     return None
+
+
+def apparent_layout(folder: Path) -> CheckpointLayout | None:
+    """As `layout_of`, by the first paths in what may be a large folder of data. None if it cannot be listed."""
+    try:
+        return layout_of(folder.name, list(itertools.islice(contents_of(folder), _ENOUGH_TO_SHOW_SIGNS)))
+    except OSError:
+        return None
