@@ -15,6 +15,7 @@ _TORCH_DEFAULT_PORT = 29500
 _HIGHEST_PORT = 65535
 # Below Linux's ephemeral ports. The count is prime, so a change of any one number changes the port.
 _FIRST_PORT, _PORTS = 20000, 12007
+_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class TorchDistributedEnvironment:
@@ -42,16 +43,12 @@ class TorchDistributedEnvironment:
             # There will be no export() to report a stale preset, which is the first thing to mend.
             conflicts = self._conflicts({"RANK": self.rank, "WORLD_SIZE": self.world_size})
             if conflicts:
-                raise NshenvError(
-                    f"already set: {conflicts}. If they are stale, unset them. Also, {error}"
-                ) from None
+                raise NshenvError(f"{conflicts}. Also, {error}") from None
             raise
-        given_port, job_port = integer("MASTER_PORT"), _job_port(self.world_size)
-        self.master_port = job_port if given_port is None else given_port
-        if not 0 <= self.master_port <= _HIGHEST_PORT:
-            raise NshenvError(
-                f"MASTER_PORT={self.master_port} is not a port; choose one from 1 to {_HIGHEST_PORT}"
-            )
+        given_port = integer("MASTER_PORT")
+        port = self.master_port = _job_port(self.world_size) if given_port is None else given_port
+        if not 0 <= port <= _HIGHEST_PORT:
+            raise NshenvError(f"MASTER_PORT={port} is not a port; choose one from 1 to {_HIGHEST_PORT}")
 
     def _place_on_node(self, found: launcher.Launcher | None) -> tuple[int, int | None]:
         """Return the local rank and the local world size."""
@@ -88,26 +85,23 @@ class TorchDistributedEnvironment:
             return _LOOPBACK
         raise NshenvError(f"{self._launcher} does not say where rank 0 runs; set MASTER_ADDR on every rank")
 
-    def _conflicts(self, numbers: dict[str, int | None]) -> str:
-        """Describe the variables that are set to other values than these. Empty if there are none."""
-        return ", ".join(
-            f"{name}={text(name)} where {self._launcher} has {number}"
-            for name, number in numbers.items()
-            if number is not None and launcher.is_set(name) and text(name) != str(number)
-        )
+    def _conflicts(self, numbers: dict[str, int]) -> str | None:
+        """Describe the variables that are set to other values than these, if there are any."""
+        names = [name for name in numbers if launcher.is_set(name) and text(name) != str(numbers[name])]
+        found = ", ".join(f"{name}={text(name)} where {self._launcher} has {numbers[name]}" for name in names)
+        return f"already set: {found}. If they are stale, unset them" if found else None
 
     def _required(self, variable: str, value: int | None) -> int:
-        if (value := _first(value, launcher.number_in(variable))) is None:
-            what = variable.lower().replace("_", " ")
-            raise NshenvError(
-                f"the launcher ({self._launcher}) gives no {what}; set {variable} for every process"
-            )
+        value = _first(value, launcher.number_in(variable))
+        if value is None:
+            lack = f"the launcher ({self._launcher}) gives no {variable.lower().replace('_', ' ')}"
+            raise NshenvError(f"{lack}; set {variable} for every process")
         return value
 
     @property
     def device_index(self) -> int:
         """The GPU for this process, as torch counts them: 0 if the scheduler gave it just one."""
-        devices = _visible_devices()
+        devices = next(filter(None, map(_listed, _DEVICE_LISTS)), None)
         return self.local_rank % len(devices) if devices else self.local_rank
 
     def _narrowed_lists(self) -> dict[str, str]:
@@ -122,19 +116,14 @@ class TorchDistributedEnvironment:
         A rank or size that is already set to another value is an error, unless `overwrite` is true.
         `set_cuda_visible_devices` narrows CUDA_VISIBLE_DEVICES, and HIP's if it is set, to this process's GPU.
         """
-        numbers = {
-            "RANK": self.rank,
-            "WORLD_SIZE": self.world_size,
-            "LOCAL_RANK": self.local_rank,
-            "LOCAL_WORLD_SIZE": self.local_world_size,
-        }
-        values = {name: str(number) for name, number in numbers.items() if number is not None}
+        numbers = {"RANK": self.rank, "WORLD_SIZE": self.world_size, "LOCAL_RANK": self.local_rank}
+        if self.local_world_size is not None:
+            numbers["LOCAL_WORLD_SIZE"] = self.local_world_size
         conflicts = self._conflicts(numbers)
         if conflicts and not overwrite:
-            raise NshenvError(
-                f"already set: {conflicts}. If they are stale, unset them or pass overwrite=True; "
-                "if you set them for workers of your own, do not call export()"
-            )
+            advice = "if you set them for workers of your own, do not call export()"
+            raise NshenvError(f"{conflicts} or pass overwrite=True; {advice}")
+        values = {name: str(number) for name, number in numbers.items()}
         values |= {"MASTER_ADDR": self.master_addr, "MASTER_PORT": str(self.master_port)}
         # An empty list hides every GPU on purpose.
         if set_cuda_visible_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
@@ -153,12 +142,6 @@ def _first(*values: int | None) -> int | None:
 
 def _listed(variable: str) -> list[str]:
     return [entry.strip() for entry in (text(variable) or "").split(",") if entry.strip()]
-
-
-def _visible_devices() -> list[str]:
-    return (
-        _listed("CUDA_VISIBLE_DEVICES") or _listed("HIP_VISIBLE_DEVICES") or _listed("ROCR_VISIBLE_DEVICES")
-    )
 
 
 def _job_port(world_size: int) -> int:
