@@ -7,8 +7,8 @@ from ._model import safe_globals as _safe_globals
 
 if TYPE_CHECKING:
     from . import cluster as cluster
-    from ._attempt.loop import record_run as record_run
-    from ._attempt.loop import watch as watch
+    from ._attempt.program import record_run as record_run
+    from ._attempt.program import watch as watch
     from ._bisect.bisection import bisect as bisect
     from ._compare.change import Change as Change
     from ._compare.check import MismatchError as MismatchError
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that a command pays only for what it needs.
 _NAMES = {
-    "_attempt.loop": ["record_run", "watch"],
+    "_attempt.program": ["record_run", "watch"],
     "_bisect.bisection": ["bisect"],
     "_compare.change": ["Change"],
     "_compare.check": ["MismatchError", "check"],

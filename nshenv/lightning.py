@@ -1,22 +1,17 @@
 """A Lightning callback that records each fit and guards it against drift."""
 
 import dataclasses
+import functools
 import importlib.util
-import logging
 import sys
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from typing_extensions import Unpack
 
-from ._attempt.attempt import Attempt
 from ._attempt.options import OnDrift, Options
-from ._attempt.ranks import Team
-from ._attempt.trainer import Resumed, begin_training
-from ._code.patch import Limits
-from ._compare.rule import Terms
+from ._attempt.program import Keywords, Training
 from ._probes.interpreter import version_number
-from ._probes.request import CaptureOptions
 from ._sections.git import GitRepositoryConfig
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY
@@ -24,8 +19,8 @@ from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.files import PathLike
 from ._system.time_limit import or_warning
-from ._watch.launch import ending_by
 from ._watch.logs import Ranks
+from ._watch.processes import Ending
 
 __all__ = ["EnvironmentDumpCallback"]
 
@@ -39,8 +34,6 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("lightning") from error
 
-_log = logging.getLogger("nshenv")
-
 
 class EnvironmentDumpCallback(pl.Callback):
     """Writes the record of each `fit` into the trainer's root directory and into its checkpoints.
@@ -50,14 +43,8 @@ class EnvironmentDumpCallback(pl.Callback):
         async_dump: Write the files in the background.
         lock: A lock or a record that every node must match, or all ranks stop.
         on_drift: What to do when the environment differs from that of the checkpoint being resumed.
-        ignore: Kinds and path patterns that do not count as drift.
-        patch: Whether to write the uncommitted changes beside the record.
-        max_file_size: The largest untracked file in the patch, in bytes.
-        max_patch_size: The largest patch, in bytes.
-        include: Kinds and paths, such as `"rounding"`, whose drift is an error too.
-        cls: The subclass that captures the record.
         watch: Also record what the fit reads and loads, and how it ends, as `nshenv.watch` does.
-        options: Passed to `EnvironmentConfig.from_current_environment`, such as `root_config`.
+        options: The rest is as for `nshenv.record_run`, such as `ignore`, `patch` or `root_config`.
     """
 
     def __init__(
@@ -67,24 +54,17 @@ class EnvironmentDumpCallback(pl.Callback):
         lock: EnvironmentConfig | PathLike | None = None,
         on_drift: OnDrift = "warn",
         *,
-        ignore: Terms = (),
-        patch: bool = True,
-        max_file_size: int = Limits.untracked_file,
-        max_patch_size: int = Limits.patch,
-        include: Terms = (),
         cls: type[EnvironmentConfig] = EnvironmentConfig,
         watch: bool = False,
-        **options: Unpack[CaptureOptions],
+        **options: Unpack[Keywords],
     ) -> None:
-        limits = Limits(max_file_size, max_patch_size) if patch else None
-        self._options = Options.parse(options, lock, on_drift, ignore, include, filename, limits, cls)
+        self._options = Options.of_keywords(dict(options, lock=lock, on_drift=on_drift), filename, cls)
         self.filename = filename
         self.async_dump = async_dump
         self._watches = watch
         self._is_due = False
-        self._resumed: Resumed | None = None
-        self._attempt: Attempt | None = None
-        self._checkpoint_text: str | None = None
+        self._resumed: object = None
+        self._attempt: Training | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker may get the callback, but not its threads.
@@ -98,7 +78,7 @@ class EnvironmentDumpCallback(pl.Callback):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._resumed = Resumed(checkpoint.get(CHECKPOINT_KEY))
+        self._resumed = checkpoint.get(CHECKPOINT_KEY) or ""
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Sharded strategies load the checkpoint only after this hook.
@@ -107,12 +87,6 @@ class EnvironmentDumpCallback(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._begin(trainer, pl_module)
-
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._checkpoint_text:
-            checkpoint[CHECKPOINT_KEY] = self._checkpoint_text
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -124,7 +98,7 @@ class EnvironmentDumpCallback(pl.Callback):
 
     def _end(self, error: BaseException | None) -> None:
         if self._attempt:
-            self._attempt.end(ending_by(error))
+            self._attempt.end(Ending.by(error))
         self._attempt = None
 
     def _begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -133,21 +107,22 @@ class EnvironmentDumpCallback(pl.Callback):
             return
         self._is_due = False
         ranks = Ranks(trainer.global_rank, trainer.world_size)
-        team = Team(trainer.num_nodes > 1, trainer.strategy.broadcast, trainer.strategy.barrier)
-        attempt = self._attempt = Attempt(self._options, trainer.default_root_dir, ranks)
-
-        def find_options() -> dict[str, Any]:
-            params = _hyperparameters_of(trainer, pl_module, self._options.capture.get("params"))
-            return _run_of(trainer, pl_module) | {"params": params}
-
-        begin_training(
-            attempt, team, self._resumed, find_options, watch=self._watches, is_async=self.async_dump
-        )
-        self._checkpoint_text = attempt.checkpoint_text
-        _stamp_weights_only_checkpoints(trainer, self._checkpoint_text)
+        attempt = self._attempt = Training(self._options, trainer.default_root_dir, ranks)
+        attempt.resumed = self._resumed
+        own_params = self._options.capture.get("params")
+        nodes = attempt.capture_nodes(lambda: _run_of(trainer, pl_module, own_params), trainer.num_nodes > 1)
+        strategy: Any = trainer.strategy
+        attempt.begin_together(nodes, strategy, self._watches, self.async_dump)
+        if attempt.checkpoint_text:
+            strategy.save_checkpoint = functools.partial(_save_with_record, strategy, attempt.checkpoint_text)
         if attempt.document and trainer.loggers:
             failure = "The loggers were not told of the environment"
             or_warning(failure, attempt.deadline, lambda: _tell_loggers(trainer, attempt.record()))
+
+
+def _save_with_record(strategy: Any, text: str, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+    """Add the record to a checkpoint. For one of weights alone, Lightning would call no callback."""
+    type(strategy).save_checkpoint(strategy, {**checkpoint, CHECKPOINT_KEY: text}, *args, **kwargs)
 
 
 def _attribute(holder: object, name: str) -> Any:
@@ -158,13 +133,14 @@ def _attribute(holder: object, name: str) -> Any:
         return None
 
 
-def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule, own_params: object) -> dict[str, Any]:
     """Return the options of a capture. `trainer.log_dir` is a collective call, so it is not among them."""
     datamodule = getattr(trainer, "datamodule", None)
     holders = (trainer, pl_module, datamodule)
     configs = (_attribute(holder, name) for holder in holders for name in ("config", "hparams"))
     config = next((c for c in configs if isinstance(c, BaseModel) or dataclasses.is_dataclass(c)), None)
-    run = {"root_config": config, "model": pl_module, "datamodule": datamodule}
+    params = _hyperparameters(_attribute(pl_module, "hparams"), _attribute(datamodule, "hparams"), own_params)
+    run = {"root_config": config, "model": pl_module, "datamodule": datamodule, "params": params}
     if hasattr(getattr(config, "directory", None), "resolve_subdirectory"):
         return run  # nshtrainer's config names the directories itself.
     folders = {
@@ -175,10 +151,8 @@ def _run_of(trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any
     return run | {name: folder for name, folder in folders.items() if "://" not in str(folder)}
 
 
-def _hyperparameters_of(trainer: pl.Trainer, pl_module: pl.LightningModule, own: object) -> dict[str, Any]:
+def _hyperparameters(of_model: object, of_data: object, own: object) -> dict[str, Any]:
     """Return the model's hyperparameters, the datamodule's under `datamodule`, and the user's `own`."""
-    of_model = _attribute(pl_module, "hparams")
-    of_data = _attribute(getattr(trainer, "datamodule", None), "hparams")
     # Under an empty name, parameters keep their keys as they are.
     params = dict(of_model) if isinstance(of_model, dict) else {"": of_model}
     if of_data:
@@ -209,42 +183,7 @@ def _tell_loggers(trainer: pl.Trainer, record: EnvironmentConfig) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, pl.loggers.TensorBoardLogger):
             # TensorBoard shows one set of hyperparameters per run, and that must stay the model's.
-            logger.experiment.add_text(
-                "nshenv", "  \n".join(f"{key}: {value}" for key, value in facts.items())
-            )
+            text = "  \n".join(f"{key}: {value}" for key, value in facts.items())
+            logger.experiment.add_text("nshenv", text)
         else:
             logger.log_hyperparams(facts)
-
-
-class _StampingIO(pl.plugins.CheckpointIO):
-    """Adds the record to weights-only checkpoints, for which Lightning calls no callback."""
-
-    def __init__(self, inner: pl.plugins.CheckpointIO, checkpoint_text: str) -> None:
-        self.inner = inner
-        self._checkpoint_text = checkpoint_text
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        self.inner.save_checkpoint({**checkpoint, CHECKPOINT_KEY: self._checkpoint_text}, *args, **kwargs)
-
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return self.inner.load_checkpoint(*args, **kwargs)
-
-    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self.inner.remove_checkpoint(*args, **kwargs)
-
-    def teardown(self) -> None:
-        self.inner.teardown()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "inner"), name)
-
-
-def _stamp_weights_only_checkpoints(trainer: pl.Trainer, checkpoint_text: str | None) -> None:
-    try:
-        if checkpoint_text:
-            io = trainer.strategy.checkpoint_io
-            trainer.strategy.checkpoint_io = _StampingIO(
-                io.inner if isinstance(io, _StampingIO) else io, checkpoint_text
-            )
-    except (TypeError, NotImplementedError):
-        _log.debug("This strategy takes no checkpoint plugin; weights-only checkpoints get no record")

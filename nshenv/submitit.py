@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypedDict, Unpack
 
-from ._attempt.attempt import Attempt
 from ._attempt.drift import SAME_ON_EVERY_RANK
 from ._attempt.options import OnDrift, Options
+from ._attempt.program import OwnAttempt
 from ._code import frozen
 from ._compare.check import Expectation
 from ._compare.rule import Rule, Terms
@@ -72,12 +72,13 @@ class _Guarded:
         return replace(self, has_checkpoint=hasattr(call.function, "checkpoint"), call=pickled)
 
     def __call__(self) -> Any:
-        job, own_folder = submitit.JobEnvironment(), str(self.snapshot / frozen.OWN_FOLDER)
+        job = submitit.JobEnvironment()
+        own_folder = str(self.snapshot / frozen.OWN_FOLDER)
         # PYTHONPATH does not reach a job that was submitted with `--export=NONE` or in `executor.batch()`.
         with snapshot.enter(self.snapshot, chdir=False):
             if own_folder not in sys.path and job.name() != "debug":
                 import_hook.activate(own_folder)
-            Attempt(self.options, self.folder / job.job_id, Ranks(job.global_rank, job.num_tasks)).begin()
+            OwnAttempt(self.options, self.folder / job.job_id, Ranks(job.global_rank, job.num_tasks)).begin()
             with snapshot.checking_reads(self.file_list):
                 function, args, kwargs = pickle.loads(self.call)
                 self._running = DelayedSubmission(function, *args, **kwargs)
@@ -100,35 +101,20 @@ class _Guarded:
 def _added_at_run_time(document: Document) -> list[str]:
     """Return the packages in folders that the program put on `sys.path`. A job is checked before it can do so."""
     at_start = set(map(os.path.realpath, interpreter.ask(sys.executable, deadline_in(60)).path))
-    paths = []
-    for name, package in (document["python_packages"] or {}).items():
-        if os.path.realpath(str(package.get("path"))) not in at_start:
-            paths.append(f"python_packages.{name}")
-    return paths
+    folders = {name: str(item.get("path")) for name, item in (document["python_packages"] or {}).items()}
+    return [f"python_packages.{name}" for name in folders if os.path.realpath(folders[name]) not in at_start]
 
 
 @contextmanager
-def _submitting(
-    executor: submitit.Executor,
-    fn: object,
-    arguments: object,
-    /,
-    lock: EnvironmentConfig | PathLike | None = None,
-    on_drift: OnDrift = "warn",
-    ignore: Terms = (),
-    root: PathLike | None = None,
-    include: str | Iterable[str] = (),
-    exclude: str | Iterable[str] = (),
-    **unknown: object,
-) -> Iterator[_Guarded]:
+def _submitting(executor: object, fn: object, arguments: object, given: _Options) -> Iterator[_Guarded]:
     if not (isinstance(executor, submitit.Executor) and callable(fn)):
         raise NshenvError("submit and map_array take an executor, then a function, then its arguments")
+    unknown = listing(name for name in given if name not in _Options.__annotations__)
     if unknown:
-        raise NshenvError(
-            f"unknown option {listing(unknown)}; give your function keywords with functools.partial"
-        )
-    options = Options.parse({}, lock, on_drift, ignore)
-    excluded = as_list(exclude)
+        raise NshenvError(f"unknown option {unknown}; give your function keywords with functools.partial")
+    options = Options.parse({}, given.get("lock"), given.get("on_drift", "warn"), given.get("ignore", ()))
+    included = as_list(given.get("include"))
+    excluded = as_list(given.get("exclude"))
     logs = JobPaths.get_first_id_independent_folder(executor.folder)
     folder = Path(os.path.realpath(logs)) / "nshenv"
     code = EnvironmentSnapshotConfig.from_current_environment().snapshot_dir
@@ -136,7 +122,7 @@ def _submitting(
     # A job that submits a job hands on its own frozen code.
     if code is None or not frozen.is_snapshot(code):
         code = folder / "snapshots" / name
-        snapshot.take(code, root, include=as_list(include), exclude=excluded, outputs=logs)
+        snapshot.take(code, given.get("root"), include=included, exclude=excluded, outputs=logs)
     file_list = folder / "submitted" / f"{name}.json"
     # A partial or a `CommandFunction` holds arguments of its own.
     held = [getattr(fn, attribute, None) for attribute in ("args", "keywords", "command")]
@@ -167,7 +153,7 @@ def submit(
         ignore: Kinds and path patterns that may differ.
         root, include, exclude: As for `CodeSnapshot`. The job may read edits to an excluded file.
     """
-    with _submitting(executor, fn, args, **options) as guarded:
+    with _submitting(executor, fn, args, options) as guarded:
         return executor.submit(guarded.around(DelayedSubmission(fn, *args)))
 
 
@@ -180,5 +166,5 @@ def map_array(
 ) -> "list[submitit.Job[_Result]]":
     """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
     calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]
-    with _submitting(executor, fn, [call.args for call in calls], **options) as guarded:
+    with _submitting(executor, fn, [call.args for call in calls], options) as guarded:
         return executor.submit_array([guarded.around(call) for call in calls])

@@ -2,40 +2,26 @@
 
 import atexit
 import dataclasses
-import functools
-import os
 import sys
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
 
-from ._attempt.attempt import Attempt
-from ._attempt.options import OnDrift, Options
-from ._attempt.ranks import Decision, Team
-from ._attempt.trainer import Resumed, begin_training
-from ._code.patch import Limits
-from ._compare.rule import Terms
-from ._probes.hugging_face import (
-    model_settings,
-    note_what_is_resolved,
-    optimizer_settings,
-    pretrained_inputs,
-    scheduler_settings,
-)
+from ._attempt.options import Options
+from ._attempt.program import AllKeywords, Training
+from ._probes import hugging_face
 from ._probes.inputs import as_paths
-from ._probes.request import CaptureOptions
 from ._probes.schedulers.launcher import process_group
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.finding import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
-from ._system.files import PathLike, write_atomically
+from ._system.files import write_atomically
 from ._system.time_limit import deadline_in, or_warning
-from ._watch.launch import ending_by
 from ._watch.logs import Ranks
+from ._watch.processes import Ending
 
 __all__ = ["EnvironmentDumpCallback"]
 
@@ -45,14 +31,14 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("transformers") from error
 
-note_what_is_resolved(hub)
+hugging_face.note_what_is_resolved(hub)
 
 # These say where a run's files go, what it is called, or which rank this is.
 _CONTEXT_ARGUMENTS = (
     "output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank", "hub_model_id", "hub_token",
 )  # fmt: skip
 
-_unfinished: dict[str, Attempt] = {}
+_unfinished: dict[str, Training] = {}
 """The trainings that have begun and not ended, by their record's name. A callback hears of no exception."""
 
 
@@ -71,44 +57,33 @@ class EnvironmentDumpCallback(TrainerCallback):
         self,
         filename: str = DEFAULT_FILENAME,
         *,
-        lock: EnvironmentConfig | PathLike | None = None,
-        on_drift: OnDrift = "warn",
-        ignore: Terms = (),
-        patch: bool = True,
-        max_file_size: int = Limits.untracked_file,
-        max_patch_size: int = Limits.patch,
-        include: Terms = (),
         cls: type[EnvironmentConfig] = EnvironmentConfig,
         watch: bool = True,
-        **options: Unpack[CaptureOptions],
+        **options: Unpack[AllKeywords],
     ) -> None:
-        limits = Limits(max_file_size, max_patch_size) if patch else None
-        self._options = Options.parse(options, lock, on_drift, ignore, include, filename, limits, cls)
-        self._filename = filename
+        self._options = Options.of_keywords(options, filename, cls)
         self._watches = watch
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        earlier = _unfinished.pop(self._filename, None)
+        earlier = _unfinished.pop(self._options.filename, None)
         if earlier:
             earlier.end(None)
-        ranks = Ranks(args.process_index, args.world_size)
-        attempt = Attempt(self._options, args.output_dir or ".", ranks, may_be_uploaded=True)
-
-        def find_options() -> dict[str, Any]:
-            find = functools.partial(
-                _run_of, args, state.max_steps, parts, self._options.capture, attempt.writes
-            )
-            return (
-                or_warning("The trainer's arguments and model are not recorded", attempt.deadline, find) or {}
-            )
-
+        attempt = Training(self._options, args.output_dir or ".", Ranks(args.process_index, args.world_size))
+        attempt.may_be_uploaded = True
         # The trainer saves its callbacks' states with each checkpoint, and has them back after a resume.
         saved: Any = state.stateful_callbacks
-        resumed = Resumed(saved.get(CHECKPOINT_KEY)) if state.global_step else None
-        begin_training(attempt, _team_of(ranks), resumed, find_options, watch=self._watches)
-        _unfinished[self._filename] = attempt
+        if state.global_step:
+            attempt.resumed = saved.get(CHECKPOINT_KEY) or ""
+
+        def find_options() -> dict[str, Any]:
+            failure = "The trainer's arguments and model are not recorded"
+            return or_warning(failure, attempt.deadline, lambda: _run_of(attempt, args, state, parts)) or {}
+
+        nodes = attempt.capture_nodes(find_options, gathers=args.world_size > 1)
+        attempt.begin_together(nodes, _ProcessGroup() if process_group() else None, self._watches)
+        _unfinished[self._options.filename] = attempt
         saved.pop(CHECKPOINT_KEY, None)
         if attempt.checkpoint_text:
             saved[CHECKPOINT_KEY] = attempt.checkpoint_text
@@ -116,10 +91,10 @@ class EnvironmentDumpCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        attempt = _unfinished.get(self._filename)
+        attempt = _unfinished.get(self._options.filename)
         # A search's checkpoints lie in folders whose names a callback is not told.
         if attempt and attempt.checkpoint_text and args.should_save and not state.is_hyper_param_search:
-            file = Path(args.output_dir or ".", f"checkpoint-{state.global_step}", self._filename)
+            file = Path(args.output_dir or ".", f"checkpoint-{state.global_step}", self._options.filename)
             content = attempt.checkpoint_text.removeprefix(CHECKPOINT_TAG).encode()
             or_warning(
                 f"{file} was not written",
@@ -130,9 +105,9 @@ class EnvironmentDumpCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        attempt = _unfinished.pop(self._filename, None)
+        attempt = _unfinished.pop(self._options.filename, None)
         if attempt:
-            attempt.end(ending_by(None))
+            attempt.end(Ending(0))
 
 
 @atexit.register
@@ -142,48 +117,36 @@ def _end_unfinished() -> None:
     frames = traceback.walk_tb(error.__traceback__ if error else None)
     is_from_training = any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames)
     while _unfinished:
-        _unfinished.popitem()[1].end(ending_by(error) if is_from_training else None)
+        _unfinished.popitem()[1].end(Ending.by(error) if is_from_training else None)
 
 
-def _team_of(ranks: Ranks) -> Team:
-    distributed = process_group()
-    if not distributed or ranks.count == 1:
-        return Team(False, lambda value: value, lambda: None)
+class _ProcessGroup:
+    """The collectives of `torch.distributed`."""
 
-    def broadcast(value: Decision) -> Decision:
+    def broadcast(self, value: Any) -> Any:
         values = [value]
-        distributed.broadcast_object_list(values, src=0)
+        process_group().broadcast_object_list(values, src=0)
         return values[0]
 
-    return Team(True, broadcast, distributed.barrier)
+    def barrier(self) -> None:
+        process_group().barrier()
 
 
-def _parameters_of(args: TrainingArguments, steps: int, parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the training arguments, and the settings of the model, the optimizer and the scheduler."""
-    names = (field.name for field in dataclasses.fields(args) if field.init)
-    return {name: getattr(args, name) for name in names if name not in _CONTEXT_ARGUMENTS} | {
-        "model": model_settings(parts["model"]),
-        "optimizer": optimizer_settings(parts["optimizer"], args),
-        "scheduler": scheduler_settings(parts["lr_scheduler"], args, steps),
-    }
-
-
-def _run_of(
-    args: TrainingArguments,
-    steps: int,
-    parts: Mapping[str, Any],
-    given: Mapping[str, Any],
-    is_first_rank: bool,
-) -> dict[str, Any]:
+def _run_of(attempt: Training, args: TrainingArguments, state: TrainerState, parts: Any) -> dict[str, Any]:
     """Return the options of a capture. Only the first rank spends time on parameters and inputs."""
     model = parts.get("model")
-    folder = os.path.abspath(args.output_dir or ".")
-    run = {"model": model, "seed": args.seed, "base_dir": folder, "checkpoint_dir": folder}
+    run = {"model": model, "seed": args.seed, "checkpoint_dir": attempt.folder}
     run["log_dir"] = getattr(args, "logging_dir", None)
-    if not is_first_rank:
+    if not attempt.writes:
         return run
-    # Under an empty name, the user's own parameters keep their keys as they are.
-    own_params = {} if given.get("params") is None else {"": given["params"]}
-    pretrained = pretrained_inputs(model, parts.get("processing_class") or parts.get("tokenizer"))
-    inputs = [*pretrained, *as_paths(given.get("inputs") or ())]
-    return run | {"params": _parameters_of(args, steps, parts) | own_params, "inputs": inputs}
+    names = (field.name for field in dataclasses.fields(args) if field.init)
+    params = {name: getattr(args, name) for name in names if name not in _CONTEXT_ARGUMENTS}
+    params["model"] = hugging_face.model_settings(model)
+    params["optimizer"] = hugging_face.optimizer_settings(parts["optimizer"], args)
+    params["scheduler"] = hugging_face.scheduler_settings(parts["lr_scheduler"], args, state.max_steps)
+    given = attempt.options.capture
+    if given.get("params") is not None:
+        params[""] = given["params"]  # Under an empty name, the user's own keep their keys as they are.
+    tokenizer = parts.get("processing_class") or parts.get("tokenizer")
+    inputs = [*hugging_face.pretrained_inputs(model, tokenizer), *as_paths(given.get("inputs") or ())]
+    return run | {"params": params, "inputs": inputs}

@@ -1,5 +1,6 @@
 """Running a command as an attempt, as `nshenv run` does. It must find out which Python runs the user's code."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -8,49 +9,50 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._code.saved_code import saved_or_warning
 from .._model.document import Document, edited, merged, value_at
 from .._model.markers import Scope
 from .._observer.log import WAIT_FOR_VERDICT
-from .._observer.variables import for_watch, unwatched
+from .._observer.variables import unwatched
 from .._probes.interpreter import KnownPython
 from .._secrets.redaction import redact_arguments
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS
 from .._system import environ
+from .._system.arguments import paths_named_by
 from .._system.errors import NshenvError, harmless_writes
 from .._system.folders import is_site_folder
 from .._system.foreground import collecting_signals, run_as_a_shell_would, status_if_not_runnable
 from .._system.inherited import Inherited, variables_for
 from .._system.text import encodable, printable
 from .._system.time_limit import deadline_in, or_warning
-from .._watch.processes import Process, Role, checkout_of, expected_process, files_named_by, is_helper
-from .._watch.report import Ending, WatchedCommand, project_of, started
+from .._watch.launch import Watch, WatchedCommand
+from .._watch.logs import Ranks
+from .._watch.processes import Ending, Process, Role, checkout_of, expected_process, is_helper
+from .._watch.report import project_of, started
 from .attempt import TOO_LATE, Attempt
 from .drift import EVERY_KIND, KNOWN_WITHOUT_PYTHON
 from .options import Options
-from .ranks import find_ranks
 
 _DEFAULT_FOLDER = Path("runs")
 _MISMATCH = 1
 _MOST_INTERPRETERS = 20
+_OF_INTERPRETER = FIELDS.top_names(Scope.INTERPRETER, Scope.NODE)
+_OF_PROCESS = FIELDS.top_names(Scope.PROCESS)
 
 
 def _new_run_dir() -> Path:
     """Make `runs/<time>`, with a number after it if another run began within the same second."""
     stem = time.strftime("%Y%m%d-%H%M%S")
-    folder = _DEFAULT_FOLDER / stem
-    number = 1
-    while True:
+    for number in itertools.count(1):
+        folder = _DEFAULT_FOLDER / (stem if number == 1 else f"{stem}-{number}")
         try:
             folder.mkdir(parents=True)
-        except FileExistsError:
-            if _DEFAULT_FOLDER.is_dir():
-                number += 1
-                folder = _DEFAULT_FOLDER / f"{stem}-{number}"
-                continue
         except OSError:
-            pass  # Writing the record will say why.
-        return folder
+            if os.path.lexists(folder):
+                continue
+        break  # If it could not be made, writing the record will say why.
+    return folder
 
 
 def _environment_key(python: str, path: Sequence[object], host: str, variables: dict[str, str]) -> object:
@@ -66,97 +68,110 @@ def _with_command_of(document: Document, process: Process) -> Document:
     return edited(document, encodable(values), now_known=values)
 
 
-def _with_seed_unknown(document: Document) -> Document:
-    """Return a record that does not call the seed absent, since the program may yet set one."""
-    unset = [name for name in ("seed", "seed_workers") if document.get(name) is None]
-    return edited(document, {}, not_recorded=unset)
+def _as_if_not_begun(document: Document) -> Document:
+    """Return a record that does not call absent what the program may yet set, such as its seed."""
+    names = set(FIELDS.top_names(Scope.PROGRAM)).intersection(_OF_PROCESS)
+    return edited(document, {}, not_recorded=[name for name in names if document.get(name) is None])
 
 
-def _capture_before(attempt: Attempt, argv: list[str], expected: Process | None) -> Document:
-    """Return the first record, which describes an interpreter only if the command names one."""
-    found: dict[str, Any] = {"git_root": checkout_of(argv), "skip": ["argv"]}
-    if attempt.options.lock and not attempt.options.capture.get("inputs"):
-        found |= attempt.options.lock.capture_options()
-    if expected:
-        return _with_command_of(attempt.capture(**found, python=expected.python), expected)
-    found["skip"] += [*FIELDS.top_names(Scope.INTERPRETER), "hardware.cuda"]
-    return attempt.capture(**found)
-
-
-class _Supervisor:
+class _CommandAttempt(Attempt):
     """Describes and judges the Pythons that a command starts.
 
     It decides once: before the command starts if that names its Python, and otherwise while the first Python
     program waits to run its first line. What it finds later stops nothing, and fails the command at its end.
     """
 
-    def __init__(
-        self, attempt: Attempt, command: WatchedCommand, first: Document, logs_in: Path, *, is_judged: bool
-    ) -> None:
-        """`first` is the record from before the command starts, and `is_judged` whether it has had its verdict."""
-        self._attempt = attempt
-        self._command = command
-        self._first = first
+    watch: Watch
+
+    def __init__(self, argv: list[str], run_dir: Path | None, options: Options) -> None:
+        """Write the attempt's first record and, unless it is refused, make its watch."""
+        ranks = Ranks.find()
+        super().__init__(options, run_dir or (_new_run_dir() if ranks.own == 0 else _DEFAULT_FOLDER), ranks)
         self._child: subprocess.Popen[bytes] | None = None
-        self._is_decided = is_judged
-        self._judged = first if is_judged else None
+        self._judged: Document | None = None
         """The description of the interpreter that has had the verdict."""
         self._late_mismatch: NshenvError | None = None
         self._by_environment: dict[object, Document] = {}
         self._by_process: dict[int, Document] = {}
-        if is_judged:
+
+        expected = expected_process(argv)
+        needs_record = self.writes or options.can_refuse
+        first = self._capture_before(argv, expected) if needs_record else {}
+        command = WatchedCommand(argv, os.getcwd(), project_of(first))
+        first = self.document = started(first, command, expected, ranks.size if expected else None)
+        self._is_decided = expected is not None and needs_record
+        if self._is_decided:
+            self.refuse(self.judge([_as_if_not_begun(first)], variables=unwatched(os.environ)))
+            self._judged = first
             python = str(first["python_executable"])
             key = _environment_key(python, first["python_path"] or (), os.uname().nodename, dict(os.environ))
             self._by_environment[key] = first
-        is_gated = attempt.options.can_refuse and not is_judged
-        self.watch = attempt.make_watch(command, logs_in=logs_in, is_gated=is_gated)
-        self.watch.may_run = self._may_run
-        attempt.describe = self._described
+        elif options.on_drift == "error":
+            # The command's Python may never be observed.
+            self.refuse(self.judge([first], lock=False, drift=KNOWN_WITHOUT_PYTHON))
+        if self.writes:
+            self.write(first, with_unpushed=False)
+        if self.refusal:
+            return
+
+        self.make_watch(command, run_dir or _DEFAULT_FOLDER).may_run = self._may_run
+        if options.can_refuse and not self._is_decided:
+            self.watch.logs.close_gate()
+        if self.writes and not expected:
+            makefiles = ["Makefile", "makefile"] if os.path.basename(argv[0]) == "make" else []
+            for path in filter(os.path.isfile, paths_named_by([*argv, *makefiles], command.cwd)):
+                self.watch.usage.add_named(path, "argument")
 
     def on_start(self, child: "subprocess.Popen[bytes]") -> None:
         self._child = child
-        self.watch.start(child.pid, self._attempt.save_unpushed)
+        self.watch.start(child.pid, self._save_unpushed)
+
+    def _save_unpushed(self) -> None:
+        """Commits cannot change, so the command need not wait for this."""
+        if self.run and self._limits:
+            deadline = deadline_in(self.options.timeout)
+            self.run.save_code(saved_or_warning(self.document, self._limits, deadline))
 
     # Describing
 
-    def _capture(self, process: Process, names: Collection[str]) -> Document:
+    def _capture_before(self, argv: list[str], expected: Process | None) -> Document:
+        """Return the first record, which describes an interpreter only if the command names one."""
+        found: dict[str, Any] = {"git_root": checkout_of(argv), "skip": ["argv"]}
+        if self.options.lock and not self.options.capture.get("inputs"):
+            found |= self.options.lock.capture_options()
+        if expected:
+            return _with_command_of(self.capture(**found, python=expected.python), expected)
+        found["skip"] += [*FIELDS.top_names(Scope.INTERPRETER), "hardware.cuda"]
+        return self.capture(**found)
+
+    def _capture_for(self, process: Process, names: Collection[str]) -> Document:
         """Return some fields as a process would have captured them at its start."""
         skip = [name for name in FIELDS.top if name not in names]
         if process.host != os.uname().nodename:
             skip += FIELDS.top_names(Scope.NODE)
-        given: dict[str, Any] = {
-            **self._attempt.options.capture,
-            "inputs": None,
-            "base_dir": self._attempt.folder,
-        }
+        given: dict[str, Any] = {**self.options.capture, "inputs": None, "base_dir": self.folder}
         with environ.replaced({**dict.fromkeys(os.environ), **process.variables}):
             return capture_document(**given, builds=True, python=process.python, skip=skip)
 
-    def _capture_interpreter(self, process: Process) -> Document:
-        return self._capture(process, FIELDS.top_names(Scope.INTERPRETER, Scope.NODE))
-
-    def _described(self, document: Document, process: Process) -> Document:
-        """Return a record with the interpreter, the variables and the arguments of a process."""
+    def described_by(self, process: Process) -> Document:
+        """Return the record with the interpreter, the variables and the arguments of a process."""
         if id(process) not in self._by_process:
-            self._by_process[id(process)] = self._capture_interpreter(process)
-        document = merged(
-            document, self._by_process[id(process)], FIELDS.top_names(Scope.INTERPRETER, Scope.NODE)
-        )
-        was_captured = "schema_version" in self._first
+            self._by_process[id(process)] = self._capture_for(process, _OF_INTERPRETER)
+        document = merged(self.document, self._by_process[id(process)], _OF_INTERPRETER)
+        was_captured = "schema_version" in self.document
         if not was_captured or process.variables != unwatched(os.environ):
-            names = FIELDS.top_names(Scope.PROCESS)
-            document = merged(document, self._capture(process, names), names)
+            document = merged(document, self._capture_for(process, _OF_PROCESS), _OF_PROCESS)
         world_size = value_at(document, "launcher", "world_size") if document.get("launcher") else 1
         run = document["run"] | {"world_size": world_size}
         return edited(_with_command_of(document, process), {"run": run}, now_known=["run.world_size"])
 
     # Judging
 
-    def _judge(self, process: Process, drift: Sequence[str]) -> NshenvError | None:
-        document = self._described(self._first, process)
-        document = started(document, self._command, process, document["run"]["world_size"])
-        self._attempt.deadline = deadline_in(self._attempt.options.timeout)
-        return self._attempt.judge([_with_seed_unknown(document)], drift=drift, variables=process.variables)
+    def _judge_process(self, process: Process, drift: Sequence[str] = ()) -> NshenvError | None:
+        document = self.described_by(process)
+        document = started(document, self.watch.command, process, document["run"]["world_size"])
+        self.deadline = deadline_in(self.options.timeout)
+        return self.judge([_as_if_not_begun(document)], drift=drift, variables=process.variables)
 
     def _note_late(self, process: Process, mismatch: NshenvError | None) -> None:
         if mismatch and not self._late_mismatch:
@@ -167,100 +182,62 @@ class _Supervisor:
         # Well before the process gives up, since the answer takes a while to reach another node.
         if not process.is_waiting or time.time() > process.started + WAIT_FOR_VERDICT * 0.75:
             return True
-        # As in `python -c "import train; train.main()"`.
-        if any(earlier.has_sources for earlier in self.watch.collector.processes.values()):
-            return True
-        return is_helper(process)
+        # An earlier one has sources after `python -c "import train; train.main()"`.
+        return any(earlier.has_sources for earlier in self.watch.processes.values()) or is_helper(process)
 
     def _decide(self, process: Process) -> None:
         """Judge the first Python program, and refuse the command if none of its work has begun."""
         try:
-            mismatch = self._judge(process, EVERY_KIND)
+            mismatch = self._judge_process(process, EVERY_KIND)
             self._judged = self._by_process[id(process)]
             if mismatch and not self._has_work_begun(process):
-                self._attempt.refuse(mismatch)
+                self.refuse(mismatch)
                 if self._child:
                     self._child.terminate()
             else:
                 self._note_late(process, mismatch)
         finally:
-            if not self._attempt.refusal:
+            if not self.refusal:
                 self._is_decided = True
                 self.watch.logs.open_gate()
 
     def _may_run(self, process: Process) -> bool:
         # A shell script may ask some other Python a question or two before it starts the run.
-        if self._attempt.refusal or process.role < Role.SNIPPET:
-            return not self._attempt.refusal
+        if self.refusal or process.role < Role.SNIPPET:
+            return not self.refusal
         path = process.python.description.path if isinstance(process.python, KnownPython) else ()
         host = process.host if process.is_first_rank else ""
         key = _environment_key(process.python, path, host, process.variables)
         has_room = len(self._by_environment) < _MOST_INTERPRETERS
         is_new = key not in self._by_environment and process.is_first_rank and has_room
         if is_new:
-            self._by_environment[key] = self._capture_interpreter(process)
+            self._by_environment[key] = self._capture_for(process, _OF_INTERPRETER)
         if key in self._by_environment:
             self._by_process[id(process)] = self._by_environment[key]
 
-        is_run = process.role is Role.PROGRAM or process.argv[-1:] == self._command.argv[-1:]
+        is_run = process.role is Role.PROGRAM or process.argv[-1:] == self.watch.command.argv[-1:]
         if is_run and not self._is_decided:
             self._decide(process)
-        elif is_run and is_new and self._attempt.options.lock:
+        elif is_run and is_new and self.options.lock:
             # Earlier attempts describe only their main interpreter, so drift waits until ours is known.
-            self._note_late(process, self._judge(process, drift=()))
+            self._note_late(process, self._judge_process(process))
         if is_run and is_new:
-            self._attempt.save()
-        return not self._attempt.refusal
+            self.save()
+        return not self.refusal
 
     def late_mismatch(self) -> NshenvError | None:
         """Return why a command that ran to its end has failed all the same. Rank 0 answers for all ranks."""
-        lock = self._attempt.options.lock
+        lock = self.options.lock
         main = self.watch.main_process()
-        if lock and main and main.role >= Role.SNIPPET and self._attempt.run:
+        if lock and main and main.role >= Role.SNIPPET and self.run:
             interpreter = self._by_process.get(id(main))
             if interpreter is not None and interpreter is not self._judged:
-                self._note_late(main, self._judge(main, drift=()))
+                self._note_late(main, self._judge_process(main))
                 self._judged = interpreter
-        if self._late_mismatch:
-            return self._late_mismatch
-        if lock and self._judged is None and self._attempt.writes:
-            return NshenvError(
-                f"{lock.name} was not checked, since no Python process of the command was observed"
-            )
-        drift = self._attempt.late_drift()
-        return NshenvError(f"{drift}\n{TOO_LATE}") if drift else None
-
-
-def _begin(argv: list[str], run_dir: Path | None, options: Options) -> tuple[Attempt, _Supervisor | None]:
-    """Write the attempt's first record. A refused attempt gets no supervisor."""
-    ranks = find_ranks()
-    folder = run_dir or (_new_run_dir() if ranks.own == 0 else _DEFAULT_FOLDER)
-    attempt = Attempt(options, folder, ranks, may_join=False)
-    expected = expected_process(argv)
-    needs_record = attempt.writes or options.can_refuse
-    document = _capture_before(attempt, argv, expected) if needs_record else {}
-    command = WatchedCommand(argv, os.getcwd(), project_of(document))
-    document = started(document, command, expected, ranks.count if expected else None)
-
-    is_judged = expected is not None and needs_record
-    mismatch = None
-    if is_judged:
-        mismatch = attempt.judge([_with_seed_unknown(document)], variables=unwatched(os.environ))
-    elif options.on_drift == "error":
-        # The command's Python may never be observed.
-        mismatch = attempt.judge([document], lock=False, drift=KNOWN_WITHOUT_PYTHON)
-    if mismatch:
-        attempt.refuse(mismatch)
-    if attempt.writes:
-        attempt.write(document, with_unpushed=False)
-    if attempt.refusal:
-        return attempt, None
-
-    supervisor = _Supervisor(attempt, command, document, run_dir or _DEFAULT_FOLDER, is_judged=is_judged)
-    if attempt.writes and not expected:
-        for path in files_named_by(argv):
-            supervisor.watch.usage.add_named(path, "argument")
-    return attempt, supervisor
+        if lock and self._judged is None and self.writes and not self._late_mismatch:
+            cause = "no Python process of the command was observed"
+            return NshenvError(f"{lock.name} was not checked, since {cause}")
+        return self._late_mismatch or self.late_drift()
 
 
 def _fail(mismatch: NshenvError, status: int = 0) -> int:
@@ -275,25 +252,25 @@ def run_command(argv: list[str], run_dir: Path | None, options: Options, inherit
     status = status_if_not_runnable(argv[0])
     if status is not None:
         return status
+    deadline = deadline_in(options.timeout)
     failure = "The command runs unwatched"
-    begun = or_warning(failure, deadline_in(options.timeout), lambda: _begin(argv, run_dir, options))
-    attempt, supervisor = begun or (None, None)
+    attempt = or_warning(failure, deadline, lambda: _CommandAttempt(argv, run_dir, options))
     refusal = attempt.refusal if attempt else options.unchecked_lock()
     if refusal:
         return _fail(refusal)
 
     variables = variables_for(argv[0])
     with collecting_signals(inherited) as relay:
-        if attempt is None or supervisor is None:
+        if attempt is None:
             return run_as_a_shell_would(argv, relay, variables)
-        watch = supervisor.watch
+        setting = attempt.watch.logs.setting
         if relay.listener.id:
-            watch.setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
-        status = run_as_a_shell_would(argv, relay, variables | for_watch(watch.setting), supervisor.on_start)
-        watch.finish(Ending(_MISMATCH if attempt.refusal else status))
+            setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
+        status = run_as_a_shell_would(argv, relay, variables | setting.as_variables(), attempt.on_start)
+        attempt.watch.finish(Ending(_MISMATCH if attempt.refusal else status))
         if attempt.refusal:
             return _fail(attempt.refusal)
         failure = "The completed record could not be compared"
-        found = or_warning(failure, deadline_in(options.timeout), lambda: [supervisor.late_mismatch()])
+        found = or_warning(failure, deadline_in(options.timeout), lambda: [attempt.late_mismatch()])
     mismatch = found[0] if found else options.unchecked_lock()
     return _fail(mismatch, status) if mismatch else status

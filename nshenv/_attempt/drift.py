@@ -26,8 +26,8 @@ from .._storage.facts import Cause, Facts, Unknown
 from .._system.text import listing
 from .._system.time_limit import deadline_in, or_warning
 from .._watch.arguments import Arguments, in_common
-from .._watch.digests import digest_or_reason
 from .._watch.report import project_of
+from .._watch.usage import digest_or_reason
 from .options import Options
 from .own_files import OwnFiles, started_at
 

@@ -67,17 +67,22 @@ class Options:
         require_lockable(table, rule.include)
         with documents.reading_by(deadline_in(capture.get("timeout", DEFAULT_TIMEOUT))):
             expectation = None if lock is None else Expectation.open(lock, model=record_class)
+        paths = as_paths(outputs)
         return cls(
-            expectation,
-            on_drift,
-            rule,
-            filename,
-            limits,
-            as_paths(outputs),
-            record_class,
-            capture,
-            is_command_line,
+            expectation, on_drift, rule, filename, limits, paths, record_class, capture, is_command_line
         )
+
+    @classmethod
+    def of_keywords(
+        cls, given: Mapping[str, Any], filename: str, record_class: RecordClass, outputs: Paths = ()
+    ) -> "Options":
+        """As `parse`, for the keywords of `record_run`."""
+        capture = dict(given)
+        own = {name: capture.pop(name) for name in ("lock", "on_drift", "ignore", "include") if name in given}
+        file_size = capture.pop("max_file_size", Limits.untracked_file)
+        limits = Limits(file_size, capture.pop("max_patch_size", Limits.patch))
+        own["limits"] = limits if capture.pop("patch", True) else None
+        return cls.parse(capture, filename=filename, record_class=record_class, outputs=outputs, **own)
 
     @property
     def can_refuse(self) -> bool:

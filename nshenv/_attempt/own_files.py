@@ -36,22 +36,16 @@ def _ran_at(document: Document, moment: float) -> bool:
     return started_at(document) - _CLOCK_SKEW <= moment <= end + _CLOCK_SKEW
 
 
-def _last_modified(path: str) -> float | None:
-    """Return when a file, or any file in a folder, was last written; None if there is none."""
-    path = split_files_of_suffix(path)[0]
-    with contextlib.suppress(OSError):
-        if not os.path.isdir(path):
-            return os.stat(path).st_mtime
-        return max((info.st_mtime for _, info in files_below(path, Budget(math.inf))), default=None)
-    return None
-
-
-def _is_left_by(writers: Sequence[Document], path: str) -> bool:
-    """Return whether a file was last changed while one of some attempts ran, or is gone."""
+def _is_left_by(writers: Sequence[Document], name: str) -> bool:
+    """Return whether a file, or the newest in a folder, was written while one of some attempts ran, or is gone."""
     if not writers:
         return False
-    modified = _last_modified(path)
-    return modified is None or any(_ran_at(attempt, modified) for attempt in writers)
+    path = split_files_of_suffix(name)[0]
+    with contextlib.suppress(OSError, ValueError):  # The second is for an empty folder.
+        files = files_below(path, Budget(math.inf)) if os.path.isdir(path) else [(path, os.stat(path))]
+        modified = max(info.st_mtime for _, info in files)
+        return any(_ran_at(attempt, modified) for attempt in writers)
+    return True
 
 
 class OwnFiles:
@@ -60,20 +54,17 @@ class OwnFiles:
     def __init__(self, now: Document, earlier: Sequence[Document], run_dir: Path, project: Project) -> None:
         self._now = now
         self._attempts = [now, *earlier] if value_at(now, "run", "ended_at") else earlier
-        self._run_dir = run_dir
-        self._project = project
+        self._left_in_logs = functools.cache(lambda: set(writes_left_in(run_dir)))
+        self.path_of = project.path_of
+        self._name_of = project.name_of
         self._written: dict[int, set[str]] = {}
         # A trainer's root folder is often the project itself.
         broad = (*project.folders, now.get("cwd") or "/", os.path.expanduser("~"))
         folders = filter(None, (str(run_dir), *map(now.get, RUN_DIRECTORIES)))
-        self._folders = [folder for folder in folders if not any(is_within(path, [folder]) for path in broad)]
+        self._folders = [folder for folder in folders if not any(is_within(path, folder) for path in broad)]
         first_inputs = (earlier[-1].get("inputs") if earlier else None) or {}
         self._given = {name for name, fields in first_inputs.items() if fields.get("type") != "missing"}
         """What the first attempt read was given to the run."""
-
-    def path_of(self, name: str) -> str:
-        """Return where a recorded input lies."""
-        return self._project.path_of(name)
 
     def source_path_of(self, name: str) -> str:
         """Return where a recorded source lies, which is in the snapshot if this attempt runs from one."""
@@ -82,16 +73,12 @@ class OwnFiles:
             return os.path.join(snapshot, name)
         return self.path_of(name)
 
-    @functools.cached_property
-    def _left_in_logs(self) -> set[str]:
-        return set(writes_left_in(self._run_dir))
-
     def _is_written_by(self, attempt: Document, path: str) -> bool:
         """Return whether an attempt was seen to write a file, or to make a folder above it."""
         if id(attempt) not in self._written:
             written = set(map(self.path_of, value_at(attempt, "run", "written_paths") or ()))
             if not value_at(attempt, "run", "ended_at"):
-                written |= self._left_in_logs
+                written |= self._left_in_logs()
             self._written[id(attempt)] = written
         return not self._written[id(attempt)].isdisjoint((path, *ancestors(path)))
 
@@ -101,7 +88,7 @@ class OwnFiles:
             return False
         path = self.path_of(name)
         is_checkpoint = bool(_LOOKS_LIKE_CHECKPOINT.search(name))
-        if is_within(path, self._folders) and (is_checkpoint or name not in self._given):
+        if is_within(path, *self._folders) and (is_checkpoint or name not in self._given):
             return True
         if is_checkpoint and name not in self._given:
             return _is_left_by(self._attempts, path)  # Native code and unwatched attempts write unseen.
@@ -110,15 +97,14 @@ class OwnFiles:
     def is_output(self, name: str) -> bool:
         """Return whether an attempt was seen to write a file, and nobody has changed it since."""
         path = self.path_of(name)
-        return _is_left_by(
-            [attempt for attempt in self._attempts if self._is_written_by(attempt, path)], path
-        )
+        writers = [attempt for attempt in self._attempts if self._is_written_by(attempt, path)]
+        return _is_left_by(writers, path)
 
     def is_named_by(self, argument: str) -> bool:
         """Return whether an argument, as a record spells it, is the path of one of the run's own files."""
         if argument.startswith(RUN_FOLDER):
             argument = f"{self._now.get('base_dir')}{argument.removeprefix(RUN_FOLDER)}"
-        return self.is_own(self._project.name_of(absolute(argument, self._now.get("cwd") or "/")))
+        return self.is_own(self._name_of(absolute(argument, self._now.get("cwd") or "/")))
 
     def not_written_by(self, before: Document) -> Callable[[str, os.stat_result], bool]:
         """Return a test of which files in a folder count, so that its digest compares with an earlier attempt's."""

@@ -28,21 +28,20 @@ def mapped_files(process: int | str) -> dict[str, bool]:
     return found
 
 
-def open_files(process: int | str) -> dict[str, bool]:
-    """Return each regular file that is open, with whether it is open for writing alone."""
-    found: dict[str, bool] = {}
+def files_being_read(process: int | str) -> set[str]:
+    """Return the regular files that are mapped or open, and not just for writing."""
+    is_written = mapped_files(process)
     folder = f"/proc/{process}/fd"
     try:
-        descriptors = os.listdir(folder)
+        links = [f"{folder}/{descriptor}" for descriptor in os.listdir(folder)]
     except OSError:
-        return found
-    for link in (f"{folder}/{descriptor}" for descriptor in descriptors):
+        links = []
+    for link in links:
         try:
             path = os.readlink(link)
-            # The link's own mode tells how the file was opened.
-            is_readable = os.lstat(link).st_mode & stat.S_IRUSR
             if path.startswith("/") and not path.endswith(" (deleted)") and os.path.isfile(link):
-                found[path] = not is_readable
+                # The link's own mode tells how the file was opened.
+                is_written[path] = not os.lstat(link).st_mode & stat.S_IRUSR
         except OSError:
             continue  # It has been closed since.
-    return found
+    return {path for path in is_written if not is_written[path]}

@@ -7,13 +7,14 @@ to the live checkout. This audit hook compares such a file with what was submitt
 from __future__ import annotations
 
 import _thread
+import contextlib
 import json
 import os
 import sys
 import zlib
 
 from . import torch_state
-from .log import OWN_THREADS
+from .log import is_own_thread
 from .open_files import opens_for_writing
 
 TYPE_CHECKING = False
@@ -25,6 +26,7 @@ VARIABLE = "NSHENV_SUBMITTED"
 _EVENTS = frozenset(("open", "os.rename", "subprocess.Popen", "os.system"))
 _ALWAYS_COMPARED = 1 << 20
 """Up to this size a file's time is not trusted, since some file systems keep only whole seconds."""
+_PATH = (str, bytes, os.PathLike)
 _SEPARATORS = str.maketrans("=@<;'\"", "      ")
 
 
@@ -36,11 +38,6 @@ def entry_of(path: str) -> str:
     """Return the name under which a file is listed. A link stands for itself, since it may be pointed elsewhere."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
-
-
-def _is_own_thread() -> bool:
-    thread = getattr(sys.modules.get("threading"), "_active", {}).get(_thread.get_ident())
-    return getattr(thread, "name", None) == OWN_THREADS
 
 
 def _is_for_traceback() -> bool:
@@ -77,31 +74,25 @@ class ReadCheck:
         except OSError:
             del self._files[path]  # At least this process knows.
 
-    def _is_written_by_a_job(self, path: str) -> bool:
-        try:
-            return os.stat(self._mark_of(path)).st_mtime_ns >= os.stat(self._list_file).st_mtime_ns
-        except OSError:
-            return False
-
     def _is_as_submitted(self, path: str) -> bool:
         size, modified_ns, checksum = self._files[path]
-        try:
-            info = os.stat(path)
-            if info.st_size != size:
-                return False
-            if checksum is None or (size > _ALWAYS_COMPARED and info.st_mtime_ns == modified_ns):
-                return bool(info.st_mtime_ns == modified_ns)
-            present = 0
-            with open(path, "rb") as file:
-                while chunk := file.read(_ALWAYS_COMPARED):
-                    present = zlib.crc32(chunk, present)
-        except OSError:
-            return False
+        info = os.stat(path)
+        is_untouched = bool(info.st_size == size and info.st_mtime_ns == modified_ns)
+        if checksum is None or info.st_size != size or (is_untouched and size > _ALWAYS_COMPARED):
+            return is_untouched
+        present = 0
+        with open(path, "rb") as file:
+            while chunk := file.read(_ALWAYS_COMPARED):
+                present = zlib.crc32(chunk, present)
         return bool(present == checksum)
 
     def _check_read(self, path: str) -> None:
-        if self._is_as_submitted(path) or self._is_written_by_a_job(path):
-            return
+        with contextlib.suppress(OSError):
+            if self._is_as_submitted(path):
+                return
+        with contextlib.suppress(OSError):
+            if os.stat(self._mark_of(path)).st_mtime_ns >= os.stat(self._list_file).st_mtime_ns:
+                return  # A job has written it since.
         raise EditedFileError(
             f"{path} has changed since this job was submitted. Undo the edit, or submit the job again. "
             f"To be free to edit it, have the job read it from its snapshot, {self._snapshot}; "
@@ -110,13 +101,10 @@ class ReadCheck:
 
     def _listed(self, name: object, folder: Any = None) -> str | None:
         """Return the listed path that a name leads to, if any. Most names are ruled out without a system call."""
-        if not isinstance(name, (str, bytes, os.PathLike)):
-            return None
-        text = os.fsdecode(name)
-        if os.path.basename(text) not in self._names:
+        if not isinstance(name, _PATH) or os.path.basename(os.fsdecode(name)) not in self._names:
             return None
         try:
-            path = entry_of(os.path.join(os.fsdecode(folder or ""), text))
+            path = entry_of(os.path.join(os.fsdecode(folder or ""), os.fsdecode(name)))
         except (OSError, ValueError):
             return None
         return path if path in self._files else None
@@ -129,7 +117,7 @@ class ReadCheck:
             self._check_read(path)
 
     def _on_command(self, command: Any, folder: Any = None) -> None:
-        parts = [command] if isinstance(command, (str, bytes, os.PathLike)) else command
+        parts = [command] if isinstance(command, _PATH) else command
         for part in map(os.fsdecode, parts):
             for word in {part, *part.translate(_SEPARATORS).split()}:
                 path = self._listed(word, folder)
@@ -138,10 +126,8 @@ class ReadCheck:
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Raise `EditedFileError`, which stops the call, if it would read a file that is not as submitted."""
-        if event not in _EVENTS or not self.is_active:
-            return
         thread = _thread.get_ident()
-        if thread in self._busy_threads or _is_own_thread():
+        if not self.is_active or thread in self._busy_threads or is_own_thread():
             return
         self._busy_threads.add(thread)
         try:
@@ -160,5 +146,5 @@ class ReadCheck:
 def start(list_file: str) -> ReadCheck:
     """Check this process from now on."""
     check = ReadCheck(list_file)
-    torch_state.add_audit_hook(check.hear)
+    torch_state.add_audit_hook(check.hear, _EVENTS)
     return check

@@ -4,31 +4,49 @@ from __future__ import annotations
 
 import os
 
-from .log import WATCH_VARIABLE, Setting
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+WATCH_VARIABLE = "NSHENV_WATCH"
 _STARTUP = os.path.join("_observer", "startup")
 
 
-def for_watch(setting: Setting) -> dict[str, str]:
-    """Return the variables to set so that child processes are observed, for any enclosing watch as well."""
-    folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-    return {
-        WATCH_VARIABLE: f"{os.environ.get(WATCH_VARIABLE, '')} {setting.as_text()}".strip(),
-        "PYTHONPATH": os.pathsep.join(filter(None, [folder, unwatched(os.environ).get("PYTHONPATH")])),
-    }
+class Setting:
+    """What a process must know of one watch. `WATCH_VARIABLE` holds one for each watch that encloses it."""
+
+    def __init__(self, tag: str, key: str, folder: str, record: str, signal_listener: str = "") -> None:
+        self.tag = tag
+        """Starts the name of each log that `key` opens. The ranks of one launch share a folder."""
+        self.key = key
+        self.folder = folder
+        self.record = record
+        """The path of the attempt's record; empty if this watch writes none."""
+        self.signal_listener = signal_listener
+        """The process ids of `nshenv run` and of its signal listener; empty for a watch from within."""
+
+    def as_variables(self) -> dict[str, str]:
+        """Return the variables to set so that child processes are observed, for any enclosing watch as well."""
+        text = ",".join(os.fsencode(value).hex() for value in vars(self).values())
+        folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+        return {
+            WATCH_VARIABLE: f"{os.environ.get(WATCH_VARIABLE, '')} {text}".strip(),
+            "PYTHONPATH": os.pathsep.join(filter(None, [folder, unwatched(os.environ).get("PYTHONPATH")])),
+        }
+
+
+def settings() -> list[Setting]:
+    """Return the settings in this process's variables."""
+    items = os.environ.get(WATCH_VARIABLE, "").split()
+    return [Setting(*(os.fsdecode(bytes.fromhex(part)) for part in item.split(","))) for item in items]
 
 
 def unwatched(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables as they would be under no watch."""
     result = {name: value for name, value in variables.items() if name != WATCH_VARIABLE}
     if _STARTUP in result.get("PYTHONPATH", ""):
-        entries = [
-            entry for entry in result.pop("PYTHONPATH").split(os.pathsep) if not entry.endswith(_STARTUP)
-        ]
+        given = result.pop("PYTHONPATH").split(os.pathsep)
+        entries = [entry for entry in given if not entry.endswith(_STARTUP)]
         if entries:
             result["PYTHONPATH"] = os.pathsep.join(entries)
     return result

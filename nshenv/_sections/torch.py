@@ -5,7 +5,7 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, ReadBy, Since
-from .._observer.torch_switches import SWITCHES
+from .._observer.torch_state import SWITCHES
 from .._probes.torch import build_fact, build_if_installed, noting_callers_threads, switch, thread_count
 from .base import Count, Section
 

@@ -65,7 +65,7 @@ class Arguments:
         is_run_dir = has_own_folder and path == self._run_dir
         if may_be_output and not _NAMES_INPUT.fullmatch(flag) and (is_run_dir or self._is_output(path)):
             return OUTPUT
-        if "/" in value and has_own_folder and is_within(path, (self._run_dir,)):
+        if "/" in value and has_own_folder and is_within(path, self._run_dir):
             return f"{RUN_FOLDER}/{path[len(self._run_dir) + 1 :]}"
         return self._project.name_of(os.path.normpath(value)) if os.path.isabs(value) else value
 

@@ -1,5 +1,6 @@
 """What a file is to a run: going by where it lies, by whether the run wrote it, and by the data set it is in."""
 
+import contextlib
 import enum
 import itertools
 import os
@@ -7,37 +8,30 @@ import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from .._observer.paths import MOST_PER_FOLDER
+from .._observer.folders import CACHE_VARIABLES, SYSTEM_FOLDERS
+from .._observer.log import MOST_PER_FOLDER
+from .._probes.digests import Digest
 from .._probes.inputs import files_of_suffix, hub_entry, suffix_of
 from .._system.files import TEMPORARY_SUFFIX
+from .._system.folders import SITE_FOLDERS, TOOL_FOLDERS
 
 MANY_FILES = 64
 """From this many files on, a folder is a data set."""
 
 _OWN_PACKAGE = str(Path(__file__).parents[1])
-_SYSTEM_FOLDERS = (
-    "/proc", "/sys", "/etc", "/run", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/var/cache", "/var/lib", "/var/log",
-    "/var/run", "/var/spool", "/System", "/Library", "/nix/store", "/opt/rocm", "/opt/nvidia", "/opt/intel",
-    *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
-    *(f"/usr/local/{name}" for name in ("bin", "lib", "lib64", "include", "share", "cuda", "nvidia")),
-)  # fmt: skip
 _PYTHONS_OWN = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "conda-meta", "pyvenv.cfg")
-_CACHE_VARIABLES = (
-    "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE",
-    "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR",
-    "MPLCONFIGDIR", "UV_CACHE_DIR", "PIP_CACHE_DIR", "CUDA_CACHE_PATH", "WANDB_CACHE_DIR", "PYTHONPYCACHEPREFIX",
-)  # fmt: skip
+# An environment may hold the user's code too, as pip keeps an editable checkout in its `src`.
+_TOOLS_OWN = "|".join(map(re.escape, TOOL_FOLDERS - {".venv", ".pixi"}))
 _NEVER_THE_RUNS = re.compile(
-    rf"""(?x) /( \.git | \.nshenv | __pycache__ | \.\w*_cache | \.cache | \.hypothesis | torchinductor_[^/]*
+    rf"""(?x) /( {_TOOLS_OWN} | \.\w*_cache | \.hypothesis | torchinductor_[^/]*
       | [^/]*\.(dist|egg)-info | (models|datasets|spaces)--[^/]* | [^/]*{re.escape(TEMPORARY_SUFFIX)} )(/|$)
     | ^/dev/(?!shm/) | ^/dev/shm/(torch_|sem\.|nccl|psm_|pym-|cuda) | ^/usr/local/cuda-"""
 )
-_PACKAGE_FILE = re.compile(r"(.*/(?:site|dist)-packages)/(.+)", re.DOTALL)
+PACKAGE_FILE = re.compile(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<within>.+)", re.DOTALL)
 _PRETRAINED_WEIGHTS = "/hub/checkpoints/"
-_LIBRARY = re.compile(r"\.(so(\.[0-9.]+)?|dylib)$")
 _MADE_BY_TEMPFILE = re.compile(r"/(tmp\w{8}|pymp-|torchelastic_)[^/]*$")
 # Native code writes these, unseen. One that is newer than the run's start is taken for the run's own.
 WRITTEN_NATIVELY = (
@@ -49,30 +43,35 @@ _ENTRIES_LOOKED_AT = 2000
 _MANY_FOLDERS = 16
 
 
-class FileState(NamedTuple):
-    """A file as it was when a process used it."""
+@dataclass
+class Used:
+    """A file as it was when the run used it, or a folder, which has no size and no times."""
 
     path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
+    found_by: str
+    size: int = -1
+    modified_ns: int = 0
+    changed_ns: int = 0
+    result: Digest | str = "it could not be read within the time for hashing"
+    """Its digest, or why there is none."""
+    needs_digest: bool = True
+    """False if its result is settled, or if a data set has come to cover it."""
 
     @classmethod
-    def parse(cls, body: bytes) -> "FileState":
+    def parse(cls, body: bytes, found_by: str) -> "Used":
         size, modified, changed, path = body.split(b" ", 3)
-        return cls(os.path.normpath(os.fsdecode(path)), int(size), int(modified), int(changed))
+        return cls(os.path.normpath(os.fsdecode(path)), found_by, int(size), int(modified), int(changed))
 
     @classmethod
-    def now(cls, path: str) -> "FileState":
-        info = os.stat(path)
-        return cls(path, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    def of(cls, path: str, found_by: str, info: os.stat_result) -> "Used":
+        return cls(path, found_by, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
 
     def is_unchanged(self) -> bool:
         """Return whether the file is still as it was seen."""
-        try:
-            return FileState.now(self.path)[:3] == self[:3]
-        except OSError:
-            return False
+        with contextlib.suppress(OSError):
+            info = os.stat(self.path)
+            return info.st_size == self.size and info.st_mtime_ns == self.modified_ns
+        return False
 
 
 class Place(enum.Enum):
@@ -86,7 +85,7 @@ class Place(enum.Enum):
     USER = enum.auto()
 
 
-def is_within(path: str, folders: Iterable[str]) -> bool:
+def is_within(path: str, *folders: str) -> bool:
     """Return whether a path is one of these folders, or lies below one."""
     return f"{path}/".startswith(tuple(folder.rstrip("/") + "/" for folder in folders))
 
@@ -97,14 +96,9 @@ def ancestors(path: str) -> list[str]:
     return ["/".join(parts[:length]) for length in range(len(parts) - 1, 1, -1)]
 
 
-def package_file(path: str) -> tuple[str, str] | None:
-    """Return the folder of packages that holds a file, and the file's path in it."""
-    match = _PACKAGE_FILE.fullmatch(path)
-    return (match[1], match[2]) if match else None
-
-
-def is_library(path: str) -> bool:
-    return bool(_LIBRARY.search(path))
+def outermost(folders: set[str]) -> set[str]:
+    """Return those of some folders that lie within none of the others."""
+    return {folder for folder in folders if folders.isdisjoint(ancestors(folder))}
 
 
 class Places:
@@ -128,7 +122,7 @@ class Places:
         for prefix in prefixes:
             for spelling in (prefix, os.path.realpath(prefix)):
                 self._python.update(os.path.join(spelling, name) for name in _PYTHONS_OWN)
-        for name in _CACHE_VARIABLES:
+        for name in CACHE_VARIABLES:
             cache = variables.get(name)
             if cache and not self.is_broad(os.path.abspath(cache)):
                 self._caches.add(os.path.abspath(cache))
@@ -138,7 +132,7 @@ class Places:
         return folder in self._broad
 
     def is_in_project(self, path: str) -> bool:
-        return is_within(path, self.project)
+        return is_within(path, *self.project)
 
     def is_temporary(self, folder: str) -> bool:
         """Return whether a folder is one for temporary files, or one that `tempfile` made there."""
@@ -149,43 +143,36 @@ class Places:
                 return True
         return folder in self._temporary
 
-    def _project_folder_of(self, path: str) -> str:
-        for folder in self.project:
-            if folder != "/" and is_within(path, (folder,)):
-                return folder
-        return ""
-
     def place_of(self, path: str) -> Place:
-        if is_within(path, (_OWN_PACKAGE,)):
+        if is_within(path, _OWN_PACKAGE):
             return Place.IGNORED
-        if package_file(path):
+        if PACKAGE_FILE.fullmatch(path):
             return Place.PACKAGE
         if "/snapshots/" in path and hub_entry(path):
             return Place.HUB
         if _PRETRAINED_WEIGHTS in path:
             return Place.USER
-        project = self._project_folder_of(path)
-        if is_within(path, self._python):
+        if is_within(path, *self._python):
             return Place.SYSTEM
+        project = next((folder for folder in self.project if folder != "/" and is_within(path, folder)), "")
         is_hidden_in_home = path.startswith(f"{self._home}/.") and project in ("", self._home)
-        if _NEVER_THE_RUNS.search(path[len(project) :]) or is_within(path, self._caches) or is_hidden_in_home:
+        is_cache = is_hidden_in_home or is_within(path, *self._caches)
+        if is_cache or _NEVER_THE_RUNS.search(path[len(project) :]):
             return Place.IGNORED
-        if not project and is_within(path, _SYSTEM_FOLDERS):
-            return Place.SYSTEM
-        return Place.USER
+        return Place.SYSTEM if not project and is_within(path, *SYSTEM_FOLDERS) else Place.USER
 
 
 class Writes:
     """The files and folders that a run wrote, in bounded memory."""
 
     def __init__(self, started_ns: int) -> None:
-        self._started_ns = started_ns
+        self.started_ns = started_ns
         self.files: set[str] = set()
         self.folders: Counter[str] = Counter()
         """The number of files that were written directly in each folder."""
         self.made_folders: set[str] = set()
-        self.own_folders: set[str] = set()
-        """Folders that the run made, or that are declared as its output."""
+        self.outputs: set[str] = set()
+        """The files and folders that are declared as its output."""
         self.snapshots: list[str] = []
         """Each holds the run's code and is no product, even if the run made it or a folder above it."""
 
@@ -195,64 +182,44 @@ class Writes:
             self.folders[os.path.dirname(path)] += 1
 
     def add_made_folder(self, path: str) -> None:
-        if len(self.made_folders) < _MOST_REMEMBERED:
+        # The outermost matter most, so they have more room.
+        room = 2 * _MOST_REMEMBERED if self.made_folders.isdisjoint(ancestors(path)) else _MOST_REMEMBERED
+        if len(self.made_folders) < room:
             self.made_folders.add(path)
-        self.add_folder(path)
 
-    def add_folder(self, path: str) -> None:
-        if path in self.snapshots:
-            return
-        if len(self.own_folders) < _MOST_REMEMBERED and self.own_folders.isdisjoint(ancestors(path)):
-            self.own_folders.add(path)
-
-    def add_snapshot(self, path: str) -> None:
-        """Note a snapshot. The log that tells of its making may be read before or after this."""
-        if path not in self.snapshots:
-            self.snapshots.append(path)
-            self.own_folders.discard(path)
-
-    def _is_in_own_folder(self, path: str) -> bool:
-        folders = [path, *ancestors(path)]
-        for depth, folder in enumerate(folders):
+    def produced(self, file: Used) -> bool:
+        """Return whether a file, as it was when it was read, came from the run itself, and is no declared input."""
+        if file.changed_ns < self.started_ns or file.found_by == "declaration":
+            return False
+        is_new_and_native = file.path.endswith(WRITTEN_NATIVELY) and file.modified_ns >= self.started_ns
+        is_among_many = self.folders[os.path.dirname(file.path)] >= MOST_PER_FOLDER
+        if file.path in self.files or is_new_and_native or is_among_many:
+            return True
+        for folder in (file.path, *ancestors(file.path)):
             if folder in self.snapshots:
-                within = folders[:depth]
-                return not (self.own_folders.isdisjoint(within) and self.made_folders.isdisjoint(within))
-        return not self.own_folders.isdisjoint(folders)
-
-    def produced(self, file: FileState) -> bool:
-        """Return whether a file, as it was when it was read, came from the run itself."""
-        if file.changed_ns < self._started_ns:
-            return False
-        return (
-            file.path in self.files
-            or (file.path.endswith(WRITTEN_NATIVELY) and file.modified_ns >= self._started_ns)
-            or self.folders.get(os.path.dirname(file.path), 0) >= MOST_PER_FOLDER
-            or self._is_in_own_folder(file.path)
-        )
-
-    def _is_new(self, path: str) -> bool:
-        try:
-            info = os.stat(path)
-        except OSError:
-            return False
-        return min(info.st_mtime_ns, info.st_ctime_ns) >= self._started_ns
+                return False
+            if folder in self.made_folders or folder in self.outputs:
+                return True
+        return False
 
     def touched(self, path: str) -> bool:
         """Return whether the run wrote this file, or into this folder. The times on disk tell of native code."""
-        if path in self.files:
+        folders = (*self.folders, *self.made_folders, *self.outputs)
+        if path in self.files or any(is_within(folder, path) for folder in folders):
             return True
-        if any(is_within(folder, (path,)) for folder in (*self.folders, *self.own_folders)):
-            return True
-        return self._is_new(path) or any(self._is_new(entry.path) for entry in _entries(path))
+        for item in (path, *_entries(path)):
+            with contextlib.suppress(OSError):
+                info = os.stat(item)
+                if min(info.st_mtime_ns, info.st_ctime_ns) >= self.started_ns:
+                    return True
+        return False
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     """Return the first entries of a folder; none if it cannot be listed."""
-    try:
-        with os.scandir(folder) as entries:
-            return list(itertools.islice(entries, _ENTRIES_LOOKED_AT))
-    except OSError:
-        return []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return list(itertools.islice(entries, _ENTRIES_LOOKED_AT))
+    return []
 
 
 def _count_subfolders(folder: str) -> int:

@@ -6,17 +6,17 @@ import os
 import platform
 import re
 import shutil
+import signal
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._observer.log import WATCH_VARIABLE
-from .._observer.variables import is_first_rank, unwatched
+from .._observer.variables import WATCH_VARIABLE, is_first_rank, unwatched
 from .._probes.interpreter import KnownPython
-from .._system.arguments import absolute, is_python, paths_named_by, program_in
+from .._system.arguments import absolute, is_python, program_in
 from .._system.files import read_start
 from .._system.folders import is_site_folder
 
@@ -46,6 +46,24 @@ class Role(enum.IntEnum):
     SNIPPET = 2
     """Code from `-c` or standard input."""
     PROGRAM = 3
+
+
+class Ending(NamedTuple):
+    """How a run ended."""
+
+    exit_code: int
+    error: tuple[str, str] | None = None
+    """The class and message of its exception, if the watch itself saw that."""
+
+    @classmethod
+    def by(cls, error: BaseException | None) -> "Ending":
+        """Return how a process would end if this exception reached its top."""
+        if error is None:
+            return cls(0)
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            return cls(error.code or 0)
+        status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        return cls(status, (type(error).__name__, str(error)))
 
 
 def role_of(executable: str, argv: Sequence[str]) -> Role:
@@ -106,14 +124,14 @@ def _as_python_command(command: Sequence[str]) -> list[str] | None:
 class Process:
     """One Python process of a run."""
 
-    id: int
-    host: str
-    started: float
     command: list[str]
     cwd: str
-    variables: dict[str, str]
     python: str
     """Its interpreter, which is a `KnownPython` if the process was observed."""
+    variables: dict[str, str] = field(default_factory=dict)
+    id: int = 0
+    host: str = ""
+    started: float = 0.0
     flags: list[str] | None = None
     is_piped: bool = False
     """Whether its standard input is a pipe."""
@@ -123,6 +141,8 @@ class Process:
     package_files: int = 0
     torch: dict[str, Any] | None = None
     """Its last seed and switches."""
+    forked_torch: dict[str, Any] | None = None
+    """Those of a process that was forked from it."""
     error: tuple[float, str, str] | None = None
     """When an exception ended it, with that exception's class and message."""
     cells: list[str] = field(default_factory=list)
@@ -131,22 +151,9 @@ class Process:
     @classmethod
     def from_note(cls, note: dict[str, Any]) -> "Process":
         executable, version, implementation, prefix, path = note["interpreter"]
-        python = KnownPython.of(
-            executable, version, _IMPLEMENTATIONS.get(implementation, implementation), prefix, path
-        )
-        variables = unwatched(note["variables"])
-        return cls(
-            note["process"],
-            note["host"],
-            note["time"],
-            note["command"],
-            note["cwd"],
-            variables,
-            python,
-            note["flags"],
-            note["is_piped"],
-            note["is_waiting"],
-        )
+        implementation = _IMPLEMENTATIONS.get(implementation, implementation)
+        python = KnownPython.of(executable, version, implementation, prefix, path)
+        return cls(python=python, **note["process"])
 
     @classmethod
     def from_outside(cls, child: Any, command: list[str]) -> "Process":
@@ -158,7 +165,7 @@ class Process:
             folders = [absolute(folder, cwd) for folder in variables.get("PATH", "").split(os.pathsep)]
             python = shutil.which(command[0], path=os.pathsep.join(folders))
         host = os.uname().nodename
-        return cls(child.pid, host, time.time(), command, cwd, unwatched(variables), python or child.exe())
+        return cls(command, cwd, python or child.exe(), unwatched(variables), child.pid, host, time.time())
 
     @property
     def argv(self) -> list[str]:
@@ -172,33 +179,10 @@ class Process:
     def is_first_rank(self) -> bool:
         return is_first_rank(self.variables)
 
-
-def main_among(processes: Iterable[Process]) -> Process | None:
-    """Return the process that stands for the run: of a script's steps, rank 0 of the one that does the most."""
-    return max(
-        processes,
-        key=lambda item: (
-            item.role > Role.WORKER,
-            item.has_sources,
-            item.role,
-            item.torch is not None,
-            item.is_first_rank,
-            item.package_files,
-            -item.started,
-        ),
-        default=None,
-    )
-
-
-def _described_if_ours(python: str) -> str:
-    """Return an interpreter's path. If it is the one that runs nshenv, it need not be started to be asked."""
-    is_beside_ours = os.path.dirname(python) == os.path.dirname(sys.executable)
-    flags = sys.flags
-    has_other_path = flags.ignore_environment or flags.no_user_site or getattr(flags, "safe_path", False)
-    if has_other_path or not (is_beside_ours and os.path.samefile(python, sys.executable)):
-        return python
-    # The first entry is the folder of nshenv's own script.
-    return KnownPython.of(python, sys.version, platform.python_implementation(), sys.prefix, sys.path[1:])
+    def weight(self) -> tuple[float, ...]:
+        """Return what is highest for the one that stands for the run: rank 0 of the step that does the most."""
+        of_its_step = (self.role > Role.WORKER, self.has_sources, self.role, self.torch is not None)
+        return (*of_its_step, self.is_first_rank, self.package_files, -self.started)
 
 
 def expected_process(command: list[str]) -> Process | None:
@@ -206,10 +190,15 @@ def expected_process(command: list[str]) -> Process | None:
     as_python = _as_python_command(command)
     if as_python is None:
         return None
-    python = _described_if_ours(os.path.abspath(as_python[0]))
-    process = Process(
-        id=0, host="", started=0.0, command=as_python, cwd=os.getcwd(), variables={}, python=python
-    )
+    python = os.path.abspath(as_python[0])
+    is_beside_ours = os.path.dirname(python) == os.path.dirname(sys.executable)
+    flags = sys.flags
+    has_other_path = flags.ignore_environment or flags.no_user_site or getattr(flags, "safe_path", False)
+    if is_beside_ours and not has_other_path and os.path.samefile(python, sys.executable):
+        # It runs nshenv too, so it need not be started to be asked. The first entry is the folder of nshenv's script.
+        implementation = platform.python_implementation()
+        python = KnownPython.of(python, sys.version, implementation, sys.prefix, sys.path[1:])
+    process = Process(as_python, os.getcwd(), python)
     return process if process.role > Role.WORKER else None
 
 
@@ -224,9 +213,3 @@ def checkout_of(command: Sequence[str]) -> Path | None:
             is_in_repository = any(os.path.lexists(folder / ".git") for folder in script.parents)
             return script.parent if is_in_repository else None
     return None
-
-
-def files_named_by(command: Sequence[str]) -> list[str]:
-    """Return the files that a command names, and for `make` its makefile."""
-    makefiles = ["Makefile", "makefile"] if os.path.basename(command[0]) == "make" else []
-    return list(filter(os.path.isfile, paths_named_by([*command, *makefiles], os.getcwd())))

@@ -1,45 +1,36 @@
 """Putting what a watch collected into the attempt's record."""
 
-import contextlib
+import hashlib
 import os
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._code.saved_code import loaded_sources
 from .._model import capture
-from .._model.document import Document, edited, merged, value_at
-from .._model.markers import Scope
+from .._model.document import Document, edited, value_at
+from .._model.markers import Kind
 from .._model.types import moment_text
-from .._probes.digests import Budget
-from .._probes.inputs import Project
+from .._probes.digests import BUDGET_SECONDS, Budget, Digest
+from .._probes.distributions import local_path
+from .._probes.inputs import Project, input_entry
+from .._probes.params import THE_REST
 from .._probes.torch import blas_among
-from .._secrets.redaction import mask_within, own_secrets, redact, redact_arguments, secrets_in
+from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in
 from .._sections.table import FIELDS
-from .._system.files import sha256_of
 from .._system.text import encodable, listing
+from .._system.time_limit import deadline_in
 from .arguments import Arguments
-from .files import FileFields
-from .logs import Collector
-from .processes import Process, Role
+from .classify import PACKAGE_FILE, Place, Used, ancestors, is_within, outermost
+from .launch import Watch, WatchedCommand
+from .processes import Ending, Process, Role
+from .usage import FOUND_OPEN, DigestOrReason, digest_or_reason
 
 _NOT_ENDED = "it did not end"
 _MAX_ERROR = 500
-
-
-class WatchedCommand(NamedTuple):
-    """The command that a watch follows."""
-
-    argv: list[str]
-    cwd: str
-    project: Project
-
-
-class Ending(NamedTuple):
-    """How a run ended."""
-
-    exit_code: int
-    error: tuple[str, str] | None = None
-    """The class and message of its exception, if the watch itself saw that."""
+_MOST_INPUTS = 1000
+_MOST_SOURCES = 3000
+_MOST_WRITTEN = 1000
+_MOST_FOLDERS = 100
 
 
 def project_of(document: Document) -> Project:
@@ -49,28 +40,6 @@ def project_of(document: Document) -> Project:
         return Project((os.getcwd(),))
     with capture.join():
         return Project.find(root)
-
-
-def with_loaded_sources(document: Document) -> Document:
-    """Return this process's record with the digests of the user's modules, which need no git to be compared."""
-    project = project_of(document)
-    digests = {}
-    for path in loaded_sources(document):
-        with contextlib.suppress(OSError):
-            digests[project.name_of(path)] = sha256_of(path)
-    values = {"loaded_sources": mask_within(dict(sorted(digests.items())), own_secrets())}
-    return edited(document, values, now_known=["loaded_sources"])
-
-
-def with_joined(document: Document, inner: Document) -> Document:
-    """Return a watch's record with what a `record_run` or a callback within the run knows better."""
-    from_within = {*FIELDS.top_names(Scope.PROGRAM), "problems", "not_recorded"}
-    from_outside = [name for name in FIELDS.top if name not in from_within]
-    from_outside += [name for name in ("params", "inputs") if inner.get(name) is None]
-    result = merged(inner, document, from_outside)
-    if result["inputs"] is not None:
-        result["inputs"] = (document.get("inputs") or {}) | result["inputs"]
-    return result
 
 
 def started(
@@ -92,78 +61,241 @@ def started(
     return edited(document, {"run": encodable(run)}, now_known=["run"], not_recorded=later)
 
 
-class Report:
-    """The fields that one collector's findings come to."""
+def _digest_of_all(items: object) -> str:
+    return hashlib.sha256(ascii(items).encode()).hexdigest()
 
-    def __init__(self, collector: Collector, command: WatchedCommand, main: Process | None) -> None:
-        self._collector = collector
-        self._usage = collector.usage
-        self._command = command
-        self._main = main
-        processes = [*collector.processes.values(), *collector.unobserved.values()]
+
+def _with_rest_as_one(inputs: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return no more inputs than a record lists, folders first, and one entry for all the others."""
+    items = sorted(inputs.items(), key=lambda item: (item[1]["type"] == "file", item[0]))
+    listed = dict(items[:_MOST_INPUTS])
+    rest = [(name, fields["sha256"], fields["sample_sha256"]) for name, fields in items[_MOST_INPUTS:]]
+    if rest:
+        listed[THE_REST] = input_entry(Digest("rest", None, len(rest), _digest_of_all(rest)), "open")
+    return listed
+
+
+class Report:
+    """The fields that one watch's findings come to, and what could not be known of them."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._usage = watch.usage
+        self._places = watch.usage.places
+        self._writes = watch.usage.writes
+        self._project = Project((*self._writes.snapshots, *watch.command.project.folders))
+        self._main = watch.main_process()
+        processes = [*watch.processes.values(), *watch.unobserved.values()]
         self._processes = sorted(processes, key=lambda process: process.started)
         self._secrets = secrets_in([os.environ, *(process.variables for process in processes)])
-        self._files = FileFields(collector, command.project, self._secrets)
+        self._sources = self._not_produced(self._usage.sources)
+        self._reads = self._not_produced(self._usage.reads)
+        self._problems = dict(watch.problems)
+        self._not_recorded: list[str] = []
 
-    def _torch_state(self) -> dict[str, Any] | None:
-        """Return the main process's seed and switches; if it set no seed, those of a worker that did."""
-        own = self._main.torch if self._main else None
-        if own and own["seed"] is not None:
-            return own
-        states = [process.torch for process in self._processes if process.role is Role.WORKER]
-        states += self._collector.forked_torch.values()
-        seeded = [state for state in states if state and state["seed"] is not None]
-        return min(seeded, key=lambda state: state["seed"]) if seeded else own
+    def _not_produced(self, files: Mapping[str, Used]) -> dict[str, Used]:
+        return {path: used for path, used in files.items() if not self._writes.produced(used)}
+
+    def _name_of(self, path: str) -> str:
+        match = PACKAGE_FILE.fullmatch(path)
+        name = f"site-packages/{match['within']}" if match else self._project.name_of(path)
+        return str(mask_within(name, self._secrets))
+
+    def _digests(self, field: str, results: Mapping[str, DigestOrReason]) -> dict[str, str]:
+        """Return the digests that could be taken, by name. Each other one is a problem."""
+        known = []
+        for name, result in sorted(results.items()):
+            if isinstance(result, str):
+                self._problems[f"run.{field}.{name}"] = result
+            elif result.type == "missing":
+                known.append((name, "missing"))
+            else:
+                known.append((name, result.sha256 or f"inexact:{result.sample_sha256}"))
+        if len(known) > _MOST_SOURCES:
+            known[_MOST_SOURCES:] = [(THE_REST, _digest_of_all(known[_MOST_SOURCES:]))]
+        return dict(known)
+
+    # What the run used
+
+    def _source_digests(self) -> dict[str, str]:
+        """Return the digest of each source that the run did not itself write, and of a notebook's cells."""
+        results = {self._name_of(path): used.result for path, used in self._sources.items()}
+        cells = (cell for process in self._watch.processes.values() for cell in process.cells)
+        for number, cell in enumerate(cells, 1):
+            results[f"<cell {number}>"] = Digest("file", sha256=hashlib.sha256(os.fsencode(cell)).hexdigest())
+        return self._digests("sources", results)
+
+    def _library_digests(self) -> dict[str, str]:
+        """Return the digest of each of the user's shared libraries that is no Python module."""
+        modules = {os.path.realpath(path) for path in self._usage.sources}
+        loaded = self._not_produced(self._usage.libraries)
+        results = {os.path.basename(path): loaded[path].result for path in loaded if path not in modules}
+        return self._digests("libraries", results)
+
+    def _is_input(self, used: Used) -> bool:
+        if used.found_by == "declaration" or used.path in self._usage.data_sets:
+            return True
+        if used.found_by == "argument" and self._writes.touched(used.path):
+            return False
+        # An argument may have been looked at before its interpreter's folders were known.
+        return self._places.place_of(used.path) is Place.USER and used.path not in self._usage.sources
+
+    def _inputs(self, declared: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Return the declared inputs and those that the watch found, without what an enclosing one covers."""
+        # The system names an open file by its real path, which the run may have reached through a link.
+        reads = self._usage.reads
+        opened = {os.path.realpath(path) for path in reads if reads[path].found_by != FOUND_OPEN}
+        found = {}
+        is_exact = {}
+        for path, used in (self._usage.folders | self._reads).items():
+            if not (used.found_by == FOUND_OPEN and path in opened) and self._is_input(used):
+                found[path] = used
+                is_exact[path] = isinstance(used.result, Digest) and used.result.is_exact
+        for name, fields in declared.items():
+            is_exact[self._project.path_of(name)] = bool(fields.get("is_exact"))
+
+        inputs = {name: input_entry(digest, "open") for name, digest in self._usage.hub.items()}
+        for path, used in sorted(found.items()):
+            above = [is_exact[folder] for folder in ancestors(path) if folder in is_exact]
+            is_covered = any(above) or (above and path in self._usage.data_sets)
+            name = self._name_of(path)
+            if name in declared or (is_covered and used.found_by != "declaration"):
+                continue
+            if isinstance(used.result, Digest):
+                inputs[name] = input_entry(used.result, used.found_by)
+            else:
+                self._problems[f"inputs.{name}"] = used.result
+                inputs[name] = dict.fromkeys(FIELDS.top["inputs"].inner or ()) | {"found_by": used.found_by}
+
+        inputs = _with_rest_as_one(inputs)
+        inexact = [f"{name}.sha256" for name in inputs if inputs[name]["is_exact"] is False]
+        secret = set(map(self._name_of, self._usage.secret_files)).difference(inputs, declared)
+        self._not_recorded += [f"inputs.{name}" for name in (*inexact, *secret)]
+        return dict(sorted({**inputs, **declared}.items()))
+
+    def _packages(self, document: Document) -> list[str]:
+        """Return the packages that were used. One that lists no files cannot be shown to be unused."""
+        used = set(self._usage.packages.used)
+        # A snapshot's files stand for those of its checkout.
+        names = map(self._project.name_of, self._sources)
+        sources = [os.path.realpath(self._project.path_of(name)) for name in names]
+        for name, package in (document.get("python_packages") or {}).items():
+            folder = local_path(package.get("url")) if package.get("editable") else None
+            if folder:
+                real_folder = os.path.realpath(folder)
+                is_used = any(is_within(path, real_folder) for path in sources)
+            else:
+                is_used = package.get("build") is None
+            if is_used:
+                used.add(name)
+        return sorted(used)
+
+    # What the run wrote
+
+    def _left_behind(self, paths: Iterable[str]) -> list[str]:
+        """Return those of some paths that are the user's and still there, but none in a folder of `tempfile`'s."""
+        left = []
+        for path in sorted(paths):
+            folder = os.path.dirname(path)
+            is_scratch = self._places.is_temporary(folder) and not self._places.is_broad(folder)
+            if self._places.place_of(path) is Place.USER and not is_scratch and os.path.lexists(path):
+                left.append(path)
+        return left
+
+    def _written_paths(self) -> list[str]:
+        """Return the outermost folders that the run made, and the files that it wrote outside those."""
+        made = self._writes.made_folders
+        files = [path for path in self._writes.files if made.isdisjoint(ancestors(path))]
+        paths = self._left_behind(outermost(made)) + self._left_behind(files)
+        return sorted(map(self._name_of, paths[:_MOST_WRITTEN]))
+
+    def _written_folders(self) -> list[str]:
+        """Return the outermost folders that the run wrote to and left behind."""
+        places = self._places
+        own = (self._writes.made_folders | self._writes.outputs).difference(self._writes.snapshots)
+        left = self._left_behind(outermost(own).union(self._writes.folders))
+        folders = [folder for folder in left if os.path.isdir(folder) and not places.is_temporary(folder)]
+        enclosing = {folder for folder in folders if not places.is_broad(folder)}
+        names = [self._name_of(folder) for folder in folders if enclosing.isdisjoint(ancestors(folder))]
+        return sorted(names, key=lambda name: (not os.path.isabs(name), name))[:_MOST_FOLDERS]
+
+    def _expected_folders(self) -> list[str]:
+        """Return the folders that the run wrote into and found there, which a rerun must provide."""
+        made = self._writes.made_folders
+        parents = {*self._writes.folders, *map(os.path.dirname, made | self._writes.outputs)}
+        found_there = self._left_behind(path for path in parents if made.isdisjoint((path, *ancestors(path))))
+        names = [self._name_of(folder) for folder in found_there if not self._places.is_broad(folder)]
+        return sorted(names)[:_MOST_FOLDERS]
+
+    def _written_outside(self) -> list[str]:
+        """Return where the run's files lie outside the project, also if a link in the project leads there."""
+        real_paths = map(os.path.realpath, self._writes.files)
+        outside = (path for path in real_paths if not is_within(path, *self._project.folders))
+        paths = set(self._left_behind(outside))
+        while len(paths) > _MOST_FOLDERS:
+            paths = set(map(os.path.dirname, paths))
+        return sorted(paths)
+
+    def _is_output(self, path: str) -> bool:
+        """Return whether a path is where the run writes, and holds nothing that it read."""
+        opened = [file for file, used in self._reads.items() if used.found_by != "argument"]
+        if any(is_within(file, path) for file in (*opened, *self._usage.data_sets, *self._sources)):
+            return False
+        return self._writes.touched(path)
+
+    # How it ran
 
     def _torch_fields(self) -> dict[str, Any]:
-        state = self._torch_state()
+        """Return the main process's seed and switches; if it set no seed, those of a worker that did."""
+        state = self._main.torch if self._main else None
+        if state is None or state["seed"] is None:
+            others = [process.torch for process in self._processes if process.role is Role.WORKER]
+            others += [process.forked_torch for process in self._processes]
+            seeded = [other for other in others if other and other["seed"] is not None]
+            state = min(seeded, key=lambda other: other["seed"]) if seeded else state
         if state is None:
             return {}
         fields = {"torch_seed": state["seed"], "torch_switches": state["switches"]}
-        if state["seed"] is not None:
-            fields["is_torch_seeded"] = True
-        else:
-            self._files.not_recorded.append("run.torch_seed")
-            if self._main and self._main.has_ended:
-                fields["is_torch_seeded"] = False
+        if state["seed"] is None:
+            self._not_recorded.append("run.torch_seed")
+        if state["seed"] is not None or (self._main and self._main.has_ended):
+            fields["is_torch_seeded"] = state["seed"] is not None
         if "num_threads" not in state["switches"]:
-            self._files.not_recorded.append("run.torch_switches.num_threads")
+            self._not_recorded.append("run.torch_switches.num_threads")
         return fields
 
-    def _ending_fields(self, ending: Ending, budget: Budget) -> dict[str, Any]:
-        own_processes = [process for process in self._processes if process.role is not Role.TOOL]
-        errors = sorted(process.error for process in own_processes if process.error)
-        error = ending.error
-        if error is None and errors and ending.exit_code:
-            error = errors[0][1:]
+    def _ending_fields(self, ending: Ending) -> dict[str, Any]:
+        errors = sorted(item.error for item in self._processes if item.error and item.role is not Role.TOOL)
+        error = ending.error or (errors[0][1:] if errors and ending.exit_code else None)
+        last_line = None
+        if error:
+            lines = redact(error[1], self._secrets).strip().splitlines()
+            last_line = (f"{error[0]}: {lines[-1].strip()}" if lines else error[0])[:_MAX_ERROR]
+        # The outputs get some time even if the inputs have taken all of it.
+        budget = Budget(max(self._usage.hasher.end, deadline_in(BUDGET_SECONDS / 5)))
+        paths = sorted(self._writes.outputs)
+        outputs = {self._name_of(path): digest_or_reason(path, budget) for path in paths}
         return {
             "ended_at": moment_text(datetime.now(timezone.utc)),
             "exit_code": ending.exit_code,
-            "error": self._last_line(*error) if error else None,
+            "error": last_line,
             "uncaught_errors": sorted({name for _, name, _ in errors}),
-            "outputs": self._files.outputs(budget),
+            "outputs": self._digests("outputs", outputs),
         }
 
-    def _last_line(self, error_class: str, message: str) -> str:
-        lines = redact(message, self._secrets).strip().splitlines()
-        text = f"{error_class}: {lines[-1].strip()}" if lines else error_class
-        return text[:_MAX_ERROR]
-
-    def _unseen(self, ending: Ending | None) -> list[str]:
+    def _unseen(self) -> list[str]:
         """Return the reasons why the watch is known to have missed something."""
         reasons = sorted(self._usage.unseen)
-        if ending is None:
+        if self._watch.ending is None:
             reasons.append(_NOT_ENDED)
 
         escaped = set()
-        for process in self._collector.unobserved.values():
+        for process in self._watch.unobserved.values():
             program = process.argv[:2] if process.argv[0] == "-m" else process.argv[:1]
             escaped.add(" ".join(redact_arguments(program)))
         if escaped:
-            names = listing(sorted(escaped), 3)
-            reasons.append(
-                f"Python ran {names} unobserved: PYTHONPATH was replaced, or -I, -E or -S was given"
-            )
+            cause = "PYTHONPATH was replaced, or -I, -E or -S was given"
+            reasons.append(f"Python ran {listing(sorted(escaped), 3)} unobserved: {cause}")
         elif not any(process.role > Role.TOOL for process in self._processes):
             reasons.append("no Python process of the run was observed")
 
@@ -171,38 +303,36 @@ class Report:
         if main and (main.argv[:1] in ([], ["-"]) or (main.is_piped and self._usage.may_read_standard_input)):
             reasons.append("it may have read from standard input, which has no digest")
 
-        programs = [process for process in self._processes if process.role is Role.PROGRAM]
-        pythons = sorted({process.python for process in programs if process.has_sources})
+        pythons = {item.python for item in self._processes if item.role is Role.PROGRAM and item.has_sources}
         if len(set(map(os.path.dirname, pythons))) > 1:
-            reasons.append(
-                f"it ran under several interpreters, of which one is described: {listing(pythons, 3)}"
-            )
+            names = listing(sorted(pythons), 3)
+            reasons.append(f"it ran under several interpreters, of which one is described: {names}")
         return reasons
 
-    def _run_fields(self, document: Document, ending: Ending | None, budget: Budget) -> dict[str, Any]:
-        files = self._files
+    def _run_fields(self, document: Document) -> dict[str, Any]:
+        watch = self._watch
         main = self._main
-        arguments = Arguments(self._command.project, document.get("base_dir"), files.is_output)
+        arguments = Arguments(self._project, document.get("base_dir"), self._is_output)
         fields = {
-            "arguments": arguments.of_run(self._command.argv, self._command.cwd, main, self._processes),
-            "sources": files.sources(),
-            "packages": files.packages(document),
-            "edited_files": files.edited_files(),
-            "libraries": files.libraries(),
+            "arguments": arguments.of_run(watch.command.argv, watch.command.cwd, main, self._processes),
+            "sources": self._source_digests(),
+            "packages": self._packages(document),
+            "edited_files": self._digests("edited_files", self._usage.packages.edited),
+            "libraries": self._library_digests(),
             "system_libraries": sorted(self._usage.system_libraries),
-            "written_paths": files.written_paths(),
-            "written_folders": files.written_folders(),
-            "expected_folders": files.expected_folders(),
-            "written_outside": files.written_outside(),
-            "peak_memory": self._collector.peak_memory or None,
-            "unseen": self._unseen(ending),
+            "written_paths": self._written_paths(),
+            "written_folders": self._written_folders(),
+            "expected_folders": self._expected_folders(),
+            "written_outside": self._written_outside(),
+            "peak_memory": watch.peak_memory or None,
+            "unseen": self._unseen(),
             **self._torch_fields(),
         }
         if main:
             fields["interpreter_flags"] = main.flags
             fields["variables"] = arguments.variables(self._usage.variable_names, main.variables, main.cwd)
-        if ending:
-            fields |= self._ending_fields(ending, budget)
+        if watch.ending:
+            fields |= self._ending_fields(watch.ending)
         return dict(mask_within(encodable(fields), self._secrets))
 
     def _with_late_facts(self, document: Document, switches: dict[str, Any]) -> Document:
@@ -219,24 +349,21 @@ class Report:
             document = edited(document, {"hardware": hardware}, now_known=["hardware.blas"])
         return document
 
-    def complete(self, document: Document, ending: Ending | None, budget: Budget) -> Document:
+    def complete(self, document: Document) -> Document:
         """Return a record that `started` gave, with all that is known of its run."""
-        files = self._files
-        fields = self._run_fields(document, ending, budget)
-        values = {"run": document["run"] | fields, "inputs": files.inputs(document.get("inputs") or {})}
-        if self._collector.params is not None:
-            params = (document.get("params") or {}) | self._collector.params
-            values["params"] = dict(sorted(params.items()))
-        for key, message in self._collector.param_failures.items():
-            files.problems[f"params.{key}"] = message
-        if not any(process.role > Role.TOOL for process in self._collector.processes.values()):
-            only_an_observer_sees = ("sources", "edited_files", "variables", "torch_seed", "torch_switches")
-            files.not_recorded += [f"run.{name}" for name in only_an_observer_sees]
+        fields = self._run_fields(document)
+        values = {"run": document["run"] | fields, "inputs": self._inputs(document.get("inputs") or {})}
+        if self._watch.params is not None:
+            values["params"] = dict(sorted(((document.get("params") or {}) | self._watch.params).items()))
+        if not any(process.role > Role.TOOL for process in self._watch.processes.values()):
+            # Of what a run gathers, only its results and its libraries show from outside.
+            for path, field in FIELDS.gathered.items():
+                if path[0] == "run" and field.kind is not Kind.RESULTS and path[1] != "libraries":
+                    self._not_recorded.append(".".join(path))
 
         # Only the mark of a whole field goes. Those of single inputs and parameters still hold.
         marks = [path for path in document.get("not_recorded") or () if path not in values]
-        document = self._with_late_facts(
-            {**document, "not_recorded": marks}, fields.get("torch_switches", {})
-        )
-        problems = mask_within(encodable(files.problems), self._secrets)
-        return edited(document, values, now_known=["run"], not_recorded=files.not_recorded, problems=problems)
+        switches = fields.get("torch_switches", {})
+        document = self._with_late_facts({**document, "not_recorded": marks}, switches)
+        problems = mask_within(encodable(self._problems), self._secrets)
+        return edited(document, values, now_known=["run"], not_recorded=self._not_recorded, problems=problems)
