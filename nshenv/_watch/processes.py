@@ -120,6 +120,16 @@ def _as_python_command(command: Sequence[str]) -> list[str] | None:
     return [python, program, *command[1:]] if python and is_python(python) else None
 
 
+def is_launcher(path: str) -> bool:
+    """Return whether a file is an interpreter, a launcher or an installer, which is no input wherever it lies."""
+    name = os.path.basename(path)
+    has_such_a_name = is_python(name) or _LAUNCHER.fullmatch(name) or _TOOL.fullmatch(name)
+    if not has_such_a_name or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    # A shell script of such a name may be the user's own.
+    return b"\0" in (read_start(path, 1024) or b"") or _as_python_command([path]) is not None
+
+
 @dataclass
 class Process:
     """One Python process of a run."""

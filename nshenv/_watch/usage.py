@@ -19,6 +19,7 @@ from .._system.files import MIB, read_bytes, read_text, sha256_of
 from .._system.time_limit import LEAST_TIME, deadline_in, in_background, keep_alive
 from . import classify
 from .classify import MANY_FILES, PACKAGE_FILE, Place, Places, Used, Writes, ancestors
+from .processes import is_launcher
 
 DigestOrReason = Digest | str
 """A digest, or why there is none."""
@@ -250,7 +251,8 @@ class Usage:
         if entry:
             add_hub_entry(self.hub, *entry)
         elif os.path.isfile(path):
-            self.add_read(Used.of(path, found_by, os.stat(path)))
+            if is_declared or not is_launcher(path):
+                self.add_read(Used.of(path, found_by, os.stat(path)))
         elif is_declared or (os.path.isdir(path) and may_be_data):
             self._keep(self.folders, Used(path, found_by))
 

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -149,6 +150,15 @@ def test_it_describes_the_interpreter_behind(repo, tmp_path, way):
     record, _ = watched(*(prefix if way == "uv run" else [venv.folder / "bin/fit"]), "--lr=1")
     assert (list(record.python_packages), record.run.packages) == (["net"], ["net"])
     assert record.run.arguments == {"program": "fit", "--lr": "1"}
+
+
+def test_a_launcher_that_is_named_by_its_path_is_no_input_but_a_script_of_such_a_name_is(repo):
+    write(repo, {"train.py": "", "../tools/time": '#!/bin/sh\nexec "$@"'})
+    script = repo.parent / "tools/time"
+    script.chmod(0o755)
+    launcher = shutil.copy(shutil.which("timeout"), script.parent)
+    record, _ = watched(launcher, "100", script, sys.executable, "train.py")
+    assert list(record.inputs) == [str(script)]
 
 
 def test_a_python_that_escapes_the_observer_is_still_described_and_said_to_be_unseen(repo, tmp_path):
