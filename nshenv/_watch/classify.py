@@ -207,7 +207,7 @@ class Writes:
         folders = (*self.folders, *self.made_folders, *self.outputs)
         if path in self.files or any(is_within(folder, path) for folder in folders):
             return True
-        for item in (path, *_entries(path)):
+        for item in [path, *(entry.path for entry in _entries(path))]:
             with contextlib.suppress(OSError):
                 info = os.stat(item)
                 if min(info.st_mtime_ns, info.st_ctime_ns) >= self.started_ns:

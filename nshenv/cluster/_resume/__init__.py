@@ -170,7 +170,7 @@ class _Chooser:
             elif is_same_run and nested.continues(chosen):
                 chosen = nested
                 self.ambiguities += chooser.ambiguities
-            elif chooser.ambiguities or _in_time(inner.path, nested.may_be_newer_than, chosen):
+            elif any(chooser.ambiguities) or _in_time(inner.path, nested.may_be_newer_than, chosen):
                 rivals.append(nested)
         self._note_rivals(rivals)
         chosen = _in_time(folder.path, self.weigh_lookalikes, chosen, found.lookalikes)
