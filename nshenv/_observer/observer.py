@@ -174,6 +174,7 @@ class Observer:
             # A listing, since a network file system remembers for a while that a name was not there.
             names = os.listdir(self.setting.folder)
             if name + log.REFUSED in names:
+                self.carefully(os.unlink, self.log.path + log.REFUSED)  # The watch waits for this.
                 os._exit(1)
             if name + log.GO_ON in names or not is_closed:
                 return

@@ -22,6 +22,7 @@ _LAUNCH_VARIABLES = (
     "MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE", "PBS_JOBID", "LSB_JOBID", "PALS_APID",
 )  # fmt: skip
 _AGE_OF_LEFTOVER = 120.0
+_WAIT_FOR_REFUSED = 2.0
 _BEGUN = ".begun"
 _DONE = ".done"
 
@@ -135,6 +136,11 @@ class LogFolder:
 
     def close(self) -> None:
         """Remove the folder; on another rank than 0, say that this one has finished."""
+        # A refused process that found no folder would run. One that was killed meanwhile never takes its answer.
+        given_up = deadline_in(_WAIT_FOR_REFUSED)
+        while any(self.path.glob(f"*{log.REFUSED}")) and remaining(given_up):
+            keep_alive()
+            time.sleep(POLL)
         if self.ranks.own == 0:
             shutil.rmtree(self.path, ignore_errors=True)
             return
