@@ -13,7 +13,7 @@ from ._attempt.options import Options
 from ._attempt.program import AllKeywords, Training
 from ._probes import hugging_face
 from ._probes.inputs import as_paths
-from ._probes.schedulers.launcher import process_group
+from ._probes.launcher import process_group
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
 from ._storage.finding import DEFAULT_FILENAME

@@ -18,8 +18,7 @@ from packaging.requirements import Requirement
 import nshenv
 from nshenv._cli import record_view
 from nshenv._code import output
-from nshenv._probes import gpu, hardware, metadata
-from nshenv._probes.schedulers import slurm
+from nshenv._probes import gpu, hardware, metadata, slurm
 from nshenv._secrets.redaction import redact, redact_arguments
 from nshenv._storage import documents
 from nshenv._storage.requirements import as_requirements

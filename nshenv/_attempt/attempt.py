@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._code.patch import Patch
-from .._code.record_patch import KeptCode, keeping_code, patch_or_warning
+from .._code.patch_builder import KeptCode, keeping_code, patch_or_warning
 from .._code.saved_code import SavedCode, has_no_repository, saved_or_warning, sources_as_saved
 from .._compare.check import MismatchError
 from .._model.document import Document, merged, value_at

@@ -22,8 +22,13 @@ from .._system import environ
 from .._system.arguments import paths_named_by
 from .._system.errors import NshenvError, harmless_writes
 from .._system.folders import is_site_folder
-from .._system.foreground import collecting_signals, run_as_a_shell_would, status_if_not_runnable
-from .._system.inherited import Inherited, variables_for
+from .._system.foreground import (
+    Inherited,
+    collecting_signals,
+    run_as_a_shell_would,
+    status_if_not_runnable,
+    variables_for,
+)
 from .._system.text import encodable, printable
 from .._system.time_limit import deadline_in, or_warning
 from .._watch.launch import Watch, WatchedCommand

@@ -19,8 +19,7 @@ from .._compare.rule import Rule
 from .._model.document import Document, edited, value_at
 from .._model.markers import Kind
 from .._model.paths import dotted
-from .._probes.digests import BUDGET_SECONDS, Budget, Digest
-from .._probes.inputs import input_entry
+from .._probes.inputs import BUDGET_SECONDS, Budget, Digest, input_entry
 from .._sections.table import FIELDS
 from .._storage.facts import Cause, Facts, Unknown
 from .._system.text import listing

@@ -11,8 +11,7 @@ from pathlib import Path
 from .._model.arguments import RUN_FOLDER
 from .._model.document import Document, value_at
 from .._model.types import parse_moment
-from .._probes.digests import Budget, files_below
-from .._probes.inputs import Project, split_files_of_suffix
+from .._probes.inputs import Budget, Project, files_below, split_files_of_suffix
 from .._probes.request import RUN_DIRECTORIES
 from .._system.arguments import absolute
 from .._watch.classify import WRITTEN_NATIVELY, ancestors, is_within

@@ -20,8 +20,8 @@ from .._compare.rule import Terms, warn_of_empty_terms
 from .._model.document import Document, edited, to_json
 from .._observer.observer import observers
 from .._probes.invocation import python_command
+from .._probes.launcher import process_group
 from .._probes.request import CaptureOptions
-from .._probes.schedulers.launcher import process_group
 from .._probes.torch import noting_callers_threads
 from .._secrets.redaction import mask_within, own_secrets
 from .._sections.root import EnvironmentConfig

@@ -79,9 +79,9 @@ def capture(
     timeout: float = options.TIMEOUT,
 ) -> None:
     """Write this environment's record as JSON."""
-    from .._code.record_patch import keeping_code, save_with_patch
+    from .._code.patch_builder import keeping_code, save_with_patch
     from .._model.document import problems_of, to_json
-    from .._probes.schedulers import launcher, slurm
+    from .._probes import launcher, slurm
 
     if output and "{node}" in output and launcher.local_rank():
         return

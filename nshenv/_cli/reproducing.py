@@ -63,7 +63,7 @@ def snapshot(
 ) -> None:
     """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
     from .._system import foreground
-    from .._system.inherited import Inherited, variables_for
+    from .._system.foreground import Inherited, variables_for
     from .._workspace.snapshot import enter, take
 
     inherited = Inherited.set_aside() if command else None

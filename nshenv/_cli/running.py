@@ -37,7 +37,7 @@ def run(
 ) -> None:
     """Run a command, unedited, and record what it used. Exits as the command did."""
     from .._system import foreground
-    from .._system.inherited import Inherited, require_memory_to_record, variables_for
+    from .._system.foreground import Inherited, require_memory_to_record, variables_for
 
     logging.getLogger("nshenv").setLevel(logging.WARNING)  # The streams are the command's.
     inherited = Inherited.set_aside()

@@ -4,6 +4,7 @@ One that is read is untrusted. Nothing of it is written to disk before all of it
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import json
@@ -11,13 +12,13 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote, unquote
 
 from .._system.errors import NshenvError
-from .._system.files import MIB, chunks_of, open_regular
+from .._system.files import MIB, chunks_of, open_regular, read_start
 
 MANIFEST = "nshenv-pack.json"
 RECORD = "record.json"
@@ -30,21 +31,28 @@ _FORMAT = 2
 """Since 2, a commit may lack files or build on another, and no zip holds a git bundle."""
 _MAX_DIRECTORY = 7 * MIB
 _MAX_MANIFEST = 24 * MIB
-_KEPT_IN_NAMES = "/ !#$&'()+,;=@[]^{}"
 _FIRST_NAME = slice(30, 300)
+_TOO_MANY_FILES = f"it has more than the limit of {MOST_FILES:,} files"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError)
+
+_member_name = functools.partial(quote, safe="/ !#$&'()+,;=@[]^{}", errors="surrogateescape")
+_path_of = functools.partial(unquote, errors="surrogateescape")
 
 
-class _TooManyFilesError(NshenvError):
-    def __init__(self) -> None:
-        super().__init__(f"refusing the pack: it has more than the limit of {MOST_FILES:,} files")
+class _RefusedError(NshenvError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"refusing the pack: {reason}")
 
 
 class _BoundedFile(io.BufferedReader):
     """`zipfile` reads a whole directory at once, and takes seconds and gigabytes to parse a huge one."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(open_regular(path).detach())  # type: ignore[attr-defined]
+
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > _MAX_DIRECTORY:
-            raise _TooManyFilesError
+            raise _RefusedError(_TOO_MANY_FILES)
         return super().read(size)
 
 
@@ -52,6 +60,11 @@ def is_plain_path(path: str) -> bool:
     """Return whether a relative path stays below its start, and out of any repository's own folder."""
     parts = path.replace("\\", "/").split("/")
     return "\0" not in path and not any(part.lower() in ("", ".", "..", ".git") for part in parts)
+
+
+def open_content(content: bytes | Path) -> IO[bytes]:
+    """Open a file that is given by its bytes, or by where they lie."""
+    return io.BytesIO(content) if isinstance(content, bytes) else open_regular(content)
 
 
 class ArchiveWriter:
@@ -68,36 +81,29 @@ class ArchiveWriter:
     def has_room(self, size: int, count: int) -> bool:
         return self.size + size <= MAX_SIZE and len(self._members) + count < MOST_FILES
 
-    def _write(
-        self, name: str, chunks: Iterable[bytes], is_executable: bool, is_packed: bool
-    ) -> tuple[int, str]:
-        # With no time and no owner, the same files give the same bytes.
-        info, digest, size = zipfile.ZipInfo(name), hashlib.sha256(), 0
-        info.external_attr = (stat.S_IFREG | (0o755 if is_executable else 0o644)) << 16
-        info.compress_type = zipfile.ZIP_STORED if is_packed else zipfile.ZIP_DEFLATED
-        with self._zip.open(info, "w", force_zip64=True) as member:
-            for chunk in chunks:
-                member.write(chunk)
-                digest.update(chunk)
-                size += len(chunk)
-        return size, digest.hexdigest()
-
     def add(self, path: str, content: bytes | Path, is_executable: bool = False) -> None:
         """Add a file, given its bytes or where they lie, unless one of that path is there."""
-        if path not in self:
-            name = _member_name(path)
-            with io.BytesIO(content) if isinstance(content, bytes) else open_regular(content) as stream:
-                self._members[name] = self._write(
-                    name, chunks_of(stream), is_executable, path.endswith(".whl")
-                )
-            self.size += self._members[name][0]
-            if not self.has_room(0, 0):
-                raise NshenvError(f"a pack holds {MOST_FILES:,} files and {MAX_SIZE // MIB:,} MiB at most")
+        if path in self:
+            return
+        # With no time and no owner, the same files give the same bytes.
+        info = zipfile.ZipInfo(_member_name(path))
+        info.external_attr = (stat.S_IFREG | (0o755 if is_executable else 0o644)) << 16
+        info.compress_type = zipfile.ZIP_STORED if path.endswith(".whl") else zipfile.ZIP_DEFLATED
+        digest = hashlib.sha256()
+        with open_content(content) as stream, self._zip.open(info, "w", force_zip64=True) as member:
+            for chunk in chunks_of(stream):
+                member.write(chunk)
+                digest.update(chunk)
+        if path != MANIFEST:
+            self._members[info.filename] = (info.file_size, digest.hexdigest())
+            self.size += info.file_size
+        if not self.has_room(0, 0):
+            raise NshenvError(f"a pack holds {MOST_FILES:,} files and {MAX_SIZE // MIB:,} MiB at most")
 
     def finish(self, facts: dict[str, Any]) -> None:
         """Add the manifest, which makes the zip whole."""
         manifest = {"schema_version": _FORMAT, **facts, "members": self._members}
-        self._write(MANIFEST, [json.dumps(manifest).encode()], False, False)
+        self.add(MANIFEST, json.dumps(manifest).encode())
         self._zip.close()
 
     def close(self) -> None:
@@ -106,67 +112,41 @@ class ArchiveWriter:
             self._zip.close()
 
 
-def _member_name(path: str) -> str:
-    return quote(path, safe=_KEPT_IN_NAMES, errors="surrogateescape")
-
-
-def _path_of(member: str) -> str:
-    return unquote(member, errors="surrogateescape")
-
-
-def _refusal(reason: str) -> NshenvError:
-    return NshenvError(f"refusing the pack: {reason}")
-
-
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
-        with _BoundedFile(open_regular(path).detach()) as file, zipfile.ZipFile(file) as archive:  # type: ignore[attr-defined]
+        with _BoundedFile(path) as file, zipfile.ZipFile(file) as archive:
             yield archive
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        NotImplementedError,
-        RuntimeError,
-        UnicodeError,
-    ) as error:
-        raise _refusal("it is truncated or damaged") from error
+    except _DAMAGE as error:
+        raise _RefusedError("it is truncated or damaged") from error
 
 
 def is_archive(path: Path) -> bool:
     """Return whether a zip file is one of these, as against a checkpoint."""
-    if not path.is_file():
-        return False
-    with open_regular(path) as file:
-        start = file.read(_FIRST_NAME.stop)
-    if not start.startswith(b"PK") or b"/data.pkl" in start[_FIRST_NAME]:
+    start = read_start(path, _FIRST_NAME.stop) if path.is_file() else None
+    if not start or not start.startswith(b"PK") or b"/data.pkl" in start[_FIRST_NAME]:
         return False
     if start[_FIRST_NAME].startswith(RECORD.encode()):
         return True  # Even if it was cut short.
-    try:
-        with _opened(path) as archive:
-            return MANIFEST in archive.NameToInfo
-    except _TooManyFilesError:
-        raise
-    except NshenvError:
-        return False
+    with contextlib.suppress(*_DAMAGE), _BoundedFile(path) as file, zipfile.ZipFile(file) as archive:
+        return MANIFEST in archive.NameToInfo
+    return False
 
 
 def _require_sound_entries(entries: list[zipfile.ZipInfo]) -> None:
     if len(entries) > MOST_FILES:
-        raise _TooManyFilesError
+        raise _RefusedError(_TOO_MANY_FILES)
     if sum(entry.file_size for entry in entries) > MAX_SIZE + _MAX_MANIFEST:
-        raise _refusal(f"its contents are larger than the limit of {MAX_SIZE // MIB:,} MiB")
+        raise _RefusedError(f"its contents are larger than the limit of {MAX_SIZE // MIB:,} MiB")
     paths = set()
     for entry in entries:
         path = _path_of(entry.orig_filename)
         if not is_plain_path(path):
-            raise _refusal(f"its entry {path[:200]!r} leads outside")
+            raise _RefusedError(f"its entry {path[:200]!r} leads outside")
         if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG):
-            raise _refusal(f"its entry {path[:200]!r} is a link or a device")
+            raise _RefusedError(f"its entry {path[:200]!r} is a link or a device")
         if path in paths or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise _refusal(f"its entry {path[:200]!r} is there twice, or is packed in an unknown way")
+            raise _RefusedError(f"its entry {path[:200]!r} is there twice, or is packed in an unknown way")
         paths.add(path)
 
 
@@ -179,23 +159,22 @@ class Archive:
             _require_sound_entries(archive.infolist())
             sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
             if MANIFEST not in sizes:
-                raise _refusal("it has no manifest, so it is truncated or is no pack")
+                raise _RefusedError("it has no manifest, so it is truncated or is no pack")
             if sizes.pop(MANIFEST) > _MAX_MANIFEST:
-                raise _refusal(f"its manifest is larger than the limit of {_MAX_MANIFEST // MIB} MiB")
+                raise _RefusedError(f"its manifest is larger than the limit of {_MAX_MANIFEST // MIB} MiB")
             with archive.open(MANIFEST) as member:
                 text = b"".join(chunks_of(member))
         try:
             self.facts: dict[str, Any] = json.loads(text)
             if self.facts["schema_version"] > _FORMAT:
                 raise NshenvError("the pack is from a newer nshenv; upgrade nshenv")
-            self._members = {
-                name: (size, digest) for name, (size, digest) in self.facts.pop("members").items()
-            }
+            members = self.facts.pop("members")
+            self._members = {name: (size, digest) for name, (size, digest) in members.items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise _refusal("its manifest is damaged") from None
+            raise _RefusedError("its manifest is damaged") from None
         for name in sizes.keys() | self._members.keys():
             if sizes.get(name) != self._members.get(name, (None,))[0]:
-                raise _refusal(
+                raise _RefusedError(
                     f"{name[:200]!r} does not match its size and digest in the manifest, so it was altered"
                 )
         self.paths = [_path_of(name) for name in self._members]
@@ -207,7 +186,7 @@ class Archive:
                 digest.update(chunk)
                 yield chunk
         if digest.hexdigest() != self._members[name][1]:
-            raise _refusal(f"{name[:200]!r} does not match its digest, so it was altered")
+            raise _RefusedError(f"{name[:200]!r} does not match its digest, so it was altered")
 
     def read(self, path: str, limit: int) -> bytes | None:
         """Return a file's content; None if there is no such file."""
@@ -215,7 +194,7 @@ class Archive:
         if name not in self._members:
             return None
         if self._members[name][0] > limit:
-            raise _refusal(f"{path} is larger than the limit of {limit // MIB} MiB")
+            raise _RefusedError(f"{path} is larger than the limit of {limit // MIB} MiB")
         with _opened(self.path) as archive:
             return b"".join(self._chunks(archive, name))
 

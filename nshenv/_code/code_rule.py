@@ -9,11 +9,10 @@ import posixpath
 import re
 import stat
 import sys
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._secrets.names import ends_like_secret_name
+from .._secrets.credentials import ends_like_secret_name
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
 from .._system.folders import ENVIRONMENT_MARKERS, OUTPUT_FOLDERS, is_site_folder
 from .._system.time_limit import keep_alive
@@ -23,10 +22,10 @@ FROZEN_REQUIREMENTS = "requirements_frozen"
 EXPORT_HEADER = "# Written by nshenv"
 
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_CONFIG_SUFFIXES = frozenset(
+CONFIG_SUFFIXES = frozenset(
     ".yaml .yml .toml .json .jsonc .json5 .jsonnet .libsonnet .ini .cfg .conf .gin .lock .in".split()  # noqa: SIM905
 )
-_CODE_SUFFIXES = _CONFIG_SUFFIXES | frozenset(
+_CODE_SUFFIXES = CONFIG_SUFFIXES | frozenset(
     """
     .py .pyi .pyx .pxd .typed .c .cc .cpp .cxx .h .hh .hpp .cu .cuh .hip .cl .metal .rs .go .java .scala
     .f .f90 .jl .r .lua .pl .js .ts .sql .proto .cmake .mk .bzl .j2 .jinja .jinja2
@@ -46,7 +45,6 @@ _BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
 _MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
 # A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
 _FOLDER_MARKERS = (*ENVIRONMENT_MARKERS, MANIFEST)
-_HYDRA_MARKERS = (".hydra", "multirun.yaml")
 _SECRET_FILE = re.compile(
     r"""(?ix) (^|/) (
         \.(ssh|aws|kube|gnupg|docker|secrets?)/.* | secrets/.*\.(ya?ml|json|toml|ini|cfg|conf|sh)
@@ -71,9 +69,6 @@ _PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
 
 MOST_JSON_FILES = 5000
 """More than this in one series or below one folder are data."""
-
-_NUMBER = re.compile(r"[0-9]+")
-
 _STANDARD_OUTPUT = 1
 
 
@@ -83,7 +78,7 @@ def looks_secret(path: str) -> bool:
     This is part of the definition of `changes_sha256`. What may be saved is for `secret_check` to decide.
     """
     stem, suffix = posixpath.splitext(posixpath.basename(path))
-    if suffix.lower() in (*_CONFIG_SUFFIXES, ".sh") and ends_like_secret_name(stem):
+    if suffix.lower() in (*CONFIG_SUFFIXES, ".sh") and ends_like_secret_name(stem):
         return True
     return bool(_SECRET_FILE.search(path))
 
@@ -120,19 +115,15 @@ class CodeRule:
     def _is_output_folder(self, folder: str) -> bool:
         """Return whether this folder itself is a run's, a build's, an environment or a snapshot."""
         location = str(self.root / folder)
-
-        def holds(name: str) -> bool:
-            return os.path.exists(os.path.join(location, name))
-
         # A package may be called `outputs`, and a group of Hydra's configs `wandb`.
         has_output_name = posixpath.basename(folder) in OUTPUT_FOLDERS and not _CONFIG_GROUP.search(folder)
-        if has_output_name and not holds("__init__.py"):
+        if has_output_name and not _holds(location, "__init__.py"):
             return True
-        if _BUILD_FOLDER.search(folder) or any(map(holds, _FOLDER_MARKERS)):
+        if _BUILD_FOLDER.search(folder) or _holds(location, *_FOLDER_MARKERS):
             return True
-        is_run = location in self._run_folders or any(map(holds, _HYDRA_MARKERS))
-        is_run = is_run or _is_loggers_folder(location) or _holds_a_runs_record(location)
-        return is_run and location not in self._source_folders
+        if location in self._source_folders:
+            return False
+        return location in self._run_folders or _is_a_runs_folder(location)
 
     def _is_generated(self, path: str) -> bool:
         """Return whether a file is a run's output, or one of nshenv's own."""
@@ -156,42 +147,29 @@ class CodeRule:
         name = posixpath.basename(path)
         return posixpath.splitext(name)[1].lower() in _CODE_SUFFIXES or bool(_CODE_NAME.fullmatch(name))
 
-    @staticmethod
-    def has_config_name(path: str) -> bool:
-        """Return whether a file is named as configs are, and as a run's small results may be."""
-        return posixpath.splitext(path)[1].lower() in _CONFIG_SUFFIXES
-
     def is_code(self, path: str) -> bool:
         """Return whether an untracked file that git does not ignore is code, unless it is part of a data set."""
         return self.has_code_name(path) and not looks_secret(path) and not self._is_generated(path)
 
 
-def _is_loggers_folder(folder: str) -> bool:
-    """Return whether one of Lightning's loggers writes to this folder.
+def _holds(folder: str, *names: str) -> bool:
+    return any(os.path.exists(f"{folder}/{name}") for name in names)
 
-    They write `hparams.yaml`, but that is also a usual name for a config, so a second sign is needed.
-    """
-    if not os.path.exists(os.path.join(folder, "hparams.yaml")):
-        return False
-    if re.fullmatch(r"version_[0-9]+", os.path.basename(folder)):
+
+def _is_a_runs_folder(folder: str) -> bool:
+    """Return whether a folder is Hydra's or a logger's, or has `record_run`'s requirements or its own record."""
+    if _holds(folder, ".hydra", "multirun.yaml"):
         return True
-    log_patterns = ("metrics.csv", "events.out.*")
-    return any(glob.glob(os.path.join(glob.escape(folder), pattern)) for pattern in log_patterns)
-
-
-def _holds_a_runs_record(folder: str) -> bool:
-    """Return whether a folder is some run's directory.
-
-    Such a folder has the requirements that `record_run` writes, or a record that names it as its own.
-    """
-    if _is_written_by_nshenv(os.path.join(folder, f"{FROZEN_REQUIREMENTS}.txt")):
+    # Lightning's loggers write `hparams.yaml`, but that is also a usual name for a config, so a second sign is needed.
+    if _holds(folder, "hparams.yaml"):
+        has_log = any(glob.glob(pattern, root_dir=folder) for pattern in ("metrics.csv", "events.out.*"))
+        if has_log or re.fullmatch(r"version_[0-9]+", os.path.basename(folder)):
+            return True
+    if _is_written_by_nshenv(f"{folder}/{FROZEN_REQUIREMENTS}.txt"):
         return True
     try:
-        record = read_start(os.path.join(folder, "environment.json"), MIB) or b""
-        base_dir = _BASE_DIR.search(record)
-        if base_dir is None:
-            return False
-        return bool(os.path.realpath(json.loads(base_dir[1])) == folder)
+        base_dir = _BASE_DIR.search(read_start(f"{folder}/environment.json", MIB) or b"")
+        return base_dir is not None and os.path.realpath(json.loads(base_dir[1])) == folder
     except (OSError, ValueError):
         return False
 
@@ -200,14 +178,28 @@ def _is_written_by_nshenv(path: PathLike) -> bool:
     """Return whether a file begins as one of nshenv's does, or is about to be written by this command."""
     try:
         start = read_start(path, _BYTES_TO_RECOGNISE_FILE)
+        if start == b"":
+            # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
+            return os.fspath(path).endswith(".lock") or _is_own_output(path)
     except OSError:
         return False
-    if start is None:
-        return False
-    if not start:
-        # An empty lock is a mutex. And while `nshenv capture > env.json` runs, that file is still empty.
-        return os.fspath(path).endswith(".lock") or _is_own_output(path)
-    return bool(_NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))
+    return bool(start and _NSHENV_FILE_START.match(start.translate(None, delete=_PADDING)))
+
+
+def _is_own_output(path: PathLike) -> bool:
+    """Return whether standard output is redirected to a file, directly or through a command such as `tee`."""
+    output = os.fstat(_STANDARD_OUTPUT)
+    if not stat.S_ISFIFO(output.st_mode):
+        return os.path.samestat(output, os.stat(path))
+    import psutil
+
+    real_path = os.path.realpath(path)
+    with contextlib.suppress(psutil.Error):
+        for sibling in psutil.Process(os.getppid()).children():
+            with contextlib.suppress(psutil.Error):
+                if any(file.path == real_path for file in sibling.open_files()):
+                    return True
+    return False
 
 
 def is_users_file(path: Path) -> bool:
@@ -220,10 +212,6 @@ def is_users_file(path: Path) -> bool:
     folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
     is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
     return not is_foreign and not any(map(is_site_folder, path.parts))
-
-
-def _series_of(path: str) -> str:
-    return _NUMBER.sub("#", path)
 
 
 def _are_many(paths: Iterable[str], rule: CodeRule) -> bool:
@@ -244,12 +232,15 @@ def _without_data_sets(paths: list[str], folder: str, rule: CodeRule, found: dic
         files = list(group)
         rest += _without_data_sets(files, child, rule, found) if child else files
     if len(rest) > MOST_JSON_FILES:
-        counts = Counter(map(_series_of, rest))
-        for series, count in counts.items():
-            members = (path for path in rest if _series_of(path) == series)
-            if count > MOST_JSON_FILES and _are_many(members, rule):
-                found[series] = count
-        rest = [path for path in rest if _series_of(path) not in found]
+        by_series: dict[str, list[str]] = {}
+        for path in rest:
+            by_series.setdefault(re.sub(r"[0-9]+", "#", path), []).append(path)
+        rest = []
+        for series, members in by_series.items():
+            if len(members) > MOST_JSON_FILES and _are_many(members, rule):
+                found[series] = len(members)
+            elif series not in found:
+                rest += members
     if folder and _are_many(rest, rule):
         found[folder] = len(rest)
         return []
@@ -259,32 +250,5 @@ def _without_data_sets(paths: list[str], folder: str, rule: CodeRule, found: dic
 def set_aside_bulk_data(untracked: list[str], rule: CodeRule, found: dict[str, int]) -> list[str]:
     """Return the untracked paths that are in no data set. Each data set is added to `found`, with its size."""
     json_files = sorted(path for path in untracked if path.endswith(".json"))
-    if len(json_files) <= MOST_JSON_FILES:
-        return untracked
-    return [path for path in untracked if not path.endswith(".json")] + _without_data_sets(
-        json_files, "", rule, found
-    )
-
-
-def _is_open_in_pipeline(path: PathLike) -> bool:
-    """Return whether another command of this process's parent, such as `tee`, has a file open."""
-    import psutil
-
-    real_path = os.path.realpath(path)
-    with contextlib.suppress(psutil.Error):
-        for sibling in psutil.Process(os.getppid()).children():
-            with contextlib.suppress(psutil.Error):
-                if any(file.path == real_path for file in sibling.open_files()):
-                    return True
-    return False
-
-
-def _is_own_output(path: PathLike) -> bool:
-    """Return whether standard output is redirected to a file, directly or through a pipeline."""
-    try:
-        output = os.fstat(_STANDARD_OUTPUT)
-        if stat.S_ISFIFO(output.st_mode):
-            return _is_open_in_pipeline(path)
-        return os.path.samestat(output, os.stat(path))
-    except OSError:
-        return False
+    others = [path for path in untracked if not path.endswith(".json")]
+    return others + _without_data_sets(json_files, "", rule, found)

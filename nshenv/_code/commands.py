@@ -1,13 +1,15 @@
 """Git commands that leave the repository as it is, run no hook, and ignore the user's display settings."""
 
+import io
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .._system import process
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike
+from .._system.process import Child
 
 TIME_OUTSIDE_A_JOB = 3600
 """Seconds for a command that the user waits for, such as a fetch."""
@@ -32,7 +34,6 @@ _ROOM_PER_HEADER = 128
 
 
 def executable() -> str:
-    """Return the path of the git program, or raise an error that says it is missing."""
     path = shutil.which("git")
     if not path:
         raise NshenvError("git is not installed, or not on PATH")
@@ -46,7 +47,6 @@ def command_line(folder: PathLike, arguments: Sequence[str], settings: Sequence[
 
 
 def variables() -> dict[str, str]:
-    """Return the environment variables with which git is run."""
     inherited = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
     return inherited | _VARIABLES
 
@@ -57,40 +57,48 @@ def start(
     env: Mapping[str, str] | None = None,
     settings: Sequence[str] = (),
     stdin: bytes = b"",
-) -> process.Child:
+) -> Child:
     """Start a git command in `folder`, and return it without waiting."""
     command = command_line(folder, arguments, settings)
-    return process.start(
-        command, label=f"git {arguments[0]}", env={**variables(), **(env or {})}, stdin=stdin
-    )
+    return Child(command, label=f"git {arguments[0]}", env={**variables(), **(env or {})}, stdin=stdin)
 
 
-def run(
-    folder: PathLike,
-    *arguments: str,
-    deadline: float,
-    env: Mapping[str, str] | None = None,
-    settings: Sequence[str] = (),
-    stdin: bytes = b"",
-) -> bytes:
-    """Run a git command in `folder` and return its output. Raise `NshenvError` if it fails."""
-    return start(folder, *arguments, env=env, settings=settings, stdin=stdin).finish(deadline).output()
+def run(folder: PathLike, *arguments: str, deadline: float, **options: Any) -> bytes:
+    """As `start`, but return the command's output. Raise `NshenvError` if it fails."""
+    return start(folder, *arguments, **options).finish(deadline).output()
 
 
-def read_blobs(folder: Path, sizes: Mapping[str, int], deadline: float) -> Iterator[tuple[str, bytes]]:
-    """Yield the id and the content of each blob, given their sizes by id. A bounded amount is read at a time."""
-    waiting = list(sizes)
+def as_input(items: Iterable[str], end: str = "\0") -> bytes:
+    """Return a list as a command reads it from its input."""
+    return os.fsencode("".join(item + end for item in items))
+
+
+def is_repository(folder: Path) -> bool:
+    """Return whether a folder is the top of a working tree. A linked one, or a submodule, has a file for `.git`."""
+    return os.path.isfile(f"{folder}/.git") or os.path.lexists(f"{folder}/.git/HEAD")
+
+
+class Blob(NamedTuple):
+    """A file in a commit."""
+
+    id: str
+    size: int
+    mode: str = ""
+
+
+def read_blobs(folder: Path, blobs: Mapping[str, Blob], deadline: float) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and the content of each file. A bounded amount is read at a time."""
+    waiting = list(blobs)
     while waiting:
         batch = [waiting.pop()]
-        total = sizes[batch[0]]
-        while waiting and total + sizes[waiting[-1]] <= _BATCH:
+        total = blobs[batch[0]].size
+        while waiting and total + blobs[waiting[-1]].size <= _BATCH:
             batch.append(waiting.pop())
-            total += sizes[batch[-1]]
-        child = start(folder, "cat-file", "--batch", stdin="\n".join([*batch, ""]).encode())
-        data = child.finish(deadline, total + _ROOM_PER_HEADER * len(batch)).output()
-        position = 0
-        for blob in batch:
+            total += blobs[batch[-1]].size
+        child = start(folder, "cat-file", "--batch", stdin=as_input((blobs[path].id for path in batch), "\n"))
+        answer = io.BytesIO(child.finish(deadline, total + _ROOM_PER_HEADER * len(batch)).output())
+        for path in batch:
             # Each blob follows a line that describes it, and is followed by a line break.
-            begin = data.index(b"\n", position) + 1
-            yield blob, data[begin : begin + sizes[blob]]
-            position = begin + sizes[blob] + 1
+            answer.readline()
+            yield path, answer.read(blobs[path].size)
+            answer.readline()

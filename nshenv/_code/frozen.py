@@ -2,12 +2,10 @@
 
 import json
 import os
-import sys
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._system.errors import NshenvError
 from .._system.files import chunks_of, open_regular, read_bytes
@@ -19,8 +17,7 @@ PATCH = f"{OWN_FOLDER}/changes.patch"
 _SCHEMA_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     """What a snapshot says of itself. Paths other than `source` are relative to the snapshot."""
 
     source: str
@@ -34,14 +31,8 @@ class Manifest:
     included: list[str]
     """The files that are there by `include` alone, and so are no part of the commit or its changes."""
 
-    def has_code_in(self, folder: str) -> bool:
-        """Return whether `folder` holds a file of the commit or of its changes."""
-        code_files = self.files.keys() - set(self.included)
-        return any(path.startswith(f"{folder}/") for path in code_files)
-
     def to_bytes(self) -> bytes:
-        """Return the content of the manifest's file."""
-        return json.dumps({"schema_version": _SCHEMA_VERSION, **vars(self)}).encode()
+        return json.dumps({"schema_version": _SCHEMA_VERSION, **self._asdict()}).encode()
 
 
 def read_manifest(snapshot: Path) -> Manifest:
@@ -57,13 +48,7 @@ def read_manifest(snapshot: Path) -> Manifest:
 
 
 def is_snapshot(folder: Path) -> bool:
-    """Return whether `folder` is the top of a snapshot."""
     return os.path.isfile(os.path.join(folder, MANIFEST))
-
-
-def active_snapshot() -> Path | None:
-    """Return the snapshot whose code this process, or its children, import; None if there is none."""
-    return snapshot_on((*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path))
 
 
 def snapshot_on(search_path: Iterable[str]) -> Path | None:
@@ -74,21 +59,12 @@ def snapshot_on(search_path: Iterable[str]) -> Path | None:
     return None
 
 
-def _crc32_of(path: str) -> int:
-    checksum = 0
-    with open_regular(path) as file:
-        for chunk in chunks_of(file):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
-
-
-def altered_files(snapshot: Path, files: Iterable[tuple[str, tuple[int, int, int]]]) -> dict[str, str]:
-    """Return the present state, by path, of each file edited or removed since the snapshot was taken.
-
-    `files` are items of `Manifest.files`. A state is "removed", or the file's size and CRC-32.
-    """
+def altered_files(snapshot: Path, manifest: Manifest, prefix: str) -> dict[str, str]:
+    """Return the state of each file below `prefix` that has changed since: "removed", or its size and CRC-32."""
     altered = {}
-    for path, (size, modified, checksum) in files:
+    for path, (size, modified, checksum) in manifest.files.items():
+        if not path.startswith(prefix):
+            continue
         keep_alive()
         location = os.path.join(snapshot, path)
         try:
@@ -99,7 +75,10 @@ def altered_files(snapshot: Path, files: Iterable[tuple[str, tuple[int, int, int
         if (info.st_size, info.st_mtime_ns) == (size, modified):
             continue
         # A snapshot that was copied elsewhere has new times and the same bytes.
-        present_checksum = _crc32_of(location)
+        present_checksum = 0
+        with open_regular(location) as file:
+            for chunk in chunks_of(file):
+                present_checksum = zlib.crc32(chunk, present_checksum)
         if present_checksum != checksum:
             altered[path] = f"{info.st_size} {present_checksum}"
     return altered

@@ -1,5 +1,6 @@
 """Parsers for what git prints. Each stands beside the arguments that produce its input."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass, field
@@ -54,31 +55,13 @@ STATUS = (
 )  # fmt: skip
 TRACKED_STATUS = (*STATUS, "--untracked-files=no")
 
-
-# The path is the last field of an entry, and may itself hold spaces.
-_FIELDS_OF_CHANGE = 9
-_FIELDS_OF_CONFLICT = 11
-
-
-def _parse_entry(item: str) -> tuple[str, StatusEntry]:
-    """Return the path and the entry from the status of a changed ("1") or conflicted ("u") file."""
-    if item.startswith("1 "):
-        parts = item.split(" ", _FIELDS_OF_CHANGE - 1)
-        if len(parts) == _FIELDS_OF_CHANGE:
-            # The skipped fields are the kind, two state codes, and the index's mode and id.
-            _, _, _, head_mode, _, mode, head_id, _, path = parts
-            return path, StatusEntry(head_mode, head_id, mode)
-    elif item.startswith("u "):
-        parts = item.split(" ", _FIELDS_OF_CONFLICT - 1)
-        if len(parts) == _FIELDS_OF_CONFLICT:
-            # A conflict has a mode and an id for each of three stages. HEAD's version is the second.
-            _, _, _, _, head_mode, _, mode, _, head_id, _, path = parts
-            return path, StatusEntry(head_mode, head_id, mode)
-    raise _unexpected_output("status")
+# After the kind and two state codes, a changed file has the modes in HEAD, the index and the working tree, and two
+# ids. A conflict has a mode and an id for each of three stages, of which HEAD's is the second.
+_CHANGED = re.compile(r"1 \S+ \S+ (\S+) \S+ (\S+) (\S+) \S+ (.*)", re.DOTALL)
+_CONFLICTED = re.compile(r"u \S+ \S+ \S+ (\S+) \S+ (\S+) \S+ (\S+) \S+ (.*)", re.DOTALL)
 
 
 def parse_status(data: bytes) -> Status:
-    """Return the commit, the branch and the dirty paths from the output of `STATUS`."""
     status = Status()
     headers = {}
     for item in _split_at_nul(data, "status"):
@@ -87,9 +70,11 @@ def parse_status(data: bytes) -> Status:
         elif item.startswith("# "):
             name, _, value = item.removeprefix("# ").partition(" ")
             headers[name] = value
+        elif entry := _CHANGED.fullmatch(item) or _CONFLICTED.fullmatch(item):
+            head_mode, mode, head_id, path = entry.groups()
+            status.entries[path] = StatusEntry(head_mode, head_id, mode)
         else:
-            path, entry = _parse_entry(item)
-            status.entries[path] = entry
+            raise _unexpected_output("status")
     if "branch.oid" not in headers or "branch.head" not in headers:
         raise _unexpected_output("status")
     status.commit = None if headers["branch.oid"] == "(initial)" else headers["branch.oid"]
@@ -98,8 +83,7 @@ def parse_status(data: bytes) -> Status:
     return status
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(NamedTuple):
     """A commit, with its author as `Name <address>` and the date of committing in ISO 8601."""
 
     id: str
@@ -132,10 +116,7 @@ SUBMODULE_PATHS = ("config", "-z", "--file", ".gitmodules", "--get-regexp", r"^s
 
 
 def parse_settings(data: bytes) -> dict[str, str]:
-    """Return the keys and values from the output of `SETTINGS` or `SUBMODULE_PATHS`.
-
-    The first value of a key counts, as it does for a fetch.
-    """
+    """Return what `SETTINGS` or `SUBMODULE_PATHS` printed. The first value of a key counts, as it does for a fetch."""
     settings: dict[str, str] = {}
     for item in _split_at_nul(data, "config"):
         key, _, value = item.partition("\n")
@@ -172,12 +153,8 @@ PATCHED_PATHS = ("apply", "--numstat", "-z", "-")
 
 
 def parse_patched_paths(data: bytes) -> set[str]:
-    """Return the paths that a patch touches, from the output of `PATCHED_PATHS`."""
     # An item is the lines added, the lines removed and the path, with tabs between them.
     return {item.split("\t", 2)[-1] for item in _split_at_nul(data, "apply")}
-
-
-FILTERED_IDS = ("hash-object", "--stdin-paths")
 
 
 def quoted_lines(paths: list[str]) -> bytes:
@@ -186,32 +163,13 @@ def quoted_lines(paths: list[str]) -> bytes:
     return os.fsencode("".join(f'"{path.translate(escapes)}"\n' for path in paths))
 
 
-FILTERS = ("check-attr", "-z", "--stdin", "filter")
-
-
-def parse_filters(data: bytes) -> dict[str, str]:
-    """Return the name of the filter of each path that has one, from the output of `FILTERS`."""
-    # Each path is followed by the attribute's name and its value.
-    items = os.fsdecode(data).split("\0")
-    values = zip(items[::3], items[2::3], strict=False)
-    return {path: value for path, value in values if value not in ("unspecified", "unset", "set", "")}
-
-
-OBJECT_SIZES = ("cat-file", "--batch-check=%(objectsize)")
-
-
-def parse_object_sizes(data: bytes) -> list[int | None]:
-    """Return the size of each object given to `OBJECT_SIZES`; None for one that a partial clone lacks."""
-    return [int(line) if line.isdigit() else None for line in data.splitlines()]
-
-
-DIFF_START = b"diff --git "
-
-
-def parse_diff_start(line: bytes) -> str:
-    """Return the path in the line that begins a file's diff, where it stands twice, perhaps quoted."""
-    both = line.removeprefix(DIFF_START).removesuffix(b"\n")
-    first = both[: len(both) // 2]
-    if first.startswith(b'"'):
-        first = first[1:-1].decode("unicode_escape").encode("latin-1")
-    return os.fsdecode(first.removeprefix(b"a/"))
+def split_diff(text: memoryview) -> dict[str, memoryview]:
+    """Return each file's part of a diff. A file that became a link has two in a row, which stay together."""
+    starts: dict[str, int] = {}
+    for line in re.finditer(rb"(?m)^diff --git (.*)", text):
+        first = line[1][: len(line[1]) // 2]  # The path stands there twice, perhaps quoted.
+        if first.startswith(b'"'):
+            first = first[1:-1].decode("unicode_escape").encode("latin-1")
+        starts.setdefault(os.fsdecode(first.removeprefix(b"a/")), line.start())
+    spans = itertools.pairwise([*starts.values(), len(text)])
+    return {path: text[start:end] for path, (start, end) in zip(starts, spans, strict=True)}

@@ -22,8 +22,7 @@ _BYTES_TO_FIND_DIGEST = 256
 _EDITED_BEYOND_PATCH = 16 * MIB
 
 # How many names a note lists.
-_MAX_TOO_LARGE_NAMES = 50
-_MAX_SECRET_NAMES = 50
+_MAX_NAMES = 50
 _MAX_NOT_CODE_NAMES = 10
 # A top folder with this many files left out is named in place of them.
 _CROWDED_FOLDER_FILES = 4
@@ -59,7 +58,6 @@ class Patch:
     """Whether another tool made it. Its digest is then that of its text, and not of the code that it gives."""
 
     def as_file(self, path: Path) -> Content:
-        """Return the patch as a file to write."""
         return Content(path, self.to_bytes(), self.widest_mode)
 
     def to_bytes(self) -> bytes:
@@ -111,34 +109,27 @@ def digest_in(path: Path) -> str | None:
 
 
 def left_out_notes(patch: Patch) -> Iterator[str]:
-    """Yield messages that name the code which a patch lacks."""
     too_large = [path for path in patch.left_out if path not in patch.secrets]
+    if len(too_large) > _MAX_NAMES:
+        too_large = _collapse_crowded_folders(too_large)
     if too_large:
-        names = listing(_collapse_crowded_folders(too_large, _MAX_TOO_LARGE_NAMES), _MAX_TOO_LARGE_NAMES)
-        yield f"Too large for the patch (see --max-file-size and --max-patch-size): {names}"
+        yield f"Too large for the patch (see --max-file-size and --max-patch-size): {listing(too_large, _MAX_NAMES)}"
     if patch.secrets:
         yield held_back_note(patch.secrets)
 
 
 def bulk_data_note(data_sets: Mapping[str, int]) -> str:
-    """Return a message that names the untracked JSON files which count as data."""
     names = listing((f"{name} ({count:,} files)" for name, count in data_sets.items()), _MAX_NOT_CODE_NAMES)
     return f"Untracked JSON files left out, as so many are data and not code (have git ignore them): {names}"
 
 
-def _collapse_crowded_folders(paths: list[str], most: int = 0) -> list[str]:
-    """Return the paths, with one name such as `data/ (12 files)` for all those in a crowded top folder.
-
-    Up to `most` paths stay as they are.
-    """
-    if len(paths) <= most:
-        return paths
-    top_folders = [path.partition("/")[0] for path in paths]
-    counts = Counter(top_folders)
-    names = (
-        path if counts[top] < _CROWDED_FOLDER_FILES else f"{top}/ ({counts[top]} files)"
-        for path, top in zip(paths, top_folders, strict=True)
-    )
+def _collapse_crowded_folders(paths: list[str]) -> list[str]:
+    """Return the paths, with one name such as `data/ (12 files)` for all those in a crowded top folder."""
+    counts = Counter(path.partition("/")[0] for path in paths)
+    names = []
+    for path in paths:
+        top = path.partition("/")[0]
+        names.append(path if counts[top] < _CROWDED_FOLDER_FILES else f"{top}/ ({counts[top]} files)")
     return list(dict.fromkeys(names))
 
 
@@ -147,7 +138,7 @@ def untracked_notes(left_out: Iterable[str]) -> Iterator[str]:
     left_out = list(left_out)
     secrets = [path for path in left_out if looks_secret(path)]
     if secrets:
-        yield f"Untracked files left out, as they look like secrets: {listing(secrets, _MAX_SECRET_NAMES)}"
+        yield f"Untracked files left out, as they look like secrets: {listing(secrets, _MAX_NAMES)}"
     others = [path for path in left_out if not looks_secret(path)]
     if others:
         shown = listing(_collapse_crowded_folders(others), _MAX_NOT_CODE_NAMES)
@@ -155,7 +146,6 @@ def untracked_notes(left_out: Iterable[str]) -> Iterator[str]:
 
 
 def patch_path_for(record: Path) -> Path:
-    """Return the path of the patch that belongs beside a record."""
     return record.with_suffix(".patch")
 
 

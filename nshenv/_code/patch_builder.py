@@ -1,120 +1,119 @@
-"""Making a patch from one reading of a working tree, with a fixed number of git commands for each repository."""
+"""Making the patch that goes with a record, with a fixed number of git commands for each repository.
 
+A capture keeps what it read of a working tree, so that the record and the patch describe the same bytes.
+"""
+
+import contextlib
+import functools
 import hashlib
+import itertools
+import logging
 import os
 import stat
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from .._system.time_limit import half_of, keep_alive, remaining
-from . import commands, output
-from .changes import Changes, FileChange, digest_of, urgency
-from .commands import read_blobs
-from .output import ABSENT, GITLINK
-from .patch import Limits, Patch
+from .._secrets.redaction import mask_within, own_secrets
+from .._system.errors import NshenvError
+from .._system.files import AlreadyExistsError, Content, write_together
+from .._system.text import encodable, printable
+from .._system.time_limit import LEAST_TIME, deadline_in, half_of, keep_alive, or_warning, remaining
+from . import commands, frozen
+from .commands import Blob, as_input, read_blobs
+from .output import ABSENT, GITLINK, split_diff
+from .patch import Limits, Patch, bulk_data_note, digest_in, left_out_notes, patch_path_for, untracked_notes
 from .secret_check import Candidate, held_back
+from .worktree import Changes, FileChange, digest_of
 
-_DIFF_OPTIONS = (
-    "--cached",
-    "--patch",
-    "--binary",
-    "--full-index",
-    "--no-renames",
-    "--ignore-submodules=none",
-)
-_EMPTY_TREE = b"tree 0\0"
+_DIFF_OPTIONS = ("--cached", "-p", "--binary", "--full-index", "--no-renames", "--ignore-submodules=none")
+_SIZES = ("cat-file", "--batch-check=%(objectsize)")
+_BINARY_START = 8000
+_DIGEST_FIELD = "git.changes_sha256"
 
-_Span = tuple[int, int]
-"""The start and the size of a part of a file."""
-
-_BYTES_TO_TELL_BINARY = 8000
+_log = logging.getLogger("nshenv")
 
 
-class _ScratchIndex:
-    """An index and an object store in the folder `scratch`.
+def _store(objects: Path, algorithm: str, kind: bytes, content: bytes) -> str:
+    """Write an object to a store of git's and return its id. `git add` would pass it through filters."""
+    header = b"%b %d\0" % (kind, len(content))
+    digest = hashlib.new(algorithm, header, usedforsecurity=False)
+    digest.update(content)
+    name = digest.hexdigest()
+    packer = zlib.compressobj(zlib.Z_NO_COMPRESSION)
+    # Git files an object under the first two digits of its id.
+    (objects / name[:2]).mkdir(exist_ok=True)
+    with open(objects / name[:2] / name[2:], "wb") as file:
+        file.writelines((packer.compress(header), packer.compress(content), packer.flush()))
+    return name
 
-    It serves one repository: the submodule at `prefix` below `root`, or for "" the top one.
-    """
 
-    def __init__(self, root: Path, prefix: str, commit: str | None, scratch: Path, deadline: float) -> None:
-        self._folder = root / prefix
-        self._prefix = prefix
-        self._scratch = scratch
-        self._deadline = deadline
-        facts = commands.run(
-            self._folder, "rev-parse", "--show-object-format", "--git-path", "objects", deadline=deadline
-        )
-        self._algorithm, _, objects = os.fsdecode(facts).removesuffix("\n").partition("\n")
-        self._base = commit or hashlib.new(self._algorithm, _EMPTY_TREE, usedforsecurity=False).hexdigest()
-        (scratch / "objects" / "info").mkdir(parents=True)
-        (scratch / "objects" / "info" / "alternates").write_bytes(os.fsencode(self._folder / objects) + b"\n")
-        self._entries: list[bytes] = []
-        self.diff_file = scratch / "diff"
-
-    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        env = {
-            "GIT_INDEX_FILE": str(self._scratch / "index"),
-            "GIT_OBJECT_DIRECTORY": str(self._scratch / "objects"),
-        }
-        return commands.run(
-            self._folder,
-            *arguments,
-            deadline=self._deadline,
-            env=env,
-            settings=["core.quotePath=true"],
-            stdin=stdin,
-        )
-
-    def committed_sizes(self, changes: Mapping[str, FileChange]) -> dict[str, int | None]:
-        """Return the size in the commit of each file that it has; None where a partial clone lacks the content."""
-        ids = {path: change.head_id for path, change in changes.items() if change.head_id}
-        if not ids:
-            return {}
-        answer = self._git(*output.OBJECT_SIZES, stdin="\n".join([*ids.values(), ""]).encode())
-        return dict(zip(ids, output.parse_object_sizes(answer), strict=True))
-
-    def _store_blob(self, content: bytes) -> str:
-        """Write `content` to the object store and return its id. `git add` would pass it through filters."""
-        header = b"blob %d\0" % len(content)
-        blob_id = hashlib.new(self._algorithm, header, usedforsecurity=False)
-        blob_id.update(content)
-        name = blob_id.hexdigest()
-        packer = zlib.compressobj(zlib.Z_NO_COMPRESSION)
-        # Git files an object under the first two digits of its id.
-        folder = self._scratch / "objects" / name[:2]
-        folder.mkdir(exist_ok=True)
-        with open(folder / name[2:], "wb") as file:
-            file.writelines((packer.compress(header), packer.compress(content), packer.flush()))
-        return name
-
-    def stage(self, path: str, change: FileChange, content: bytes) -> None:
-        """Add a changed or deleted file to what `diff` covers."""
+def _in_time(files: list[FileChange], deadline: float) -> Iterator[FileChange]:
+    """Yield the files, and once a deadline has passed only the most needed, so that git has time for those."""
+    for change in files:
         keep_alive()
-        blob_id = "0" * len(self._base) if change.mode == ABSENT else self._store_blob(content)
-        self._entries.append(os.fsencode(f"{change.mode} {blob_id}\t{path.removeprefix(self._prefix)}\0"))
-
-    def diff(self) -> dict[str, _Span]:
-        """Write the diff of all that was staged to `diff_file`, and return where each path's part lies."""
-        self._git("read-tree", self._base)
-        self._git("update-index", "-z", "--index-info", stdin=b"".join(self._entries))
-        prefixes = (f"--src-prefix=a/{self._prefix}", f"--dst-prefix=b/{self._prefix}")
-        self._git("diff-index", *_DIFF_OPTIONS, *prefixes, f"--output={self.diff_file}", self._base, "--")
-        starts: dict[str, int] = {}
-        with open(self.diff_file, "rb") as file:
-            position = 0
-            for line in file:
-                if line.startswith(output.DIFF_START):
-                    # A file that became a link has two parts in a row.
-                    starts.setdefault(output.parse_diff_start(line), position)
-                position += len(line)
-        ends = [*list(starts.values())[1:], position]
-        return {path: (start, end - start) for (path, start), end in zip(starts.items(), ends, strict=False)}
+        if remaining(deadline) or not change.urgency:
+            yield change
 
 
-def _is_binary(content: bytes) -> bool:
-    return b"\0" in content[:_BYTES_TO_TELL_BINARY]
+def _candidates(
+    changes: Changes, limits: Limits, chosen: list[FileChange], last_check: float, deadline: float
+) -> Iterator[Candidate]:
+    """Add to `chosen` the files that there is time and room for, and yield all that their diffs could show."""
+    # A diff holds a file's old content as well as its new.
+    room = 2 * limits.edited_bytes
+    files = [file for file in changes.found.values() if file.path in changes.contents or file.mode == ABSENT]
+    files.sort(key=lambda file: (file.urgency, file.size))
+    for prefix in changes.tree.statuses:
+        folder = changes.rule.root / prefix
+        own = [file for file in files if file.repository == prefix]
+        ids = {file.path: file.head_id for file in own if file.head_id}
+        sizes = {}
+        if ids:
+            answer = commands.run(folder, *_SIZES, stdin=as_input(ids.values(), "\n"), deadline=deadline)
+            sizes = dict(zip(ids, answer.splitlines(), strict=True))
+        committed = {}
+        for file in _in_time(own, last_check):
+            content = changes.contents.get(file.path, b"")
+            is_large_binary = len(content) > limits.edited_bytes // 2 and b"\0" in content[:_BINARY_START]
+            size = sizes.get(file.path, b"0")  # It is no number if a partial clone lacks the content.
+            if size.isdigit() and int(size) <= min(room, limits.edited_bytes) and not is_large_binary:
+                room -= int(size)
+                chosen.append(file)
+                yield Candidate(file.path, content, [changes.rule.root / file.path])
+                if file.head_id:
+                    committed[file.path] = Blob(file.head_id, int(size))
+        # A diff also shows lines of the committed file: those that were removed, and their neighbours.
+        yield from itertools.starmap(Candidate, read_blobs(folder, committed, deadline))
+
+
+def _diff(changes: Changes, prefix: str, files: Iterable[FileChange], deadline: float) -> memoryview:
+    """Return the diff of some files of one repository. Git is given an index and an object store of our own."""
+    folder = changes.rule.root / prefix
+    git = functools.partial(commands.run, folder, deadline=deadline)
+    facts = os.fsdecode(git("rev-parse", "--show-object-format", "--git-path", "objects"))
+    algorithm, _, own_objects = facts.partition("\n")
+    with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
+        objects = Path(scratch, "objects")
+        (objects / "info").mkdir(parents=True)
+        (objects / "info" / "alternates").write_bytes(os.fsencode(folder / own_objects))
+        base = changes.tree.statuses[prefix].commit or _store(objects, algorithm, b"tree", b"")
+        entries = []
+        for file in files:
+            # The mode of a deleted file takes it out of the index, whatever its id.
+            blob = _store(objects, algorithm, b"blob", changes.contents.get(file.path, b""))
+            entries.append(f"{file.mode} {blob}\t{file.path.removeprefix(prefix)}")
+        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": str(objects)}
+        git = functools.partial(git, env=env, settings=["core.quotePath=true"])
+        git("read-tree", base)
+        git("update-index", "-z", "--index-info", stdin=as_input(entries))
+        prefixes = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
+        git("diff-index", *_DIFF_OPTIONS, *prefixes, f"--output={scratch}/diff", base, "--")
+        return memoryview(Path(scratch, "diff").read_bytes())
 
 
 def _widest_mode(changes: Changes, paths: Iterable[str]) -> int:
@@ -133,102 +132,136 @@ def _widest_mode(changes: Changes, paths: Iterable[str]) -> int:
     return mode
 
 
-class _PatchBuilder:
-    def __init__(self, changes: Changes, limits: Limits, deadline: float, allowed: Collection[str]) -> None:
-        self._changes = changes
-        self._limits = limits
-        self._deadline = deadline
-        self._allowed = allowed
-        self._committed_room = 2 * limits.edited_bytes
-        self.parts: dict[str, tuple[Path, _Span]] = {}
-        """Where the diff of each file lies."""
-        self.held_back: set[str] = set()
-
-    def _may_fit(self, path: str, committed_size: int | None) -> bool:
-        """Decide by sizes whether a file is worth a diff, which holds its old content as well as its new."""
-        if committed_size is None or committed_size > min(self._committed_room, self._limits.edited_bytes):
-            return False
-        content = self._changes.contents.get(path, b"")
-        if len(content) > self._limits.edited_bytes // 2 and _is_binary(content):
-            return False
-        self._committed_room -= committed_size
-        return True
-
-    def diff_repository(self, prefix: str, paths: Sequence[str], scratch: Path) -> None:
-        """Diff those of one repository's files that may go into the patch."""
-        changes = self._changes
-        root = changes.rule.root
-        # After these moments no more files are added or checked, so that git has time for those that were.
-        last_staging = half_of(self._deadline)
-        last_check = half_of(last_staging)
-        index = _ScratchIndex(root, prefix, changes.tree.statuses[prefix].commit, scratch, self._deadline)
-        committed_sizes = index.committed_sizes({path: changes.found[path] for path in paths})
-        chosen: list[str] = []
-
-        def candidates() -> Iterator[Candidate]:
-            """Choose the files that there is time and room for, and yield all that their diffs could show."""
-            for path in paths:
-                if urgency(path, changes.found[path].is_tracked) and not remaining(last_check):
-                    break
-                if self._may_fit(path, committed_sizes.get(path, 0)):
-                    chosen.append(path)
-                    yield Candidate(path, changes.contents.get(path, b""), [root / path])
-            # A diff also shows lines of the committed file: those that were removed, and their neighbours.
-            paths_by_blob: dict[str, list[str]] = {}
-            for path in chosen:
-                if blob := changes.found[path].head_id:
-                    paths_by_blob.setdefault(blob, []).append(path)
-            sizes = {blob: committed_sizes[same[0]] or 0 for blob, same in paths_by_blob.items()}
-            for blob, content in read_blobs(root / prefix, sizes, self._deadline):
-                yield from (Candidate(path, content) for path in paths_by_blob[blob])
-
-        self.held_back |= set(held_back(candidates(), self._deadline)).difference(self._allowed)
-        for path in chosen:
-            if urgency(path, changes.found[path].is_tracked) and not remaining(last_staging):
-                break
-            if path not in self.held_back:
-                index.stage(path, changes.found[path], changes.contents.get(path, b""))
-        self.parts |= {path: (index.diff_file, span) for path, span in index.diff().items()}
-
-    def fitting_parts(self) -> dict[str, bytes]:
-        """Return the diff of each file that has room, the most needed and then the smallest first."""
-        found = self._changes.found
-        room = self._limits.patch
-        chosen = {}
-        paths = [path for path in self.parts if path in found]
-        for path in sorted(
-            paths, key=lambda path: (urgency(path, found[path].is_tracked), self.parts[path][1][1])
-        ):
-            keep_alive()
-            file, (start, size) = self.parts[path]
-            if size <= room:
-                room -= size
-                with open(file, "rb") as diff:
-                    diff.seek(start)
-                    chosen[path] = diff.read(size)
-        return chosen
-
-
 def build(changes: Changes, limits: Limits, deadline: float, allowed: Collection[str] = ()) -> Patch:
     """Return a patch of as many of `changes` as fit within `limits`; the rest are in its `left_out`.
 
     The paths in `allowed` go in even if they hold a credential.
     """
+    last_staging = half_of(deadline)
+    chosen: list[FileChange] = []
+    candidates = _candidates(changes, limits, chosen, half_of(last_staging), deadline)
+    secrets = set(held_back(candidates, deadline)).difference(allowed)
+    parts: dict[str, memoryview] = {}
+    for prefix in changes.tree.statuses:
+        own = [file for file in chosen if file.repository == prefix and file.path not in secrets]
+        if own:
+            parts |= split_diff(_diff(changes, prefix, _in_time(own, last_staging), deadline))
+    parts = {path: part for path, part in parts.items() if path in changes.found}
+    room = limits.patch
+    for path in sorted(parts, key=lambda path: (changes.found[path].urgency, len(parts[path]))):
+        if len(parts[path]) <= room:
+            room -= len(parts[path])
+        else:
+            del parts[path]
     # A submodule's commit is in the record, not in the patch.
     files = {path: change for path, change in changes.found.items() if change.mode != GITLINK}
-    candidates = [path for path, change in files.items() if path in changes.contents or change.mode == ABSENT]
-    candidates.sort(key=lambda path: (urgency(path, files[path].is_tracked), files[path].size))
-    builder = _PatchBuilder(changes, limits, deadline, allowed)
-    with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
-        for number, prefix in enumerate(changes.tree.statuses):
-            paths = [path for path in candidates if files[path].repository == prefix]
-            if paths:
-                builder.diff_repository(prefix, paths, Path(scratch, str(number)))
-        parts = builder.fitting_parts()
     return Patch(
         changes_sha256=str(digest_of(changes.states())),
         left_out={path: files[path].state for path in sorted(files.keys() - parts.keys())},
-        body=b"".join(parts[path] for path in builder.parts if path in parts),
-        secrets=tuple(sorted(builder.held_back)),
+        body=b"".join(parts.values()),
+        secrets=tuple(sorted(secrets)),
         widest_mode=_widest_mode(changes, parts),
     )
+
+
+@dataclass
+class KeptCode:
+    """The changes that a capture read, with the bytes of those that may fit into a patch."""
+
+    limits: Limits
+    by_root: dict[Path, Changes] = field(default_factory=dict)
+
+
+kept_code: ContextVar[KeptCode | None] = ContextVar("nshenv_kept_code", default=None)
+"""Where the capture under way is to keep the changes, if anywhere."""
+
+
+@contextlib.contextmanager
+def keeping_code(limits: Limits | None) -> Iterator[KeptCode | None]:
+    """Have the captures in a block keep what they read. Without `limits` no patch is wanted, and nothing is kept."""
+    token = kept_code.set(KeptCode(limits) if limits else None)
+    try:
+        yield kept_code.get()
+    finally:
+        kept_code.reset(token)
+
+
+def patch_digest(git: Mapping[str, Any] | None) -> str | None:
+    """Return the digest that the patch of a git section must have; None if there is no patch to have."""
+    git = git or {}
+    return git.get("changes_sha256") or git.get("partial_changes_sha256")
+
+
+def _patch_of_checkout(changes: Changes, limits: Limits, deadline: float) -> Patch | None:
+    """As `build`, after naming what is not code."""
+    if changes.bulk_data:
+        _log.warning("%s", bulk_data_note(changes.bulk_data))
+    if _log.isEnabledFor(logging.INFO):
+        last_naming = min(half_of(deadline), deadline_in(LEAST_TIME))
+        in_time = itertools.takewhile(lambda _: remaining(last_naming), sorted(changes.other_untracked))
+        for note in untracked_notes(filter(changes.rule.may_be_missed, in_time)):
+            _log.info("%s", note)
+    return build(changes, limits, deadline) if changes.found else None
+
+
+def _patch_for(document: Mapping[str, Any], kept: KeptCode, deadline: float) -> Patch | None:
+    git = document.get("git") or {}
+    if not git.get("root") or _DIGEST_FIELD in (document.get("not_recorded") or ()):
+        return None
+    for problem in document.get("problems") or ():
+        if problem.get("field") == _DIGEST_FIELD:
+            if not patch_digest(git):
+                raise NshenvError(problem["message"])
+            _log.warning("The patch lacks some of the uncommitted changes: %s", printable(problem["message"]))
+            break
+
+    patch = None
+    folder = (document.get("snapshot") or {}).get("snapshot_dir")
+    snapshot = Path(folder) if folder and frozen.is_snapshot(Path(folder)) else None
+    if snapshot and Path(git["root"]).is_relative_to(frozen.read_manifest(snapshot).source):
+        cause = "the snapshot was edited; to keep the run restorable, edit the checkout and take another"
+        if (snapshot / frozen.PATCH).exists():
+            patch = Patch.read(snapshot / frozen.PATCH)
+    else:
+        cause = "the record's git section is not the one that was read"
+        for root, changes in kept.by_root.items():
+            if git["root"] in (str(root), mask_within(encodable(str(root)), own_secrets())):
+                patch = _patch_of_checkout(changes, kept.limits, deadline)
+    if (patch.changes_sha256 if patch else None) != patch_digest(git):
+        raise NshenvError(cause)
+    if patch:
+        for note in left_out_notes(patch):
+            _log.warning("%s", note)
+    return patch
+
+
+def patch_or_warning(document: Mapping[str, Any], kept: KeptCode | None, deadline: float) -> Patch | None:
+    """Return the patch of a record that was captured under `keeping_code`; None if its code is all committed.
+
+    A failure is a warning, since a record without its patch is better than no record.
+    """
+    if kept is None:
+        return None
+    failure = "The uncommitted changes were not saved as a patch"
+    return or_warning(failure, deadline, lambda: _patch_for(document, kept, deadline))
+
+
+def save_with_patch(
+    document: Mapping[str, Any], file: Content, kept: KeptCode | None, overwrite: bool, deadline: float
+) -> Path | None:
+    """Write a record's `file` and, unless `kept` is None, its patch: both, or neither. Return the patch's path."""
+    patch_path = patch_path_for(file.path)
+    if patch_path == file.path:
+        raise NshenvError(
+            f"{file.path} is the name of a record's patch; end the record's own name with .json"
+        )
+    if not overwrite and file.path.is_file():
+        raise AlreadyExistsError(file.path)
+    patch = patch_or_warning(document, kept, deadline)
+    if patch:
+        write_together([file, patch.as_file(patch_path)], overwrite=overwrite)
+        return patch_path
+    write_together([file], overwrite=overwrite)
+    if overwrite and digest_in(patch_path) not in (None, patch_digest(document.get("git"))):
+        patch_path.unlink()  # It belonged to the record that was replaced.
+    return None

@@ -6,7 +6,6 @@ keeps it encrypted. The content is read once, a piece at a time.
 
 import functools
 import gzip
-import io
 import os
 import posixpath
 import re
@@ -16,14 +15,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .._secrets.forms import has_credential, has_known_token, has_possible_credential
-from .._secrets.names import is_secret_name
+from .._secrets.credentials import has_credential, has_known_token, has_possible_credential, is_secret_name
 from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
-from .._system.files import MIB, chunks_of, open_regular, read_start
+from .._system.files import MIB, chunks_of, read_start
 from .._system.text import listing
 from .._system.time_limit import keep_alive
-from . import commands, output
+from . import commands
+from .archive import open_content
 
 # These are held back whatever they hold, since a password can look like any word.
 _CREDENTIAL_STORE = re.compile(
@@ -42,6 +41,7 @@ _TEMPLATE_OR_NOTE = re.compile(
 _SOURCE_SUFFIXES = (
     ".py", ".pyi", ".ipynb", ".js", ".ts", ".c", ".cc", ".cpp", ".h", ".cu", ".go", ".rs", ".java",
 )  # fmt: skip
+_FILTERS = ("check-attr", "-z", "--stdin", "filter")
 # Matched against a git filter's name and its command.
 _ENCRYPTION = re.compile(r"(?i)crypt|cipher|secret|vault|sops|strongbox|gpg|openssl|(?<![a-z])r?age(?![a-z])")
 
@@ -71,7 +71,7 @@ def held_back(candidates: Iterable[Candidate], deadline: float) -> list[str]:
     names_by_place: dict[Path, list[str]] = {}
     for name, content, places in candidates:
         keep_alive()
-        if _is_link_to_store(content) or _holds_credential(name, content, secrets):
+        if holds_credential(name, content, secrets):
             held.add(name)
         else:
             # A link may lead into another repository, or to a path with other attributes.
@@ -83,14 +83,13 @@ def held_back(candidates: Iterable[Candidate], deadline: float) -> list[str]:
 
 
 def held_back_note(names: Iterable[str]) -> str:
-    """Return the message that names the files which were held back."""
     shown = listing(names, _MOST_NAMES)
     return f"Left out, as they hold credentials or are encrypted in git (`pack --input` takes one): {shown}"
 
 
 def parts_of(name: str, content: bytes | Path) -> Iterator[tuple[str, Iterator[bytes]]]:
     """Yield the name and the pieces of a file and then, if it is a zip or a gzip, of each file in it."""
-    with io.BytesIO(content) if isinstance(content, bytes) else open_regular(content) as stream:
+    with open_content(content) as stream:
         signature = stream.read(2)
         stream.seek(0)
         yield name, chunks_of(stream)
@@ -120,9 +119,6 @@ def parts_of(name: str, content: bytes | Path) -> Iterator[tuple[str, Iterator[b
             return  # It is no archive after all, or has a password. Its own bytes were searched above.
 
 
-# By path
-
-
 def _is_store(path: str) -> bool:
     # A package may have a module or a folder called `secrets`.
     if path.endswith(_SOURCE_SUFFIXES) or _TEMPLATE_OR_NOTE.search(path):
@@ -130,25 +126,17 @@ def _is_store(path: str) -> bool:
     return bool(_CREDENTIAL_STORE.search(path))
 
 
-def _is_link_to_store(content: bytes | Path) -> bool:
-    if isinstance(content, bytes):
-        return False
-    # The folders that the link and its target share, such as those above the project, say nothing.
-    return _is_store(os.path.relpath(os.path.realpath(content), os.path.abspath(content.parent)))
-
-
 def _has_telling_name(path: str) -> bool:
     """Return whether a file is named as `.env` and `hf_token.txt` are."""
-    if _TEMPLATE_OR_NOTE.search(path):
-        return False
     stem = posixpath.splitext(posixpath.basename(path))[0]
-    return bool(_SETTINGS_FILE.search(path)) or is_secret_name(stem)
+    return bool(_SETTINGS_FILE.search(path) or is_secret_name(stem)) and not _TEMPLATE_OR_NOTE.search(path)
 
 
-# By content
-
-
-def _holds_credential(name: str, content: bytes | Path, secrets: Sequence[str]) -> bool:
+def holds_credential(name: str, content: bytes | Path, secrets: Sequence[str]) -> bool:
+    """The part of the check that goes by path and content, which is all for a file that is in no working tree."""
+    # The folders that a link and its target share, such as those above the project, say nothing.
+    if isinstance(content, Path) and _is_store(os.path.relpath(os.path.realpath(content), content.parent)):
+        return True
     return any(_is_store(part) or _search(part, chunks, secrets) for part, chunks in parts_of(name, content))
 
 
@@ -181,20 +169,14 @@ def _as_text(piece: bytes) -> str | None:
     return None
 
 
-# By git's filters
-
-
 def _encrypted(places: Iterable[Path], deadline: float) -> Iterator[Path]:
     """Yield the places whose files git encrypts as it commits them, as it does under git-crypt."""
-    roots: dict[Path, Path | None] = {}
 
+    @functools.cache
     def root_of(folder: Path) -> Path | None:
-        if folder not in roots:
-            if os.path.isfile(folder / ".git") or os.path.lexists(folder / ".git" / "HEAD"):
-                roots[folder] = folder
-            else:
-                roots[folder] = None if folder == folder.parent else root_of(folder.parent)
-        return roots[folder]
+        if commands.is_repository(folder):
+            return folder
+        return None if folder == folder.parent else root_of(folder.parent)
 
     by_root: dict[Path, dict[str, Path]] = {}
     for place in places:
@@ -202,33 +184,29 @@ def _encrypted(places: Iterable[Path], deadline: float) -> Iterator[Path]:
         if root:
             by_root.setdefault(root, {})[place.relative_to(root).as_posix()] = place
     for root, paths in by_root.items():
-        listed = os.fsencode("".join(f"{path}\0" for path in paths))
         try:
-            answer = commands.run(root, *output.FILTERS, stdin=listed, deadline=deadline)
+            answer = commands.run(root, *_FILTERS, stdin=commands.as_input(paths), deadline=deadline)
         except NshenvError:
             # Git is missing, or the repository is broken or another user's.
-            yield from _below_encrypting_attributes(root, paths.values())
+            folders = {root / folder for path in paths for folder in Path(path).parents}
+            suspect = set(filter(_has_encrypting_attributes, folders))
+            yield from (place for place in paths.values() if not suspect.isdisjoint(place.parents))
             continue
-        filters = output.parse_filters(answer)
+        # Each path is followed by the attribute's name and its value.
+        items = os.fsdecode(answer).split("\0")
+        filters = dict(zip(items[::3], items[2::3], strict=False))
         encrypting = {name for name in set(filters.values()) if _encrypts(root, name, deadline)}
         yield from (paths[path] for path, name in filters.items() if name in encrypting)
 
 
-def _below_encrypting_attributes(root: Path, places: Iterable[Path]) -> Iterator[Path]:
-    """Yield the places that have a `.gitattributes` above them which names an encrypting filter for any file."""
-
-    @functools.cache
-    def is_below_one(folder: Path) -> bool:
-        attributes = os.fsdecode(read_start(folder / ".gitattributes", MIB) or b"")
-        if any(map(_ENCRYPTION.search, re.findall(r"filter=(\S+)", attributes))):
-            return True
-        return folder != root and is_below_one(folder.parent)
-
-    return (place for place in places if is_below_one(place.parent))
+def _has_encrypting_attributes(folder: Path) -> bool:
+    """Return whether a folder's `.gitattributes` names an encrypting filter, for any file."""
+    attributes = os.fsdecode(read_start(folder / ".gitattributes", MIB) or b"")
+    return any(map(_ENCRYPTION.search, re.findall(r"filter=(\S+)", attributes)))
 
 
 def _encrypts(root: Path, filter_name: str, deadline: float) -> bool:
-    if filter_name == "lfs":
+    if filter_name in ("unspecified", "unset", "set", "", "lfs"):
         return False
     if _ENCRYPTION.search(filter_name):
         return True

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from .._code.code_rule import CodeRule
 from .._model.markers import Kind
 from .._model.paths import FieldPath
-from .._probes.distributions import local_path
+from .._probes.metadata import local_path
 from .._storage.facts import Facts
 from .change import Change
 

@@ -12,8 +12,8 @@ from .._model.document import Document
 from .._model.fields import FieldTable, union_of
 from .._model.markers import Kind, Main
 from .._model.paths import dotted, matcher
-from .._probes.distributions import installed
 from .._probes.inputs import RecordedInputs
+from .._probes.metadata import installed
 from .._probes.packages import edited_files
 from .._sections.table import FIELDS
 from .._storage import documents, formats

@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from .._model.capture import shared
 from .._system.files import sha256_of
+from . import once
 
 _WRAPPED_MODULE_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "module")
 
@@ -25,29 +25,20 @@ def class_of(obj: object) -> type:
     return obj if isinstance(obj, type) else type(obj)
 
 
-def _source_file_of_module(module: str) -> Path | None:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if not isinstance(file, str) or file.endswith((".so", ".pyd", ".pyc")) or not os.path.isfile(file):
-        return None
-    return Path(os.path.abspath(file))
-
-
-def _find_source_file(cls: type | None) -> Path | None:
-    if cls is None:
-        return _source_file_of_module("__main__")
-    file = _source_file_of_module(cls.__module__)
-    if file is None:
-        return None
-    name = re.escape(cls.__name__.partition("[")[0].encode())
-    return file if re.search(rb"(?m)^[ \t]*class +" + name + rb"(?!\w)", file.read_bytes()) else None
-
-
+@once
 def source_file(cls: type | None) -> Path | None:
     """Return the file that defines a class; for None, here and below, the main program's.
 
     A class made by `exec` or in C names a module that does not define it, and so has no file.
     """
-    return shared(_find_source_file, cls)
+    file = getattr(sys.modules.get("__main__" if cls is None else cls.__module__), "__file__", None)
+    if not isinstance(file, str) or file.endswith((".so", ".pyd", ".pyc")) or not os.path.isfile(file):
+        return None
+    if cls is not None:
+        name = re.escape(cls.__name__.partition("[")[0].encode())
+        if not re.search(rb"(?m)^[ \t]*class +" + name + rb"(?!\w)", Path(file).read_bytes()):
+            return None
+    return Path(os.path.abspath(file))
 
 
 def name(cls: type | None) -> str:
@@ -64,11 +55,9 @@ def module_name(cls: type | None) -> str:
 
 
 def full_name(cls: type | None) -> str:
-    """Return the module's name and the class's qualified name."""
     return "__main__" if cls is None else f"{module_name(cls)}.{cls.__qualname__}"
 
 
 def source_sha256(cls: type | None) -> str | None:
-    """Return the digest of the whole source file."""
     file = source_file(cls)
     return sha256_of(file) if file else None

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._secrets.redaction import redact_address
 from .._system.errors import NshenvError
@@ -12,8 +12,7 @@ from .._system.files import read_bytes, read_text
 from .interpreter import interpreter
 
 
-@dataclass(frozen=True)
-class CondaPackage:
+class CondaPackage(NamedTuple):
     """One package's file in `conda-meta`, with what its name tells."""
 
     file: Path
@@ -21,7 +20,6 @@ class CondaPackage:
     build: str
 
     def channel(self) -> str | None:
-        """Return the channel that the package came from, without credentials."""
         # The channel comes early; the rest of the file lists every file of the package.
         match = re.search(r'"channel": *"([^"\\]*)"', read_text(self.file, 4096) or "")
         if match:
@@ -40,12 +38,10 @@ def prefix() -> Path | None:
 
 
 def environment_name(folder: Path) -> str:
-    """Return the name by which conda knows an environment."""
     return "base" if (folder / "condabin").is_dir() else folder.name
 
 
 def packages() -> dict[str, CondaPackage]:
-    """Return the environment's packages by name."""
     found = {}
     for file in sorted(Path(interpreter().prefix, "conda-meta").glob("*-*-*.json")):
         name, version, build = file.stem.rsplit("-", 2)

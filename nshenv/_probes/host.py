@@ -9,10 +9,10 @@ import sys
 import time
 from datetime import timedelta
 
-from .._model.capture import shared
 from .._secrets.redaction import redact
 from .._system import environ
 from .._system.files import read_text
+from . import once
 
 NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
@@ -31,18 +31,15 @@ def user_name() -> str | None:
 
 
 def user_id() -> int:
-    """Return the numeric id of the user."""
     return os.getuid()
 
 
 def _quoted_setting(path: str, name: str) -> str | None:
-    """Return the value of a line such as `NAME="value"` in a file."""
     match = re.search(rf"""(?m)^{name}=["']?([^"'\n]+)""", read_text(path) or "")
     return match[1] if match else None
 
 
 def distribution() -> str | None:
-    """Return the name and version of the Linux distribution."""
     return _quoted_setting("/etc/os-release", "PRETTY_NAME")
 
 
@@ -56,35 +53,27 @@ def libc() -> str | None:
         return "musl" if glob.glob("/lib/ld-musl-*") else None
 
 
-def _read_boot_time() -> float:
+@once
+def boot_time() -> float:
     import psutil
 
     return psutil.boot_time()
 
 
-def boot_time() -> float:
-    """Return when the host booted, in seconds since the Unix epoch."""
-    return shared(_read_boot_time)
-
-
 def uptime() -> timedelta:
-    """Return the time since boot, in whole seconds."""
     return timedelta(seconds=round(time.time() - boot_time()))
 
 
 def load_average() -> tuple[float, float, float]:
-    """Return the load over 1, 5 and 15 minutes."""
     return os.getloadavg()
 
 
 def loaded_modules() -> list[str] | None:
-    """Return the modules that Lmod or Environment Modules has loaded."""
     names = environ.text("LOADEDMODULES")
     return names.split(":") if names else None
 
 
 def is_in_pod() -> bool:
-    """Return whether this process runs under Kubernetes."""
     return environ.text("KUBERNETES_SERVICE_HOST") is not None
 
 
@@ -99,7 +88,6 @@ def pod_namespace() -> str | None:
 
 
 def container_runtime() -> str | None:
-    """Return the name of the container's runtime, or None outside a container."""
     signs = {
         "apptainer": environ.text("APPTAINER_CONTAINER"),
         "singularity": environ.text("SINGULARITY_CONTAINER"),
@@ -112,7 +100,6 @@ def container_runtime() -> str | None:
 
 
 def container_image() -> str | None:
-    """Return the container's image, without credentials, where the runtime tells it."""
     image = environ.text("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
     image = image or _quoted_setting("/run/.containerenv", "image")
     return redact(image) if image else None

@@ -35,19 +35,6 @@ def note_what_is_resolved(hub: Any) -> None:
         hub.cached_files = noting
 
 
-def _only_cached_snapshot(repository: str, folder: Path) -> list[str]:
-    """Return the one snapshot in a repository's folder, or else the repository's name. Either is a warning."""
-    snapshots = [str(path) for path in folder.glob("snapshots/*")]
-    is_alone = len(snapshots) == 1
-    outcome = "taken to be the only one in the default cache" if is_alone else "unknown"
-    _log.warning(
-        "The revision of %s is %s; to be sure of it, import nshenv.transformers before loading it",
-        printable(repository),
-        outcome,
-    )
-    return snapshots if is_alone else [HUB_PREFIX + repository]
-
-
 def _sources_of(name: str, kept_revision: str | None) -> list[str]:
     if os.path.exists(name):
         return [name]
@@ -57,7 +44,14 @@ def _sources_of(name: str, kept_revision: str | None) -> list[str]:
         return [str(folder / "snapshots" / kept_revision)]
     entries = {path: hub_entry(path) for path in sorted(_resolved_folders)}
     resolved = [path for path, entry in entries.items() if entry and entry[0] == HUB_PREFIX + name]
-    return resolved or _only_cached_snapshot(name, folder)
+    if resolved:
+        return resolved
+    snapshots = [str(path) for path in folder.glob("snapshots/*")]
+    is_alone = len(snapshots) == 1
+    outcome = "taken to be the only one in the default cache" if is_alone else "unknown"
+    advice = "to be sure of it, import nshenv.transformers before loading it"
+    _log.warning("The revision of %s is %s; %s", printable(name), outcome, advice)
+    return snapshots if is_alone else [HUB_PREFIX + name]
 
 
 def pretrained_inputs(model: object, tokenizer: object) -> list[str]:

@@ -1,18 +1,19 @@
 """The Python being described: this one, or another that is asked in a child process."""
 
-import json
+import itertools
 import os
 import platform
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from .._model.capture import current, shared
+from .._model.capture import current
 from .._system import process
 from .._system.errors import NshenvError
 from .._system.folders import is_site_folder
 from .._system.time_limit import half_of
+from . import once
 
 _ANSWER_TAG = "nshenv-interpreter:"
 # Runs on any Python 3, with nothing installed.
@@ -26,8 +27,7 @@ print("\\n{_ANSWER_TAG}" + json.dumps(facts))
 _MAX_COMPLAINT_LENGTH = 200
 
 
-@dataclass(frozen=True)
-class Interpreter:
+class Interpreter(NamedTuple):
     """A Python interpreter, and where it imports from."""
 
     executable: str
@@ -46,13 +46,9 @@ class KnownPython(str):
     description: Interpreter
 
     @classmethod
-    def of(
-        cls, executable: str, version: str, implementation: str, prefix: str, path: list[str]
-    ) -> "KnownPython":
+    def of(cls, executable: str, version: str, kind: str, prefix: str, path: list[str]) -> "KnownPython":
         python = cls(executable)
-        python.description = Interpreter(
-            executable, version, implementation, prefix, path, _without_vendored(path)
-        )
+        python.description = Interpreter(executable, version, kind, prefix, path, _without_vendored(path))
         return python
 
 
@@ -68,11 +64,9 @@ def _without_startup_folder(path: list[str]) -> list[str]:
     Python puts the script's folder first, or for `-m` the working directory.
     """
     path = [entry for entry in path if entry]
-    # Under -P or -I, Python adds no folder.
-    if getattr(sys.flags, "safe_path", sys.flags.isolated):
-        return path
     script = main_script()
-    if script is None:
+    # Under -P or -I, Python adds no folder.
+    if script is None or getattr(sys.flags, "safe_path", bool(sys.flags.isolated)):
         return path
     is_run_as_module = bool(getattr(sys.modules["__main__"], "__spec__", None))
     try:
@@ -88,53 +82,35 @@ def _without_startup_folder(path: list[str]) -> list[str]:
     return path
 
 
-def _is_inside_package(entry: str, outer: str) -> bool:
-    """Return whether the path entry `entry` lies in a package that the entry `outer` holds."""
-    prefix = outer + os.sep
-    if not entry.startswith(prefix):
-        return False
-    package = entry.removeprefix(prefix).partition(os.sep)[0]
-    return os.path.isfile(os.path.join(outer, package, "__init__.py"))
-
-
 def _without_vendored(path: list[str]) -> list[str]:
-    """Return `path` without the entries that lie inside a package.
-
-    setuptools and others add a folder inside themselves to the path when they are imported.
-    """
-
-    def is_vendored(entry: str) -> bool:
-        return any(_is_inside_package(entry, outer) for outer in path)
-
-    return [entry for entry in path if is_site_folder(entry) or not is_vendored(entry)]
-
-
-def find_executable(python: str) -> str:
-    """Return the interpreter in `python` if that is an environment's folder, else `python` itself."""
-    if not os.path.isdir(python):
-        return python
-    for inside in ("bin/python", "bin/python3", "python"):
-        candidate = os.path.join(python, inside)
-        if os.path.isfile(candidate):
-            return candidate
-    raise NshenvError(f"the folder {python} holds no Python interpreter")
+    """Return `path` without the folders inside packages, which setuptools and others add when they are imported."""
+    vendored = set()
+    for entry, outer in itertools.product(path, path):
+        if entry.startswith(outer + os.sep) and not is_site_folder(entry):
+            package = entry.removeprefix(outer + os.sep).partition(os.sep)[0]
+            if os.path.isfile(os.path.join(outer, package, "__init__.py")):
+                vendored.add(entry)
+    return [entry for entry in path if entry not in vendored]
 
 
 def ask(python: str, deadline: float, env: Mapping[str, str] | None = None) -> Interpreter:
-    """Run another interpreter and return its description. It needs neither nshenv nor pip."""
-    finished = process.run([find_executable(python), "-B", "-c", _DESCRIBE_SCRIPT], deadline, env=env)
-    # The tag sets the answer's line apart from whatever else the interpreter prints.
-    _, _, after_tag = finished.out.decode(errors="replace").rpartition(f"\n{_ANSWER_TAG}")
-    answer, _, _ = after_tag.partition("\n")
-    try:
-        executable, version, implementation, prefix, path = json.loads(answer)
-    except (TypeError, ValueError):
+    """Run another interpreter, or that in an environment's folder, to describe it. It needs no nshenv and no pip."""
+    program = python
+    if os.path.isdir(python):
+        inside = [os.path.join(python, name) for name in ("bin/python", "bin/python3", "python")]
+        program = next(filter(os.path.isfile, inside), "")
+        if not program:
+            raise NshenvError(f"the folder {python} holds no Python interpreter")
+    finished = process.run([program, "-B", "-c", _DESCRIBE_SCRIPT], deadline, env=env)
+    facts = finished.answer(_ANSWER_TAG)
+    if facts is None:
         cause = f": {finished.complaint(lines=1)[:_MAX_COMPLAINT_LENGTH]}" if finished.code else ""
-        raise NshenvError(f"{python} is not a working Python interpreter{cause}") from None
-    return Interpreter(executable, version, implementation, prefix, path, _without_vendored(path))
+        raise NshenvError(f"{python} is not a working Python interpreter{cause}")
+    return KnownPython.of(*facts).description
 
 
-def _describe_interpreter() -> Interpreter:
+@once
+def interpreter() -> Interpreter:
     other_python = current().python
     if isinstance(other_python, KnownPython):
         return other_python.description
@@ -142,14 +118,8 @@ def _describe_interpreter() -> Interpreter:
         return ask(other_python, half_of(current().deadline))
     path = [entry for entry in sys.path if isinstance(entry, str)]
     installed = _without_vendored(_without_startup_folder(path))
-    return Interpreter(
-        sys.executable, sys.version, platform.python_implementation(), sys.prefix, path, installed
-    )
-
-
-def interpreter() -> Interpreter:
-    """Return the interpreter that the capture under way describes."""
-    return shared(_describe_interpreter)
+    implementation = platform.python_implementation()
+    return Interpreter(sys.executable, sys.version, implementation, sys.prefix, path, installed)
 
 
 def version_number(python_version: str) -> str:

@@ -1,23 +1,57 @@
-"""How this process was started: its command line, its seed, and the Hydra job that it is running."""
+"""How this process was started: its command line, its variables, its seed, and the Hydra job that it is running."""
 
+import itertools
 import os
 import re
 import sys
 import traceback
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from .._secrets.redaction import redact_arguments
+from .._model.markers import KeyKinds, Kind
+from .._observer.variables import unwatched
+from .._secrets.redaction import own_secrets, redact_arguments, redact_value
 from .._system import environ
+from .._system.arguments import grouped, values_of
+
+_RECORDED_PREFIXES = (
+    "CUDA_", "CUDNN_", "CUBLAS_", "CUBLASLT_", "NVIDIA_", "NCCL_", "GLOO_", "ROCM_", "ROCR_", "HIP_", "HSA_",
+    "RCCL_", "MIOPEN_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_",
+)  # fmt: skip
+_RECORDED_NAMES = (
+    "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "MASTER_ADDR", "MASTER_PORT", "RANK",
+    "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "TOKENIZERS_PARALLELISM",
+)  # fmt: skip
+_NAMES_THAT_CHANGE_RESULTS = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "MKL_CBWR",
+    "NCCL_ALGO",
+    "NVIDIA_TF32_OVERRIDE",
+    "PYTHONHASHSEED",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
+# Caps on the instruction set, and thread counts. The first release recorded these by their prefixes.
+_NAMES_THAT_CHANGE_ROUNDING = (
+    "MKL_ENABLE_INSTRUCTIONS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_NUM_THREADS",
+)  # fmt: skip
+_NAMES_SINCE_FORMAT_2 = (
+    "ATEN_CPU_CAPABILITY", "DNNL_DEFAULT_FPMATH_MODE", "DNNL_MAX_CPU_ISA", "NPY_DISABLE_CPU_FEATURES",
+    "NPY_ENABLE_CPU_FEATURES", "ONEDNN_DEFAULT_FPMATH_MODE", "ONEDNN_MAX_CPU_ISA",
+)  # fmt: skip
+# The time zone and the locale. Python sets `LC_CTYPE` itself, so that one would tell of Python and not of the job.
+_NAMES_SINCE_FORMAT_3 = ("LANG", "LC_ALL", "LC_COLLATE", "LC_NUMERIC", "TZ")
+_SINCE = dict.fromkeys(_NAMES_SINCE_FORMAT_2, 2) | dict.fromkeys(_NAMES_SINCE_FORMAT_3, 3)
+_ROUNDING = dict.fromkeys((*_NAMES_THAT_CHANGE_ROUNDING, *_SINCE), Kind.ROUNDING)
+VARIABLE_KINDS = KeyKinds(dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS) | _ROUNDING, _SINCE)
 
 _RUN_DIR = "hydra.run.dir="
 _OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](mode|sweep|sweeper|launcher|run\.dir)\b")
 _NEEDS_NO_QUOTES = re.compile(r"[\w/.+@-]+")
+_FLAGS = {"--multirun": "-m", "--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
 _FLAG_BY_PROVIDER = {"main": "--config-path", "command-line": "--config-dir"}
 
 
-@dataclass(frozen=True)
-class HydraJob:
+class _HydraJob(NamedTuple):
     """How to run one job alone."""
 
     script: str | None
@@ -36,13 +70,11 @@ class HydraJob:
         folder = os.path.relpath(self.output_dir, self.cwd) if is_within else self.output_dir
         override = _RUN_DIR + (folder if _NEEDS_NO_QUOTES.fullmatch(folder) else repr(folder))
         # argparse takes a command's overrides only as one unbroken run.
-        has_flag_before = [False, *(item.startswith("-") and "=" not in item for item in arguments)]
-        overrides = [
-            index
-            for index, item in enumerate(arguments)
-            if not item.startswith("-") and not has_flag_before[index]
-        ]
-        end = overrides[-1] + 1 if overrides else len(arguments)
+        end = len(arguments)
+        for index, (before, item) in enumerate(itertools.pairwise(["", *arguments])):
+            is_value_of_flag = before.startswith("-") and "=" not in before
+            if not item.startswith("-") and not is_value_of_flag:
+                end = index + 1
         return [*arguments[:end], override, *arguments[end:]]
 
 
@@ -58,30 +90,25 @@ def _file_of_task() -> str | None:
     return None
 
 
-def _flags_as_given() -> tuple[list[str], bool]:
-    """Return the flags of this process that choose the config, and whether one asked for the sweep."""
-    import argparse
-
-    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
-    parser.add_argument("--multirun", "-m", action="store_true")
-    for name in ("name", "path", "dir"):
-        parser.add_argument(f"--config-{name}", f"-c{name[0]}", dest=f"--config-{name}")
-    given = vars(parser.parse_known_args(sys.argv[1:])[0])
-    is_by_flag = given.pop("multirun")
-    return [f"{flag}={value}" for flag, value in given.items() if value is not None], is_by_flag
+def _flags_as_given() -> dict[str, object]:
+    """Return those of Hydra's flags that this process has, by their full names. As argparse does, it takes a prefix."""
+    flags: dict[str, object] = {}
+    for flag, group in grouped(sys.argv[1:]):
+        names = [name for name, short in _FLAGS.items() if flag == short or name.startswith(flag)]
+        if len(names) == 1:
+            flags[names[0]] = values_of(flag, group)[0]
+    return {name: flags[name] for name in _FLAGS if name in flags}
 
 
-def _flags_from_config(config: Any) -> list[str]:
-    sources = (source for source in config.runtime.config_sources if source.schema == "file")
-    flags = [
-        f"{_FLAG_BY_PROVIDER[item.provider]}={item.path}"
-        for item in sources
-        if item.provider in _FLAG_BY_PROVIDER
-    ]
-    return flags + ([f"--config-name={config.job.config_name}"] if config.job.config_name else [])
+def _flags_from_config(config: Any) -> dict[str, object]:
+    flags = {}
+    for source in config.runtime.config_sources:
+        if source.schema == "file" and source.provider in _FLAG_BY_PROVIDER:
+            flags[_FLAG_BY_PROVIDER[source.provider]] = source.path
+    return flags | ({"--config-name": config.job.config_name} if config.job.config_name else {})
 
 
-def current_job() -> HydraJob | None:
+def _current_job() -> _HydraJob | None:
     """Return the job whose function is running; None if there is none."""
     holder = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
     script = _file_of_task() if holder is not None and holder.initialized() else None
@@ -91,24 +118,22 @@ def current_job() -> HydraJob | None:
     cwd = config.runtime.cwd
     output_dir = os.path.normpath(os.path.join(cwd, config.runtime.output_dir))
     if getattr(config.mode, "name", None) != "MULTIRUN":
-        return HydraJob(None, None, cwd, output_dir)
+        return _HydraJob(None, None, cwd, output_dir)
     is_in_app = config.launcher._target_.endswith(".BasicLauncher")
-    flags, is_by_flag = _flags_as_given() if is_in_app else (_flags_from_config(config), False)
-    overrides = [
-        *config.overrides.task,
-        *(item for item in config.overrides.hydra if not _OF_THE_SWEEP.match(item)),
-    ]
+    flags = _flags_as_given() if is_in_app else _flags_from_config(config)
+    overrides = [*config.overrides.task, *itertools.filterfalse(_OF_THE_SWEEP.match, config.overrides.hydra)]
     # The config itself may ask for a sweep.
-    if not is_by_flag or config.sweeper.get("params"):
+    if not flags.pop("--multirun", False) or config.sweeper.get("params"):
         overrides.append("hydra.mode=RUN")
-    return HydraJob(None if is_in_app else script, [*flags, *overrides], cwd, output_dir)
+    arguments = [f"{name}={value}" for name, value in flags.items()] + overrides
+    return _HydraJob(None if is_in_app else script, arguments, cwd, output_dir)
 
 
 def arguments() -> list[str]:
     """Return `sys.argv` without credentials. For `python -m name`, it begins with `-m` and the name."""
     module = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "__main__")
     program = sys.argv[:1] if module == "__main__" else ["-m", re.sub(r"\.__main__$", "", module)]
-    job = current_job()
+    job = _current_job()
     given = sys.argv[1:]
     if job and job.arguments is not None:
         program = [job.script] if job.script else program
@@ -116,22 +141,18 @@ def arguments() -> list[str]:
     return redact_arguments(map(str, [*program, *given]))
 
 
-def _command_without(given: list[str]) -> list[str]:
-    """Return this process's command without Hydra's arguments. A script may have taken its own out of `sys.argv`."""
+def python_command() -> tuple[list[str], str]:
+    """Return the whole command that would run this process's work again, and the folder for it."""
+    job = _current_job()
+    if job is None:
+        return list(sys.orig_argv), os.getcwd()
+    given = sys.argv[1:]
+    # Hydra's arguments are taken out one by one, as a script may have taken its own out of `sys.argv`.
     backwards = sys.orig_argv[::-1]
     for argument in given:
         if argument in backwards:
             backwards.remove(argument)
-    return backwards[::-1]
-
-
-def python_command() -> tuple[list[str], str]:
-    """Return the whole command that would run this process's work again, and the folder for it."""
-    job = current_job()
-    if job is None:
-        return list(sys.orig_argv), os.getcwd()
-    given = sys.argv[1:]
-    start = [sys.executable, job.script] if job.script else _command_without(given)
+    start = [sys.executable, job.script] if job.script else backwards[::-1]
     return [*start, *job.to_same_folder(given if job.arguments is None else job.arguments)], job.cwd
 
 
@@ -144,3 +165,16 @@ def seeds_workers() -> bool | None:
     """Return whether Lightning seeds the data loader's workers; None if it was not told."""
     setting = environ.integer("PL_SEED_WORKERS")
     return None if setting is None else bool(setting)
+
+
+def masked(variables: Mapping[str, str]) -> dict[str, str]:
+    secrets = own_secrets()
+    return {name: redact_value(name, value, secrets) for name, value in sorted(variables.items())}
+
+
+def read_variables(more: Collection[str]) -> dict[str, str]:
+    """Return the usual variables and those named in `more`, where they are set, without secrets."""
+    wanted = {*_RECORDED_NAMES, *VARIABLE_KINDS.kinds, *more}
+    variables = unwatched(os.environ)
+    names = [name for name in variables if name in wanted or name.startswith(_RECORDED_PREFIXES)]
+    return masked({name: variables[name] for name in names})

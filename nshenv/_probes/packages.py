@@ -1,23 +1,23 @@
 """The values of a record's `python_packages`: each package, its build, and whether its files are that build's."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
+import operator
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from .._model.capture import current, shared
 from .._system.errors import NshenvError
-from . import metadata
-from .checkout import editable_checkout
-from .digests import editable_source_sha256
-from .distributions import Distribution, installed
-from .git import checkout_of_editable, start_reading
-from .metadata import ListedFile
+from . import metadata, once
+from .git import checkout_of_editable, editable_checkout, start_reading
+from .inputs import editable_source_sha256
+from .metadata import Distribution, ListedFile, installed
 
 # Careless wheels put these beside their package. Which copy survives is chance, and nobody imports them.
 _STRAY_FOLDERS = (b"tests/", b"test/", b"docs/", b"doc/", b"examples/", b"benchmarks/", b"scripts/")
@@ -26,25 +26,19 @@ _CODE_SUFFIXES = (".py", ".so", ".pyd")
 _FILES_TO_TELL_THE_WINNER = 3
 
 
-def lines_of(name: str) -> list[bytes] | None:
-    """Return the RECORD of the copy of a package that Python would import."""
-    return shared(metadata.lines_of, shared(installed).copies[name][0].metadata_folder)
+def _lines_of(copy: Distribution) -> list[bytes] | None:
+    return shared(metadata.lines_of, copy.metadata_folder)
 
 
-def _lines_of_build(name: str) -> list[bytes] | None:
-    """As `lines_of`, but None for an editable install, whose RECORD only points to the code."""
-    return None if shared(installed).copies[name][0].editable_folder() else lines_of(name)
-
-
-def build_of(name: str) -> str | None:
-    """Return the digest of a package's RECORD; None if it has none, or is editable."""
-    lines = _lines_of_build(name)
+def _build(copy: Distribution) -> str | None:
+    """Return the digest of a package's RECORD. An editable install's only points to the code, and so is no build."""
+    lines = None if copy.editable_folder() else _lines_of(copy)
     return None if lines is None else metadata.digest_of(lines)
 
 
-def code_build_of(name: str) -> str | None:
-    """Return the digest of a package's RECORD without what a compiler or a build's back end writes."""
-    lines = _lines_of_build(name)
+def _code_build(copy: Distribution) -> str | None:
+    """As `_build`, without what a compiler or a build's back end writes."""
+    lines = None if copy.editable_folder() else _lines_of(copy)
     if lines is None:
         return None
     digest = hashlib.sha256()
@@ -57,45 +51,37 @@ def code_build_of(name: str) -> str | None:
 def _disputed(first: list[bytes], second: list[bytes]) -> list[tuple[ListedFile, ListedFile]]:
     """Return the code that two lists both have, with different contents, the smallest first."""
     theirs = {file.path: file for file in metadata.parsed(second)}
-    pairs = ((file, theirs.get(file.path, file)) for file in metadata.parsed(first))
-    disputed = [
-        pair for pair in pairs if pair[0].hash != pair[1].hash and pair[0].path.endswith(_CODE_SUFFIXES)
-    ]
+    disputed = []
+    for file in metadata.parsed(first):
+        if file.path.endswith(_CODE_SUFFIXES) and theirs.get(file.path, file).hash != file.hash:
+            disputed.append((file, theirs[file.path]))
     return sorted(disputed, key=lambda pair: pair[0].size + pair[1].size)
 
 
-def _packages_sharing_a_top_name() -> Iterator[tuple[Path, bytes, list[str]]]:
-    owners: dict[tuple[Path, bytes], list[str]] = {}
-    for name, copies in sorted(shared(installed).copies.items()):
-        try:
-            lines = lines_of(name) or []
-        except OSError:
-            continue  # Reported under that package's `build`.
-        for top in metadata.top_names(lines):
-            owners.setdefault((copies[0].location, top), []).append(name)
-    return (
-        (site, top, names)
-        for (site, top), names in owners.items()
-        if len(names) > 1 and top not in _STRAY_FOLDERS
-    )
-
-
-def overwriters() -> dict[str, list[str]]:
+@once
+def _overwriters() -> dict[Distribution, set[str]]:
     """Return, for each package that another was installed over, those others. The files on disk say who won."""
-    found: dict[str, set[str]] = {}
-    for site, top, names in _packages_sharing_a_top_name():
-        lines = {name: metadata.starting_with(lines_of(name) or [], top) for name in names}
-        paths = {name: {line.partition(b",")[0] for line in lines[name]} for name in names}
-        for first, second in itertools.combinations(names, 2):
+    owners: dict[tuple[Path, bytes], list[Distribution]] = {}
+    for name in sorted(installed().copies):
+        copy = installed().copies[name][0]
+        with contextlib.suppress(OSError):  # Reported under that package's `build`.
+            for top in metadata.top_names(_lines_of(copy) or []):
+                owners.setdefault((copy.location, top), []).append(copy)
+    found: dict[Distribution, set[str]] = {}
+    for (site, top), copies in owners.items():
+        if len(copies) == 1 or top in _STRAY_FOLDERS:
+            continue
+        lines = {copy: metadata.starting_with(_lines_of(copy) or [], top) for copy in copies}
+        paths = {copy: {line.partition(b",")[0] for line in lines[copy]} for copy in copies}
+        for first, second in itertools.combinations(copies, 2):
             if paths[first].isdisjoint(paths[second]):
                 continue
-            disputed = _disputed(lines[first], lines[second])
-            for of_first, of_second in disputed[:_FILES_TO_TELL_THE_WINNER]:
+            for of_first, of_second in _disputed(lines[first], lines[second])[:_FILES_TO_TELL_THE_WINNER]:
                 if of_first.is_on_disk(site):
-                    found.setdefault(second, set()).add(first)
+                    found.setdefault(second, set()).add(canonicalize_name(first.headers.name))
                 elif of_second.is_on_disk(site):
-                    found.setdefault(first, set()).add(second)
-    return {name: sorted(winners) for name, winners in found.items()}
+                    found.setdefault(first, set()).add(canonicalize_name(second.headers.name))
+    return found
 
 
 def edited_files(name: str) -> list[str] | None:
@@ -103,32 +89,28 @@ def edited_files(name: str) -> list[str] | None:
 
     A file that another installed package also lists, and that is that package's, is not edited.
     """
-    packages, lines = shared(installed).copies, lines_of(name)
+    copy = installed().copies[name][0]
+    lines = _lines_of(copy)
     if lines is None:
         return None
-    copy = packages[name][0]
-    # conda rewrites the paths within libraries as it installs them.
-    listed = (
-        file for file in metadata.parsed(lines) if copy.installer != "conda" or file.path.endswith(".py")
-    )
-
-    def is_of_another(path: str) -> bool:
-        start = f"{path},".encode(errors="surrogateescape")
-        neighbours = (
-            other for other in packages if other != name and packages[other][0].location == copy.location
-        )
-        rivals = (metadata.starting_with(lines_of(other) or [], start) for other in neighbours)
-        return any(file.is_on_disk(copy.location) for lines in rivals for file in metadata.parsed(lines))
-
-    return [
-        file.path for file in listed if not file.is_on_disk(copy.location) and not is_of_another(file.path)
-    ]
+    firsts = (copies[0] for copies in installed().copies.values())
+    neighbours = [other for other in firsts if other is not copy and other.location == copy.location]
+    edited = []
+    for file in metadata.parsed(lines):
+        # conda rewrites the paths within libraries as it installs them.
+        if (copy.installer == "conda" and not file.path.endswith(".py")) or file.is_on_disk(copy.location):
+            continue
+        start = f"{file.path},".encode(errors="surrogateescape")
+        rivals = (metadata.starting_with(_lines_of(other) or [], start) for other in neighbours)
+        if not any(rival.is_on_disk(copy.location) for rival in metadata.parsed(itertools.chain(*rivals))):
+            edited.append(file.path)
+    return edited
 
 
 _BUILD_READERS = {
-    "build": build_of,
-    "code_build": code_build_of,
-    "overwritten_by": lambda name: shared(overwriters).get(name),
+    "build": _build,
+    "code_build": _code_build,
+    "overwritten_by": lambda copy: sorted(_overwriters().get(copy, ())) or None,
 }
 """What is read only on request, since it takes as long as all the rest."""
 
@@ -147,42 +129,36 @@ def version_by_value(text: str) -> str:
     return epoch + ".".join(map(str, release)) + str(version).removeprefix(version.base_version)
 
 
-def _values_of(name: str, copies: list[Distribution], with_builds: bool) -> dict[str, Any]:
+def _values_of(copies: list[Distribution], with_builds: bool) -> dict[str, Any]:
     """Describe the copy of a package that Python would import."""
     state = current()
     first, *others = copies
     values: dict[str, Any] = {
-        **vars(first.headers),
+        **first.headers._asdict(),
         "path": first.location,
         "installer": first.installer,
         "editable": False,
         "shadowed": [f"{other.version} in {other.location}" for other in others] or None,
     }
-    if first.direct_url is not None or first.is_develop:
-        for field in ("url", "commit", "subdirectory", "editable"):
-            values[field] = state.read(field, functools.partial(_origin_field, first, field))
+    if first.has_origin:
+        for field in metadata.DirectURL._fields:
+            reader = operator.attrgetter(f"origin.{field}")
+            values[field] = state.read(field, functools.partial(reader, first))
     folder = first.editable_folder()
     if folder:
         values["git"] = state.read("git", lambda: checkout_of_editable(folder))
         if values["git"] is None and not state.is_unknown("git") and folder.is_dir():
-            outputs = state.run_dirs.values()
-            values["source_sha256"] = state.read(
-                "source_sha256", lambda: editable_source_sha256(folder, outputs)
-            )
+            digest = functools.partial(editable_source_sha256, folder, state.run_dirs.values())
+            values["source_sha256"] = state.read("source_sha256", digest)
     if with_builds:
-        for field, reader in _BUILD_READERS.items():
-            values[field] = state.read(field, functools.partial(reader, name))
+        for field, read in _BUILD_READERS.items():
+            values[field] = state.read(field, functools.partial(read, first))
     return values
 
 
-def _origin_field(copy: Distribution, field: str) -> Any:
-    return getattr(copy.origin, field)
-
-
 def installed_packages(with_builds: bool = False) -> dict[str, dict[str, Any]]:
-    """Return the values of every package, by its normalised name."""
     state = current()
-    found = shared(installed)
+    found = installed()
     if not with_builds:
         state.not_recorded += [f"python_packages.*.{field}" for field in _BUILD_READERS]
     for name, reason in found.broken.items():
@@ -190,10 +166,10 @@ def installed_packages(with_builds: bool = False) -> dict[str, dict[str, Any]]:
     for copies in found.copies.values():
         folder = copies[0].editable_folder()
         if folder:
-            start_reading(editable_checkout, folder)
+            start_reading(functools.partial(editable_checkout, folder))
     packages = {}
     for name, copies in sorted(found.copies.items()):
-        values = state.read(name, functools.partial(_values_of, name, copies, with_builds))
+        values = state.read(name, functools.partial(_values_of, copies, with_builds))
         if values is not None:
             packages[name] = values
     return packages

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from .._model.capture import current, not_looked_at
-from .._secrets.names import holds_secret
+from .._secrets.credentials import holds_secret
 from .._secrets.redaction import MASK, own_secrets, redact, redact_arguments, redact_value
 from .._system.errors import NshenvError
 from .._system.text import encodable
@@ -26,6 +26,7 @@ _MOST_VALUES = 200_000
 _MAX_DEPTH = 20
 _MAX_KEY = 200
 _MAX_VALUE = 400
+_SCALARS = (str, int, float, os.PathLike, type(None))
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # Hydra's run folder and the time differ in every run, and say nothing of it.
 _CHANGES_EVERY_RUN = re.compile(r"\$\{(now|hydra):")
@@ -45,11 +46,6 @@ def _is_pydantic(value: object, *names: str) -> bool:
     """Return whether a value is of one of these classes of pydantic. If that was never imported, it cannot be."""
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(value, tuple(getattr(pydantic, name) for name in names))
-
-
-def _is_record(value: object) -> bool:
-    """Return whether a value is nshenv's or nshtrainer's record of an environment."""
-    return any(cls.__name__ == "EnvironmentConfig" for cls in type(value).__mro__)
 
 
 def _omegaconf_items(config: Any) -> Iterable[tuple[Any, Any]]:
@@ -78,9 +74,8 @@ def _named_parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value, strict=True)
     is_namespace = any(base.__name__.endswith("Namespace") for base in cls.__mro__)
-    if hasattr(value, "__dict__") and (
-        is_namespace or not any("__repr__" in vars(base) for base in cls.__mro__[:-1])
-    ):
+    has_repr = any("__repr__" in vars(base) for base in cls.__mro__[:-1])
+    if hasattr(value, "__dict__") and (is_namespace or not has_repr):
         # An object that cannot describe itself is known by its class and its attributes.
         public = [(name, item) for name, item in vars(value).items() if not name.startswith("_")]
         return public if is_namespace else [("_class_", cls), *public]
@@ -88,7 +83,6 @@ def _named_parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _listed_parts(value: Any) -> list[Any] | None:
-    """Return the items of a sequence or a set; else None."""
     if isinstance(value, str | bytes | bytearray | range) or not isinstance(value, Sequence | Set):
         return None
     if type(value).__module__.startswith("omegaconf."):
@@ -96,20 +90,12 @@ def _listed_parts(value: Any) -> list[Any] | None:
     return sorted(value, key=repr) if isinstance(value, Set) else list(value)
 
 
-def _array_as_list(array: Any) -> Any:
-    """Return an array's numbers. One that is large or on a GPU is not fetched."""
-    shape = tuple(array.shape)
-    if str(getattr(array, "device", "cpu")) != "cpu" or math.prod(shape) > _MOST_VALUES:
-        raise NshenvError(f"an array of shape {shape} is too large, or on a GPU, and was not read")
-    return array.tolist()
-
-
 class _Flattener:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.failures: dict[str, Exception] = {}
         self._secrets = own_secrets()
-        self._count = 0
+        self.count = 0
 
     def _scalar(self, key: str, value: Any) -> Any:
         """Return the JSON of a value that has no parts, with credentials masked."""
@@ -140,19 +126,18 @@ class _Flattener:
 
     def _visit(self, key: str, value: Any, enclosing: tuple[int, ...]) -> None:
         if hasattr(value, "shape") and hasattr(value, "tolist") and not isinstance(value, type):
-            value = _array_as_list(value)
+            shape = tuple(value.shape)
+            if str(getattr(value, "device", "cpu")) != "cpu" or math.prod(shape) > _MOST_VALUES:
+                raise NshenvError(f"an array of shape {shape} is too large, or on a GPU, and was not read")
+            value = value.tolist()
         named = _named_parts(value)
         items = _listed_parts(value) if named is None else None
         if named is None and items is None:
             self._put(key, self._scalar(key, value))
-        elif items is not None and all(
-            isinstance(item, str | int | float | os.PathLike | None) for item in items
-        ):
+        elif items is not None and all(isinstance(item, _SCALARS) for item in items):
             scalars = [self._scalar(key, item) for item in items]
-            # A list of strings may be a command line.
-            self._put(
-                key, redact_arguments(scalars) if all(type(item) is str for item in scalars) else scalars
-            )
+            may_be_command = all(type(item) is str for item in scalars)
+            self._put(key, redact_arguments(scalars) if may_be_command else scalars)
         else:
             parts = list(enumerate(items or ()) if named is None else named)
             if not parts and key:
@@ -163,23 +148,17 @@ class _Flattener:
     def add(self, key: str, value: Any, enclosing: tuple[int, ...] = ()) -> None:
         """Add a value under a key. One that cannot be read costs no other."""
         keep_alive()
-        self._count += 1
-        if self._count > _MOST_VALUES:
-            raise _TooManyError(f"there are more than {_MOST_VALUES:,} values")
-        if _is_record(value) or id(value) in enclosing:
+        self.count += 1
+        # nshenv's or nshtrainer's record of an environment is no parameter.
+        is_record = any(cls.__name__ == "EnvironmentConfig" for cls in type(value).__mro__)
+        if is_record or id(value) in enclosing or self.count > _MOST_VALUES:
             return
         try:
             if len(enclosing) > _MAX_DEPTH:
                 raise NshenvError(f"it is nested deeper than {_MAX_DEPTH} levels")
             self._visit(key, value, enclosing)
-        except _TooManyError:
-            raise
         except Exception as error:
             self.failures[key] = error
-
-
-class _TooManyError(NshenvError):
-    """The object is data, not hyperparameters."""
 
 
 def flatten(params: object) -> tuple[dict[str, Any], dict[str, Exception]]:
@@ -194,6 +173,8 @@ def flatten(params: object) -> tuple[dict[str, Any], dict[str, Exception]]:
         )
     flattener = _Flattener()
     flattener.add("", params)
+    if flattener.count > _MOST_VALUES:  # It is data, not hyperparameters.
+        raise NshenvError(f"there are more than {_MOST_VALUES:,} values")
     items = sorted(flattener.values.items(), key=lambda item: (item[0].count("."), item[0]))
     values = dict(sorted(items[:_MOST_KEYS]))
     if items[_MOST_KEYS:]:

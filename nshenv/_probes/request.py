@@ -17,8 +17,7 @@ from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import as_list, listing
 from . import classes
-from .checkout import locate
-from .git import start_reading
+from .git import locate, start_reading
 
 RUN_DIRECTORIES = ("base_dir", "log_dir", "checkpoint_dir", "stdio_dir")
 SKIP_ADVICE = "Give a field such as hardware or git.changes_sha256."
@@ -87,10 +86,9 @@ def require_known_options(cls: Any, names: Iterable[str]) -> None:
     """
     known = list(CaptureOptions.__annotations__)
     if cls is not None:
-        for parameter in inspect.signature(cls.from_current_environment).parameters.values():
-            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if is_named and parameter.name not in known:
-                known.append(parameter.name)
+        for name, parameter in inspect.signature(cls.from_current_environment).parameters.items():
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and name not in known:
+                known.append(name)
     unknown = [name for name in names if name not in known]
     if unknown:
         raise NshenvError(f"unknown option {listing(unknown)}; those of a capture are {', '.join(known)}")
@@ -130,4 +128,4 @@ class Request:
         state.model_source = found.pop("model", None)
         state.run_dirs.update(found)
         if "git" not in state.skip:
-            start_reading(locate, self.git_root)
+            start_reading(lambda: locate(self.git_root))

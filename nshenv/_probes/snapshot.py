@@ -2,29 +2,26 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from .._code import frozen
-from .._code.changes import digest_of
 from .._code.frozen import OWN_FOLDER
-from .._model.capture import current, shared
+from .._model.capture import current
 from .._model.document import Document, problems_of, value_at
 from .._system.environ import text
 from .._system.text import listing
-from .checkout import editable_checkout, manifest_of, own_snapshot, source_files
-from .distributions import installed
+from .git import editable_checkout, manifest_of, own_snapshot, source_files
+from .metadata import installed
 
 
 def _live_code(snapshot: Path) -> Iterator[str]:
     """Name what this process takes from the live checkout although it runs from a snapshot."""
     source = Path(manifest_of(snapshot).source)
-    for name, copies in shared(installed).copies.items():
+    for name, copies in installed().copies.items():
         project = copies[0].editable_folder()
         if project and project.resolve().is_relative_to(source):
             checkout = editable_checkout(project)
             if checkout and checkout.within is None:
                 yield f"the editable install {name}"
-    for script in shared(source_files, None):
+    for script in source_files(None):
         if script.is_relative_to(source) and not script.is_relative_to(snapshot):
             twin = snapshot / script.relative_to(source)
             if not twin.is_file() or twin.read_bytes() != script.read_bytes():
@@ -33,7 +30,7 @@ def _live_code(snapshot: Path) -> Iterator[str]:
 
 def folder() -> Path | str | None:
     """Return the folder of nshenv's or nshrunner's snapshot. Code that escapes it is noted as a problem."""
-    snapshot = shared(own_snapshot)
+    snapshot = own_snapshot()
     if snapshot is None:
         return text("NSHRUNNER_SNAPSHOT_DIR")
     live = listing(_live_code(snapshot))
@@ -47,8 +44,7 @@ def folder() -> Path | str | None:
 
 
 def modules() -> list[str] | None:
-    """Return the top-level modules that the snapshot holds."""
-    snapshot = shared(own_snapshot)
+    snapshot = own_snapshot()
     if snapshot:
         return manifest_of(snapshot).modules
     names = text("NSHRUNNER_SNAPSHOT_MODULES")
@@ -62,23 +58,3 @@ def live_code_warnings(document: Document) -> list[str]:
     """
     problem = problems_of(document).get("snapshot.snapshot_dir")
     return [problem] if problem and value_at(document, "snapshot", "snapshot_dir") else []
-
-
-def frozen_git_fields(snapshot: Path, within: str) -> dict[str, Any]:
-    """Return the git section that a snapshot saved for a path in it, with any later edits as changes."""
-    manifest = manifest_of(snapshot)
-    enclosing = (path.as_posix() for path in (Path(within), *Path(within).parents))
-    repository = next(name for name in enclosing if name in manifest.repositories)
-    fields = manifest.repositories[repository]
-    prefix = "" if repository == "." else f"{repository}/"
-    files = (item for item in manifest.files.items() if item[0].startswith(prefix))
-    altered = frozen.altered_files(snapshot, files)
-    if not altered:
-        return fields
-    changed_files = {*(fields["changed_files"] or ()), *(path.removeprefix(prefix) for path in altered)}
-    return {
-        **fields,
-        "is_dirty": True,
-        "changed_files": sorted(changed_files),
-        "changes_sha256": digest_of({**altered, "": fields["changes_sha256"] or ""}),
-    }

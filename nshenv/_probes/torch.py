@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from .._model.capture import current, not_looked_at, shared
+from .._model.capture import current, not_looked_at
 from .._observer.open_files import mapped_files
 from .._system import time_limit
 from .._system.files import read_text
-from .distributions import installed
+from . import once
 from .interpreter import interpreter
+from .metadata import installed
 
 _ASSIGNED_STRING = re.compile(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
 _callers_threads: ContextVar[int | None] = ContextVar("nshenv_torch_threads", default=None)
@@ -64,13 +65,14 @@ def package_folders() -> list[str]:
     imported_file = getattr(imported_torch(), "__file__", None)
     if imported_file:
         folders.insert(0, os.path.dirname(imported_file))
-    copies = shared(installed).copies.get("torch")
+    copies = installed().copies.get("torch")
     source = copies[0].editable_folder() if copies else None
     if source:
         folders.append(os.path.join(source, "torch"))
     return folders
 
 
+@once
 def build_facts() -> dict[str, str] | None:
     """Return the strings assigned in `torch/version.py`; None if torch is not installed."""
     for folder in package_folders():
@@ -82,16 +84,14 @@ def build_facts() -> dict[str, str] | None:
 
 def build_fact(name: str) -> str | None:
     """Return one of `build_facts`, such as `cuda` or `__version__`."""
-    return (shared(build_facts) or {}).get(name)
+    return (build_facts() or {}).get(name)
 
 
 def build_if_installed() -> object:
-    """Return the subject of the torch section; None if torch is not installed."""
-    return None if shared(build_facts) is None else "torch"
+    return None if build_facts() is None else "torch"
 
 
 def blas_among(paths: Iterable[str]) -> list[str]:
-    """Return the file names of the BLAS libraries among some paths, sorted."""
     return sorted({name for name in map(os.path.basename, paths) if _BLAS.fullmatch(name)})
 
 

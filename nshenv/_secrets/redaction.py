@@ -10,8 +10,7 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
-from .forms import KNOWN_TOKEN, WEBHOOK
-from .names import holds_secret, is_secret_name, is_surely_secret_name
+from .credentials import KNOWN_TOKEN, WEBHOOK, holds_secret, is_secret_name, is_surely_secret_name
 
 MASK = "***"
 
@@ -64,7 +63,6 @@ _ASSIGNMENT = re.compile(r"(?:--?[\w-]+=)??[-+~]{0,2}([\w./-]+)=")
 
 
 def own_secrets() -> list[str]:
-    """Return the credentials in this process's variables."""
     return secrets_in([dict(os.environ)])
 
 
@@ -88,8 +86,7 @@ def mask_within(value: Any, secrets: Sequence[str]) -> Any:
         return value
     if isinstance(value, str):
         for secret in secrets:
-            if secret in value:
-                value = value.replace(secret, MASK)
+            value = value.replace(secret, MASK)
     elif isinstance(value, PurePath) and any(secret in str(value) for secret in secrets):
         return type(value)(mask_within(str(value), secrets))
     elif isinstance(value, list):

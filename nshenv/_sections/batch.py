@@ -5,8 +5,7 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, ReadBy, ReadFrom
-from .._probes import host
-from .._probes.schedulers import batch, launcher
+from .._probes import batch, host, launcher
 from . import checks
 from .base import Section
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, Personal, ReadBy, ReadFrom
-from .._probes.schedulers import launcher
+from .._probes import launcher
 from . import checks
 from .base import Section
 

@@ -17,19 +17,18 @@ from .._model.markers import (
     Since,
     Trimmed,
 )
-from .._probes import invocation
+from .._probes import batch, invocation
 from .._probes.conda import prefix as conda_prefix
 from .._probes.git import checkout_holding
 from .._probes.inputs import declared_inputs
 from .._probes.interpreter import interpreter, version_number
+from .._probes.invocation import VARIABLE_KINDS, read_variables
+from .._probes.launcher import detect as detect_launcher
 from .._probes.packages import installed_packages
 from .._probes.params import read_params
 from .._probes.request import class_to_describe, run_directory
-from .._probes.schedulers import batch
-from .._probes.schedulers.launcher import detect as detect_launcher
-from .._probes.schedulers.slurm import raw_job_id
+from .._probes.slurm import raw_job_id
 from .._probes.torch import build_if_installed
-from .._probes.variables import VARIABLE_KINDS, read_variables
 from . import checks
 from .base import FormatNumber, Moment, Section
 from .batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig

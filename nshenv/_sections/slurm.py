@@ -6,7 +6,7 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, ReadBy
-from .._probes.schedulers import slurm
+from .._probes import slurm
 from .._system.environ import integer, text
 from . import checks
 from .base import Section

@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from .._code.code_rule import EXPORT_HEADER
 from .._model.document import NOTES_ON_PACKAGES
-from .._probes.distributions import local_path
+from .._probes.metadata import local_path
 from .._secrets.redaction import MASK
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
 from .._system.text import printable
-from .._system.untrusted import require_safe_value
 
 OWN_NAME = "nshenv"
 

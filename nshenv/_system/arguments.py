@@ -1,20 +1,33 @@
-"""Reading a command line: its program, its arguments by flag, and the paths that it names."""
+"""Command lines: their program, their arguments by flag, the paths that they name, and what may go into one."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Any
+
+from .errors import NshenvError
+from .text import printable
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 _OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
 _NOT_A_RUN = re.compile(r"nshenv|(ipykernel|colab_kernel)_launcher(\.py)?|ipykernel|ipython[0-9]*")
-_OPTION_AND_VALUE = re.compile(r"([^/=]*=)?(.*)", re.DOTALL)
 _FLAG = re.compile(r"--?[A-Za-z_][^\s=]*")
 _OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*")
+_PLAIN_FORMS = {
+    "name": r"[A-Za-z0-9_][A-Za-z0-9._+-]*",
+    "version": r"[A-Za-z0-9][A-Za-z0-9.+!_~*:-]*",
+    "commit": r"[0-9a-f]{40}|[0-9a-f]{64}",
+    "revision": r"[A-Za-z0-9][A-Za-z0-9._-]*",
+    # pip would expand ${NAME}, and read what follows a space or a backslash as options.
+    "url": r"((hg|svn|bzr)\+)?(https?|ssh|git|svn|file)://(?!-)[^\s\\$]*",
+    "remote": r"(https?|ssh|git|file)://(?!-)[^\s]*|(?!.*::)([\w.-]+@)?\w[\w.-]*:(?!//|-)\S+|/.*|[A-Za-z]:[\\/].*",
+    "subdirectory": r"[^-/\\:][^\\]*",
+    "channel": r"[A-Za-z0-9/][^\s]*",
+}
 
 
 def is_python(program: str) -> bool:
-    """Return whether a program is named as a Python interpreter."""
     return bool(_PYTHON.fullmatch(os.path.basename(program)))
 
 
@@ -29,11 +42,6 @@ def program_in(command: Sequence[str]) -> list[str]:
         if option in _OPTIONS_WITH_VALUES:
             rest = rest[1:]
     return rest
-
-
-def is_nshenv_command(argv: Sequence[str]) -> bool:
-    """Return whether a record's `argv` is that of nshenv's own command line, and so of no run."""
-    return os.path.basename(argv[0]) == "nshenv" or list(argv[:2]) == ["-m", "nshenv"]
 
 
 def is_users_command(argv: Sequence[str] | None) -> bool:
@@ -108,6 +116,18 @@ def paths_named_by(arguments: Iterable[str], cwd: str) -> Iterator[str]:
 
 def split_option(argument: str) -> tuple[str, str]:
     """Return an argument's `--option=` or `key=`, which may be empty, and its value."""
-    match = _OPTION_AND_VALUE.fullmatch(argument)
-    assert match is not None
-    return match[1] or "", match[2]
+    option, equals, value = argument.partition("=")
+    return (option + equals, value) if equals and "/" not in option else ("", argument)
+
+
+def require_safe_value(value: object, what: str, field: str) -> str:
+    """Return a record's text for a command, a requirements file or a path, if it has the plain form of a `what`."""
+    text = value if isinstance(value, str) else str(value)
+    parts = PurePosixPath(re.sub(r"[\\:]", "/", re.sub("(?i)%2e", ".", text))).parts
+    escapes = ".." in parts or (what == "subdirectory" and ".git" in map(str.lower, parts))
+    if escapes or " -" in text or not text.isprintable() or not re.fullmatch(_PLAIN_FORMS[what], text):
+        raise NshenvError(
+            f"refusing the record: {printable(field)} is not a plain {what}, and could act as an option "
+            f"or a path: {text[:100]!r}"
+        )
+    return text

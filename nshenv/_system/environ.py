@@ -13,13 +13,12 @@ def text(*names: str) -> str | None:
 
 
 def integer(*names: str) -> int | None:
-    """The value of the first of these variables that is set, as a number."""
-    for name in names:
-        if value := os.environ.get(name):
-            try:
-                return int(value)
-            except ValueError:
-                raise NshenvError(f"the variable {name} is not a whole number") from None
+    """As `text`, but a number."""
+    for name in filter(text, names):
+        try:
+            return int(os.environ[name])
+        except ValueError:
+            raise NshenvError(f"the variable {name} is not a whole number") from None
     return None
 
 

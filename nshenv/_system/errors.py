@@ -4,7 +4,7 @@ import contextlib
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._secrets.redaction import redact
@@ -50,16 +50,17 @@ def warn(what: str, error: Exception) -> None:
 
 
 @contextlib.contextmanager
-def _without_sigpipe() -> Iterator[None]:
-    """Discard the SIGPIPE of a write within the block. A job may have set that signal to end it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-    was_pending = signal.SIGPIPE in signal.sigpending()
+def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:
-        if not was_pending and signal.SIGPIPE in signal.sigpending():
-            signal.sigwait([signal.SIGPIPE])
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _discard_sigpipe() -> None:
+    if signal.SIGPIPE in signal.sigpending():
+        signal.sigwait([signal.SIGPIPE])
 
 
 def _can_flush() -> bool:
@@ -72,23 +73,12 @@ def _can_flush() -> bool:
     return True
 
 
-def _discard_buffered() -> None:
-    """Empty the buffer of standard error. Python would try it again at exit, and then exit with 120."""
-    raw = getattr(getattr(sys.stderr, "buffer", None), "raw", None)
-    if raw is None:
-        return
-    # A buffer has no way to be cleared, so for one flush its file takes everything and writes nothing.
-    raw.write = len
-    try:
-        _can_flush()
-    finally:
-        del raw.write
-
-
 @contextlib.contextmanager
 def harmless_writes() -> Iterator[None]:
     """Within the block, a write to a standard error that is full, dead or closed has no effect."""
-    with _without_sigpipe():
+    with signals_blocked([signal.SIGPIPE]), contextlib.ExitStack() as afterwards:
+        if signal.SIGPIPE not in signal.sigpending():
+            afterwards.callback(_discard_sigpipe)  # A job may have set that signal to end it.
         # What the job itself has left in the buffer is not ours to discard.
         was_empty = _can_flush()
         try:
@@ -99,19 +89,15 @@ def harmless_writes() -> Iterator[None]:
         except ValueError:
             if not getattr(sys.stderr, "closed", False):
                 raise
-        if was_empty and not _can_flush():
-            _discard_buffered()
-
-
-def _protect(logger: logging.Logger) -> None:
-    """Make a logger's writes harmless. Its handlers are the job's, so this goes around them all."""
-    call_handlers = logger.callHandlers
-
-    def call_harmlessly(record: logging.LogRecord) -> None:
-        with harmless_writes():
-            call_handlers(record)
-
-    logger.callHandlers = call_harmlessly  # type: ignore[method-assign]
+        raw = getattr(getattr(sys.stderr, "buffer", None), "raw", None)
+        if was_empty and not _can_flush() and raw is not None:
+            # Python would try the buffer again at exit, and then exit with 120. It has no way to be cleared, so for
+            # one flush its file takes everything and writes nothing.
+            raw.write = len
+            try:
+                _can_flush()
+            finally:
+                del raw.write
 
 
 def log_progress(step: str) -> None:
@@ -119,5 +105,5 @@ def log_progress(step: str) -> None:
     _log.info("%s", printable(step))
 
 
-# Here, since whatever logs has imported this module first.
-_protect(_log)
+# Here, since whatever logs has imported this module first. The handlers are the job's, so this goes around them all.
+_log.callHandlers = harmless_writes()(_log.callHandlers)  # type: ignore[method-assign]

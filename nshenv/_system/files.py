@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import stat
@@ -38,7 +39,6 @@ def open_regular(path: PathLike) -> BinaryIO:
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """Return the content of a regular file."""
     with open_regular(path) as file:
         return file.read()
 
@@ -83,18 +83,14 @@ def require_empty_folder(path: Path) -> None:
 
 
 def _publish_new(temporary: Path, path: Path) -> None:
+    """Give a file a name that must be free. Raise `FileExistsError` if it is not."""
     try:
         os.link(temporary, path)
-    except FileExistsError:
-        raise AlreadyExistsError(path) from None
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EACCES):
             raise
         # A file system without hard links: claim the name, then fill it.
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            raise AlreadyExistsError(path) from None
+        path.touch(exist_ok=False)
         os.replace(temporary, path)
 
 
@@ -107,71 +103,50 @@ class Content(NamedTuple):
     """The permissions that it may have at most. The umask, or the file that it replaces, may narrow them."""
 
 
-@contextlib.contextmanager
-def _naming_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise NshenvError(f"cannot write {path}: {cause}") from error
-
-
-def _target_of(path: Path, overwrite: bool) -> Path:
-    """Return the file that a write to `path` makes or replaces. A link is written through, and stays."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
-    return Path(os.path.realpath(path)) if overwrite else path
-
-
-@contextlib.contextmanager
-def _filling(temporary: Path, replaced: Path | None, widest_mode: int = 0o777) -> Iterator[BinaryIO]:
-    """Give a new file, with the permissions of the one that it is to replace, and then put it on the disk."""
-    temporary.parent.mkdir(parents=True, exist_ok=True)
-    with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o666 & widest_mode)) as file:
-        if replaced:
-            with contextlib.suppress(OSError):
-                os.chmod(temporary, stat.S_IMODE(os.stat(replaced).st_mode) & widest_mode)
-        yield file
+def _put_on_disk(file: BinaryIO) -> None:
+    if not file.closed:
         file.flush()
         os.fsync(file.fileno())
+        file.close()
+
+
+@contextlib.contextmanager
+def writing(path: Path, *, overwrite: bool, widest_mode: int = 0o777) -> Iterator[BinaryIO]:
+    """Give a file to fill, which appears under its name only when the block has ended without an error.
+
+    A file that is replaced hands its permissions on. A link is written through, and stays.
+    """
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise NshenvError(f"cannot write {path}: it is a folder or a device; name a file")
+    if os.path.lexists(path) and not overwrite:
+        raise AlreadyExistsError(path)
+    target = Path(os.path.realpath(path)) if overwrite else path
+    temporary = temporary_sibling(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o666 & widest_mode)) as file:
+            with contextlib.suppress(OSError):
+                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode) & widest_mode)
+            yield file
+            _put_on_disk(file)
+        (os.replace if overwrite else _publish_new)(temporary, target)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and os.path.lexists(path):
+            raise AlreadyExistsError(path) from None
+        cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise NshenvError(f"cannot write {path}: {cause}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def write_together(contents: Sequence[Content], *, overwrite: bool = False) -> None:
-    """Write files that belong together, creating their folders. None appears until all are on the disk."""
-    written = []
-    with contextlib.ExitStack() as cleanup:
-        for content in contents:
-            with _naming_failure(content.path):
-                target = _target_of(content.path, overwrite)
-                temporary = temporary_sibling(target)
-                cleanup.callback(_remove_if_there, temporary)
-                with _filling(temporary, target if overwrite else None, content.widest_mode) as file:
-                    file.write(content.data)
-            written.append((temporary, target))
-        for temporary, target in written:
-            with _naming_failure(target):
-                (os.replace if overwrite else _publish_new)(temporary, target)
-
-
-@contextlib.contextmanager
-def writing(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
-    """Give a file to fill, which appears under its name only when the block has ended without an error."""
-    with _naming_failure(path):
-        target = _target_of(path, overwrite)
-        if os.path.lexists(path) and not overwrite:
-            raise AlreadyExistsError(path)
-        temporary = temporary_sibling(target)
-        try:
-            with _filling(temporary, target if overwrite else None) as file:
-                yield file
-            (os.replace if overwrite else _publish_new)(temporary, target)
-        finally:
-            _remove_if_there(temporary)
-
-
-def _remove_if_there(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
+    """Write files that belong together, creating their folders. They appear in order, once all are on the disk."""
+    with contextlib.ExitStack() as publishing:
+        for path, data, widest_mode in reversed(contents):
+            file = publishing.enter_context(writing(path, overwrite=overwrite, widest_mode=widest_mode))
+            file.write(data)
+            _put_on_disk(file)
 
 
 def write_atomically(path: PathLike, data: bytes, *, overwrite: bool = False) -> None:
@@ -189,9 +164,7 @@ def relative_name(path: str, folders: Sequence[str]) -> str:
     return str(encodable(path))
 
 
-def hash_file(
-    path: PathLike, algorithm: str = "sha256", on_chunk: Callable[[], None] = lambda: None
-) -> bytes:
+def hash_file(path: PathLike, algorithm: str, on_chunk: Callable[[], None] = lambda: None) -> bytes:
     """Return the digest of a regular file's content. `on_chunk` may raise to give up."""
     digest = hashlib.new(algorithm, usedforsecurity=False)
     with open_regular(path) as file:

@@ -31,5 +31,4 @@ OUTPUT_FOLDERS = frozenset({
 
 
 def is_site_folder(path: PathLike) -> bool:
-    """Return whether a path is named as the folders that packages are installed into."""
     return os.path.basename(path) in SITE_FOLDERS

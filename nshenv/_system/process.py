@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import io
+import json
+import math
 import os
 import re
 import selectors
@@ -13,8 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from .._observer.variables import unwatched
 from .._secrets.redaction import redact
@@ -39,8 +40,7 @@ class TooMuchOutputError(NshenvError):
     """A child printed more than its caller can use."""
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     """What a child left behind."""
 
     label: str
@@ -58,6 +58,11 @@ class Finished:
         if self.code:
             raise NshenvError(f"{self.label} failed: {self.complaint()}")
         return self.out
+
+    def answer(self, tag: str) -> Any:
+        """Return the JSON after a tag, which sets its line apart from whatever else was printed; None if none."""
+        lines = re.findall(f"(?m)^{tag}(.*)\n", self.out.decode(errors="replace"))
+        return json.loads(lines[-1]) if lines else None
 
 
 def _file_holding(data: bytes) -> IO[bytes]:
@@ -91,32 +96,39 @@ class Child:
     def __init__(
         self,
         command: Sequence[str],
-        label: str,
-        env: Mapping[str, str],
-        stdin: IO[bytes],
-        cwd: PathLike | None,
+        *,
+        label: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: PathLike | None = None,
+        stdin: bytes = b"",
     ) -> None:
-        self._label = label
+        """Start a command, without waiting for it."""
+        keep_alive()
+        self._label = label or command[0]
         self._code: int | None = None
         self._is_being_read = False
         self._reaping = threading.Lock()
         self._pipes: list[io.FileIO] = []
         self._opened: subprocess.Popen[bytes] | None = None
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            streams = [stdin.fileno()]
-            for _ in ("output", "errors"):
-                reading, writing = os.pipe()
-                theirs.callback(os.close, writing)
-                self._pipes.append(ours.enter_context(io.FileIO(reading)))
-                os.set_blocking(reading, False)
-                streams.append(writing)
-            copies = []
-            for stream in streams:
-                # If the job has closed a standard stream, a pipe may have its number and be overwritten.
-                copies.append(fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, len(streams)))
-                theirs.callback(os.close, copies[-1])
-            self._id = self._spawn(_reporting_its_status(command), env, copies, cwd)
-            ours.pop_all()
+        # What nshenv runs for itself is no part of a watched run.
+        env = unwatched(os.environ if env is None else env)
+        try:
+            with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+                streams = [theirs.enter_context(_file_holding(stdin)).fileno()]
+                for _ in ("output", "errors"):
+                    reading, writing = os.pipe()
+                    theirs.callback(os.close, writing)
+                    self._pipes.append(ours.enter_context(io.FileIO(reading)))
+                    os.set_blocking(reading, False)
+                    streams.append(writing)
+                for number, stream in enumerate(streams):
+                    # If the job has closed a standard stream, a pipe may have its number and be overwritten.
+                    streams[number] = fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, len(streams))
+                    theirs.callback(os.close, streams[number])
+                self._id = self._spawn(_reporting_its_status(command), env, streams, cwd)
+                ours.pop_all()
+        except OSError as error:
+            raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
 
     def _spawn(
         self, command: Sequence[str], env: Mapping[str, str], streams: list[int], cwd: PathLike | None
@@ -158,10 +170,7 @@ class Child:
                 selector.register(pipe, selectors.EVENT_READ, output)
             while True:
                 has_ended = self._has_ended()
-                if has_ended:
-                    keep_alive()
-                else:
-                    require_time_left(deadline, self._label)
+                require_time_left(math.inf if has_ended else deadline, self._label)
                 ready = selector.select(0 if has_ended else POLL) if selector.get_map() else []
                 if has_ended and not ready:
                     return outputs
@@ -181,18 +190,14 @@ class Child:
         self._is_being_read = True
         try:
             out, err = self._read_to_end(max(deadline, deadline_in(_GRACE)), limit)
-            code = self._code or 0
-            if printed := _PRINTED_STATUS.search(err):
-                code = int(printed[1])
-                err = err[: printed.start()]
-            elif code == _STATUS_LOST:
-                raise NshenvError(
-                    f"the exit status of {self._label} is unknown, as other code has collected it"
-                )
-            return Finished(self._label, code, bytes(out), bytes(err))
         finally:
             self._is_being_read = False
             self.stop()
+        if printed := _PRINTED_STATUS.search(err):
+            return Finished(self._label, int(printed[1]), bytes(out), bytes(err[: printed.start()]))
+        if self._code == _STATUS_LOST:
+            raise NshenvError(f"the exit status of {self._label} is unknown, as other code has collected it")
+        return Finished(self._label, self._code or 0, bytes(out), bytes(err))
 
     def stop(self) -> None:
         """End the child and those that it started. One stuck in a driver is not waited for."""
@@ -208,32 +213,6 @@ class Child:
                 pipe.close()
 
 
-def start(
-    command: Sequence[str],
-    *,
-    label: str | None = None,
-    env: Mapping[str, str] | None = None,
-    cwd: PathLike | None = None,
-    stdin: bytes = b"",
-) -> Child:
-    """Start a command, and return it without waiting."""
-    # What nshenv runs for itself is no part of a watched run.
-    env = unwatched(os.environ if env is None else env)
-    keep_alive()
-    try:
-        with _file_holding(stdin) as file:
-            return Child(command, label or command[0], env, file, cwd)
-    except OSError as error:
-        raise NshenvError(f"cannot run {command[0]}: {error.strerror}") from error
-
-
-def run(
-    command: Sequence[str],
-    deadline: float,
-    *,
-    label: str | None = None,
-    env: Mapping[str, str] | None = None,
-    cwd: PathLike | None = None,
-) -> Finished:
-    """Run a command to its end, with no input."""
-    return start(command, label=label, env=env, cwd=cwd).finish(deadline)
+def run(command: Sequence[str], deadline: float, **options: Any) -> Finished:
+    """Run a command to its end. The options are those of `Child`."""
+    return Child(command, **options).finish(deadline)

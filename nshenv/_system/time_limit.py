@@ -8,15 +8,18 @@ out of every `except` within the work: it arises in the waiting caller, and goes
 import _thread
 import contextlib
 import contextvars
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from .._observer.log import OWN_THREADS
 from .errors import NshenvError, warn
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 POLL = 0.05
 """Seconds between two looks at something that is awaited."""
@@ -49,81 +52,71 @@ def half_of(deadline: float) -> float:
     return deadline_in(0.5 * remaining(deadline))
 
 
-def most_of(deadline: float) -> float:
+def most_of(deadline: float, least: float = 0.0) -> float:
     """Return the deadline for the main step, after which only its result is left to deal with."""
-    return deadline_in(0.8 * remaining(deadline))
+    return deadline_in(max(0.8 * remaining(deadline), least))
 
 
-class _Worker(Generic[T]):
-    """A thread that does steps in order, and shows whether it is getting on."""
+@dataclass
+class _Worker:
+    """What a thread that does steps, and its waiting caller, know of each other."""
 
-    def __init__(self, steps: Sequence[Callable[[], T]]) -> None:
-        self.results: list[T] = []
-        self.signs_of_life = 0
-        self.is_abandoned = False
-        self._steps = steps
-        self._error: BaseException | None = None
-        self._is_done = False
-        # A bare lock, since an exception from a signal handler can leave an `Event` or a `join` broken.
-        self._running = threading.Lock()
-        self._running.acquire()
+    silence: float = 0.0
+    """Seconds since its last sign of life. They are counted in polls, as the clock runs on in a suspended job."""
+    is_abandoned: bool = False
+    is_done: bool = False
+    error: BaseException | None = None
 
-    def _work(self) -> None:
-        _worker.set(self)
+
+_worker: contextvars.ContextVar[_Worker | None] = contextvars.ContextVar("nshenv_worker", default=None)
+
+
+def _supervise(steps: Sequence[Callable[[], T]], is_stalled: Callable[[float], bool]) -> list[T]:
+    """Return the results of the steps up to the first that is silent for too long, or raise what a step raised."""
+    worker = _Worker()
+    results = []
+    # A bare lock, since an exception from a signal handler can leave an `Event` or a `join` broken.
+    running = threading.Lock()
+    running.acquire()
+
+    def work() -> None:
+        _worker.set(worker)
         try:
-            for step in self._steps:
+            for step in steps:
                 keep_alive()
-                self.results.append(step())
+                results.append(step())
         except BaseException as error:
-            self._error = error
-        finally:
-            self._is_done = True
-            self._running.release()
+            worker.error = error
+        worker.is_done = True
+        running.release()
 
-    def _wait(self, is_stalled: Callable[[float], bool]) -> bool:
-        """Return True when the steps are done, or False when `is_stalled` says so of the seconds of silence."""
-        # Silence is counted in polls and not by the clock, which runs on while a job is suspended.
-        silence = 0.0
-        signs = self.signs_of_life
-        while not self._running.acquire(timeout=POLL):
+    try:
+        thread = in_background(functools.partial(contextvars.copy_context().run, work), or_now=False)
+        if thread is None:
+            return [step() for step in steps]
+        while not running.acquire(timeout=POLL):
             keep_alive()
-            silence = silence + POLL if signs == self.signs_of_life else 0.0
-            signs = self.signs_of_life
-            if silence >= LEAST_TIME and is_stalled(silence):
-                return False
-        return True
-
-    def run(self, is_stalled: Callable[[float], bool]) -> list[T]:
-        """Return the results of the steps up to the first that stalls, or raise what a step raised."""
-        thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._work,), name=OWN_THREADS, daemon=True
-        )
-        try:
-            if not _started(thread):
-                return [step() for step in self._steps]
-            has_ended = self._wait(is_stalled)
-        except BaseException:
-            self.is_abandoned = True
-            if not self._is_done:
-                self._running.acquire(timeout=_TIME_TO_CLEAN_UP)  # It ends and reaps its child processes.
-            raise
-        self.is_abandoned = True
-        if has_ended:
-            thread.join()
-            if self._error:
-                raise self._error
-        return self.results[:]
+            worker.silence += POLL
+            if worker.silence >= LEAST_TIME and is_stalled(worker.silence):
+                worker.is_abandoned = True
+                return results[:]
+    except BaseException:
+        worker.is_abandoned = True
+        if not worker.is_done:
+            running.acquire(timeout=_TIME_TO_CLEAN_UP)  # It ends and reaps its child processes.
+        raise
+    thread.join()
+    if worker.error:
+        raise worker.error
+    return results
 
 
-_worker: contextvars.ContextVar[_Worker[Any] | None] = contextvars.ContextVar("nshenv_worker", default=None)
+def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading.Thread | None:
+    """Start `work` in a thread that does not keep the process alive.
 
-
-def _started(thread: threading.Thread) -> bool:
-    """Start a thread. Return False if the process may have no more, or is shutting down.
-
-    `Thread.start` turns what a signal handler raises within it into an error of its own. So a bare thread calls
-    it, since no handler runs there.
+    If the process may have no more threads, or is shutting down, do it `or_now`, and return None.
     """
+    thread = threading.Thread(target=work, name=OWN_THREADS, daemon=True)
     is_over = threading.Lock()
     is_over.acquire()
 
@@ -134,15 +127,20 @@ def _started(thread: threading.Thread) -> bool:
         finally:
             is_over.release()
 
+    # `Thread.start` turns what a signal handler raises within it into an error of its own. So a bare thread calls
+    # it, since no handler runs there.
     try:
         _thread.start_new_thread(start, ())
+        is_over.acquire()
     except RuntimeError as error:
         is_from_handler = error.__traceback__ is not None and error.__traceback__.tb_next is not None
         if is_from_handler:
             raise
-        return False
-    is_over.acquire()
-    return thread.ident is not None
+    if thread.ident is not None:
+        return thread
+    if or_now:
+        work()
+    return None
 
 
 def is_supervised() -> bool:
@@ -157,7 +155,7 @@ def keep_alive() -> None:
         return
     if worker.is_abandoned:
         raise _Abandoned
-    worker.signs_of_life += 1
+    worker.silence = 0.0
 
 
 def require_time_left(deadline: float, what: str) -> None:
@@ -173,7 +171,7 @@ def within(deadline: float, work: Callable[[], T]) -> T:
     What `work` raises is raised here too. A caller that goes on after any error catches it inside `work`,
     since around this call it would also catch what a signal handler raises.
     """
-    results = _Worker([work]).run(lambda _: not remaining(deadline))
+    results = _supervise([work], lambda _: not remaining(deadline))
     if not results:
         raise TimeLimitError(NO_ANSWER)
     return results[0]
@@ -189,21 +187,10 @@ def or_warning(failure: str, deadline: float, work: Callable[[], T]) -> T | None
             warn(failure, error)
             return None
 
-    try:
-        return within(deadline, attempt)
-    except TimeLimitError as error:
-        warn(failure, error)
-        return None
-
-
-def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading.Thread | None:
-    """Start `work` in a thread that does not keep the process alive. If there can be none, do it `or_now`."""
-    thread = threading.Thread(target=work, name=OWN_THREADS, daemon=True)
-    if _started(thread):
-        return thread
-    if or_now:
-        work()
-    return None
+    results = _supervise([attempt], lambda _: not remaining(deadline))
+    if not results:
+        warn(failure, TimeLimitError(NO_ANSWER))
+    return results[0] if results else None
 
 
 def each(
@@ -217,9 +204,22 @@ def each(
     results: list[T | TimeLimitError] = []
     stalls = 0
     while len(results) < len(steps) and stalls != most_stalls:
-        results += _Worker(steps[len(results) :]).run(lambda silence: silence >= remaining(deadline))
+        results += _supervise(steps[len(results) :], lambda silence: silence >= remaining(deadline))
         if len(results) < len(steps):
             results.append(TimeLimitError(NO_ANSWER))
             stalls += 1
     untried = TimeLimitError("it was not read, as others gave no answer within the time limit")
     return results + [untried] * (len(steps) - len(results))
+
+
+def try_each(deadline: float, action: Callable[[Item], T], items: Sequence[Item]) -> list[T | Exception]:
+    """Return an action's result for each of many files, or its error. None is begun late, or after two stalls."""
+
+    def attempt(item: Item) -> T | Exception:
+        try:
+            require_time_left(deadline, "reading")
+            return action(item)
+        except Exception as error:
+            return error
+
+    return [*each(deadline, [functools.partial(attempt, item) for item in items], most_stalls=2)]

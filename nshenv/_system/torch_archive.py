@@ -85,12 +85,6 @@ def literals(path: Path) -> Iterator[object]:
     return (argument for name, argument in opcodes(path) if name not in _BOOKKEEPING)
 
 
-def _spellings(text: str) -> tuple[bytes, bytes]:
-    """Return the two ways in which a pickle holds a short string."""
-    data = text.encode()
-    return b"X" + len(data).to_bytes(4, "little") + data, b"\x8c" + bytes([len(data)]) + data
-
-
 def strings_among(path: Path, wanted: Collection[str]) -> set[str]:
     """Return those of some short strings that the pickle holds.
 
@@ -101,9 +95,12 @@ def strings_among(path: Path, wanted: Collection[str]) -> set[str]:
         window = b""
         for chunk in chunks_of(stream):
             window = window[-_CONTEXT:] + chunk
-            # Both spellings end alike.
-            present = (text for text in wanted if text not in found and text.encode() in window)
-            found.update([text for text in present if any(form in window for form in _spellings(text))])
+            for text in set(wanted) - found:
+                data = text.encode()
+                # A pickle has two ways to give a short string's length. Most chunks lack the string itself.
+                lengths = (b"X" + len(data).to_bytes(4, "little"), b"\x8c" + bytes([len(data)]))
+                if data in window and any(length + data in window for length in lengths):
+                    found.add(text)
     return found
 
 

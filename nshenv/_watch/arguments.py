@@ -9,9 +9,9 @@ from typing import Any
 
 from .._model.arguments import OUTPUT, RUN_FOLDER, program_and_flags
 from .._probes.inputs import Project
+from .._probes.invocation import VARIABLE_KINDS
 from .._probes.params import THE_REST, bounded
-from .._probes.variables import VARIABLE_KINDS
-from .._secrets.names import holds_secret
+from .._secrets.credentials import holds_secret
 from .._secrets.redaction import redact, redact_arguments
 from .._system.arguments import absolute, is_python
 from .classify import is_within

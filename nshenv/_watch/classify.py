@@ -13,8 +13,7 @@ from pathlib import Path
 
 from .._observer.folders import CACHE_VARIABLES, SYSTEM_FOLDERS
 from .._observer.log import MOST_PER_FOLDER
-from .._probes.digests import Digest
-from .._probes.inputs import files_of_suffix, hub_entry, suffix_of
+from .._probes.inputs import Digest, files_of_suffix, hub_entry, suffix_of
 from .._system.files import TEMPORARY_SUFFIX
 from .._system.folders import SITE_FOLDERS, TOOL_FOLDERS
 

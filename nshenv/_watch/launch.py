@@ -14,8 +14,7 @@ from .._code import frozen
 from .._observer import log
 from .._observer.observer import Observer, observers
 from .._observer.open_files import files_being_read
-from .._probes.digests import BUDGET_SECONDS
-from .._probes.inputs import Project, as_paths
+from .._probes.inputs import BUDGET_SECONDS, Project, as_paths
 from .._probes.params import flatten
 from .._secrets.redaction import redact
 from .._system import environ

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .._observer import log
 from .._observer.variables import Setting
-from .._probes.schedulers import launcher
+from .._probes import launcher
 from .._system.files import MIB, TEMPORARY_SUFFIX
 from .._system.time_limit import POLL, deadline_in, keep_alive, remaining
 

@@ -10,9 +10,8 @@ from .._model import capture
 from .._model.document import Document, edited, value_at
 from .._model.markers import Kind
 from .._model.types import moment_text
-from .._probes.digests import BUDGET_SECONDS, Budget, Digest
-from .._probes.distributions import local_path
-from .._probes.inputs import Project, input_entry
+from .._probes.inputs import BUDGET_SECONDS, Budget, Digest, Project, input_entry
+from .._probes.metadata import local_path
 from .._probes.params import THE_REST
 from .._probes.torch import blas_among
 from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in

@@ -12,8 +12,16 @@ from packaging.utils import canonicalize_name
 
 from .._code.code_rule import is_named_like_secret
 from .._probes import metadata
-from .._probes.digests import SMALL_FILE, Budget, Digest
-from .._probes.inputs import add_hub_entry, digest_input, files_of_suffix, hub_entry, suffix_of
+from .._probes.inputs import (
+    SMALL_FILE,
+    Budget,
+    Digest,
+    add_hub_entry,
+    digest_input,
+    files_of_suffix,
+    hub_entry,
+    suffix_of,
+)
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, read_bytes, read_text, sha256_of
 from .._system.time_limit import LEAST_TIME, deadline_in, in_background, keep_alive

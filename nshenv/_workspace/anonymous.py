@@ -10,7 +10,7 @@ from typing import Any
 
 from .._code.secret_check import parts_of
 from .._model.document import Document
-from .._probes.variables import VARIABLE_KINDS
+from .._probes.invocation import VARIABLE_KINDS
 from .._secrets.redaction import MASK
 from .._storage.run import Run
 from .._system.errors import NshenvError

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 from .._code import commands, output, worktree
 from .._code.archive import is_plain_path
-from .._code.changes import Changes, digest_of, read_changes, require_all_read
 from .._code.code_rule import CodeRule
 from .._code.patch import Limits, Patch
+from .._code.worktree import Changes, digest_of, read_changes, require_all_read
 from .._observer.variables import unwatched
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike, read_start
 from .._system.process import Finished
 from .._system.time_limit import deadline_in
-from .._system.untrusted import require_safe_value
 from .inputs import files_in
 
 _FETCH = ("fetch", "--quiet", "--update-shallow", "--no-recurse-submodules")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._code.patch import Limits
-from .._code.record_patch import keeping_code, save_with_patch
+from .._code.patch_builder import keeping_code, save_with_patch
 from .._compare.compare import compare
 from .._compare.rule import Rule
 from .._model.document import to_json

@@ -26,10 +26,10 @@ from .._storage.requirements import (
     requirements_of,
 )
 from .._storage.run import Run
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
 from .._system.text import listing
 from .._system.toml import loads
-from .._system.untrusted import require_safe_value
 from .installers import run_tool
 
 _PLATFORM_OF_CHANNEL = re.compile(r"/(noarch|(linux|osx|win)-\w+)/?$")

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._code.archive import SITE_PREFIX, member_of
-from .._probes.digests import Budget, files_below
-from .._probes.inputs import digest_input, split_files_of_suffix, suffix_of
+from .._probes.inputs import Budget, digest_input, files_below, split_files_of_suffix, suffix_of
 from .._probes.params import THE_REST
 from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig

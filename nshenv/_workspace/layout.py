@@ -12,7 +12,7 @@ from pathlib import Path
 from .._code.archive import SITE_PREFIX
 from .._model.arguments import OUTPUT
 from .._model.markers import Kind
-from .._probes.variables import VARIABLE_KINDS
+from .._probes.invocation import VARIABLE_KINDS
 from .._storage.run import Run
 from .._system.arguments import is_python, is_users_command, split_option
 from .._system.files import PathLike

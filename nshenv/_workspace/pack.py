@@ -14,12 +14,12 @@ from typing import Any
 from .._code import commands, patch_builder
 from .._code.archive import MAX_SIZE, RECORD, ArchiveWriter, member_of
 from .._code.code_rule import CodeRule
-from .._code.frozen_commit import Freezer
 from .._code.patch import Limits, Patch
+from .._code.saved_code import Freezer
 from .._code.secret_check import Candidate, held_back
 from .._model.document import to_json
-from .._probes.distributions import local_path
 from .._probes.inputs import Project, as_paths
+from .._probes.metadata import local_path
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
 from .._storage.requirements import OWN_NAME, folder_within

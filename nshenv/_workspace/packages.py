@@ -7,18 +7,18 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from .._probes.distributions import local_path
 from .._probes.interpreter import KnownPython
+from .._probes.metadata import local_path
 from .._secrets.redaction import redact
 from .._sections.packages import EnvironmentPackageConfig
 from .._storage.requirements import OWN_NAME, Requirement, folder_within, notes_of, requirements_of
 from .._storage.run import Run
 from .._system import environ
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError, log_progress
 from .._system.files import MIB, PathLike, read_start, write_atomically
 from .._system.folders import is_site_folder
 from .._system.text import listing
-from .._system.untrusted import require_safe_value
 from . import export, installers, wheels
 from .checkout import Checkout, check_out
 from .installers import Install, Installer, capture_of, is_other_build, run_tool, version_of

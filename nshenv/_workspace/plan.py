@@ -10,20 +10,20 @@ from .._code import frozen
 from .._code.archive import Archive
 from .._code.code_rule import is_named_like_secret
 from .._code.patch import Patch, digest_in, left_out_notes, patch_path_for
-from .._code.record_patch import patch_digest
+from .._code.patch_builder import patch_digest
 from .._code.saved_code import SAVED_SUFFIX, has_no_repository, owner_of, saved_path_for
 from .._code.secret_check import held_back_note
+from .._probes.invocation import VARIABLE_KINDS
 from .._probes.snapshot import live_code_warnings
-from .._probes.variables import VARIABLE_KINDS
 from .._secrets.redaction import MASK, redact
 from .._storage.formats import wandb
 from .._storage.requirements import requirements_of
 from .._storage.run import Run
 from .._system import unfinished
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, require_empty_folder
 from .._system.text import listing, printable
-from .._system.untrusted import require_safe_value
 from .checkout import Checkout, try_git
 from .inputs import RecordedFile, files_in, recorded_files
 from .installers import clean_variables

@@ -10,9 +10,9 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from .._model.document import value_at
+from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
 from .._system.toml import loads
-from .._system.untrusted import require_safe_value
 from .inputs import normalized
 
 Index = tuple[str, ...]

@@ -18,16 +18,15 @@ from pathlib import Path
 from typing_extensions import Self
 
 from .._code import commands, frozen, output, patch_builder, worktree
-from .._code.changes import read_changes, require_all_read
 from .._code.code_rule import CodeRule, looks_secret
 from .._code.patch import Limits, bulk_data_note, left_out_notes, untracked_notes
-from .._code.record_patch import keeping_code
+from .._code.patch_builder import keeping_code
+from .._code.worktree import read_changes, require_all_read
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._observer import submitted
-from .._probes.checkout import locate
-from .._probes.distributions import installed, is_project
-from .._probes.git import Repository
+from .._probes.git import Repository, locate
+from .._probes.metadata import installed, is_project
 from .._sections.git import GitRepositoryConfig
 from .._system import environ, files, unfinished
 from .._system.errors import NshenvError, Progress, describe

@@ -5,8 +5,7 @@ import re
 
 from typing_extensions import Self
 
-from .._probes import host
-from .._probes.schedulers import launcher, slurm
+from .._probes import host, launcher, slurm
 from .._system.environ import integer, text
 from .._system.errors import NshenvError
 

@@ -8,9 +8,9 @@ from typing import Any
 from typing_extensions import TypeVar, Unpack
 
 from .._model.document import Document, to_json
+from .._probes import slurm
+from .._probes.launcher import process_group
 from .._probes.request import CaptureOptions, require_known_options
-from .._probes.schedulers import slurm
-from .._probes.schedulers.launcher import process_group
 from .._probes.torch import noting_callers_threads
 from .._sections.boundary import to_document
 from .._sections.linux import EnvironmentLinuxEnvironmentConfig

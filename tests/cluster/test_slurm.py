@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nshenv
-from nshenv._probes.schedulers.slurm import expand_hosts
+from nshenv._probes.slurm import expand_hosts
 from slurm_cluster import NODES
 from support import BIN, changed, cli, commit, dist_info, pyproject, run, wait_for, write
 

@@ -17,7 +17,7 @@ from typing import Annotated
 import pytest
 
 import nshenv
-from nshenv._code import changes, code_rule
+from nshenv._code import code_rule, worktree
 from nshenv._storage import documents
 from nshenv._system import torch_archive
 from nshenv.cluster import resolve_resume_path
@@ -91,7 +91,7 @@ def test_when_not_all_can_be_read_the_digest_is_unknown_and_the_edit_is_still_sa
     commit(repo, {"weights.bin": b"\0"})
     write(repo, {"train.py": "edited", "a.yaml": "1", "b.yaml": "2"})
     if cause == "too many files":
-        monkeypatch.setattr(changes, "_MOST_UNTRACKED_FILES", 1)
+        monkeypatch.setattr(worktree, "_MOST_UNTRACKED_FILES", 1)
     elif cause == "a huge file":
         os.truncate("weights.bin", (2 << 40) + 99)
     else:

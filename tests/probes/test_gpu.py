@@ -269,7 +269,7 @@ def test_another_gpu_model_is_reported_alone(driver):
 
 def test_a_rocm_build_is_asked_when_the_amd_driver_is_there(site, library):
     write(site, {"torch/version.py": "__version__ = '2.4.0+rocm6.1'\ncuda = None\nhip = '6.1.40091'\n"})
-    setup = "import nshenv._probes.gpu.sources as s; s.AMD_FILES = ['/']"
+    setup = "import nshenv._probes.gpu as s; s.AMD_FILES = ['/']"
     hardware, failed = read(setup, STANDIN_ROCM=library, STANDIN_TORCH="miscount")
     assert ([gpu.source for gpu in hardware.gpus], failed) == (["torch", "torch"], {})
     assert (hardware.cuda.version, hardware.cuda.hip_version) == (None, "6.1.40091")

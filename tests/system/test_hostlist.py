@@ -1,7 +1,7 @@
 import pytest
 
 from nshenv import NshenvError
-from nshenv._probes.schedulers.slurm import MAX_HOSTS, expand_counts, expand_hosts
+from nshenv._probes.slurm import MAX_HOSTS, expand_counts, expand_hosts
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,105 @@
-"""The visible GPUs, their driver, and the cuDNN and NCCL that torch loads, from whichever source can answer."""
+"""The visible GPUs, their driver, and the cuDNN and NCCL that torch loads, from whichever source can answer.
+
+CUDA's state in this process stays as it is.
+"""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from ..._model.capture import not_looked_at, shared
-from ..._system import environ
+from ..._model.capture import current, not_looked_at, shared
+from ..._system import environ, process
 from ..._system.errors import NshenvError
-from ..distributions import installed
-from ..torch import build_fact, build_facts, package_folders
-from .sources import from_cuda, from_nvml, from_torch, has_amd_driver, has_nvidia_driver
+from ..._system.time_limit import half_of, most_of, remaining
+from .. import once
+from ..interpreter import interpreter
+from ..metadata import installed
+from ..torch import build_fact, build_facts, imported_torch, package_folders
+from . import probe
 
 Device = dict[str, Any]
 
+NVIDIA_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/nvhost-gpu")
+AMD_FILES = ("/dev/kfd",)
 # From cuda.h: what `cuInit` gives where there is no GPU, and where the library is only a stub to link against.
 _NO_GPU = (100, 34)
+
+
+@once
+def _has_nvidia_driver() -> bool:
+    """Return whether there is a driver to ask. WSL has its libraries and none of its files."""
+    if any(map(os.path.exists, NVIDIA_FILES)):
+        return True
+    for library in (probe.NVML_LIBRARY, probe.CUDA_LIBRARY):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(library)  # This does not touch the device.
+            return True
+    return False
+
+
+def _has_started_cuda() -> bool:
+    torch = imported_torch()
+    return bool(torch and torch.cuda.is_initialized())
+
+
+def _ask_child(python: list[str], whom: list[str], path: list[str], deadline: float) -> dict[str, Any]:
+    """Run `probe` in a child process that imports from `path`, and return its answers."""
+    label = f"the GPU probe ({', '.join(whom)})"
+    # The rest of the child's time is for starting, and for saying what it has.
+    seconds = max(remaining(most_of(deadline)), 0.5)
+    command = [*python, "-B", probe.__file__, ",".join(whom), str(seconds), *path]
+    finished = process.run(command, deadline, label=label)
+    answers: dict[str, Any] | None = finished.answer(probe.TAG)
+    if answers is None:
+        raise NshenvError(f"{label} failed: {finished.complaint(lines=1)}")
+    return answers
+
+
+def _value_of(answer: dict[str, Any] | NshenvError) -> Any:
+    """Return an answer's value, or raise the error that the probe met."""
+    if isinstance(answer, NshenvError):
+        raise answer
+    if "error" in answer:
+        raise NshenvError(f"the GPU probe failed: {answer['error']}")
+    return answer["value"]
+
+
+@once
+def _driver_answers() -> dict[str, Any]:
+    """Ask in a bare child, since `cuInit` spoils a later fork and a call into a hung driver cannot be interrupted."""
+    python = [sys.executable, "-I", "-S"]
+    path = [str(entry) for entry in sys.path]
+    failure = None
+    if not _has_started_cuda():
+        try:
+            return _ask_child(python, ["cuda", "nvml"], path, half_of(current().deadline))
+        except NshenvError as error:
+            failure = error  # CUDA may have crashed the child, and NVML can answer without it.
+    return {"cuda": failure, **_ask_child(python, ["nvml"], path, half_of(current().deadline))}
+
+
+def _from_cuda() -> Any:
+    """A process that has started CUDA asks for itself, since its variables may have changed since then."""
+    return shared(probe.ask_cuda) if _has_started_cuda() else _value_of(_driver_answers()["cuda"])
+
+
+def _from_nvml() -> Any:
+    return _value_of(_driver_answers()["nvml"])
+
+
+@once
+def _torch_answers() -> Any:
+    """Return those of `probe.ask_torch`. Until this process has started CUDA, a child imports torch."""
+    if _has_started_cuda():
+        return probe.ask_torch()
+    python = interpreter()
+    answers = _ask_child([python.executable], ["torch"], python.path, most_of(current().deadline))
+    return _value_of(answers["torch"])
 
 
 def _device_named_by(entry: str, gpus: list[Device]) -> Device | None:
@@ -55,157 +137,123 @@ def visible(gpus: list[Device], setting: str | None) -> list[Device]:
     return [{key: value for key, value in device.items() if key != "instances"} for device in chosen]
 
 
-def uses_rocm() -> bool:
-    """Return whether there is a ROCm build of torch, and a driver for it."""
-    return bool(build_fact("hip")) and has_amd_driver()
+def _uses_rocm() -> bool:
+    return bool(build_fact("hip")) and any(map(os.path.exists, AMD_FILES))
 
 
 def _has_other_accelerator() -> bool:
     """Return whether torch may use Intel's or Apple's GPUs, which nothing here can list."""
     is_xpu_build = build_fact("xpu") or (build_fact("__version__") or "").endswith("+xpu")
     is_apple = sys.platform == "darwin" and platform.machine() == "arm64"
-    return bool(is_xpu_build) or (is_apple and shared(build_facts) is not None)
+    return bool(is_xpu_build) or (is_apple and build_facts() is not None)
 
 
 def _visible_to_nvml() -> list[Device]:
-    found = visible(from_nvml()["devices"], os.environ.get("CUDA_VISIBLE_DEVICES"))
+    found = visible(_from_nvml()["devices"], os.environ.get("CUDA_VISIBLE_DEVICES"))
     for device in found:
         if "error" in device:
             raise NshenvError(device["error"])
     return found
 
 
-def _with_mig_prefixes(found: list[Device]) -> list[Device]:
-    """Return the devices with `MIG-` before the UUID of each that NVML knows as an instance."""
-    instances = set()
-    with contextlib.suppress(NshenvError):
-        instances = {item["uuid"] for gpu in from_nvml()["devices"] for item in gpu["instances"].values()}
-    as_instances = (device["uuid"].replace("GPU-", "MIG-") for device in found)
-    return [
-        {**device, "uuid": uuid} if uuid in instances else device
-        for device, uuid in zip(found, as_instances, strict=True)
-    ]
-
-
 def _nvidia_devices() -> list[Device]:
     """Return CUDA's devices. Where it has none NVML answers, so that a GPU which cannot be used still shows."""
     try:
-        cuda = from_cuda()
+        cuda = _from_cuda()
     except NshenvError:
-        if not from_nvml()["devices"]:
+        if not _from_nvml()["devices"]:
             raise
         return _visible_to_nvml()
     if cuda["devices"]:
-        return _with_mig_prefixes(cuda["devices"])
+        with contextlib.suppress(NshenvError):
+            # CUDA's UUIDs all begin with `GPU-`. NVML knows which are those of MIG instances.
+            instances = {
+                item["uuid"] for gpu in _from_nvml()["devices"] for item in gpu["instances"].values()
+            }
+            for device in cuda["devices"]:
+                if device["uuid"].replace("GPU-", "MIG-") in instances:
+                    device["uuid"] = device["uuid"].replace("GPU-", "MIG-")
+        return list(cuda["devices"])
     if cuda["status"] in _NO_GPU:
-        try:
+        with contextlib.suppress(NshenvError):
             return _visible_to_nvml()
-        except NshenvError:
-            return []
-    if cuda["status"] and not from_nvml()["devices"] and from_nvml()["driver_version"] is None:
+        return []
+    if cuda["status"] and not _from_nvml()["devices"] and _from_nvml()["driver_version"] is None:
         raise NshenvError(f"cuInit gave CUDA error {cuda['status']}")
     return _visible_to_nvml()
 
 
-def _find_devices() -> list[Device]:
-    if uses_rocm():
-        return list(from_torch("devices"))
-    return _nvidia_devices() if shared(has_nvidia_driver) else []
-
-
-def devices() -> list[Device] | None:
-    """Return the visible GPUs in CUDA's order; None, and not recorded, where they are of a make that is not read."""
-    found = shared(_find_devices)
-    if not found and _has_other_accelerator():
-        not_looked_at()
-        return None
-    return found
+@once
+def _devices() -> list[Device]:
+    if _uses_rocm():
+        return list(_value_of(_torch_answers()["devices"]))
+    return _nvidia_devices() if _has_nvidia_driver() else []
 
 
 def numbered_devices() -> list[Device] | None:
-    """Return `devices`, each with its index."""
-    found = devices()
-    return None if found is None else [{**device, "index": index} for index, device in enumerate(found)]
+    """Return the visible GPUs in CUDA's order; None, and not recorded, where they are of a make that is not read."""
+    if not _devices() and _has_other_accelerator():
+        not_looked_at()
+        return None
+    return [{**device, "index": index} for index, device in enumerate(_devices())]
 
 
 def count() -> int | None:
-    """Return the number of `devices`."""
-    found = devices()
+    found = numbered_devices()
     return None if found is None else len(found)
 
 
 def is_available() -> bool:
     """Return whether torch can use a GPU; without torch, whether one is visible."""
-    if shared(build_facts) is None or uses_rocm():
-        return bool(shared(_find_devices))
+    if build_facts() is None or _uses_rocm():
+        return bool(_devices())
     built_for = build_fact("cuda")
-    if not built_for or not shared(has_nvidia_driver):
+    if not built_for or not _has_nvidia_driver():
         return False
-    cuda = from_cuda()
+    cuda = _from_cuda()
     # CUDA's runtime works on any driver of its own major version or a later one.
     return bool(cuda["devices"]) and cuda["version"] // 1000 >= int(built_for.partition(".")[0])
 
 
 def driver_version() -> str | None:
-    """Return the version of the NVIDIA driver; None if there is none, or it has no NVML."""
-    return from_nvml()["driver_version"] if shared(has_nvidia_driver) else None
+    return _from_nvml()["driver_version"] if _has_nvidia_driver() else None
 
 
-# NVIDIA's wheels tell a library's version. torch is started only if it may load another copy.
-
-
-def _wheel_name(library: str) -> str:
-    return f"nvidia-{library}-cu{(build_fact('cuda') or '').partition('.')[0]}"
-
-
-def _wheel_release(library: str) -> list[int] | None:
-    """Return the first three numbers of the version of NVIDIA's wheel for torch's CUDA build."""
-    copies = shared(installed).copies.get(_wheel_name(library))
-    release = re.match(r"(\d+)\.(\d+)\.(\d+)", copies[0].version) if copies else None
-    return [int(number) for number in release.groups()] if release else None
-
-
-def _has_rival(library: str, major: int) -> bool:
+def _has_rival(wheel: str, library: str, major: int) -> bool:
     """Return whether torch may load another copy than the wheel's: its own, conda's, or one that a variable names."""
-    packages = shared(installed).copies
-    file = f"lib{library}.so.{major}"
-    requires = packages["torch"][0].headers.requires if "torch" in packages else None
-    if requires is not None and not any(item.startswith(_wheel_name(library)) for item in requires):
+    packages = installed().copies
+    requires = packages["torch"][0].headers.requires if "torch" in packages else [wheel]
+    if not any(item.startswith(wheel) for item in requires):
         return True
     folders = [os.path.join(folder, "lib") for folder in package_folders()]
     folders += filter(None, (environ.text("LD_LIBRARY_PATH") or "").split(os.pathsep))
-    wheels = os.path.realpath(packages[_wheel_name(library)][0].location / "nvidia") + os.sep
-    paths = (os.path.realpath(os.path.join(folder, file)) for folder in folders)
+    wheels = os.path.realpath(packages[wheel][0].location / "nvidia") + os.sep
+    paths = (os.path.realpath(f"{folder}/lib{library}.so.{major}") for folder in folders)
     is_on_path = any(os.path.exists(path) and not path.startswith(wheels) for path in paths)
     return is_on_path or f"lib{library}.so" in (environ.text("LD_PRELOAD") or "")
 
 
-def _must_ask_torch(library: str) -> bool:
-    """Return whether only torch knows the version. With no driver it is not asked, since it loads nothing then."""
-    if uses_rocm():
-        return True
-    if not build_fact("cuda") or not shared(has_nvidia_driver):
-        return False
-    release = _wheel_release(library)
-    return release is None or _has_rival(library, release[0])
+def _library_version(library: str, spell: Callable[[int, int, int], object]) -> Any:
+    """Return the version that NVIDIA's wheel tells. torch is asked only if it may load another copy."""
+    wheel = f"nvidia-{library}-cu{(build_fact('cuda') or '').partition('.')[0]}"
+    copies = installed().copies.get(wheel)
+    release = re.match(r"(\d+)\.(\d+)\.(\d+)", copies[0].version) if copies else None
+    # With no driver, torch loads nothing.
+    is_loaded = build_fact("cuda") and _has_nvidia_driver()
+    if _uses_rocm() or (is_loaded and (not release or _has_rival(wheel, library, int(release[1])))):
+        return _value_of(_torch_answers()[library])
+    return spell(*map(int, release.groups())) if release else None
 
 
-def cudnn_version() -> int | None:
+def cudnn_version() -> Any:
     """Return cuDNN's version as torch numbers it."""
-    if _must_ask_torch("cudnn"):
-        version: int | None = from_torch("cudnn")
-        return version
-    release = _wheel_release("cudnn")
-    if not release:
-        return None
-    major, minor, patch = release
-    return major * (10000 if major >= 9 else 1000) + minor * 100 + patch
+
+    def number(major: int, minor: int, patch: int) -> int:
+        return major * (10000 if major >= 9 else 1000) + minor * 100 + patch
+
+    return _library_version("cudnn", number)
 
 
-def nccl_version() -> str | None:
+def nccl_version() -> Any:
     """Return the version of the NCCL that runs, which need not be the one that torch was compiled with."""
-    if _must_ask_torch("nccl"):
-        version: str | None = from_torch("nccl")
-        return version
-    release = _wheel_release("nccl")
-    return ".".join(map(str, release)) if release else None
+    return _library_version("nccl", "{}.{}.{}".format)

@@ -33,9 +33,6 @@ def _answer(question: Callable[[], Any]) -> dict[str, Any]:
         return {"error": f"{type(error).__name__}: {error}"}
 
 
-# The CUDA driver
-
-
 def _call(function: Any, *arguments: Any) -> None:
     status = function(*arguments)
     if status:
@@ -61,10 +58,7 @@ def _cuda_device(cuda: Any, ordinal: int) -> dict[str, Any]:
     return {
         "name": name.value.decode(errors="replace"),
         "total_memory": memory.value,
-        **{
-            key: _integer_from(cuda.cuDeviceGetAttribute, number, device)
-            for key, number in _ATTRIBUTES.items()
-        },
+        **{key: _integer_from(cuda.cuDeviceGetAttribute, code, device) for key, code in _ATTRIBUTES.items()},
         "uuid": "-".join(("GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])),
         "source": "cuda",
     }
@@ -84,9 +78,6 @@ def ask_cuda() -> dict[str, Any]:
         return {"devices": [], "version": 0, "status": status}
     devices = [_cuda_device(cuda, ordinal) for ordinal in range(_integer_from(cuda.cuDeviceGetCount))]
     return {"devices": devices, "version": _integer_from(cuda.cuDriverGetVersion), "status": 0}
-
-
-# NVML
 
 
 def _text_from(function: Any, *arguments: Any) -> str:
@@ -114,10 +105,7 @@ def _nvml_device(nvml: Any, handle: Any, parent: Any) -> dict[str, Any]:
 
 
 def _mig_instances(nvml: Any, parent: Any) -> dict[str, dict[str, Any]]:
-    """Return a GPU's MIG instances by their older names.
-
-    Those have the form `MIG-<GPU's UUID>/<GPU instance>/<compute instance>`.
-    """
+    """Return a GPU's MIG instances by their older names: `MIG-<GPU's UUID>/<GPU instance>/<compute instance>`."""
     try:
         slots = nvml.nvmlDeviceGetMaxMigDeviceCount(parent)
     except nvml.NVMLError:
@@ -159,25 +147,18 @@ def ask_nvml() -> dict[str, Any]:
     }
 
 
-# torch
-
-
-def _torch_device(torch: Any, index: int) -> dict[str, Any]:
-    properties = torch.cuda.get_device_properties(index)
-    uuid = str(getattr(properties, "uuid", ""))
-    return {
-        **{name: getattr(properties, name) for name in ("name", "total_memory", *_ATTRIBUTES)},
-        # torch omits the prefix that the lists of visible devices use.
-        "uuid": (uuid if uuid.startswith("GPU-") else f"GPU-{uuid}") if uuid else None,
-        "source": "torch",
-    }
-
-
 def _torch_devices(torch: Any) -> list[dict[str, Any]]:
     if not torch.cuda.is_available():
         return []
     torch.cuda.init()  # Until then, torch counts devices by another library, and may count otherwise.
-    return [_torch_device(torch, index) for index in range(torch.cuda.device_count())]
+    devices = []
+    for properties in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        device = {name: getattr(properties, name) for name in ("name", "total_memory", *_ATTRIBUTES)}
+        uuid = str(getattr(properties, "uuid", ""))
+        if uuid:  # torch omits the prefix that the lists of visible devices use.
+            device["uuid"] = uuid if uuid.startswith("GPU-") else f"GPU-{uuid}"
+        devices.append({**device, "source": "torch"})
+    return devices
 
 
 def _cudnn_version(torch: Any) -> int | None:
@@ -233,7 +214,6 @@ def _ask_side_by_side(names: list[str], seconds: float) -> dict[str, Any]:
 if __name__ == "__main__":
     whom, time_limit, *import_path = sys.argv[1:]
     sys.path[:] = import_path
-    print(
-        "\n" + TAG + json.dumps(_ask_side_by_side(whom.split(","), min(float(time_limit), 3600))), flush=True
-    )
+    answers = _ask_side_by_side(whom.split(","), min(float(time_limit), 3600))
+    print("\n" + TAG + json.dumps(answers), flush=True)
     os._exit(0)  # A driver's own clean-up may hang or crash.

@@ -9,7 +9,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 
 from ..._code.code_rule import EXPORT_HEADER
 from ..._model.document import NOTES_ON_PACKAGES
-from ..._probes.distributions import local_path
+from ..._probes.metadata import local_path
 from ..._secrets.redaction import redact
 from ..._system.errors import NshenvError
 from .. import documents

@@ -4,7 +4,7 @@ import re
 
 from packaging.utils import canonicalize_name
 
-from ..._probes.variables import masked
+from ..._probes.invocation import masked
 from ..._secrets.redaction import redact, redact_address
 from ..._system.errors import NshenvError
 from .conversion import Fields, PackageList, parse_platform, with_gaps_named

@@ -5,9 +5,9 @@ import math
 import re
 import socket
 
-from ..._secrets.redaction import redact
-from ..._system.environ import integer, text
-from ..._system.errors import NshenvError
+from .._secrets.redaction import redact
+from .._system.environ import integer, text
+from .._system.errors import NshenvError
 
 MAX_HOSTS = 262_144
 
@@ -20,7 +20,7 @@ _MAX_NAME = 255
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-def _refuse_beyond_limit(count: int) -> None:
+def refuse_beyond_limit(count: int) -> None:
     if count > MAX_HOSTS:
         raise NshenvError(f"the list names more than {MAX_HOSTS:,} hosts")
 
@@ -32,7 +32,7 @@ def _numbers(bracket: str) -> list[str]:
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise NshenvError(f"{item[:40]!r} in a host list is not an ascending range")
         span = range(int(match[1]), int(match[2] or match[1]) + 1)
-        _refuse_beyond_limit(len(numbers) + len(span))
+        refuse_beyond_limit(len(numbers) + len(span))
         numbers += (str(number).zfill(len(match[1])) for number in span)
     return numbers
 
@@ -45,7 +45,7 @@ def _expand_entry(entry: str, hosts_so_far: int) -> list[str]:
     brackets: list[list[str]] = []
     for bracket in parts[1::2]:
         brackets.append(_numbers(bracket))
-        _refuse_beyond_limit(hosts_so_far + math.prod(map(len, brackets)))
+        refuse_beyond_limit(hosts_so_far + math.prod(map(len, brackets)))
     # SLURM varies the last bracket fastest, then the first, the second, and so on.
     order = [*reversed(brackets[:-1]), *brackets[-1:]]
     template = "%s".join(text.replace("%", "%%") for text in texts)
@@ -56,12 +56,10 @@ def expand_hosts(text: str) -> list[str]:
     """The hosts as `scontrol show hostnames` lists them: in order, repeats kept."""
     if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", text)):
         raise NshenvError(f"the host list {text[:80]!r} has an unmatched bracket")
-    entries = [match[0] for match in itertools.islice(_ENTRY.finditer(text), MAX_HOSTS + 1)]
-    _refuse_beyond_limit(len(entries))
     hosts: list[str] = []
-    for entry in entries:
-        hosts += _expand_entry(entry, len(hosts))
-        _refuse_beyond_limit(len(hosts))
+    for entry in _ENTRY.finditer(text):
+        hosts += _expand_entry(entry[0], len(hosts))
+        refuse_beyond_limit(len(hosts))
     return hosts
 
 
@@ -72,7 +70,7 @@ def expand_counts(text: str) -> list[int]:
         if not (match := _COUNT.fullmatch(item.strip())):
             raise NshenvError(f"{item[:40]!r} is not a task count such as 2 or 2(x3)")
         repeats = int(match[2] or 1)
-        _refuse_beyond_limit(len(counts) + repeats)
+        refuse_beyond_limit(len(counts) + repeats)
         counts += [int(match[1])] * repeats
     return counts
 
@@ -83,7 +81,6 @@ def raw_job_id() -> str | None:
 
 
 def job_id() -> str | None:
-    """Return the job's id as `squeue` shows it."""
     array, index = text("SLURM_ARRAY_JOB_ID"), text("SLURM_ARRAY_TASK_ID")
     return f"{array}_{index}" if array and index else raw_job_id()
 
@@ -100,7 +97,6 @@ def node_name() -> str:
 
 
 def job_hosts() -> list[str] | None:
-    """Return the job's nodes in order; None if SLURM lists none."""
     hosts = text("SLURM_JOB_NODELIST", "SLURM_NODELIST")
     return expand_hosts(hosts) if hosts else None
 
@@ -108,17 +104,12 @@ def job_hosts() -> list[str] | None:
 def recorded_hosts() -> list[str] | None:
     """Return the job's nodes. With no list, a job that does not claim several has just this one."""
     hosts = job_hosts()
-    if hosts:
-        return hosts
-    return None if _is_known_to_span_nodes() else [node_name()]
-
-
-def _is_known_to_span_nodes() -> bool:
-    return (integer("SLURM_JOB_NUM_NODES", "SLURM_NNODES") or 1) > 1
+    if hosts or (integer("SLURM_JOB_NUM_NODES", "SLURM_NNODES") or 1) > 1:
+        return hosts or None
+    return [node_name()]
 
 
 def node_count() -> int | None:
-    """Return the number of nodes of the whole job."""
     return integer("SLURM_JOB_NUM_NODES") or len(recorded_hosts() or ()) or integer("SLURM_NNODES")
 
 
@@ -133,19 +124,16 @@ def step_id() -> int | None:
     return int(number) if int(number) < _FIRST_SPECIAL_STEP else None
 
 
-def _step_variable(name: str) -> str | None:
-    return None if step_id() is None else text(name)
-
-
 def step_hosts() -> list[str] | None:
     """Return the nodes of the step, which may be fewer than the job's; outside a step, the job's."""
-    hosts = _step_variable("SLURM_STEP_NODELIST")
+    hosts = step_id() is not None and text("SLURM_STEP_NODELIST")
     return expand_hosts(hosts) if hosts else job_hosts()
 
 
 def tasks_per_node() -> list[int] | None:
     """Return the number of tasks on each node of the step, or outside one of the job."""
-    counts = _step_variable("SLURM_STEP_TASKS_PER_NODE") or text("SLURM_TASKS_PER_NODE")
+    of_step = step_id() is not None and text("SLURM_STEP_TASKS_PER_NODE")
+    counts = of_step or text("SLURM_TASKS_PER_NODE")
     if counts:
         return expand_counts(counts)
     asked_for = integer("SLURM_NTASKS_PER_NODE")
@@ -158,7 +146,6 @@ def tasks_per_node() -> list[int] | None:
 
 
 def tasks_on_this_node() -> int | None:
-    """Return this node's entry in `tasks_per_node`."""
     hosts, counts = step_hosts() or [], tasks_per_node() or []
     index = hosts.index(node_name()) if node_name() in hosts else integer("SLURM_NODEID")
     return counts[index] if index is not None and 0 <= index < len(counts) else None

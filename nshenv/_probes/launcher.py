@@ -1,30 +1,15 @@
 """Which launcher started this process, and how it numbers its processes."""
 
-import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._secrets.redaction import redact
-from ..._system.environ import integer, text
-from ..._system.errors import NshenvError
+from .._secrets.redaction import redact
+from .._system.environ import integer, text
+from .._system.errors import NshenvError
 from . import batch, slurm
 
-Number = Callable[[], int | None]
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """How to recognise one launcher, and where it puts each number."""
-
-    name: str
-    is_present: Callable[[], object]
-    rank: Number
-    world_size: Number
-    local_rank: Number
-    local_world_size: Number
-    is_on_one_node: Callable[[], object] = lambda: False
+_Number = Callable[[], int | None]
 
 
 def is_set(variable: str) -> bool:
@@ -33,24 +18,34 @@ def is_set(variable: str) -> bool:
     return value is not None and (variable, value) != ("LOCAL_RANK", "-1")
 
 
-def number_in(variable: str) -> int | None:
-    """Return the rank or size in a variable, or None if it has no value."""
-    return integer(variable) if is_set(variable) else None
+def number_in(*variables: str) -> int | None:
+    """Return the rank or size in the first of some variables that has a value."""
+    return integer(*filter(is_set, variables))
 
 
-def _numbers(*variables: str) -> list[Number]:
-    """Return a reader for each variable."""
-    return [functools.partial(number_in, name) for name in variables]
+def _reading(*variables: str) -> _Number:
+    return lambda: number_in(*variables)
+
+
+class Launcher(NamedTuple):
+    """How to recognise one launcher, and where it puts each number. It need not tell them all."""
+
+    name: str
+    is_present: Callable[[], object]
+    rank: _Number
+    world_size: _Number = _reading()
+    local_rank: _Number = _reading()
+    local_world_size: _Number = _reading()
+    is_on_one_node: Callable[[], object] = lambda: False
+
+
+def _known_by_rank(name: str, *variables: str) -> Launcher:
+    """Describe a launcher by the variables of its numbers, of which the first shows that it is there."""
+    return Launcher(name, lambda: text(variables[0]), *map(_reading, variables))
 
 
 def _prefixed(name: str, prefix: str) -> Launcher:
-    """Describe a launcher whose four variables differ only in their endings."""
-    variables = [f"{prefix}_{ending}" for ending in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    return Launcher(name, lambda: text(variables[0]), *_numbers(*variables))
-
-
-def _not_told() -> None:
-    return None
+    return _known_by_rank(name, *(prefix + end for end in ("_RANK", "_SIZE", "_LOCAL_RANK", "_LOCAL_SIZE")))
 
 
 def _is_in_step() -> bool:
@@ -63,20 +58,17 @@ def _is_in_step() -> bool:
     return text("SLURM_STEP_NUM_TASKS") != "1" or not (has_more_ranks or has_other_server)
 
 
-def _shows_several_ranks() -> bool:
-    """Return whether a launcher that yields to RANK and WORLD_SIZE has started more than one process."""
-    for prefix in ("HOROVOD", "MV2_COMM_WORLD", "PMI"):
-        if text(f"{prefix}_RANK") and text(f"{prefix}_SIZE") not in (None, "1"):
-            return True
-    ranks = ("HOROVOD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", *_OTHER_RANKS)
-    return any(text(name) not in (None, "0") for name in ranks)
-
-
 def _is_numbered_by_hand() -> bool:
-    """Return whether RANK and WORLD_SIZE count. A world of one among several ranks is a stale preset."""
+    """Return whether RANK and WORLD_SIZE count. A world of one among another launcher's ranks is a stale preset."""
     if not (text("RANK") and text("WORLD_SIZE")):
         return False
-    return text("WORLD_SIZE") != "1" or not _shows_several_ranks()
+    if text("WORLD_SIZE") != "1":
+        return True
+    for prefix in ("HOROVOD", "MV2_COMM_WORLD", "PMI"):
+        if text(f"{prefix}_RANK") and text(f"{prefix}_SIZE") not in (None, "1"):
+            return False
+    ranks = ("HOROVOD_RANK", "MV2_COMM_WORLD_RANK", *_PMI_RANKS, "PMIX_RANK", *_OTHER_RANKS)
+    return all(text(name) in (None, "0") for name in ranks)
 
 
 def _is_on_one_node_under_pmi() -> bool:
@@ -89,15 +81,27 @@ def _blaunch_rank() -> int:
     return (integer("LSF_PM_TASKID") or 1) - 1
 
 
-def _pmi_rank() -> int | None:
-    """With a port in place of a descriptor, PMI gives an id and keeps the size to itself."""
-    return integer("PMI_RANK", "PMI_ID")
+def _blaunch_local_rank() -> int | None:
+    ranks = batch.lsf_ranks_here()
+    return ranks.index(_blaunch_rank()) if _blaunch_rank() in ranks else None
 
 
-_TORCH = _numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+def _is_beyond_first_lsf_host() -> bool:
+    """Return whether some launcher must have started this process: a job's script runs on the first host."""
+    ranks = batch.lsf_ranks_here()
+    return bool(ranks) and 0 not in ranks and not text("CSM_ALLOCATION_ID")
+
+
+def _only_lsf_rank_here() -> int | None:
+    ranks = batch.lsf_ranks_here()
+    return ranks[0] if len(ranks) == 1 else None
+
+
+_TORCH = [_reading(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+# With a port in place of a descriptor, PMI gives an id and keeps the size to itself.
+_PMI_RANKS = ("PMI_RANK", "PMI_ID")
 # These show that the process is one of several, and do not tell enough to number it.
 _OTHER_RANKS = ("ALPS_APP_PE", "MP_CHILD", "MPIRUN_RANK", "FLUX_TASK_RANK")
-_OTHER_SIGNS = ("PMI_FD", "PMI_PORT", *_OTHER_RANKS)
 
 # The first that is present wins: an inner launcher inherits the variables of the one that started it.
 _LAUNCHERS = (
@@ -105,57 +109,41 @@ _LAUNCHERS = (
     Launcher(
         "deepspeed",
         lambda: all(map(text, ("CROSS_RANK", "LOCAL_SIZE", "RANK", "WORLD_SIZE"))),
-        *_numbers("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"),
+        *map(_reading, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ),
     _prefixed("jsrun", "JSM_NAMESPACE"),
     _prefixed("openmpi", "OMPI_COMM_WORLD"),
-    Launcher(
-        "pals",
-        lambda: text("PALS_RANKID"),
-        *_numbers("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
-    ),
+    _known_by_rank("pals", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
     Launcher(
         "hydra",
         lambda: text("MPI_LOCALRANKID"),
-        _pmi_rank,
-        *_numbers("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+        _reading(*_PMI_RANKS),
+        *map(_reading, ("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")),
     ),
     Launcher(
         "srun",
         _is_in_step,
-        lambda: integer("SLURM_PROCID"),
-        lambda: integer("SLURM_STEP_NUM_TASKS"),
-        lambda: integer("SLURM_LOCALID"),
+        _reading("SLURM_PROCID"),
+        _reading("SLURM_STEP_NUM_TASKS"),
+        _reading("SLURM_LOCALID"),
         slurm.tasks_on_this_node,
     ),
-    Launcher(
-        "blaunch",
-        lambda: text("LSF_PM_TASKID"),
-        _blaunch_rank,
-        _not_told,
-        lambda: batch.lsf_local_rank(_blaunch_rank()),
-        _not_told,
-    ),
+    Launcher("blaunch", lambda: text("LSF_PM_TASKID"), _blaunch_rank, local_rank=_blaunch_local_rank),
     Launcher("env", _is_numbered_by_hand, *_TORCH),
     _prefixed("horovod", "HOROVOD"),
     _prefixed("mvapich", "MV2_COMM_WORLD"),
     Launcher(
         "pmi",
-        lambda: text("PMI_RANK", "PMI_ID"),
-        _pmi_rank,
-        lambda: integer("PMI_SIZE"),
-        lambda: integer("PMI_LOCAL_RANK", "FLUX_TASK_LOCAL_ID"),
-        lambda: integer("PMI_LOCAL_SIZE"),
+        lambda: text(*_PMI_RANKS),
+        _reading(*_PMI_RANKS),
+        _reading("PMI_SIZE"),
+        _reading("PMI_LOCAL_RANK", "FLUX_TASK_LOCAL_ID"),
+        _reading("PMI_LOCAL_SIZE"),
         _is_on_one_node_under_pmi,
     ),
-    Launcher("pmix", lambda: text("PMIX_RANK"), lambda: integer("PMIX_RANK"), *[_not_told] * 3),
-    Launcher("lsf", batch.is_beyond_first_lsf_host, batch.lsf_rank_of_this_host, *[_not_told] * 3),
-    Launcher(
-        "unknown",
-        lambda: text(*_OTHER_SIGNS),
-        lambda: integer(*_OTHER_RANKS),
-        *[_not_told] * 3,
-    ),
+    _known_by_rank("pmix", "PMIX_RANK"),
+    Launcher("lsf", _is_beyond_first_lsf_host, _only_lsf_rank_here),
+    Launcher("unknown", lambda: text("PMI_FD", "PMI_PORT", *_OTHER_RANKS), _reading(*_OTHER_RANKS)),
 )
 
 
@@ -173,13 +161,11 @@ def detect() -> Launcher | None:
 
 
 def rank() -> int | None:
-    """Return this process's index among all; None for a lone process."""
     launcher = detect()
     return launcher.rank() if launcher else None
 
 
 def local_rank() -> int | None:
-    """Return this process's index on its node; None for a lone process."""
     launcher = detect()
     return launcher.local_rank() if launcher else None
 
@@ -197,7 +183,7 @@ def own_rank() -> int:
         for variable in ("LOCAL_RANK", "NODE_RANK", "SUBMITIT_LOCAL_GLOBALRANK"):
             if number := number_in(variable):
                 return number
-        return int(told is None and batch.is_beyond_first_lsf_host())
+        return int(told is None and _is_beyond_first_lsf_host())
     except NshenvError:
         return 0
 
@@ -229,11 +215,9 @@ def hosts() -> list[str] | None:
 
 
 def master_addr() -> str | None:
-    """Return `MASTER_ADDR`, or failing that rank 0's host."""
     return text("MASTER_ADDR") or next(iter(hosts() or ()), None)
 
 
 def redacted_master_addr() -> str | None:
-    """Return `master_addr` as it may be recorded."""
     address = master_addr()
     return None if address is None else redact(address)
