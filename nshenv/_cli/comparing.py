@@ -98,7 +98,6 @@ def check(
 ) -> None:
     """Check this environment against a lock or a record."""
     from .._compare.check import Expectation
-    from .._compare.lock import NEVER_LOCKED
     from .diff_view import print_diff
 
     expectation = Expectation.open(file, only, ignore, include)
@@ -106,9 +105,7 @@ def check(
     if files:
         with progress() as step:
             violations = expectation.with_edited_files(violations, python, step)
-    rule = expectation.rule.ignoring(*NEVER_LOCKED)
-    expected = expectation._facts().known()
-    checked = sorted({field.kind.value for path, field, _ in expected if rule.counts(path, field.kind)})
+    checked = expectation.kinds()
     if files:
         checked.append("the installed files")
     print_diff(violations, format, f" Checked: {', '.join(checked)}." if checked and not violations else "")

@@ -141,6 +141,12 @@ class Expectation:
         """Return the options with which a capture reads the inputs and builds that are expected."""
         return options_to_match(self._facts(), self.rule)
 
+    def kinds(self) -> list[str]:
+        """Return the kinds in which something is expected."""
+        rule = self.rule.ignoring(*NEVER_LOCKED)
+        expected = self._facts().known()
+        return sorted({field.kind.value for path, field, _ in expected if rule.counts(path, field.kind)})
+
     def violations(self, found: Facts) -> Diff:
         """Return each way in which a record is not as expected, or cannot be shown to be."""
         expected = self._facts(found.table)
