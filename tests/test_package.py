@@ -144,8 +144,10 @@ LAB_SCRIPT = """
 def source(tmp_path_factory):
     """The files that git knows, apart from the checkout, with a wheel built from them."""
     folder = tmp_path_factory.mktemp("source")
-    shutil.copytree(PROJECT / "nshenv", folder / "nshenv", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    shutil.copytree(
+        PROJECT / "nshenv", folder / "nshenv", ignore=shutil.ignore_patterns("__pycache__", "*.so")
+    )
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
         shutil.copy(PROJECT / name, folder)
     run(UV, "build", "--wheel", folder)
     return folder
