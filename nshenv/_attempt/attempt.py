@@ -18,7 +18,7 @@ from .._code.saved_code import SavedCode, has_no_repository, saved_or_warning, s
 from .._compare.check import MismatchError
 from .._model.document import Document, merged, value_at
 from .._model.markers import Scope
-from .._observer.log import GUARD_VARIABLE
+from .._observer.variables import GUARD_VARIABLE
 from .._probes.snapshot import live_code_warnings
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS
@@ -29,7 +29,15 @@ from .._system import environ
 from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import listing, printable
-from .._system.time_limit import deadline_in, half_of, in_background, most_of, or_warning, remaining
+from .._system.time_limit import (
+    LEAST_TIME,
+    deadline_in,
+    half_of,
+    in_background,
+    most_of,
+    or_warning,
+    remaining,
+)
 from .._watch.launch import Watch, WatchedCommand
 from .._watch.logs import LogFolder, Ranks
 from .._watch.processes import Process
@@ -216,7 +224,12 @@ class Attempt:
         if kept and with_unpushed:
             # This and the patch both wait for git, so they are made side by side.
             thread = in_background(lambda: saved.append(saved_or_warning(document, kept.limits, deadline)))
-        patch = patch_or_warning(document, kept, deadline)
+        try:
+            patch = patch_or_warning(document, kept, deadline)
+        except BaseException:
+            if thread:
+                thread.join(LEAST_TIME)  # So that a signal handler's exception leaves no git behind.
+            raise
         if thread:
             thread.join()
 
@@ -239,7 +252,7 @@ class Attempt:
         """Return a watch that keeps this attempt's record up to date once it is started."""
         self.watch = Watch(command, self.folder, LogFolder(logs_in, self.ranks, self._own_file))
         self.watch.save = self.save
-        self.watch.usage.writes.outputs.update(self.options.outputs)
+        self.watch.usage.writes.declared.update(self.options.outputs)
         if self._limits and has_no_repository(self.document):
             self.watch.usage.room_for_contents = self._limits.patch
         return self.watch

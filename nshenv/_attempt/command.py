@@ -1,7 +1,10 @@
 """Running a command as an attempt, as `nshenv run` does. It must find out which Python runs the user's code."""
 
+import contextlib
+import fcntl
 import itertools
 import os
+import stat
 import subprocess
 import sys
 import time
@@ -31,6 +34,8 @@ from .._system.foreground import (
 )
 from .._system.text import encodable, printable
 from .._system.time_limit import deadline_in, or_warning
+from .._watch.classify import Use, Used
+from .._watch.explain import explanation
 from .._watch.launch import Watch, WatchedCommand
 from .._watch.logs import Ranks
 from .._watch.processes import Ending, Process, Role, checkout_of, expected_process, is_helper
@@ -122,14 +127,26 @@ class _CommandAttempt(Attempt):
         self.make_watch(command, run_dir or _DEFAULT_FOLDER).may_run = self._may_run
         if options.can_refuse and not self._is_decided:
             self.watch.logs.close_gate()
-        if self.writes and not expected:
-            makefiles = ["Makefile", "makefile"] if os.path.basename(argv[0]) == "make" else []
-            for path in filter(os.path.isfile, paths_named_by([*argv, *makefiles], command.cwd)):
-                self.watch.usage.add_named(path, "argument")
+        self.watch.usage.everything = {} if options.explains else None
+        self.watch.add_program(argv[0])
+        if not self.watch.library and not expected:
+            for path in filter(os.path.isfile, paths_named_by(argv, command.cwd)):
+                self.watch.usage.add_named(path, Use.ARGUMENT)
+
+    def add_redirected_files(self, descriptors: Sequence[int]) -> None:
+        """Note the files that the command is given to read, as by `< rows.csv`."""
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                info = os.fstat(descriptor)
+                is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+                if is_read and stat.S_ISREG(info.st_mode) and info.st_nlink:
+                    self.watch.usage.add(Used.of(os.readlink(f"/proc/self/fd/{descriptor}"), Use.OPEN, info))
+                if descriptor == 0 and not stat.S_ISREG(info.st_mode):
+                    self.watch.standard_input = info
 
     def on_start(self, child: "subprocess.Popen[bytes]") -> None:
         self._child = child
-        self.watch.start(child.pid, self._save_unpushed)
+        self.watch.start(self._save_unpushed)
 
     def _save_unpushed(self) -> None:
         """Commits cannot change, so the command need not wait for this."""
@@ -188,7 +205,7 @@ class _CommandAttempt(Attempt):
         if not process.is_waiting or time.time() > process.started + WAIT_FOR_VERDICT * 0.75:
             return True
         # An earlier one has sources after `python -c "import train; train.main()"`.
-        return any(earlier.has_sources for earlier in self.watch.processes.values()) or is_helper(process)
+        return any(earlier.has_sources for earlier in self.watch.processes) or is_helper(process)
 
     def _decide(self, process: Process) -> None:
         """Judge the first Python program, and refuse the command if none of its work has begun."""
@@ -235,6 +252,7 @@ class _CommandAttempt(Attempt):
         lock = self.options.lock
         main = self.watch.main_process()
         if lock and main and main.role >= Role.SNIPPET and self.run:
+            self.described_by(main)  # One that ran without the observer has not been described yet.
             interpreter = self._by_process.get(id(main))
             if interpreter is not None and interpreter is not self._judged:
                 self._note_late(main, self._judge_process(main))
@@ -271,10 +289,14 @@ def run_command(argv: list[str], run_dir: Path | None, options: Options, inherit
         setting = attempt.watch.logs.setting
         if relay.listener.id:
             setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
-        status = run_as_a_shell_would(argv, relay, variables | setting.as_variables(), attempt.on_start)
+        attempt.add_redirected_files(inherited.descriptors)
+        status = run_as_a_shell_would(argv, relay, variables | attempt.watch.variables(), attempt.on_start)
         attempt.watch.finish(Ending(_MISMATCH if attempt.refusal else status))
         if attempt.refusal:
             return _fail(attempt.refusal)
+        if options.explains and attempt.writes:
+            with harmless_writes():
+                print(*map(printable, explanation(attempt.watch)), sep="\n", file=sys.stderr)
         failure = "The completed record could not be compared"
         found = or_warning(failure, deadline_in(options.timeout), lambda: [attempt.late_mismatch()])
     mismatch = found[0] if found else options.unchecked_lock()

@@ -173,7 +173,12 @@ class Drift:
         if not names or program != value_at(before, "run", "arguments", "program"):
             return now
         arguments = Arguments(project_of(now), now.get("base_dir"))
-        return _with_run(now, "variables", arguments.variables(names, variables, now["cwd"]))
+        given = arguments.variables(
+            {name: variables[name] for name in names if name in variables}, now["cwd"]
+        )
+        if any(path.startswith("inputs.") and ".env" in path for path in before.get("not_recorded") or ()):
+            given = names | given  # The others may come from that file, which shows only as the job runs.
+        return _with_run(now, "variables", given)
 
     def _input_as_it_is(self, name: str, before: Document) -> dict[str, Any] | None:
         """Return the fields of an input that an attempt recorded; None if it is not there, or cannot be read."""

@@ -39,6 +39,8 @@ class Options:
     """The options of the capture."""
     is_command_line: bool
     """Whether they were given as flags, which is then how messages spell them."""
+    explains: bool = False
+    """Whether to print, at the end, what each path was taken for."""
 
     @classmethod
     def parse(

@@ -4,20 +4,20 @@ import contextlib
 import functools
 import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .._compare.results import looks_like_checkpoint
 from .._model.arguments import RUN_FOLDER
 from .._model.document import Document, value_at
 from .._model.types import parse_moment
 from .._probes.inputs import Budget, Project, files_below, split_files_of_suffix
 from .._probes.request import RUN_DIRECTORIES
 from .._system.arguments import absolute
-from .._watch.classify import WRITTEN_NATIVELY, ancestors, is_within
 from .._watch.logs import writes_left_in
+from .._watch.paths import ancestors, is_within
+from .._watch.writes import WRITTEN_NATIVELY
 
-_LOOKS_LIKE_CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
 _CLOCK_SKEW = 1.0
 """Seconds by which a file's time may be off."""
 
@@ -86,7 +86,7 @@ class OwnFiles:
         if "://" in name:
             return False
         path = self.path_of(name)
-        is_checkpoint = bool(_LOOKS_LIKE_CHECKPOINT.search(name))
+        is_checkpoint = looks_like_checkpoint(name)
         if is_within(path, *self._folders) and (is_checkpoint or name not in self._given):
             return True
         if is_checkpoint and name not in self._given:
@@ -111,7 +111,10 @@ class OwnFiles:
 
         def counts(path: str, info: os.stat_result) -> bool:
             for attempt in attempts:
-                is_written = self._is_written_by(attempt, path) or path.endswith(WRITTEN_NATIVELY)
+                has_library = value_at(attempt, "run", "watched_by") == "library"
+                is_written = self._is_written_by(attempt, path) or (
+                    not has_library and path.endswith(WRITTEN_NATIVELY)
+                )
                 if is_written and info.st_mtime >= started_at(attempt) and _ran_at(attempt, info.st_mtime):
                     return False
             return True

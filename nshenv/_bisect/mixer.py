@@ -17,7 +17,7 @@ from .._workspace.checkout import git, try_git
 from .._workspace.inputs import normalized
 from .._workspace.installers import Install
 from .._workspace.layout import OWN_PARTS, UNPACKED, Command
-from .._workspace.originals import install_guard, require_originals_out_of_reach
+from .._workspace.originals import guarded, now_ns
 from .._workspace.rerun import prepare_for
 from .._workspace.workspace import Workspace
 from .task import Difference, Part, Task, files_named_by, install_in, names_of
@@ -159,7 +159,13 @@ class Mixer:
         self._test = self._moved_test() if task.test else None
         self._installed_code: Tree | None = self.good_code
         """The code that the project was last installed from; None if that install failed."""
-        self.guard = install_guard(task.good, [task.good, task.bad] if task.has_code else [])
+        self._began_ns = now_ns()
+
+    def variables_for(self, command: Command) -> dict[str, str]:
+        """Return all the variables with which a trial runs, and which keep it from both runs' files."""
+        task = self._task
+        originals = [task.good, task.bad] if task.has_code else []
+        return guarded(task.good.variables_for(command), task.good, originals, self._began_ns)
 
     def _read_code(self) -> None:
         """Read each run's code. A source that git does not hold and only one run came to load is in both."""
@@ -170,9 +176,6 @@ class Mixer:
             plan.sync(lambda _: None)
             self.checkouts.append(plan)
             self.notes += (f"Of the {side} run: {note}" for note in plan.notes())
-            # A test may run this code as well.
-            if command := plan.command():
-                require_originals_out_of_reach(plan, command, is_restored=True)
             trees.append(self.trees.read(plan.dest))
             listed = git(plan.code, "ls-files", "-z", "--recurse-submodules") if plan.checkout else ""
             in_git = {f"code/{name}" for name in listed.split("\0")}

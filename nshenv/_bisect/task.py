@@ -2,7 +2,6 @@
 
 import enum
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -31,7 +30,7 @@ from .._system.text import listing, printable
 from .._watch.arguments import CONTEXT_VARIABLE
 from .._workspace.installers import Install
 from .._workspace.layout import VARIABLE_NAME, Command
-from .._workspace.originals import require_originals_out_of_reach, require_outside_outputs_gone
+from .._workspace.originals import require_guard_holds
 from .._workspace.plan import Plan, names_code
 from .._workspace.workspace import Workspace
 
@@ -285,10 +284,7 @@ class Task:
     def _require_results_safe(self, plan: Plan) -> None:
         if not self.test:
             plan.runnable_command()
-            require_outside_outputs_gone(itertools.filterfalse(plan.is_redirected, plan.written_outside))
-        # A test may run the recorded command too.
-        if command := plan.command():
-            require_originals_out_of_reach(plan, command, is_restored=False)
+        require_guard_holds(plan)
 
     def steps(self) -> list[str]:
         """Return what will be done, for the user to approve."""

@@ -22,6 +22,7 @@ from .._system.text import listing, printable
 from .._system.time_limit import deadline_in
 from .._workspace import rerun
 from .._workspace.layout import Command
+from .._workspace.originals import held_back
 from .mixer import Mixer, Tree
 from .task import JOURNAL, LABELS, Difference, Part, Task, names_of
 
@@ -180,8 +181,10 @@ class Trials:
                 return Trial(str(log), printable(obstacle))
             command = self.mixer.prepare_command(mix.applied)
             argv = rerun.under_watch(good, command, has_outputs=not self._task.test)
-            _run_to_log(argv, good.variables_for(command) | self.mixer.guard, command.cwd, file)
+            _run_to_log(argv, self.mixer.variables_for(command), command.cwd, file)
             tail = os.pread(file.fileno(), MIB, max(log.stat().st_size - MIB, 0))
+        if kept := held_back(good):
+            raise NshenvError(f"a trial was kept from changing {listing(kept)}. To go on, move that aside")
         again = rerun.new_run(good)
         run = again.record.run if again else None
         if again is None or run is None or run.exit_code is None:

@@ -63,7 +63,7 @@ def _top(version: bool = _VERSION) -> None:
 
 # Each command, with the arguments of its example.
 _COMMANDS: dict[Callable[..., None], str] = {
-    running.run: "-o runs/monday --output model.pt -- python train.py --lr 0.1",
+    running.run: "-o runs/monday -- python train.py --lr 0.1",
     records.show: "runs/monday",
     records.capture: "-o environment.json",
     records.validate: "--strict runs/monday",

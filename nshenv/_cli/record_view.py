@@ -141,6 +141,7 @@ def _obstacles(record: EnvironmentConfig) -> Iterator[str]:
         return
     if run.is_torch_seeded is False:
         yield "torch was never seeded"
+    yield from run.unseeded or ()
     variables = record.environment_variables
     if variables is not None and variables.get("PYTHONHASHSEED", "random") == "random":
         yield "PYTHONHASHSEED was unset, so the order of sets varies"

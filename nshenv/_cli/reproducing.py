@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from typer import Argument, BadParameter, Exit, Option
 
 from .._system.errors import NshenvError
-from .._system.text import printable
+from .._system.text import listing, printable
 from . import options
 from .options import limits, one_of
 from .output import progress, say
@@ -145,7 +145,7 @@ def restore(
     restored = plan.result()
     for note in restored.notes:
         say(note)
-    if restored.venv is None:
+    if restored.venv is None and (plan.packages or code_only):
         print("Only the code was restored, and only the code is compared.")
     if restored.matches or restored.diff:
         print_diff(restored.diff)
@@ -169,6 +169,7 @@ def rerun(
 ) -> None:
     """Restore a run into DEST, run it again, and compare. Exits 0 only if nothing differed."""
     from .._storage.run import Run
+    from .._workspace.originals import outputs_in_the_way
     from .._workspace.rerun import command_to_rerun, rerun_in
     from .._workspace.workspace import Workspace
     from .diff_view import print_diff
@@ -177,7 +178,10 @@ def rerun(
     if not all(old and new for old, new in pairs):
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
     plan = Workspace(Run.open(record), dest, repo, python, installer, inputs=dict(pairs))
-    _approve(plan, [f"Run {command_to_rerun(plan).as_text()}"], yes=yes, dry_run=dry_run)
+    step = f"Run {command_to_rerun(plan).as_text()}"
+    if in_the_way := listing(map(str, outputs_in_the_way(plan))):
+        step += f". It will be kept from changing {in_the_way}, and so may fail; move that aside first"
+    _approve(plan, [step], yes=yes, dry_run=dry_run)
     result = rerun_in(plan)
     for note in result.restored.notes:
         if note not in result.differences:

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -21,7 +22,7 @@ def run(
     ),
     input: list[str] = options.INPUTS,
     output: list[str] = Option(
-        [], metavar="PATH", help="A file or folder that the run makes; its digest is recorded."
+        [], metavar="PATH", help="Count only this file or folder as a result; repeat it."
     ),
     lock: Path | None = Option(None, metavar="FILE", help="Refuse to run unless this lock or record holds."),
     on_drift: str = one_of(
@@ -34,6 +35,9 @@ def run(
     max_file_size: float = options.MAX_FILE_SIZE,
     max_patch_size: float = options.MAX_PATCH_SIZE,
     timeout: float = options.TIMEOUT,
+    explain: bool = Option(
+        False, "--explain", help="At the end, print what each path was taken for, and why."
+    ),
 ) -> None:
     """Run a command, unedited, and record what it used. Exits as the command did."""
     from .._system import foreground
@@ -70,7 +74,7 @@ def run(
         outputs=output,
         is_command_line=True,
     )
-    foreground.exit_as(run_command(command, run_dir, chosen, inherited))
+    foreground.exit_as(run_command(command, run_dir, replace(chosen, explains=explain), inherited))
 
 
 def resume(

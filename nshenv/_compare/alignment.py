@@ -10,6 +10,7 @@ from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._storage.facts import Cause, Facts, Unknown, unlisted
+from .results import asks_to_resume, looks_like_checkpoint
 
 _INPUTS: FieldPath = ("inputs",)
 _SOURCES: FieldPath = ("run", "sources")
@@ -101,7 +102,7 @@ def _outputs_by_role(records: Sequence[Facts]) -> list[Facts]:
     records = _paired(records, _OUTPUTS, by_ending)
     rough = [{name: _rough_role(name, facts) for name in facts.keys(*_OUTPUTS)} for facts in records]
     records = _paired(records, _OUTPUTS, rough)
-    # An output that only some runs declared may well have been written by the others.
+    # An output that only some runs declared may well have been written by the others. Any other may be a cache.
     undeclared = {_OUTPUTS: unlisted(dotted(_OUTPUTS), Cause.NOT_HELD)}
     return [facts.but(partial=undeclared | facts.partial) for facts in records]
 
@@ -117,22 +118,64 @@ def _inexact_inputs(records: Sequence[Facts]) -> list[Facts]:
 
 
 def _inputs_that_others_could_miss(records: Sequence[Facts]) -> list[Facts]:
-    """Do not take an input for absent in a run that had no watch, or if the others saw it only by chance."""
+    """Do not take an input for absent in a run whose watch saw less than another's, or that had it in a cache."""
     ways: dict[str, set[str]] = {}
     for facts in records:
         for name in facts.keys(*_INPUTS):
             ways.setdefault(name, set()).add(facts.value(*_INPUTS, name, "found_by"))
-    by_chance = [name for name, found_by in ways.items() if found_by == {"glimpse"}]
-    has_watch = any(facts.is_watched for facts in records)
+    caches = [facts.values_under("run", "caches") for facts in records]
+    uncertain = {"glimpse": Cause.NOT_HELD}
+    if all(table == caches[0] for table in caches):
+        uncertain["cache"] = Cause.IRRELEVANT
+    causes = {
+        name: uncertain[min(found)] for name, found in ways.items() if found and found <= uncertain.keys()
+    }
+    sights = [(facts.is_watched, facts.value("run", "watched_by") == "library") for facts in records]
     aligned = []
-    for facts in records:
-        missed = set(by_chance) - facts.keys(*_INPUTS)
+    for facts, sight in zip(records, sights, strict=True):
+        missed = causes.keys() - facts.keys(*_INPUTS)
         if missed:
-            facts = facts.but(gaps=[Unknown(f"inputs.{name}", Cause.NOT_HELD) for name in missed])
-        if has_watch and not facts.is_watched:
+            facts = facts.but(gaps=[Unknown(f"inputs.{name}", causes[name]) for name in missed])
+        # The library does not guess from arguments, as the audit hook must.
+        guessed = [name for name, found in ways.items() if found == {"argument"}] if sight[1] else []
+        if guessed:
+            facts = facts.but(gaps=[Unknown(f"inputs.{name}", Cause.NOT_HELD) for name in guessed])
+        if sight < max(sights):
             facts = facts.but(partial={_INPUTS: unlisted("inputs", Cause.NOT_HELD)} | facts.partial)
         aligned.append(facts)
     return aligned
+
+
+def _inputs_that_others_made(records: Sequence[Facts]) -> list[Facts]:
+    """Pass over a file that one run downloaded or prepared, and that the next found there. A checkpoint is no such."""
+    written = [
+        facts.values_under(*_OUTPUTS) | facts.values_under("run", "other_outputs") for facts in records
+    ]
+    made = {(path[2], digest) for table in written for path, digest in table.items()}
+    if not made or any(asks_to_resume(flag) for facts in records for flag in facts.keys(*_ARGUMENTS)):
+        return list(records)
+    shared = set()
+    for facts in records:
+        for name in facts.keys(*_INPUTS) - facts.keys(*_OUTPUTS):
+            is_cached = "cache/" in name or not looks_like_checkpoint(name)
+            if (name, facts.value(*_INPUTS, name, "sha256")) in made and is_cached:
+                shared.add(name)
+    aligned = []
+    for facts, table in zip(records, written, strict=True):
+        own = shared.intersection(path[2] for path in table) - facts.keys(*_INPUTS) if shared else ()
+        gaps = [Unknown(f"inputs.{name}", Cause.IRRELEVANT) for name in own]
+        aligned.append(facts.without(_OUTPUTS, own).but(gaps=gaps) if own else facts)
+    return aligned
+
+
+def _inexact_outputs(records: Sequence[Facts]) -> list[Facts]:
+    """Do not compare an output's digest with the digest of its samples, which another run had no time to better."""
+    gaps = []
+    for name in records[0].keys(*_OUTPUTS):
+        digests = {facts.value(*_OUTPUTS, name) for facts in records} - {None, "missing"}
+        if len({digest.startswith("inexact") for digest in digests}) > 1:
+            gaps.append(Unknown(f"run.outputs.{name}", Cause.FAILED, "only one run had time to hash it"))
+    return [facts.but(gaps=gaps) if gaps else facts for facts in records]
 
 
 def _steps_of_a_script(records: Sequence[Facts]) -> list[Facts]:
@@ -164,7 +207,9 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
     """Return the records as they are to be compared with each other."""
     for step in (
         _moved_files,
+        _inputs_that_others_made,
         _outputs_by_role,
+        _inexact_outputs,
         _inexact_inputs,
         _inputs_that_others_could_miss,
         _steps_of_a_script,

@@ -114,6 +114,10 @@ class _Causes:
                 return [("params", flag.lstrip("-+").replace("-", "_"))]
             case ("run", "torch_seed"):
                 return [("seed",)]
+            case ("run", "seeds", _):
+                return [("seed",), ("run", "torch_seed")]
+            case ("run", "caches", _):
+                return [other for other in self._changes if other[0] == "inputs" and other[-1] == "sha256"]
             case ("git", "changed_files"):
                 return [EDITS]
             case ("torch", "version"):

@@ -161,6 +161,8 @@ def compare(
         if all(facts.is_watched for facts in records):
             obstacles.append((index, Unknown(BLIND_WATCH, Cause.FAILED, reason)))
 
+    outputs = [facts.keys("run", "outputs") for facts in records]
+    in_all = set.intersection(*outputs)
     has_cause = any(item.is_significant and item.kind is not Kind.RESULTS for item in changes.values())
     return Diff(
         list(labels),
@@ -172,4 +174,5 @@ def compare(
         _obstacles=() if results == "equal" else tuple(obstacles),
         _repeats=frozenset(() if shows_all else map(dotted, repeats_among(changes, records))),
         _files={dotted(EDITS): edited_files(records) if EDITS in changes else []},
+        _unmatched_outputs=tuple(sorted(names - in_all) for names in outputs),
     )

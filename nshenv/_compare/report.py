@@ -38,7 +38,7 @@ class Diff:
     noun: str = "records"
     """What the records stand for."""
     results: Results | None = None
-    """Whether the runs' exit codes and declared outputs are `"equal"` or `"different"`; None if not known."""
+    """Whether the runs' exit codes and outputs are `"equal"` or `"different"`; None if not known."""
     suspects: list[str] = field(default_factory=list)
     """What may be to blame if the results differ and nothing else that was recorded does."""
     _obstacles: tuple[tuple[int, Unknown], ...] = ()
@@ -47,6 +47,8 @@ class Diff:
     """The paths whose cause another change tells, and which so get no row in a report."""
     _files: dict[str, list[str]] = field(default_factory=dict)
     """The files behind each change of code, by its path."""
+    _unmatched_outputs: tuple[list[str], ...] = ()
+    """For each record, its outputs that some other record lacks."""
 
     @property
     def significant(self) -> list[Change]:
@@ -230,8 +232,8 @@ def _cannot_tell(diff: Diff, who: str) -> str:
     )
     more = f" (and {len(diff._obstacles) - 1} more)" if diff._obstacles[1:] else ""
     return (
-        f"Cannot tell whether {who} differ: {unknown}, as {gap.reason}{more}. Equal results would settle it "
-        f"(`nshenv run --output PATH`), and `--ignore {gap.name}` passes over it."
+        f"Cannot tell whether {who} differ: {unknown}, as {gap.reason}{more}. Equal results would settle it, "
+        f"and `--ignore {gap.name}` passes over it."
     )
 
 

@@ -14,6 +14,11 @@ _ASKS_TO_RESUME = re.compile(
              (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
     | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
 )
+_CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
+
+
+def looks_like_checkpoint(name: str) -> bool:
+    return bool(_CHECKPOINT.search(name))
 
 
 def asks_to_resume(name: str) -> bool:
@@ -23,13 +28,13 @@ def asks_to_resume(name: str) -> bool:
 
 
 def results_of(records: Sequence[Facts]) -> Results | None:
-    """Return how the aligned records' exit codes and declared outputs compare; None if that is not known."""
+    """Return how the aligned records' exit codes and outputs compare; None if that is not known."""
     outputs = [facts.values_under("run", "outputs") for facts in records]
     exit_codes = {facts.value("run", "exit_code") for facts in records}
     if len(exit_codes - {None}) > 1:
         return "different"
     for path in set().union(*outputs):
-        if len({table[path] for table in outputs if path in table}) > 1:
+        if len({facts.at(path) for facts in records if facts.value(*path) and facts.knows(*path)}) > 1:
             return "different"
     gaps = [gap for facts in records for gap in facts.gaps.values() if gap.cause is Cause.FAILED]
     has_failure = any(gap.name.startswith("run.outputs") for gap in gaps)
@@ -43,6 +48,13 @@ def suspects(records: Sequence[Facts]) -> Iterator[str]:
     """Yield what may have made the results differ, although no record shows it."""
     if any(facts.value("run", "is_torch_seeded") is False for facts in records):
         yield "torch was never seeded"
+    yield from sorted({item for facts in records for item in facts.value("run", "unseeded") or ()})
+    for name in sorted(records[0].keys("run", "listed_folders")):
+        digests = {facts.value("run", "listed_folders", name) for facts in records} - {None}
+        if len({digest.partition(" ")[0] for digest in digests}) > 1:
+            yield f"the folder {name}, which was listed, held other names"
+        elif len(digests) > 1:
+            yield f"the folder {name} was listed in another order"
     if any(facts.at(("environment_variables", "PYTHONHASHSEED")) in (None, "random") for facts in records):
         yield "PYTHONHASHSEED was unset, so the order of sets varies"
     settings = [facts.values_under("run", "arguments") | facts.values_under("params") for facts in records]
@@ -53,4 +65,4 @@ def suspects(records: Sequence[Facts]) -> Iterator[str]:
         yield "GPU kernels were allowed to be nondeterministic"
     for reason in sorted({reason for facts in records for reason in facts.unseen}):
         yield f"a watch missed some of its run, as {reason}"
-    yield "randomness and reads that a watch does not see, such as an unseeded `random` or native code's files"
+    yield "what a watch does not see, such as the clock, the network or the timing of threads"

@@ -1,8 +1,11 @@
-"""The log in which a watched process tells the watch what it does: one file each, appended to as things happen.
+"""The log in which watched processes tell the watch what they do. Those on one host append to one file, in order.
 
-An entry is a letter for its kind, a body and a NUL. The log lies in the run's folder, which other nodes can
-reach, and stays there if everything is killed. So notes, which hold arguments and variables as they are, are
-sealed with a key that is only in the command's environment.
+An entry is a letter for its kind, a process id, four numbers and a text, with spaces between them and a NUL on each
+side. For a file, the numbers are its size (-1 for a folder), its times of modification and change in nanoseconds,
+and its inode. The native library writes most entries; this module is for what only Python can tell.
+
+The log lies in the run's folder, which other nodes can reach, and stays there if everything is killed. So notes,
+which hold arguments and variables as they are, are sealed with a key that is only in the command's environment.
 """
 
 from __future__ import annotations
@@ -12,36 +15,43 @@ import os
 import stat
 import sys
 
-from .folders import KERNEL_FOLDERS
 from .variables import Setting, is_first_rank
 
-GUARD_VARIABLE = "NSHENV_GUARD"
 OWN_THREADS = "nshenv"
 """The name of nshenv's threads, whose reads are not the run's."""
 
-READ, SOURCE, EARLIER_SOURCE, FOUND_OPEN = b"R", b"S", b"E", b"G"
-"""The body of these is a file's size, its times of modification and change in nanoseconds, and its path."""
-WRITTEN, MADE = b"W", b"M"
-"""The path of a file that is written, or of a folder that is new."""
-MISSED = b"U"
+READ, SOURCE, LIBRARY, LISTED, EXECUTED = "R", "S", "L", "F", "X"
+EARLIER_SOURCE = "E"
+"""A module that was loaded before a watch from within began."""
+WRITTEN, MADE, REMOVED = "W", "M", "D"
+UPDATED = "B"
+"""A file that was opened for both reading and writing, and not emptied."""
+MOVED = "V"
+"""The new name of a file or folder that was renamed or linked."""
+PROCESS = "P"
+"""A program has started. The numbers are its parent, its session and whether it is a Python."""
+MISSED = "U"
 """A reason why the log is not complete."""
-NOTE = b"N"
+NOTE = "N"
 """A sealed dict of Python literals."""
 
-ROLLED_UP = "rolled-up"
-"""The file in which the watch lists the folders whose reads it needs no more, each with a slash."""
+ENOUGH = "enough"
+"""The file in which the watch lists where it needs no more entries: `R` or `W`, and `folder/` or `folder/*.suffix`."""
+WHOLE = "whole"
+"""The file that a process removes if it could not log something."""
 GO_ON, REFUSED = ".go-on", ".refused"
-"""The endings, after a log's name, of the file by which the watch answers a process that waits for its verdict."""
+"""The endings, after a log's name and a process id, of the file by which the watch gives that process its verdict."""
 GATE = ".gate"
 """The ending, after a watch's tag, of the file that it keeps locked while new processes must wait for a verdict."""
 WAIT_FOR_VERDICT = 120.0
 """Seconds after which a process runs without one."""
-MOST_PER_FOLDER = 256
-"""Reads, or writes, of one suffix in one folder that are logged. The watch then counts the folder as a whole."""
 
 _NONCE_SIZE = 16
 _MOST_REMEMBERED = 20_000
-_MOST_ENTRIES = 2_000_000
+_ENTRIES_BETWEEN_LOOKS = 256
+_LARGEST_DIFFERENCE = 2000
+"""Bytes of variables by which a process may differ from those that are shared, before it shares its own."""
+_NEVER_LOGGED = ("/proc/", "/sys/", "/dev/null", "/dev/urandom")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGES = "-packages" + os.sep
 
@@ -63,94 +73,106 @@ def _mixed(data: bytes, key: str, nonce: bytes) -> bytes:
     return (int.from_bytes(data, "big") ^ int.from_bytes(stream, "big")).to_bytes(len(data), "big")
 
 
-def unseal(body: bytes, key: str) -> str:
-    """Return the text of a note's dict."""
-    data = bytes.fromhex(body.decode())
-    return _mixed(data[_NONCE_SIZE:], key, data[:_NONCE_SIZE]).decode()
+def seal(data: bytes, key: str) -> bytes:
+    nonce = os.urandom(_NONCE_SIZE)
+    return nonce + _mixed(data, key, nonce)
+
+
+def unseal(sealed: bytes, key: str) -> bytes:
+    return _mixed(sealed[_NONCE_SIZE:], key, sealed[:_NONCE_SIZE])
+
+
+def _content_of(path: str) -> bytes:
+    if not os.access(path, os.R_OK):
+        return b""
+    with open(path, "rb") as file:
+        return file.read()
 
 
 class Log:
-    """One process's log, which those forked from it append to as well. It names each path once, in bounded memory.
+    """One Python's end of the log. It names each path once, in bounded memory.
 
-    It is opened for each entry. A descriptor that stayed open would take a number from the program, such as that
-    of a closed standard input, and the program could close it or write to it.
+    The file is opened for each entry. A descriptor that stayed open would take a number from the program, such as
+    that of a closed standard input, and the program could close it or write to it.
     """
 
     def __init__(self, setting: Setting) -> None:
-        self.path = os.path.join(setting.folder, f"{setting.tag}-{os.getpid()}-{os.urandom(4).hex()}.log")
+        self.path = os.path.join(setting.folder, f"{setting.tag}-{os.uname().nodename}.log")
+        self.process_id = os.getpid()
+        """A forked child goes on under its parent's."""
         self._setting = setting
-        self._seen: set[tuple[bytes, str]] = set()
-        self._counts: dict[tuple[bytes, str, str], int] = {}
-        self._entries = 0
-        self._rolled_up: tuple[str, ...] = ()
-        self._ignored = (*KERNEL_FOLDERS, "/dev/null", "/dev/urandom", setting.folder)
+        self._seen: set[tuple[str, str]] = set()
+        self._enough: tuple[str, ...] = ()
         # A thousand ranks need not each list the same thousands of modules.
         self._names_packages_only = not is_first_rank(os.environ)
+        os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def write(self, kind: bytes, body: bytes) -> None:
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    def write(self, kind: str, text: str, numbers: tuple[int, int, int, int] = (0, 0, 0, 0)) -> None:
+        entry = os.fsencode(f"\0{kind}{self.process_id} {' '.join(map(str, numbers))} {text}\0")
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
         try:
-            os.write(descriptor, kind + body + b"\0")
+            if os.write(descriptor, entry) < len(entry):
+                self.mark_incomplete()
         finally:
             os.close(descriptor)
 
+    def mark_incomplete(self) -> None:
+        os.unlink(os.path.join(self._setting.folder, WHOLE))
+
     def note(self, **note: object) -> None:
-        nonce = os.urandom(_NONCE_SIZE)
-        self.write(NOTE, (nonce + _mixed(ascii(note).encode(), self._setting.key, nonce)).hex().encode())
+        self.write(NOTE, seal(ascii(note).encode(), self._setting.key).hex())
 
-    def _forget(self) -> None:
-        """Make room, and learn which folders the watch has heard enough of."""
-        self._seen.clear()
-        self._counts = {key: count for key, count in self._counts.items() if count >= MOST_PER_FOLDER}
-        listing = os.path.join(self._setting.folder, ROLLED_UP)
-        if os.access(listing, os.R_OK):
-            with open(listing, "rb") as file:
-                self._rolled_up = tuple(os.fsdecode(file.read()).split("\0")[:-1])
+    def note_with_variables(self, variables: dict[str, str], **note: object) -> None:
+        """Write a note with only those variables that differ from a set which an earlier process has shared."""
+        file = f"{self.path}.variables"
+        name, *shared = os.fsdecode(unseal(_content_of(file), self._setting.key)).split("\0")
+        own = [f"{key}={value}" for key, value in variables.items()]
+        added = set(own).difference(shared)
+        removed = [entry.partition("=")[0] for entry in set(shared).difference(own)]
+        if name and sum(map(len, [*added, *removed])) <= _LARGEST_DIFFERENCE:
+            self.note(variables=(name, list(added), removed), **note)
+            return
+        name = os.urandom(4).hex()
+        self.note(shared=(name, own), variables=(name, [], []), **note)
+        with open(f"{file}.{name}", "wb") as new:
+            new.write(seal(os.fsencode("\0".join([name, *own])), self._setting.key))
+        os.rename(new.name, file)
 
-    def _is_news(self, kind: bytes, path: str) -> bool:
+    def _is_news(self, kind: str, path: str) -> bool:
         above, is_of_package, rest = path.rpartition(_PACKAGES)
         if is_of_package and self._names_packages_only:
             path = above + _PACKAGES + rest.partition(os.sep)[0]
-        if (kind, path) in self._seen or (WRITTEN, path) in self._seen:
+        if (kind, path) in self._seen or path.startswith((*_NEVER_LOGGED, self._setting.folder)):
             return False
-        if path.startswith(self._ignored) or (path.startswith(_STANDARD_LIBRARY) and not is_of_package):
+        if path.startswith(_STANDARD_LIBRARY) and not is_of_package:
             return False
-        if kind in (READ, WRITTEN, MADE):
-            folder, _, name = path.rpartition(os.sep)
-            suffix = name.rpartition(".")[2] if "." in name else ""
-            group = (kind, folder, suffix if suffix[:1].isalpha() else "")
-            count = self._counts.get(group, 0)
-            if count >= MOST_PER_FOLDER or (kind == READ and path.startswith(self._rolled_up)):
+        if kind in (READ, WRITTEN):
+            of_suffix = f"{os.path.dirname(path)}/*{os.path.splitext(path)[1]}"
+            if (kind + path).startswith(self._enough) or kind + of_suffix in self._enough:
                 return False
-            is_failed_read = kind == READ and not os.access(path, os.F_OK)
-            self._counts[group] = count if is_failed_read else count + 1
         if len(self._seen) >= _MOST_REMEMBERED:
-            self._forget()
+            self._seen.clear()
         self._seen.add((kind, path))
-        self._entries += 1
-        if self._entries == _MOST_ENTRIES:
-            self.write(MISSED, b"a process opened more files than can be followed")
-        return self._entries < _MOST_ENTRIES
+        if len(self._seen) % _ENTRIES_BETWEEN_LOOKS == 0:
+            listed = _content_of(os.path.join(self._setting.folder, ENOUGH))
+            self._enough = tuple(os.fsdecode(listed).split("\0")[:-1])
+        return True
 
-    def add(self, kind: bytes, given: object) -> bool:
-        """Log a path as a process gave it, unless it is known. Return whether it was logged."""
+    def add(self, kind: str, given: object) -> None:
+        """Log a path as a process gave it, unless it is known. What is to be written need not exist yet."""
         if not isinstance(given, (str, bytes, os.PathLike)):
-            return False
+            return
         path = os.fsdecode(given)
         if "__pycache__" in path or "\0" in path:
-            return False
-        path = path if path.startswith(os.sep) else os.path.join(os.getcwd(), path)
+            return
+        path = os.path.abspath(path)
         if not self._is_news(kind, path):
-            return False
+            return
         if kind in (WRITTEN, MADE):
-            self.write(kind, os.fsencode(path))
-            return True
-        if not os.access(path, os.R_OK):
+            self.write(kind, path)
+        elif not os.access(path, os.R_OK):
             self._seen.discard((kind, path))  # It may be there at the next try.
-            self._entries -= 1
-            return False
-        info = os.stat(path)
-        if stat.S_ISREG(info.st_mode):
-            state = b"%d %d %d " % (info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-            self.write(kind, state + os.fsencode(path))
-        return True
+        else:
+            info = os.stat(path)
+            if stat.S_ISREG(info.st_mode):
+                self.write(kind, path, (info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino))

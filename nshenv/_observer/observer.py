@@ -1,17 +1,16 @@
-"""Telling a watch what this process does, from an audit hook, and `nshenv run` which signals it has handled."""
+"""Telling a watch what only a Python knows of itself: its interpreter, arguments, seeds, and how it ended."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import os
-import stat
 import sys
 import time
 
-from . import log, torch_state
-from .open_files import files_being_read, opens_for_writing
+from . import audit, log, signals, torch_state
+from .libraries import Libraries, notebook_cells
+from .patches import is_from_signal_handler
 from .variables import Setting, settings, unwatched
 
 TYPE_CHECKING = False
@@ -19,15 +18,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_EVENTS = frozenset(
-    ("open", "exec", "import", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", "sys.excepthook")
-)
 _SECONDS_TO_SETTLE = 30.0
-_FREE_SAMPLES = 200
-"""torch's state is read at each of this many new files, and after that once a second at most."""
+_FREE_SAMPLES = 50
+"""The seeds and switches are read this often, and after that once a second at most."""
 _MAX_ERROR = 4000
-# A program gets these from its own timers and children, often many times a second.
-_NOT_REPORTED = (_signal.SIGALRM, _signal.SIGVTALRM, _signal.SIGPROF, _signal.SIGCHLD, _signal.SIGIO)
 
 
 def observers() -> list[Any]:
@@ -36,110 +30,134 @@ def observers() -> list[Any]:
     return found
 
 
-def _is_folder(path: Any) -> bool:
-    return not isinstance(path, int) and os.access(os.path.join(os.fsdecode(path), "."), os.F_OK)
+def _tell_observers(method: str, *arguments: Any) -> None:
+    for observer in observers()[:]:
+        observer.carefully(getattr(observer, method), *arguments)
+
+
+def _uncaught_error() -> tuple[float, str, str] | None:
+    """Return the time, and the class and message of the exception that is ending this process, if one is."""
+    error = getattr(sys, "last_value", None)
+    traceback = getattr(sys, "last_traceback", None)
+    # A test runner or a notebook leaves one there that it has caught.
+    if error is None or traceback is None or traceback.tb_frame.f_back is not None:
+        return None
+    return time.time(), type(error).__name__, str(error)[-_MAX_ERROR:]
 
 
 class Observer:
     """Logs, for one watch, what this process and those forked from it do."""
 
-    def __init__(self, setting: Setting, command: list[str] | None = None, cwd: str | None = None) -> None:
-        """Begin to observe. An audit hook cannot be removed, so one serves all observers."""
+    def __init__(
+        self, setting: Setting, has_library: bool, command: Any = None, cwd: str | None = None
+    ) -> None:
+        """Begin to observe. `has_library` says whether the native library logs this process's files for this watch."""
         self.setting = setting
         self.start_variables = dict(os.environ)
         self.log = log.Log(setting)
+        self._has_library = has_library
         self._gate = os.path.join(setting.folder, setting.tag + log.GATE)
         self.must_wait = self._is_gate_closed()
-        self._torch = torch_state.TorchState()
         self._last_state: object = None
         self._thread = _thread.get_ident()
-        self._process = os.getpid()
         self._began = time.monotonic()
+        self._is_working = False
         self._samples = 0
         self._next_sample = 0.0
         self._has_failed = False
         options = [f"-X{name}={value}" for name, value in sorted(sys._xoptions.items())]
         # The names are those of the watch's `Process`, here and in each `update`.
         process = {
-            "id": self._process,
+            "id": self.log.process_id,
             "host": os.uname().nodename,
             "started": time.time(),
             "command": command or list(getattr(sys, "orig_argv", [sys.executable, *sys.argv])),
             "cwd": cwd or os.getcwd(),
-            "variables": unwatched(os.environ),
             "flags": ["-O"] * sys.flags.optimize + options,
-            "is_piped": os.access("/dev/stdin", os.F_OK) and stat.S_ISFIFO(os.stat("/dev/stdin").st_mode),
+            "standard_input": os.stat("/dev/stdin").st_ino if os.access("/dev/stdin", os.F_OK) else None,
+            "has_library": has_library,
             "is_waiting": self.must_wait,
         }
         interpreter = (sys.executable, sys.version, sys.implementation.name, sys.prefix, list(sys.path))
-        self.log.note(process=process, interpreter=interpreter, base_prefix=sys.base_prefix)
-        observers().append(self)
-        if not hasattr(sys, "_nshenv_hook"):
+        variables = unwatched(os.environ)
+        self.log.note_with_variables(
+            variables, process=process, interpreter=interpreter, base_prefix=sys.base_prefix
+        )
+
+        # Neither a patch nor an audit hook can be taken back, so one of each serves all observers.
+        if not hasattr(sys, "_nshenv_libraries"):
+            vars(sys)["_nshenv_libraries"] = Libraries(_tell_observers)
+        self._libraries: Libraries = vars(sys)["_nshenv_libraries"]
+        if not has_library and not hasattr(sys, "_nshenv_hook"):
             vars(sys)["_nshenv_hook"] = True
-            torch_state.add_audit_hook(_tell_observers, _EVENTS)
+            audit.add_hook(_on_audit_event, audit.FILE_EVENTS)
+        observers().append(self)
 
     def carefully(self, action: Callable[..., object], *arguments: Any, **options: Any) -> None:
         """Do something for the watch. Its failure is logged, if that can be done, and never reaches the program."""
         try:
             action(*arguments, **options)
         except Exception as error:
-            if torch_state.is_from_signal_handler(error):
+            if is_from_signal_handler(error):
                 raise
             # The program's own call is about to fail on such a path too.
             is_of_path = isinstance(error, (FileNotFoundError, UnicodeError))
-            if not self._has_failed and not is_of_path:
-                self._has_failed = True
-                reason = f"watching a process failed ({type(error).__name__})"
-                self.carefully(self.log.write, log.MISSED, reason.encode())
+            if self._has_failed or is_of_path:
+                return
+            self._has_failed = True
+            if isinstance(error, OSError):
+                self.carefully(self.log.mark_incomplete)
+            else:
+                self.carefully(
+                    self.log.write, log.MISSED, f"watching a process failed ({type(error).__name__})"
+                )
 
     def note(self, **note: object) -> None:
         """Tell the watch something that the program declared."""
         self.carefully(self.log.note, **note)
 
-    def _sample_torch(self, *, is_last: bool = False) -> None:
+    # What the libraries and the audit hook tell
+
+    def log_state(self, is_working: bool = False, is_last: bool = False) -> None:
+        """Log the seeds, if they have changed. So too torch's switches, once the program has set itself up."""
         now = time.monotonic()
         if _thread.get_ident() != self._thread or (now < self._next_sample and not is_last):
             return
         self._samples += 1
-        self._next_sample = float("inf")  # Reading the state may itself open a file.
-        try:
-            state = self._torch.read(is_settled=is_last or now > self._began + _SECONDS_TO_SETTLE)
-        finally:
-            self._next_sample = now + 1 if self._samples > _FREE_SAMPLES else now
-        if state is not None and state != self._last_state:
+        self._next_sample = now + 1 if self._samples > _FREE_SAMPLES else now
+        self._is_working = self._is_working or is_working or is_last
+        is_settled = is_last or now > self._began + _SECONDS_TO_SETTLE
+        torch = torch_state.read(self._libraries.torchs_own_seed, is_settled=is_settled)
+        if torch and not self._is_working:
+            torch["switches"] = None
+        state: dict[str, object] = {"torch": torch, "seeds": dict(self._libraries.seeds)}
+        if os.getpid() != self.log.process_id:
+            state = {"forked_torch": torch} if torch else {}
+        if state and state != self._last_state:
             self._last_state = state
-            self.log.note(update={"torch" if os.getpid() == self._process else "forked_torch": state})
+            self.log.note(update=state)
 
-    def _opened(self, path: Any, mode: str | None, flags: int) -> None:
-        is_written = opens_for_writing(mode, flags)
-        if isinstance(path, int) or (is_written and _is_folder(path)):
-            return  # `tempfile` opens its files through their folder.
-        is_updated = flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)
-        kind = log.WRITTEN if is_written and not (is_updated and os.access(path, os.F_OK)) else log.READ
-        if self.log.add(kind, path) and "-packages" not in str(path):
-            self._sample_torch()
+    def seeded(self, generator: str, seed: object) -> None:
+        self._libraries.set_seed(generator, seed)
+        self.log_state()
+
+    def made_without_seed(self, library: str) -> None:
+        self._libraries.add_unseeded(library)
+
+    def built(self, builder: Any) -> None:
+        """Log the files from which a builder of `datasets` has made its data set, now or in an earlier run."""
+        for files in (builder.config.data_files or {}).values():
+            for file in map(str, files):
+                if "://" not in file:
+                    self.log.add(log.READ, file)
+            # Those of a repository on the hub differ only after its revision.
+            remote = {"/".join(file.split("/")[:5]) for file in map(str, files) if file.startswith("hf://")}
+            if remote:
+                self.log.note(hub=sorted(remote))
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Log what an audit event says."""
-        first = arguments[0]
-        if event == "open":
-            self._opened(*arguments)
-        elif event == "exec":
-            self.log.add(log.SOURCE, first.co_filename)
-        elif event == "import":
-            self._torch.notice_import()
-            self.log.add(log.SOURCE, arguments[1])  # Only a compiled module comes with its file.
-        elif event == "ctypes.dlopen":
-            self.log.add(log.FOUND_OPEN, first)
-        elif event == "sqlite3.connect":
-            self.log.add(log.READ if os.access(first, os.F_OK) or first == ":memory:" else log.WRITTEN, first)
-        elif event == "os.rename":
-            self.log.add(log.MADE if _is_folder(first) else log.WRITTEN, arguments[1])
-        elif event == "os.mkdir" and not _is_folder(first):
-            self.log.add(log.MADE, first)
-        elif event == "sys.excepthook":
-            _, kind, error, _ = arguments
-            self.log.note(update={"error": (time.time(), kind.__name__, str(error)[-_MAX_ERROR:])})
+        if not self._has_library and arguments[0] != self.log.path:
+            audit.log_event(self.log, event, arguments)
 
     def add_loaded_modules(self) -> None:
         """Log the modules that were imported before this observer began."""
@@ -167,14 +185,15 @@ class Observer:
 
     def await_verdict(self) -> None:
         """Wait until the watch has checked this interpreter against its lock, and exit if it is refused."""
-        name = os.path.basename(self.log.path)
+        path = f"{self.log.path}.{self.log.process_id}"
+        name = os.path.basename(path)
         given_up = time.monotonic() + log.WAIT_FOR_VERDICT
         while time.monotonic() < given_up:
             is_closed = self._is_gate_closed()
             # A listing, since a network file system remembers for a while that a name was not there.
             names = os.listdir(self.setting.folder)
             if name + log.REFUSED in names:
-                self.carefully(os.unlink, self.log.path + log.REFUSED)  # The watch waits for this.
+                self.carefully(os.unlink, path + log.REFUSED)  # The watch waits for this.
                 os._exit(1)
             if name + log.GO_ON in names or not is_closed:
                 return
@@ -182,108 +201,41 @@ class Observer:
         os.unlink(self._gate)  # The watch does not answer, so spare the next process the wait.
 
     def _log_last_state(self) -> None:
-        for path in files_being_read("self"):
-            self.log.add(log.FOUND_OPEN, path)
-        if os.getpid() == self._process:
-            shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-            cells = shell.history_manager.input_hist_raw[1:] if shell else ()
-            self.log.note(update={"has_ended": True, "cells": list(map(str, cells))})
-        # Where there is no /proc, this ends here.
-        with open("/proc/self/status", "rb") as status:
-            peak = sum(int(line.split()[1]) << 10 for line in status if line.startswith(b"VmHWM:"))
-        self.log.note(peak_memory=peak)
+        if not self._has_library:
+            for path in audit.loaded_libraries():
+                self.log.add(log.LIBRARY, path)
+        peak = 0
+        if os.access("/proc/self/status", os.R_OK):
+            with open("/proc/self/status", "rb") as status:
+                peak = sum(int(line.split()[1]) << 10 for line in status if line.startswith(b"VmHWM:"))
+        ending = {"has_ended": True, "cells": notebook_cells(), "unseeded": self._libraries.unseeded()}
+        update = ending if os.getpid() == self.log.process_id else {}
+        error = _uncaught_error()
+        self.log.note(update={**update, "error": error} if error else update, peak_memory=peak)
 
     def stop(self) -> None:
         """Log the last state, and stop observing."""
         if self in observers():
             observers().remove(self)
-            self.carefully(self._sample_torch, is_last=True)
+            self.carefully(self.log_state, is_last=True)
             self.carefully(self._log_last_state)
 
 
-def _tell_observers(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and type(arguments[0]) is str:
-        if arguments[0].endswith(".pyc"):
-            return  # Its source is named when it is run.
-        for observer in observers():
-            if arguments[0] == observer.log.path:
-                return
-    if event == "exec" and getattr(arguments[0], "co_filename", "<").startswith("<"):
-        return  # Code that was made at run time, as for each dataclass.
-    if not log.is_own_thread():
-        for observer in observers()[:]:
-            observer.carefully(observer.hear, event, arguments)
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not audit.is_noise(event, arguments) and not log.is_own_thread():
+        _tell_observers("hear", event, arguments)
 
 
-class _ReportingHandler:
-    """A program's signal handler, which first repeats the signal to nshenv's listener."""
-
-    def __init__(self, handler: Any, parent: int, listener: int) -> None:
-        self.handler = handler
-        self._parent = parent
-        self._listener = listener
-
-    def __call__(self, number: int, frame: Any) -> Any:
-        try:
-            # A forked child has another parent. And once nshenv is gone, the listener's id may be a stranger's.
-            if os.getppid() == self._parent:
-                os.kill(self._listener, number)
-        except (ProcessLookupError, PermissionError):
-            pass
-        try:
-            return self.handler(number, frame)
-        except BaseException as error:
-            if error.__traceback__:
-                error.__traceback__ = error.__traceback__.tb_next  # Leave this frame out of the traceback.
-            raise
-
-
-def _unwrapped(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _ReportingHandler) else handler
-
-
-def _report_handled_signals(parent: int, listener: int) -> None:
-    """If this process is the command itself, wrap each handler that it installs. It is never shown a wrapper.
-
-    `pkill -f train.py` signals both it and `nshenv run`. nshenv must then not pass its own signal on, and only the
-    command can know that it has had one.
-    """
-    # Without `sigwaitinfo`, the listener could not tell our reports from other signals.
-    if os.getppid() != parent or not hasattr(_signal, "sigwaitinfo"):
-        return
-    set_handler = _signal.signal
-    get_handler = _signal.getsignal
-
-    def signal(number: int, handler: Any) -> Any:
-        if callable(handler) and number not in _NOT_REPORTED:
-            handler = _ReportingHandler(handler, parent, listener)
-        return _unwrapped(set_handler(number, handler))
-
-    def getsignal(number: int) -> Any:
-        return _unwrapped(get_handler(number))
-
-    signal.__doc__ = set_handler.__doc__
-    getsignal.__doc__ = get_handler.__doc__
-    _signal.signal = signal
-    _signal.getsignal = getsignal
-    # Python has installed this one already. A second KeyboardInterrupt would cut short the job's cleaning up.
-    if get_handler(_signal.SIGINT) is _signal.default_int_handler:
-        signal(_signal.SIGINT, _signal.default_int_handler)
-
-
-def start_from_environment() -> None:
+def start_from_environment(has_library: bool) -> None:
     """Observe this process, from its start to its exit, for each watch that its variables name."""
-    if os.environ.get(log.GUARD_VARIABLE):
-        from .guard import Guard
-
-        torch_state.add_audit_hook(Guard(os.environ[log.GUARD_VARIABLE]).check)
     for setting in settings():
         if os.path.isdir(setting.folder):
-            observer = Observer(setting)
-            # A shell may have redirected a file to this process.
-            observer.carefully(observer.log.add, log.READ, os.path.realpath("/proc/self/fd/0"))
+            observer = Observer(setting, has_library)
+            if not has_library:
+                # A shell may have redirected a file to this process.
+                observer.carefully(observer.log.add, log.READ, os.path.realpath("/proc/self/fd/0"))
             atexit.register(observer.stop)
             if setting.signal_listener:
-                observer.carefully(_report_handled_signals, *map(int, setting.signal_listener.split()))
+                observer.carefully(signals.report_handled, *map(int, setting.signal_listener.split()))
             if observer.must_wait:
                 observer.carefully(observer.await_verdict)

@@ -13,9 +13,8 @@ import os
 import sys
 import zlib
 
-from . import torch_state
+from .audit import add_hook, opens_for_writing
 from .log import is_own_thread
-from .open_files import opens_for_writing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -146,5 +145,5 @@ class ReadCheck:
 def start(list_file: str) -> ReadCheck:
     """Check this process from now on."""
     check = ReadCheck(list_file)
-    torch_state.add_audit_hook(check.hear, _EVENTS)
+    add_hook(check.hear, _EVENTS)
     return check

@@ -1,90 +1,17 @@
-"""Following torch without importing it: its seed and switches, and audit hooks that get along with it."""
+"""Reading torch's seed and switches, without importing it."""
 
 from __future__ import annotations
 
-import os
-import sys
+from .patches import imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
-    from types import CodeType
+    from collections.abc import Callable
     from typing import Any
 
 _ATTENTION_BACK_ENDS = ("flash", "mem_efficient", "math", "cudnn")
-
-
-def _imported(name: str) -> Any:
-    """Return a module if its import has finished; else None."""
-    module = sys.modules.get(name)
-    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
-
-
-def _hide_from_compiler(code: CodeType) -> bool:
-    """Tell torch.compile, once it is imported, to leave a function and its callees alone. Return whether it is."""
-    frames = _imported("torch._dynamo.eval_frame")
-    if frames is None:
-        return False
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames.FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames.FrameExecStrategy(skip, skip))
-    elif hasattr(frames, "skip_code"):
-        frames.skip_code(code)
-    return True
-
-
-def _audit_saves() -> bool:
-    """Have `torch.save`, which writes from C++, raise the audit event for its file. Return whether it does."""
-    serialization = _imported("torch.serialization")
-    open_writer: Any = getattr(serialization, "_open_zipfile_writer", None)
-
-    def auditing(target: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(target, (str, os.PathLike)):
-            sys.audit("open", target, "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        return open_writer(target, *arguments, **options)
-
-    if open_writer:
-        serialization._open_zipfile_writer = auditing
-    return serialization is not None
-
-
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Return whether an exception came out of a function that was given the frame which it interrupted."""
-    step = error.__traceback__
-    while step and step.tb_next:
-        given = list(step.tb_next.tb_frame.f_locals.values())
-        given += [item for value in given if type(value) is tuple for item in value]
-        if any(value is step.tb_frame for value in given):
-            return True
-        step = step.tb_next
-    return False
-
-
-_awaiting_torch: list[Callable[[], bool]] = [_audit_saves]
-
-
-def _meet_torch() -> None:
-    try:
-        _awaiting_torch[:] = [step for step in _awaiting_torch if not step()]
-    except Exception as error:
-        if is_from_signal_handler(error):
-            raise
-        _awaiting_torch.clear()  # A torch with other internals is no reason to end the job.
-
-
-def add_audit_hook(listener: Callable[[str, Any], None], events: Container[str] | None = None) -> None:
-    """Add a hook for some audit events, or all. It also hears of `torch.save`, and torch.compile leaves it alone."""
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        # Python calls this for every audit event, even `id`, so it does no more than it must.
-        if event == "import" and _awaiting_torch and "torch" in sys.modules:
-            _meet_torch()
-        if events is None or event in events:
-            listener(event, arguments)
-
-    _awaiting_torch.append(lambda: _hide_from_compiler(hook.__code__))
-    _meet_torch()
-    sys.addaudithook(hook)
+_LARGEST_CHOSEN_SEED = 1 << 32
+"""torch's own choice has 64 random bits. People's have 32 at most."""
 
 
 def _allows_tf32(backend: Any, operator: str | None = None) -> Any:
@@ -124,32 +51,20 @@ SWITCHES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class TorchState:
-    """torch's seed and switches in this process."""
+def read(own_seed: int | None, *, is_settled: bool) -> dict[str, object] | None:
+    """Return torch's seed and switches; None without torch, or in a loader's worker, which is given its own.
 
-    def __init__(self) -> None:
-        self._own_seed: int | None = None
-        """The seed that torch chose for itself as it was imported."""
-        self._came_late = _imported("torch") is not None
-
-    def notice_import(self) -> None:
-        if self._own_seed is None and not self._came_late:
-            generator = getattr(sys.modules.get("torch._C"), "default_generator", None)
-            self._own_seed = None if generator is None else generator.initial_seed()
-
-    def read(self, *, is_settled: bool) -> dict[str, object] | None:
-        """Return the state; None without torch, or in a loader's worker, which is given its own.
-
-        Asking for the threads fixes their number, so that waits until the process `is_settled`.
-        """
-        torch = _imported("torch")
-        data = _imported("torch.utils.data")
-        if not hasattr(torch, "default_generator") or (data and data.get_worker_info()):
-            return None
-        seed = torch.default_generator.initial_seed()
-        # torch's own choice has 64 random bits. People's have 32 at most.
-        is_seeded = seed < 1 << 32 if self._own_seed is None else seed != self._own_seed
-        switches = {name: read(torch) for name, read in SWITCHES.items()}
-        if is_settled:
-            switches["num_threads"] = torch.get_num_threads()
-        return {"seed": seed if is_seeded else None, "switches": switches}
+    Args:
+        own_seed: The seed that torch chose for itself, if its import was seen.
+        is_settled: Whether to ask for the threads too, which fixes their number.
+    """
+    torch = imported("torch")
+    data = imported("torch.utils.data")
+    if not hasattr(torch, "default_generator") or (data and data.get_worker_info()):
+        return None
+    seed = torch.default_generator.initial_seed()
+    is_seeded = seed < _LARGEST_CHOSEN_SEED if own_seed is None else seed != own_seed
+    switches = {name: read_switch(torch) for name, read_switch in SWITCHES.items()}
+    if is_settled:
+        switches["num_threads"] = torch.get_num_threads()
+    return {"seed": seed if is_seeded else None, "switches": switches}

@@ -1,4 +1,4 @@
-"""The variables by which a watch reaches a command's Python processes."""
+"""The variables by which a watch reaches a command's processes."""
 
 from __future__ import annotations
 
@@ -9,46 +9,70 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
 WATCH_VARIABLE = "NSHENV_WATCH"
-_STARTUP = os.path.join("_observer", "startup")
+GUARD_VARIABLE = "NSHENV_GUARD"
+LIBRARY = "libnshenv.so"
+STARTUP = "startup"
+# By variable, how the entry ends that a watch adds to it.
+_OWN_ENTRIES = {"LD_PRELOAD": f"_observer/{LIBRARY}", "PYTHONPATH": f"_observer/{STARTUP}"}
 
 
 class Setting:
     """What a process must know of one watch. `WATCH_VARIABLE` holds one for each watch that encloses it."""
 
-    def __init__(self, tag: str, key: str, folder: str, record: str, signal_listener: str = "") -> None:
+    def __init__(self, folder: str, tag: str, key: str, record: str, signal_listener: str = "") -> None:
+        # The native library reads the first two.
+        self.folder = folder
         self.tag = tag
         """Starts the name of each log that `key` opens. The ranks of one launch share a folder."""
         self.key = key
-        self.folder = folder
         self.record = record
         """The path of the attempt's record; empty if this watch writes none."""
         self.signal_listener = signal_listener
         """The process ids of `nshenv run` and of its signal listener; empty for a watch from within."""
 
-    def as_variables(self) -> dict[str, str]:
+    def as_variables(self, library: str | None) -> dict[str, str]:
         """Return the variables to set so that child processes are observed, for any enclosing watch as well."""
         text = ",".join(os.fsencode(value).hex() for value in vars(self).values())
-        folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
-        return {
-            WATCH_VARIABLE: f"{os.environ.get(WATCH_VARIABLE, '')} {text}".strip(),
-            "PYTHONPATH": os.pathsep.join(filter(None, [folder, unwatched(os.environ).get("PYTHONPATH")])),
-        }
+        variables = {WATCH_VARIABLE: f"{_watch_variable()} {text}".strip()}
+        if library:
+            return {**variables, **preloading(library, os.environ)}
+        folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), STARTUP)
+        variables["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [folder, unwatched(os.environ).get("PYTHONPATH")])
+        )
+        return variables
+
+
+def preloading(library: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """Return LD_PRELOAD with the library last, since an allocator or a sanitizer may need to be first."""
+    return {"LD_PRELOAD": ":".join(filter(None, [unwatched(variables).get("LD_PRELOAD"), library]))}
+
+
+def _watch_variable() -> str:
+    if WATCH_VARIABLE in os.environ or not os.access("/proc/self/environ", os.R_OK):
+        return os.environ.get(WATCH_VARIABLE, "")
+    # After `env -i`, the library hides it from the program.
+    with open("/proc/self/environ", "rb") as file:
+        added = os.fsdecode(b"\0" + file.read()).partition("\0NSHENV_HIDDEN=")[2]
+    return added.partition(f"\0{WATCH_VARIABLE}=")[2].partition("\0")[0]
 
 
 def settings() -> list[Setting]:
     """Return the settings in this process's variables."""
-    items = os.environ.get(WATCH_VARIABLE, "").split()
+    items = _watch_variable().split()
     return [Setting(*(os.fsdecode(bytes.fromhex(part)) for part in item.split(","))) for item in items]
 
 
 def unwatched(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables as they would be under no watch."""
     result = {name: value for name, value in variables.items() if name != WATCH_VARIABLE}
-    if _STARTUP in result.get("PYTHONPATH", ""):
-        given = result.pop("PYTHONPATH").split(os.pathsep)
-        entries = [entry for entry in given if not entry.endswith(_STARTUP)]
-        if entries:
-            result["PYTHONPATH"] = os.pathsep.join(entries)
+    for name, ending in _OWN_ENTRIES.items():
+        if ending in result.get(name, ""):
+            # The loader also takes a space for a separator.
+            given = result.pop(name).replace(f"{ending} ", f"{ending}:").split(":")
+            entries = [entry for entry in given if not entry.endswith(ending)]
+            if entries:
+                result[name] = ":".join(entries)
     return result
 
 

@@ -20,7 +20,7 @@ from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, open_regular, read_text, relative_name, sha256_of
 from .._system.folders import NOT_CONTENT, PROJECT_FILES, TOOL_FOLDERS
-from .._system.text import printable
+from .._system.text import printable, with_raw_bytes
 from .._system.time_limit import TimeLimitError, deadline_in, half_of, keep_alive, require_time_left
 from .git import locate, manifest_of
 
@@ -106,7 +106,7 @@ class Project:
 
     def path_of(self, name: str) -> str:
         """Return where a recorded name lies here."""
-        return os.path.normpath(os.path.join(self.folders[-1], name))
+        return os.path.normpath(os.path.join(self.folders[-1], with_raw_bytes(name)))
 
 
 def hub_entry(path: str) -> tuple[str, Digest] | None:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from .._model.capture import current, not_looked_at
-from .._observer.open_files import mapped_files
+from .._observer.audit import loaded_libraries
 from .._system import time_limit
 from .._system.files import read_text
 from . import once
@@ -97,7 +97,7 @@ def blas_among(paths: Iterable[str]) -> list[str]:
 
 def loaded_blas() -> list[str] | None:
     """Return this process's BLAS libraries. It is not recorded until numpy or torch has had the chance to load one."""
-    paths = {} if current().python or not sys.modules.keys() & {"numpy", "torch"} else mapped_files("self")
+    paths = [] if current().python or not sys.modules.keys() & {"numpy", "torch"} else loaded_libraries()
     if not paths:
         not_looked_at()
         return None

@@ -34,4 +34,4 @@ class EnvironmentInputConfig(Section):
     """False if the budget for hashing was spent, so that an edit which keeps the size may go unseen."""
 
     found_by: Annotated[str | None, Kind.CONTEXT] = None
-    """`declaration`, `argument`, `open`, or `glimpse` for a file that native code happened to have open."""
+    """`declaration`, `open`, `argument`, or `cache` if it was read to build one. Format 2 also has `glimpse`."""

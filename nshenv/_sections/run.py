@@ -18,6 +18,12 @@ class EnvironmentRunConfig(Section):
     command: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The command as it was given, with credentials masked."""
 
+    has_raw_bytes: Annotated[bool | None, Kind.CONTEXT, Since(3)] = None
+    """Whether the command held bytes that are not UTF-8. A record spells each such byte in hexadecimal."""
+
+    watched_by: Annotated[str | None, Kind.CONTEXT, Since(3)] = None
+    """`library` if the native library saw every program's files; `audit hook` if only Python's were seen."""
+
     cwd: Annotated[Path | None, Kind.CONTEXT] = None
     """The folder in which the command was given."""
 
@@ -49,7 +55,7 @@ class EnvironmentRunConfig(Section):
     """Number of ranks."""
 
     variables: Annotated[dict[str, str] | None, Kind.PARAMS, ComparedAs(number_by_value), Gathered()] = None
-    """The environment variables that its sources and configs ask for by name, other than credentials."""
+    """The environment variables that its sources and configs ask for, also from a `.env`, other than credentials."""
 
     sources: Annotated[dict[str, str] | None, Kind.CODE, Gathered()] = None
     """SHA-256 of each loaded source file or compiled module that no package owns, and of a notebook's cells."""
@@ -65,6 +71,18 @@ class EnvironmentRunConfig(Section):
 
     system_libraries: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The shared libraries that it loaded from the system or from Python's own folders."""
+
+    caches: Annotated[dict[str, str] | None, Kind.INPUTS, Gathered(), Since(3)] = None
+    """A digest of the rows that it read from each cache of `datasets`, whether or not it built that cache."""
+
+    listed_folders: Annotated[dict[str, str] | None, Kind.VOLATILE, Since(3)] = None
+    """For each folder of data that it listed, a digest of the names in it, and one of their order."""
+
+    seeds: Annotated[dict[str, int | str] | None, Kind.NUMERICS, Gathered(), Since(3)] = None
+    """The last seed that it gave `random` and `numpy`; a checksum of one that is no plain number."""
+
+    unseeded: Annotated[list[str] | None, Kind.CONTEXT, Since(3)] = None
+    """The generators of `random` and numpy that it used with no seed."""
 
     is_torch_seeded: Annotated[bool | None, Kind.CONTEXT] = None
     """Whether it seeded torch; null if it did not import torch."""
@@ -88,7 +106,16 @@ class EnvironmentRunConfig(Section):
     """The files that it left outside the checkout; if they are many, their folders."""
 
     outputs: Annotated[dict[str, str] | None, Kind.RESULTS, Gathered()] = None
-    """SHA-256 of each declared output; `missing`, or past the budget `inexact:` and the digest of its samples."""
+    """SHA-256 of each result; `missing`, or past the budget `inexact:` and the digest of its samples."""
+
+    are_outputs_declared: Annotated[bool | None, Kind.VOLATILE, Since(3)] = None
+    """Whether its results were declared. If not, they are all the files that it wrote and left, other than logs."""
+
+    other_outputs: Annotated[dict[str, str] | None, Kind.VOLATILE, Since(3)] = None
+    """As `outputs`, for the files that it wrote and left and that are no results."""
+
+    escaped: Annotated[list[str] | None, Kind.CONTEXT, Since(3)] = None
+    """The programs whose files the watch could not see, such as static ones."""
 
     unseen: Annotated[list[str] | None, Kind.CONTEXT] = None
     """The reasons why the watch is known to have missed some of what the run used."""

@@ -8,7 +8,7 @@ import enum
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -266,6 +266,14 @@ class Facts:
         other.gaps = self.gaps | {gap.name: gap for gap in gaps}
         other.partial = self.partial if partial is None else dict(partial)
         other._first_gap = matcher(tuple(other.gaps))
+        return other
+
+    def without(self, above: FieldPath, keys: Container[str]) -> "Facts":
+        """Return these facts without some keys of a dict."""
+        gone = {path for path in self.values_under(*above) if path[len(above)] in keys}
+        other = copy.copy(self)
+        section = {path: value for path, value in self.sections.get(above[0], {}).items() if path not in gone}
+        other.sections = {**self.sections, above[0]: section}
         return other
 
     def renamed(self, above: FieldPath, new_keys: Mapping[str, str]) -> "Facts":

@@ -50,3 +50,8 @@ def listing(names: Iterable[str], most: int = 5) -> str:
 def as_list(values: str | Iterable[str] | None) -> list[str]:
     """A lone string is one item, not a sequence of letters."""
     return [values] if isinstance(values, str) else list(values or ())
+
+
+def with_raw_bytes(text: str) -> str:
+    """Return the file name or argument that `encodable` has spelled so."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda match: chr(0xDC00 + int(match[1], 16)), text)

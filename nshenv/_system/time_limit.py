@@ -116,7 +116,14 @@ def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading
 
     If the process may have no more threads, or is shutting down, do it `or_now`, and return None.
     """
-    thread = threading.Thread(target=work, name=OWN_THREADS, daemon=True)
+
+    def work_as_ours() -> None:
+        # A watch's native library tells our threads by the name that the system has for them.
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as name:
+            name.write(OWN_THREADS.encode())
+        work()
+
+    thread = threading.Thread(target=work_as_ours, name=OWN_THREADS, daemon=True)
     is_over = threading.Lock()
     is_over.acquire()
 

@@ -14,7 +14,7 @@ from .._probes.params import THE_REST, bounded
 from .._secrets.credentials import holds_secret
 from .._secrets.redaction import redact, redact_arguments
 from .._system.arguments import absolute, is_python
-from .classify import is_within
+from .paths import is_within
 from .processes import Process, Role
 
 _MOST_ARGUMENTS = 1000
@@ -97,14 +97,15 @@ class Arguments:
             items[_MOST_ARGUMENTS:] = [(THE_REST, bounded(items[_MOST_ARGUMENTS:], 0))]
         return dict(items)
 
-    def variables(self, names: Iterable[str], given: Mapping[str, str], cwd: str) -> dict[str, str]:
-        """Return those of the named variables that a process was given, and that may matter."""
+    def variables(self, given: Mapping[str, str], cwd: str) -> dict[str, str]:
+        """Return those of some variables that may matter, and are no credentials."""
         values = {}
-        for name in sorted(given.keys() & names):
+        for key, value in sorted(given.items()):
+            name = key.partition(" ")[0]
             if name in VARIABLE_KINDS.kinds or CONTEXT_VARIABLE.fullmatch(name):
                 continue
-            if not holds_secret(name, given[name]):
-                values[name] = bounded(self._value(name, redact(given[name]), cwd))
+            if not holds_secret(name, value):
+                values[key] = bounded(self._value(name, redact(value), cwd))
         return values
 
 

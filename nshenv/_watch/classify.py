@@ -1,45 +1,115 @@
-"""What a file is to a run: going by where it lies, by whether the run wrote it, and by the data set it is in."""
+"""What a path is to a run, and why. Nothing else decides that, and `nshenv run --explain` prints the reasons."""
 
 import contextlib
 import enum
+import functools
 import itertools
 import os
 import re
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from .._observer.folders import CACHE_VARIABLES, SYSTEM_FOLDERS
-from .._observer.log import MOST_PER_FOLDER
-from .._probes.inputs import Digest, files_of_suffix, hub_entry, suffix_of
+from .._code.code_rule import is_named_like_secret
+from .._probes.inputs import Digest, files_of_suffix, suffix_of
 from .._system.files import TEMPORARY_SUFFIX
-from .._system.folders import SITE_FOLDERS, TOOL_FOLDERS
+from .._system.folders import ENVIRONMENT_MARKERS, SITE_FOLDERS, TOOL_FOLDERS
+from .hugging_face import cache_name, hub_entry_of_file
+from .logs import Entry
+from .paths import ancestors, is_within
+from .writes import Writes
 
-MANY_FILES = 64
-"""From this many files on, a folder is a data set."""
+PACKAGE_FILE = re.compile(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<within>.+)", re.DOTALL)
+LOCK_FILES = (".lock", "/lock.mdb", "-shm")
+"""Programs write these merely to read something else."""
 
 _OWN_PACKAGE = str(Path(__file__).parents[1])
-_PYTHONS_OWN = ("bin", "lib", "lib64", "include", "share", "etc", "ssl", "conda-meta", "pyvenv.cfg")
-# An environment may hold the user's code too, as pip keeps an editable checkout in its `src`.
-_TOOLS_OWN = "|".join(map(re.escape, TOOL_FOLDERS - {".venv", ".pixi"}))
-_NEVER_THE_RUNS = re.compile(
-    rf"""(?x) /( {_TOOLS_OWN} | \.\w*_cache | \.hypothesis | torchinductor_[^/]*
-      | [^/]*\.(dist|egg)-info | (models|datasets|spaces)--[^/]* | [^/]*{re.escape(TEMPORARY_SUFFIX)} )(/|$)
-    | ^/dev/(?!shm/) | ^/dev/shm/(torch_|sem\.|nccl|psm_|pym-|cuda) | ^/usr/local/cuda-"""
-)
-PACKAGE_FILE = re.compile(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<within>.+)", re.DOTALL)
-_PRETRAINED_WEIGHTS = "/hub/checkpoints/"
-_MADE_BY_TEMPFILE = re.compile(r"/(tmp\w{8}|pymp-|torchelastic_)[^/]*$")
-# Native code writes these, unseen. One that is newer than the run's start is taken for the run's own.
-WRITTEN_NATIVELY = (
-    ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".h5", ".hdf5", ".parquet", ".arrow", ".mdb", ".db",
-    ".onnx", ".so", ".log", ".out", ".err", ".lock", "-wal", "-shm", "-journal",
+_SYSTEM_FOLDERS = (
+    "/proc", "/sys", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/System", "/Library", "/nix/store",
+    "/opt/rocm", "/opt/nvidia", "/opt/intel",
+    *(f"/var/{name}" for name in ("cache", "lib", "log", "run", "spool")),
+    *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
+    *(f"/usr/local/{name}" for name in ("bin", "lib", "lib64", "include", "share", "cuda", "nvidia")),
 )  # fmt: skip
-_MOST_REMEMBERED = 100_000
-_ENTRIES_LOOKED_AT = 2000
-_MANY_FOLDERS = 16
+_OF_THE_SYSTEM = re.compile(
+    r"""(?x) ^/run/(?!media/) | ^/dev/(?!shm/) | ^/dev/shm/(torch_|sem\.|nccl|psm_|pym-|cuda|sm_segment|mpich)
+    | ^/usr/local/cuda- | /lib/python3\.[0-9]+t?/ | /(modulefiles|[Ll]mod)/"""
+)
+# An environment may hold the user's code too, as pip keeps an editable checkout in its `src`.
+_PARTS_OF_SOFTWARE = (
+    "bin", "sbin", "lib", "lib64", "libexec", "include", "share", "etc", "ssl", "condabin", "conda-meta", "pyvenv.cfg",
+)  # fmt: skip
+_MARKERS_OF_SOFTWARE = (*ENVIRONMENT_MARKERS, ".spack", "easybuild")
+
+# A folder is no cache merely because it lies in `.cache` or below HF_HOME. These are the known ones.
+_TOOLS_IN_ANY_FOLDER = "|".join(map(re.escape, TOOL_FOLDERS - {".venv", ".pixi", ".cache"}))
+_OF_A_TOOL = re.compile(
+    rf"""(?x) /( {_TOOLS_IN_ANY_FOLDER} | \.\w*_cache | \.hypothesis | torchinductor_[^/]* | \.python-version
+      | \.cache/huggingface/(download|\.gitignore) | [^/]*\.(dist|egg)-info | (models|datasets|spaces)--[^/]*
+      | [^/]*-[0-9a-f]{{16}}/[0-9]+\.[0-9]+\.[0-9]+[^/]* | [0-9]+\.[0-9]+\.[0-9]+/[0-9a-f]{{40,64}}[^/]*
+      | [^/]*{re.escape(TEMPORARY_SUFFIX)} )(/|$)"""
+)
+_TOOLS_IN_HOME = re.compile(
+    r"""(?x) \.[^/]*$ | \.keras/keras\.json | \.local/(?!share/) | \.local/share/(uv|jupyter|wandb|fonts|lmod)/
+    | \.( config | ssh | aws | azure | kube | gnupg | docker | kaggle | pyenv | conda | mamba | pixi | ipython | jupyter
+        | nv | triton | cupy | duckdb | matplotlib | fonts? | terminfo | openmpi | pmix | lmod\.d | spack | cargo
+        | rustup | npm | nvm | pip | wandb | singularity | apptainer | vscode-server | deepspeed )/"""
+)
+_TOOLS_IN_CACHE = (
+    "pip", "uv", "pypoetry", "rattler", "conda", "nshenv", "matplotlib", "fontconfig", "wandb", "torch_extensions",
+    "torch/kernels", "torch/inductor", "vllm", "flashinfer", "jax", "ccache", "lmod", "mesa_shader_cache", "jedi",
+)  # fmt: skip
+_TOOLS_IN_HF_HOME = ("hub", "xet", "modules", "assets", "metrics", "evaluate", "token", "stored_tokens")
+_VARIABLES_OF_CACHES = (
+    "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "HF_MODULES_CACHE", "HF_XET_CACHE", "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "MPLCONFIGDIR", "UV_CACHE_DIR", "PIP_CACHE_DIR",
+    "CUDA_CACHE_PATH", "WANDB_CACHE_DIR", "PYTHONPYCACHEPREFIX", "PYENV_ROOT", "SLURM_CONF",
+)  # fmt: skip
+_MADE_BY_TEMPFILE = re.compile(
+    r"/(tmp\w{8}|tmp\.\w{10}|pymp-|torchelastic_|ompi\.|prte|pmix|hf_datasets-|ray$)[^/]*$"
+)
+# These hold times, hosts or paths, and so differ between equal runs.
+_LOG = re.compile(
+    r"""(?x) \.(log|out|err|stdout|stderr)(\.[0-9]+)?$ | /(wandb|mlruns|mlartifacts|\.hydra|\.submitit)/
+    | /( (.*[-_])?(logs?|stdout|stderr)([-_][^/]*)?\.txt | log | events\.out\.tfevents[^/]* | mlflow\.db
+       | trainer_state\.json | training_args\.bin | hparams\.yaml | multirun\.yaml | \.gitignore )$"""
+)
+
+
+class Category(enum.Enum):
+    """What a path is taken for, in the order in which `--explain` lists them."""
+
+    INPUT = "input"
+    IN_DATA_SET = "data set"
+    HUB = "hub"
+    CACHE = "cache"
+    SOURCE = "source"
+    LIBRARY = "library"
+    OUTPUT = "output"
+    LOG = "log"
+    SECRET = "secret"
+    PRODUCT = "own"
+    PACKAGE = "package"
+    SYSTEM = "system"
+    IGNORED = "ignored"
+
+
+class Classification(NamedTuple):
+    category: Category
+    reason: str
+
+
+class Use(enum.Enum):
+    """How a run came by a path. Where a record tells that, it has these words. A later one is the stronger claim."""
+
+    FOR_CACHE = "cache"
+    ARGUMENT = "argument"
+    OPEN = "open"
+    DECLARATION = "declaration"
+    SOURCE = "source"
+    LIBRARY = "library"
 
 
 @dataclass
@@ -47,23 +117,27 @@ class Used:
     """A file as it was when the run used it, or a folder, which has no size and no times."""
 
     path: str
-    found_by: str
+    use: Use
     size: int = -1
     modified_ns: int = 0
     changed_ns: int = 0
+    inode: int = 0
+    tool: str | None = None
+    """The installer or launcher that used it, if no working program did."""
     result: Digest | str = "it could not be read within the time for hashing"
     """Its digest, or why there is none."""
     needs_digest: bool = True
     """False if its result is settled, or if a data set has come to cover it."""
 
     @classmethod
-    def parse(cls, body: bytes, found_by: str) -> "Used":
-        size, modified, changed, path = body.split(b" ", 3)
-        return cls(os.path.normpath(os.fsdecode(path)), found_by, int(size), int(modified), int(changed))
+    def logged(cls, entry: Entry, use: Use, tool: str | None = None) -> "Used":
+        # The system marks a library that has been replaced since it was loaded.
+        path = entry.text.removesuffix(" (deleted)")
+        return cls(path, use, entry.size, entry.modified_ns, entry.changed_ns, entry.inode, tool)
 
     @classmethod
-    def of(cls, path: str, found_by: str, info: os.stat_result) -> "Used":
-        return cls(path, found_by, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    def of(cls, path: str, use: Use, info: os.stat_result) -> "Used":
+        return cls(path, use, info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino)
 
     def is_unchanged(self) -> bool:
         """Return whether the file is still as it was seen."""
@@ -73,38 +147,38 @@ class Used:
         return False
 
 
-class Place(enum.Enum):
-    PACKAGE = enum.auto()
-    HUB = enum.auto()
-    """A snapshot in the Hugging Face cache."""
-    SYSTEM = enum.auto()
-    """The operating system's, or Python's own."""
-    IGNORED = enum.auto()
-    """A cache, or nshenv's own."""
-    USER = enum.auto()
+def tools_caches(variables: Mapping[str, str]) -> list[str]:
+    """Return the folders in which known tools keep their caches, for a process with these variables."""
+    cache = variables.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    hugging_face = variables.get("HF_HOME") or f"{cache}/huggingface"
+    folders = [f"{cache}/{name}" for name in _TOOLS_IN_CACHE]
+    folders += (f"{hugging_face}/{name}" for name in _TOOLS_IN_HF_HOME)
+    folders += (variables[name] for name in _VARIABLES_OF_CACHES if variables.get(name))
+    return list(map(os.path.abspath, folders))
 
 
-def is_within(path: str, *folders: str) -> bool:
-    """Return whether a path is one of these folders, or lies below one."""
-    return f"{path}/".startswith(tuple(folder.rstrip("/") + "/" for folder in folders))
+@functools.lru_cache(maxsize=4096)
+def _is_software(folder: str) -> bool:
+    return any(os.path.lexists(f"{folder}/{name}") for name in _MARKERS_OF_SOFTWARE)
 
 
-def ancestors(path: str) -> list[str]:
-    """Return the folders above an absolute path, the nearest first, without the root."""
-    parts = path.split("/")
-    return ["/".join(parts[:length]) for length in range(len(parts) - 1, 1, -1)]
+def _software_holding(path: str) -> str | None:
+    """Return the virtualenv, conda environment or Spack package of which a path is a part."""
+    for part in (path, *ancestors(path)):
+        folder, _, name = part.rpartition("/")
+        if name in _PARTS_OF_SOFTWARE and _is_software(folder):
+            return folder
+    return None
 
 
-def outermost(folders: set[str]) -> set[str]:
-    """Return those of some folders that lie within none of the others."""
-    return {folder for folder in folders if folders.isdisjoint(ancestors(folder))}
+class Classifier:
+    """Sorts a run's paths. It learns of more folders from each Python process, and of what the run has written."""
 
-
-class Places:
-    """Sorts paths by place. Each Python process that is seen adds its own folders."""
-
-    def __init__(self, project: Iterable[str], run_dir: str) -> None:
+    def __init__(self, project: Iterable[str], run_dir: str, started_ns: int) -> None:
         self.project = tuple(project)
+        self.writes = Writes(started_ns, self.is_broad)
+        self.data_sets: set[str] = set()
+        """Each is a folder, or stands for a folder's files of one suffix."""
         self._home = os.path.expanduser("~")
         self._python: set[str] = set()
         self._caches: set[str] = set()
@@ -112,19 +186,18 @@ class Places:
         self._broad = {"/"}
         for folder in (*self.project, self._home, run_dir, *self._temporary):
             self.add_working_folder(folder)
+        self.add_python((), os.environ)
 
     def add_working_folder(self, folder: str) -> None:
         self._broad.update((folder, *ancestors(folder)))
 
-    def add_python(self, prefixes: Iterable[str], variables: dict[str, str]) -> None:
+    def add_python(self, prefixes: Iterable[str], variables: Mapping[str, str]) -> None:
         """Note an interpreter's own folders, and the caches that its variables name."""
         for prefix in prefixes:
-            for spelling in (prefix, os.path.realpath(prefix)):
-                self._python.update(os.path.join(spelling, name) for name in _PYTHONS_OWN)
-        for name in CACHE_VARIABLES:
-            cache = variables.get(name)
-            if cache and not self.is_broad(os.path.abspath(cache)):
-                self._caches.add(os.path.abspath(cache))
+            if f"{prefix}/bin" not in self._python:
+                for spelling in (prefix, os.path.realpath(prefix)):
+                    self._python.update(f"{spelling}/{name}" for name in _PARTS_OF_SOFTWARE)
+        self._caches.update(itertools.filterfalse(self.is_broad, tools_caches(variables)))
 
     def is_broad(self, folder: str) -> bool:
         """Return whether a folder holds far more than a data set, as the project or the home folder does."""
@@ -142,132 +215,101 @@ class Places:
                 return True
         return folder in self._temporary
 
-    def place_of(self, path: str) -> Place:
-        if is_within(path, _OWN_PACKAGE):
-            return Place.IGNORED
+    def data_set_of(self, path: str) -> str | None:
+        if not self.data_sets:
+            return None
+        same_suffix = files_of_suffix(os.path.dirname(path), suffix_of(path))
+        return next((item for item in (same_suffix, *ancestors(path)) if item in self.data_sets), None)
+
+    def by_place(self, path: str) -> Classification | None:
+        """Return what a path is for where it lies alone; None if it is the user's."""
+        places = (path, *ancestors(path))
+        if _OWN_PACKAGE in places:
+            return Classification(Category.IGNORED, "it is part of nshenv")
         if PACKAGE_FILE.fullmatch(path):
-            return Place.PACKAGE
-        if "/snapshots/" in path and hub_entry(path):
-            return Place.HUB
-        if _PRETRAINED_WEIGHTS in path:
-            return Place.USER
-        if is_within(path, *self._python):
-            return Place.SYSTEM
-        project = next((folder for folder in self.project if folder != "/" and is_within(path, folder)), "")
-        is_hidden_in_home = path.startswith(f"{self._home}/.") and project in ("", self._home)
-        is_cache = is_hidden_in_home or is_within(path, *self._caches)
-        if is_cache or _NEVER_THE_RUNS.search(path[len(project) :]):
-            return Place.IGNORED
-        return Place.SYSTEM if not project and is_within(path, *SYSTEM_FOLDERS) else Place.USER
+            return Classification(Category.PACKAGE, "it lies among the installed packages")
+        if hub_entry_of_file(path):
+            return Classification(Category.HUB, "its repository and revision stand for it")
+        if cache_name(path):
+            return Classification(Category.CACHE, "it is in a cache of `datasets`, whose rows are compared")
+        if not self._python.isdisjoint(places):
+            return Classification(Category.SYSTEM, "it is part of Python or of its environment")
+        if software := _software_holding(path):
+            return Classification(Category.SYSTEM, f"it is part of the software in {software}")
+        project = next((folder for folder in self.project if folder in places), "")
+        if not self._caches.isdisjoint(places) or _OF_A_TOOL.search(path[len(project) :]):
+            return Classification(Category.IGNORED, "it is a tool's cache or bookkeeping")
+        in_home = path.removeprefix(f"{self._home}/")
+        if project in ("", self._home) and _TOOLS_IN_HOME.match(in_home):
+            return Classification(Category.IGNORED, "it is a tool's setting in the home folder")
+        if path.endswith(LOCK_FILES):
+            return Classification(Category.IGNORED, "it is a lock")
+        if not project and (is_within(path, *_SYSTEM_FOLDERS) or _OF_THE_SYSTEM.search(path)):
+            return Classification(Category.SYSTEM, "it is the system's")
+        return None
 
+    def _is_scratch(self, path: str) -> bool:
+        folder = os.path.dirname(path)
+        return self.is_temporary(folder) and not self.is_broad(folder)
 
-class Writes:
-    """The files and folders that a run wrote, in bounded memory."""
+    def of_use(self, used: Used) -> Classification:
+        """Return what a file or folder is that the run has read, loaded, started or named."""
+        path = used.path
+        if used.use is Use.DECLARATION:
+            return Classification(Category.INPUT, "it was declared")
+        if used.tool:
+            return Classification(
+                Category.IGNORED, f"only {used.tool} used it, which does none of the run's work"
+            )
+        place = self.by_place(path)
+        if place:
+            return place
+        if self.writes.produced(path, used.modified_ns, used.changed_ns, used.inode):
+            return Classification(Category.PRODUCT, "the run wrote it before it read it")
+        if used.changed_ns >= self.writes.started_ns and self._is_scratch(path):
+            return Classification(Category.PRODUCT, "it is a new temporary file")
+        if used.use is Use.SOURCE or (used.use is Use.LIBRARY and self.is_in_project(path)):
+            return Classification(Category.SOURCE, "it was loaded as code, and no package owns it")
+        if used.use is Use.LIBRARY:
+            return Classification(
+                Category.LIBRARY, "it is a shared library from outside the packages and the system"
+            )
+        if is_named_like_secret(path):
+            return Classification(Category.SECRET, "it is named like a secret, and so gets no digest")
+        data_set = self.data_set_of(path)
+        if data_set and data_set != path:
+            return Classification(Category.IN_DATA_SET, f"the input {data_set} stands for it")
+        if used.use is Use.ARGUMENT and self.writes.touched(path):
+            return Classification(Category.PRODUCT, "an argument names it, and the run wrote there")
+        if used.use is Use.ARGUMENT:
+            return Classification(
+                Category.INPUT, "an argument names it, and native code may have read it unseen"
+            )
+        if used.size < 0:
+            return Classification(Category.INPUT, "the run read many of its files")
+        return Classification(Category.INPUT, "the run read it, and had not written it")
 
-    def __init__(self, started_ns: int) -> None:
-        self.started_ns = started_ns
-        self.files: set[str] = set()
-        self.folders: Counter[str] = Counter()
-        """The number of files that were written directly in each folder."""
-        self.made_folders: set[str] = set()
-        self.outputs: set[str] = set()
-        """The files and folders that are declared as its output."""
-        self.snapshots: list[str] = []
-        """Each holds the run's code and is no product, even if the run made it or a folder above it."""
+    def of_write(self, path: str) -> Classification:
+        """Return what a file or folder is that the run has written."""
+        declared = self.writes.declared
+        if path in declared:
+            return Classification(Category.OUTPUT, "it was declared")
+        place = self.by_place(path)
+        if place:
+            return place
+        if self._is_scratch(path) or is_within(path, *self.writes.snapshots):
+            return Classification(Category.PRODUCT, "it is a temporary file, or a copy of the code")
+        if is_named_like_secret(path):
+            return Classification(Category.SECRET, "it is named like a secret, and so gets no digest")
+        if _LOG.search(self._from_project(path)):
+            return Classification(Category.LOG, "it is named like a log, and so is no result")
+        if "/.cache/" in self._from_project(path):
+            return Classification(
+                Category.CACHE, "the run wrote it into a folder for caches, so it is no result"
+            )
+        if declared:
+            return Classification(Category.LOG, "the run wrote it, and only the declared outputs are results")
+        return Classification(Category.OUTPUT, "the run wrote it and left it")
 
-    def add_file(self, path: str) -> None:
-        if len(self.files) < _MOST_REMEMBERED and path not in self.files:
-            self.files.add(path)
-            self.folders[os.path.dirname(path)] += 1
-
-    def add_made_folder(self, path: str) -> None:
-        # The outermost matter most, so they have more room.
-        room = 2 * _MOST_REMEMBERED if self.made_folders.isdisjoint(ancestors(path)) else _MOST_REMEMBERED
-        if len(self.made_folders) < room:
-            self.made_folders.add(path)
-
-    def produced(self, file: Used) -> bool:
-        """Return whether a file, as it was when it was read, came from the run itself, and is no declared input."""
-        if file.changed_ns < self.started_ns or file.found_by == "declaration":
-            return False
-        is_new_and_native = file.path.endswith(WRITTEN_NATIVELY) and file.modified_ns >= self.started_ns
-        is_among_many = self.folders[os.path.dirname(file.path)] >= MOST_PER_FOLDER
-        if file.path in self.files or is_new_and_native or is_among_many:
-            return True
-        for folder in (file.path, *ancestors(file.path)):
-            if folder in self.snapshots:
-                return False
-            if folder in self.made_folders or folder in self.outputs:
-                return True
-        return False
-
-    def touched(self, path: str) -> bool:
-        """Return whether the run wrote this file, or into this folder. The times on disk tell of native code."""
-        folders = (*self.folders, *self.made_folders, *self.outputs)
-        if path in self.files or any(is_within(folder, path) for folder in folders):
-            return True
-        for item in [path, *(entry.path for entry in _entries(path))]:
-            with contextlib.suppress(OSError):
-                info = os.stat(item)
-                if min(info.st_mtime_ns, info.st_ctime_ns) >= self.started_ns:
-                    return True
-        return False
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    """Return the first entries of a folder; none if it cannot be listed."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return list(itertools.islice(entries, _ENTRIES_LOOKED_AT))
-    return []
-
-
-def _count_subfolders(folder: str) -> int:
-    return sum(entry.is_dir() for entry in _entries(folder))
-
-
-def _is_one_data_set(folder: str, reads: Collection[int]) -> bool:
-    """Return whether a folder is a data set, given how many files were read from each subfolder.
-
-    The run must have read from 16 subfolders, or from at least two and half of them.
-    """
-    total = sum(reads)
-    most = max(reads)
-    # One data set and a few files beside it do not make their parent one.
-    is_spread = total - most >= MANY_FILES or most < MANY_FILES <= total
-    if not is_spread or len(reads) < 2:
-        return False
-    return len(reads) >= _MANY_FOLDERS or 2 * len(reads) >= _count_subfolders(folder)
-
-
-def data_sets_among(
-    files: Collection[str], known: Collection[str], is_broad: Callable[[str], bool]
-) -> set[str]:
-    """Return the data sets that these files and the `known` ones come to. Some may lie within others.
-
-    A data set is a folder, or for one that holds other things too, its files of one suffix. It stands for its
-    files, so that runs which sample it differently are equal.
-    """
-    found = set(known)
-    # For each folder, the number of files read below each subfolder. A data set counts as `MANY_FILES`.
-    reads: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    groups = Counter((os.path.dirname(path), suffix_of(path)) for path in files)
-    for (folder, suffix), count in groups.items():
-        if count < MANY_FILES:
-            reads[os.path.dirname(folder)][folder] += count
-        elif is_broad(folder) or _count_subfolders(folder):
-            found.add(files_of_suffix(folder, suffix))
-        else:
-            found.add(folder)
-    for folder in found:
-        reads[os.path.dirname(folder)][folder] += MANY_FILES
-
-    deepest = max((folder.count("/") for folder in reads), default=0)
-    for depth in range(deepest, 0, -1):
-        for folder in list(reads):
-            if folder.count("/") != depth or is_broad(folder):
-                continue
-            counts = reads[folder].values()
-            if _is_one_data_set(folder, counts):
-                found.add(folder)
-            reads[os.path.dirname(folder)][folder] += min(sum(counts), MANY_FILES)
-    return found
+    def _from_project(self, path: str) -> str:
+        return next((path.removeprefix(folder) for folder in self.project if is_within(path, folder)), path)

@@ -4,42 +4,54 @@ import ast
 import contextlib
 import json
 import os
+import resource
+import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._code import frozen
 from .._observer import log
 from .._observer.observer import Observer, observers
-from .._observer.open_files import files_being_read
-from .._probes.inputs import BUDGET_SECONDS, Project, as_paths
+from .._probes.inputs import BUDGET_SECONDS, Project, add_hub_entry, as_paths, split_files_of_suffix
 from .._probes.params import flatten
 from .._secrets.redaction import redact
 from .._system import environ
-from .._system.arguments import is_python, paths_named_by, program_in
+from .._system.arguments import is_python, paths_named_by
 from .._system.errors import describe
-from .._system.files import PathLike, read_text, write_atomically
+from .._system.files import PathLike, read_text
 from .._system.time_limit import POLL, deadline_in, in_background, or_warning
-from .classify import Place, Places, Used
-from .logs import LogFolder
-from .processes import Ending, Process, Role, reaches_observer, role_of
-from .usage import FOUND_OPEN, Usage
+from . import preload
+from .classify import Category, Classifier, Use, Used
+from .hugging_face import hub_entry_of_url, is_cache_being_built
+from .logs import Entry, LogFolder
+from .processes import Ending, Process, Programs, Role, is_launcher, reads_configs
+from .usage import Usage
 
 Paths = PathLike | Iterable[PathLike]
 
 # All in seconds.
-_LONGEST_PAUSE = 1.0
+_LONGEST_PAUSE = 0.2
 _FIRST_SAVE = 60.0
 _LONGEST_BETWEEN_SAVES = 1800.0
-_SHORTEST_BETWEEN_LOOKS = 0.6
-_LONGEST_BETWEEN_LOOKS = 10.0
 _WAIT_FOR_RANKS = 10.0
 _TIME_TO_DECLARE = 10.0
 _TIME_TO_FINISH = 20.0
 
 _MOST_PROCESSES = 2000
+"""Past this many, only a Python that runs another program than all before it is kept."""
+_MOST_SHARED_VARIABLES = 200
+_ENTRIES_BETWEEN_ANSWERS = 200
+_USES = {
+    log.READ: Use.OPEN,
+    log.UPDATED: Use.OPEN,
+    log.SOURCE: Use.SOURCE,
+    log.EARLIER_SOURCE: Use.SOURCE,
+    log.LIBRARY: Use.LIBRARY,
+}
+_CHANGES = (log.WRITTEN, log.UPDATED, log.MADE, log.MOVED, log.REMOVED)
 _START_TIME_FIELD = 19
 
 
@@ -69,163 +81,209 @@ class Watch:
     def __init__(self, command: WatchedCommand, run_dir: Path, logs: LogFolder) -> None:
         self.command = command
         self.logs = logs
-        self.usage = Usage(Places((*command.project.folders, command.cwd), str(run_dir)), logs.started_ns)
+        self.library = preload.library()
+        self.usage = Usage(Classifier((*command.project.folders, command.cwd), str(run_dir), logs.started_ns))
+        self.usage.writes.are_all_seen = self.library is not None
+        self.programs = Programs()
         self.save: Callable[[], None] = lambda: None
         """Is called now and then, and at the end, on the rank that has a record to write."""
         self.may_run: Callable[[Process], bool] = lambda _: True
         """Hears of each new Python process."""
         self.ending: Ending | None = None
         """None while the run goes on, or if it is not known to have ended."""
-        self.processes: dict[str, Process] = {}
-        """The observed ones, by the name of their log."""
-        self.unobserved: dict[int, Process] = {}
-        """Those that run the user's code and have written no log, by process id."""
+        self.processes: list[Process] = []
+        """The Pythons in which the observer has started."""
+        self.unobserved: dict[str, Process] = {}
+        """Those that ran the user's code without it, by their script."""
         self.params: dict[str, Any] | None = None
         self.problems: dict[str, str] = {}
         self.joined: dict[str, Any] = {}
         """What a `record_run` or a callback that joined the attempt has said, such as its record."""
         self.peak_memory = 0
-        self._loaded_after_ns = 0
+        self.standard_input: os.stat_result | None = None
+        """The command's, unless it is a file."""
+        self.own_start_ns = 0
         """For a watch from within, when its process started."""
-        self._without_log: dict[int, Process] = {}
-        self._found_open: set[str] = set()
-        self._told_data_sets: set[str] = set()
+        self._running: dict[tuple[str, int], Process] = {}
+        self._starting: dict[tuple[str, int], str] = {}
+        """The interpreter of each Python whose observer has not been heard from."""
+        self._known_programs: set[str] = set()
+        self._shared_variables: dict[str, dict[str, str]] = {}
+        self._caches_being_built: set[str] = set()
         self._writes = bool(logs.setting.record)
         self._process_id = os.getpid()
         self._stop_observing = contextlib.ExitStack()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
+    def variables(self) -> dict[str, str]:
+        """Return the variables by which the watch reaches the processes that are started with them."""
+        return self.logs.setting.as_variables(self.library)
+
     def main_process(self) -> Process | None:
         """Return the process that stands for the run, which for a watch from within is this one."""
-        if self._loaded_after_ns:
-            return next((process for process in self.processes.values() if process.id == os.getpid()), None)
-        return max([*self.processes.values(), *self.unobserved.values()], key=Process.weight, default=None)
+        if self.own_start_ns:
+            return next((process for process in self.processes if process.id == os.getpid()), None)
+        return max([*self.processes, *self.unobserved.values()], key=Process.weight, default=None)
 
-    # Reading the logs
+    # The notes of Python's observer
 
-    def _add_process(self, name: str, note: dict[str, Any]) -> None:
-        process = Process.from_note(note)
-        self.usage.places.add_python((note["interpreter"][3], note["base_prefix"]), process.variables)
-        self.usage.places.add_working_folder(process.cwd)
-        # The log that tells of a snapshot's making may be read before or after this.
+    def _variables_in(self, note: dict[str, Any]) -> dict[str, str]:
+        """Return a process's variables, which its note gives as a difference from a shared set."""
+        if "shared" in note:
+            name, entries = note["shared"]
+            self._shared_variables[name] = dict(entry.split("=", 1) for entry in entries)
+            if len(self._shared_variables) > _MOST_SHARED_VARIABLES:
+                del self._shared_variables[next(iter(self._shared_variables))]
+        name, added, removed = note["variables"]
+        shared = self._shared_variables[name]
+        if not added and not removed:
+            return shared
+        kept = {key: value for key, value in shared.items() if key not in removed}
+        return kept | dict(entry.split("=", 1) for entry in added)
+
+    def _add_process(self, key: tuple[str, int], note: dict[str, Any]) -> None:
+        usage = self.usage
+        process = Process.from_note(note, self._variables_in(note))
+        self._starting.pop(key, None)
+        self.programs.add_python(key, process)
+        usage.classifier.add_python((note["interpreter"][3], note["base_prefix"]), process.variables)
+        usage.classifier.add_working_folder(process.cwd)
         snapshot = frozen.snapshot_on(process.variables.get("PYTHONPATH", "").split(os.pathsep))
-        if snapshot and str(snapshot) not in self.usage.writes.snapshots:
-            self.usage.writes.snapshots.append(str(snapshot))
-        if len(self.processes) < _MOST_PROCESSES:
-            self.processes[name] = process
-        if process.role > Role.WORKER:
+        if snapshot and str(snapshot) not in usage.writes.snapshots:
+            usage.writes.snapshots.append(str(snapshot))
+        program = repr((process.python, process.argv[: 2 if process.argv[:1] == ["-m"] else 1]))
+        if len(self.processes) < _MOST_PROCESSES or program not in self._known_programs:
+            self._known_programs.add(program)
+            self.processes.append(process)
+            self._running[key] = process
+        if not process.has_library and process.role > Role.WORKER:
             for path in paths_named_by(process.argv[1:], process.cwd):
-                self.usage.add_named(path, "argument")
+                usage.add_named(path, Use.ARGUMENT)
         may_run = True
         try:
             may_run = self.may_run(process)
         finally:
             if process.is_waiting:
-                self.logs.answer(name, may_run)
+                self.logs.answer(key, may_run)
 
     def _declare(self, note: dict[str, Any]) -> None:
         if note["params"] is not None:
             self.params = {**(self.params or {}), **json.loads(note["params"])}
         self.problems |= note["problems"]
-        self.usage.writes.outputs.update(note["outputs"])
+        self.usage.writes.declared.update(note["outputs"])
         for path in note["inputs"]:
             if "://" in path:
                 self.usage.unseen.add(f"its input {redact(path)} is a URL, which has no digest")
             else:
-                self.usage.add_named(path, "declaration")
+                self.usage.add_named(path, Use.DECLARATION)
 
-    def _take_note(self, name: str, note: dict[str, Any]) -> None:
+    def _take_note(self, key: tuple[str, int], note: dict[str, Any]) -> None:
+        self.peak_memory = max(self.peak_memory, note.get("peak_memory", 0))
         if "process" in note:
-            self._add_process(name, note)
-        elif "peak_memory" in note:
-            self.peak_memory = max(self.peak_memory, note["peak_memory"])
+            self._add_process(key, note)
         elif "outputs" in note:
             self._declare(note)
+        elif "hub" in note:
+            for entry in filter(None, map(hub_entry_of_url, note["hub"])):
+                add_hub_entry(self.usage.hub, *entry)
         elif "joined" in note:
             # A later one does not take back a refusal.
-            self.joined = self.joined | {key: value for key, value in note.items() if value}
-        elif name in self.processes:
-            vars(self.processes[name]).update(note["update"])
+            self.joined = self.joined | {name: value for name, value in note.items() if value}
+        elif key in self._running:
+            vars(self._running[key]).update(note["update"])
 
-    def _take_entry(self, name: str, kind: bytes, body: bytes) -> None:
-        usage = self.usage
-        process = self.processes.get(name)
-        if kind == log.NOTE:
-            if self.logs.is_own(name):
-                self._take_note(name, ast.literal_eval(log.unseal(body, self.logs.setting.key)))
-        elif kind == log.MISSED:
-            usage.unseen.add(body.decode())
-        elif kind == log.WRITTEN:
-            usage.writes.add_file(os.path.normpath(os.fsdecode(body)))
-        elif kind == log.MADE:
-            usage.writes.add_made_folder(os.path.normpath(os.fsdecode(body)))
-        elif process and process.role is Role.TOOL:
-            return
-        elif kind in (log.SOURCE, log.EARLIER_SOURCE):
-            loaded_after_ns = self._loaded_after_ns if kind == log.EARLIER_SOURCE else 0
-            place = usage.add_source(Used.parse(body, "open"), loaded_after_ns)
-            if process:
-                process.has_sources = process.has_sources or place is Place.USER
-                process.package_files += place is Place.PACKAGE
-        else:
-            usage.add_read(Used.parse(body, "open" if kind == log.READ else FOUND_OPEN))
+    # The entries on files and programs
+
+    def _take_use(self, entry: Entry, tool: str | None) -> None:
+        use = _USES[entry.kind]
+        if use is Use.OPEN and self._caches_being_built:
+            use = Use.FOR_CACHE
+        if tool and entry.kind == log.READ and reads_configs(tool) and "-packages/" not in entry.text:
+            tool = None
+        used = Used.logged(entry, use, tool)
+        if entry.kind == log.EARLIER_SOURCE and self.own_start_ns < used.modified_ns:
+            used.result = "it was edited after the process started, and loaded before the watch began"
+            used.needs_digest = False
+        category = self.usage.add(used)
+        process = self._running.get(entry.process)
+        if process and use is Use.SOURCE:
+            process.has_sources = process.has_sources or category is Category.SOURCE
+            process.package_files += category is Category.PACKAGE
+        # The observer starts before any of the user's code, unless Python was told to ignore its variables.
+        if (
+            category is Category.SOURCE
+            and entry.process in self._starting
+            and self.logs.is_own(entry.process[0])
+        ):
+            python = self._starting.pop(entry.process)
+            command = self.command.argv if is_python(self.command.argv[0]) else [python, used.path]
+            process = Process(command, self.command.cwd, python, dict(os.environ), has_sources=True)
+            self.unobserved.setdefault(used.path, process)
+
+    def _take_change(self, entry: Entry) -> None:
+        if entry.kind == log.REMOVED or not self.usage.classifier.by_place(entry.text):
+            self.usage.writes.add(entry)
+        if entry.kind == log.MADE and is_cache_being_built(entry.text):
+            self._caches_being_built.add(entry.text)
+        elif entry.kind in (log.MOVED, log.MADE):
+            self._caches_being_built.discard(f"{entry.text}.incomplete")
+
+    def _take_entry(self, entry: Entry) -> None:
+        tool = self.programs.tool_of(entry.process)
+        if entry.kind == log.NOTE:
+            if self.logs.is_own(entry.process[0]):
+                text = log.unseal(bytes.fromhex(entry.text), self.logs.setting.key).decode()
+                self._take_note(entry.process, ast.literal_eval(text))
+        elif entry.kind == log.MISSED:
+            self.usage.unseen.add(entry.text)
+        elif entry.kind == log.PROCESS:
+            self.programs.add_process(entry)
+            self._running.pop(entry.process, None)
+            self._starting.pop(entry.process, None)
+            if entry.changed_ns:
+                self._starting[entry.process] = entry.text
+        elif entry.kind == log.LISTED and not tool:
+            self.usage.add_listed(entry.text)
+        elif entry.kind == log.EXECUTED:
+            self.add_program(entry.text, tool)
+        # An empty file that is opened for an update has just been made.
+        elif entry.kind in _USES and (entry.size or entry.kind != log.UPDATED):
+            self._take_use(entry, tool)
+        if entry.kind in _CHANGES and not tool:
+            self._take_change(entry)
+
+    def add_program(self, name: str, tool: str | None = None) -> None:
+        """Note a program that is being started, by the command or by a tool of it."""
+        path = os.path.abspath(shutil.which(name) or name)
+        if os.path.isfile(path):
+            self.programs.add_start(path, tool)
+            if not is_launcher(path):
+                self.usage.add(Used.of(path, Use.OPEN, os.stat(path)))
+
+    def _enough(self) -> Iterator[str]:
+        """Yield where the processes need log no more, as `log.ENOUGH` spells it."""
+        for data_set in self.usage.classifier.data_sets:
+            folder, suffix = split_files_of_suffix(data_set)
+            yield f"R{folder}/" if suffix is None else f"R{folder}/*{suffix.removeprefix('other')}"
+        for folder in self.usage.writes.crowded:
+            yield f"W{folder}/"
+            if folder in self.usage.writes.made_folders:
+                yield f"R{folder}/"
 
     def _read_logs(self) -> bool:
         """Take in what was logged since the last call. Return whether there was anything."""
-        has_news = False
-        for name, kind, body in self.logs.new_entries():
-            has_news = True
+        count = 0
+        for count, entry in enumerate(self.logs.new_entries(), 1):
             try:
-                self._take_entry(name, kind, body)
+                self._take_entry(entry)
             except Exception as error:
                 self.usage.unseen.add(f"a log's entry could not be used ({type(error).__name__})")
+            if count % _ENTRIES_BETWEEN_ANSWERS == 0:
+                self.logs.say_enough(self._enough())
         self.usage.take_digests()
-        if self.usage.data_sets != self._told_data_sets:
-            self._told_data_sets = set(self.usage.data_sets)
-            listing = b"".join(os.fsencode(folder) + b"/\0" for folder in self._told_data_sets)
-            write_atomically(self.logs.path / log.ROLLED_UP, listing, overwrite=True)
-        return has_news
-
-    # Looking from outside
-
-    def _is_observed(self, process: Process) -> bool:
-        """Return whether a process has a log, or was forked from one that has."""
-        observed = self.processes.values()
-        return any(known.id == process.id or known.command[1:] == process.command[1:] for known in observed)
-
-    def _look_at(self, child: Any) -> set[str]:
-        """Note whether a process is a Python that may have escaped the observer. Return the files that it reads."""
-        command = child.cmdline()
-        self.peak_memory = max(self.peak_memory, child.memory_info().rss)
-        if not command or not is_python(command[0]):
-            return set()
-        role = role_of(command[0], program_in(command))
-        files = set() if role is Role.TOOL else files_being_read(child.pid)
-        is_new = child.pid not in self._without_log and len(self._without_log) < _MOST_PROCESSES
-        if role is Role.PROGRAM and is_new:
-            process = Process.from_outside(child, command)
-            if not self._is_observed(process):
-                self._without_log[child.pid] = process
-                if not reaches_observer(command, child.environ()):
-                    self.unobserved[child.pid] = process
-                    self.may_run(process)
-        return files
-
-    def _look_at_processes(self, top: int) -> None:
-        """Look at a process and its descendants on this node, for what their logs cannot tell."""
-        import psutil
-
-        found_open: set[str] = set()
-        with contextlib.suppress(psutil.Error):
-            parent = psutil.Process(top)
-            for child in (parent, *parent.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    found_open |= self._look_at(child)
-        for path in found_open - self._found_open:
-            with contextlib.suppress(OSError):
-                self.usage.add_read(Used.of(path, FOUND_OPEN, os.stat(path)))
-        self._found_open = found_open
+        self.logs.say_enough(self._enough())
+        return count > 0
 
     # Following
 
@@ -237,12 +295,11 @@ class Watch:
             self.usage.unseen.add(f"watching failed: {describe(error)[:200]}")
             return None
 
-    def _follow(self, top: int, first_step: Callable[[], object]) -> None:
-        """Read the logs often while they grow, and look and save ever more seldom."""
+    def _follow(self, first_step: Callable[[], object]) -> None:
+        """Read the logs often while they grow, and save ever more seldom."""
         began = time.monotonic()
         self._carefully(first_step)
         pause = POLL
-        next_look = began + _SHORTEST_BETWEEN_LOOKS / 2
         next_save = began + _FIRST_SAVE
         while not self._stopping.wait(pause):
             before = time.monotonic()
@@ -251,25 +308,23 @@ class Watch:
             now = time.monotonic()
             # A thousand ranks' logs take a while even to list.
             pause = POLL if has_news else max(min(1.1 * pause, _LONGEST_PAUSE), min(20 * (now - before), 10))
-            if now >= next_look and self._writes:
-                self._carefully(lambda: self._look_at_processes(top))
-                next_look = now + min(max((now - began) / 3, _SHORTEST_BETWEEN_LOOKS), _LONGEST_BETWEEN_LOOKS)
             if now >= next_save or self.joined is not joined:
                 self._carefully(self.save)
                 next_save = now + min(now - began, _LONGEST_BETWEEN_SAVES)
 
-    def start(self, top: int, first_step: Callable[[], object] = lambda: None) -> None:
-        """Begin to follow the process `top` and its descendants. `first_step` is work that need not delay them."""
+    def start(self, first_step: Callable[[], object] = lambda: None) -> None:
+        """Begin to follow the logs. `first_step` is work that need not delay the command."""
         if self._writes or self.logs.is_gated:
-            self._thread = in_background(lambda: self._follow(top, first_step), or_now=False)
+            self._thread = in_background(lambda: self._follow(first_step), or_now=False)
         if self._thread is None:
             self.logs.open_gate()  # Nobody would answer.
 
     def start_from_within(self) -> None:
         """Begin to observe this process, and those that it starts."""
-        self._loaded_after_ns = _process_start_ns()
+        self.own_start_ns = _process_start_ns()
+        self.usage.writes.are_all_seen = False
         try:
-            observer = Observer(self.logs.setting, self.command.argv, self.command.cwd)
+            observer = Observer(self.logs.setting, False, self.command.argv, self.command.cwd)
         except OSError as error:
             if error.errno is None:
                 raise  # It is a signal handler's.
@@ -277,8 +332,8 @@ class Watch:
         else:
             self._stop_observing.callback(observer.stop)
             observer.add_loaded_modules()
-        self._stop_observing.enter_context(environ.replaced(self.logs.setting.as_variables()))
-        self.start(self._process_id)
+        self._stop_observing.enter_context(environ.replaced(self.variables()))
+        self.start()
 
     def _save_last(self, ending: Ending | None) -> None:
         if self._thread:
@@ -290,10 +345,14 @@ class Watch:
         if watched < size:
             self.usage.unseen.add(f"only {watched} of its {size} ranks were watched to their end")
         self._carefully(self._read_logs)
-        # These have now had all their lives to write a log.
-        for process in self._without_log.values():
-            if not self._is_observed(process):
-                self.unobserved[process.id] = process
+        if not self.logs.is_whole():
+            self.usage.unseen.add("a process could not write to the watch's log, as when the disk is full")
+        # A killed process has not told its own peak. Each child's begins at that of its parent, which is ours.
+        largest, own = (
+            resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)
+        )
+        if self.library and not self.own_start_ns and largest > own:
+            self.peak_memory = max(self.peak_memory, largest << 10)
         self.usage.hasher.finish(BUDGET_SECONDS)
         self.ending = ending
         self.save()
@@ -317,7 +376,7 @@ def declare(params: object = None, inputs: Paths = (), outputs: Paths = ()) -> N
 
     Args:
         params: Hyperparameters, as for a capture. A later value replaces an earlier one of the same key.
-        inputs: Files and folders that the run reads, such as those that only native code opens.
+        inputs: Files and folders that the run reads, such as those that only a static program opens.
         outputs: Files and folders whose digests are taken when the run ends.
     """
     if not observers():
@@ -337,4 +396,4 @@ def declare(params: object = None, inputs: Paths = (), outputs: Paths = ()) -> N
         if note:
             observer.note(**note)
         else:
-            observer.carefully(observer.log.write, log.MISSED, b"a declaration could not be read")
+            observer.carefully(observer.log.write, log.MISSED, "a declaration could not be read")

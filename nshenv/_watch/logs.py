@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _AGE_OF_LEFTOVER = 120.0
 _WAIT_FOR_REFUSED = 2.0
 _BEGUN = ".begun"
 _DONE = ".done"
+_ENTRY = re.compile(rb"([A-Z])([0-9]+)" + 4 * rb" (-?[0-9]+)" + rb" (.*)", re.DOTALL)
 
 
 class Ranks(NamedTuple):
@@ -40,25 +42,49 @@ class Ranks(NamedTuple):
         return cls(own, max(launcher.world_size(), own + 1))
 
 
-def _entries_in(path: str | Path, offset: int = 0) -> Iterator[bytes]:
-    """Yield the complete entries of a log, from an offset on."""
+class Entry(NamedTuple):
+    """One entry of a log. For a process, the numbers mean other things: see `log.PROCESS`."""
+
+    kind: str
+    process: tuple[str, int]
+    """The log's name, and the process's id."""
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+    text: str
+
+
+def entries_in(path: str | Path, offset: int = 0) -> Iterator[tuple[Entry, int]]:
+    """Yield the complete entries of a log from an offset on, each with the offset of its end."""
+    name = os.path.basename(path)
     with open(path, "rb") as file:
         file.seek(offset)
         rest = b""
         while chunk := file.read(MIB):
-            *entries, rest = (rest + chunk).split(b"\0")
-            for entry in entries:
-                keep_alive()
-                yield entry
+            *items, rest = (rest + chunk).split(b"\0")
+            keep_alive()
+            for item in items:
+                offset += len(item) + 1
+                # A full disk may have cut one short. Its writer has said so.
+                match = _ENTRY.fullmatch(item)
+                if match:
+                    kind, process, *numbers, text = match.groups()
+                    size, modified, changed, inode = map(int, numbers)
+                    place = (name, int(process))
+                    yield (
+                        Entry(kind.decode(), place, size, modified, changed, inode, os.fsdecode(text)),
+                        offset,
+                    )
 
 
 def writes_left_in(run_dir: Path) -> Iterator[str]:
     """Yield the written files and new folders in the logs that killed watches have left in a run's folder."""
     for path in run_dir.glob(f".watch-*{TEMPORARY_SUFFIX}/*.log"):
         with contextlib.suppress(OSError):
-            for entry in _entries_in(path):
-                if entry[:1] in (log.WRITTEN, log.MADE):
-                    yield os.path.normpath(os.fsdecode(entry[1:]))
+            for entry, _ in entries_in(path):
+                if entry.kind in (log.WRITTEN, log.MADE, log.MOVED):
+                    yield entry.text
 
 
 class LogFolder:
@@ -69,6 +95,7 @@ class LogFolder:
         self.is_gated = False
         self._tag = os.urandom(4).hex()
         self._offsets: dict[str, int] = {}
+        self._enough: set[str] = set()
         self._gate = contextlib.ExitStack()
         launch = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
         name = hashlib.sha256(launch.encode()).hexdigest()[:8] if ranks.size > 1 else self._tag
@@ -78,7 +105,7 @@ class LogFolder:
         except OSError:
             self.path = Path(tempfile.mkdtemp(prefix=".watch-", suffix=TEMPORARY_SUFFIX))
             self._prepare()
-        self.setting = Setting(self._tag, os.urandom(32).hex(), str(self.path), str(record or ""))
+        self.setting = Setting(str(self.path), self._tag, os.urandom(32).hex(), str(record or ""))
         self.started_ns = (self.path / (self._tag + _BEGUN)).stat().st_mtime_ns
         """The time by the file system's clock."""
 
@@ -90,6 +117,7 @@ class LogFolder:
                 if file.stat().st_mtime < time.time() - _AGE_OF_LEFTOVER:
                     file.unlink(missing_ok=True)
         (self.path / ".gitignore").write_text("*\n")
+        (self.path / log.WHOLE).touch()
         (self.path / (self._tag + _BEGUN)).touch()
 
     def close_gate(self) -> None:
@@ -106,24 +134,36 @@ class LogFolder:
         with contextlib.suppress(OSError):
             self._gate.close()
 
-    def answer(self, name: str, may_run: bool) -> None:
+    def answer(self, process: tuple[str, int], may_run: bool) -> None:
         """Give its verdict to a process that waits for one."""
-        (self.path / (name + (log.GO_ON if may_run else log.REFUSED))).touch()
+        name, process_id = process
+        (self.path / f"{name}.{process_id}{log.GO_ON if may_run else log.REFUSED}").touch()
+
+    def say_enough(self, items: Iterable[str]) -> None:
+        """Tell the processes where they need log no more. See `log.ENOUGH`."""
+        new = [item for item in items if item not in self._enough]
+        if new and self.ranks.own == 0:
+            self._enough.update(new)
+            with open(self.path / log.ENOUGH, "ab") as file:
+                file.write(b"".join(os.fsencode(item) + b"\0" for item in new))
+
+    def is_whole(self) -> bool:
+        """Return whether every process could write all that it had to."""
+        return all((self.path / name).exists() for name in (log.WHOLE, *self._offsets))
 
     def is_own(self, name: str) -> bool:
         """Return whether a log is from this rank's processes, whose notes it can open."""
         return name.startswith(self._tag)
 
-    def new_entries(self) -> Iterator[tuple[str, bytes, bytes]]:
-        """Yield the log's name, the kind and the body of each entry that was written since the last call."""
+    def new_entries(self) -> Iterator[Entry]:
+        """Yield each entry that was written since the last call."""
         # Known logs first, so that a new process is judged with all that came before it.
-        for entry in sorted(os.scandir(self.path), key=lambda entry: entry.name not in self._offsets):
-            is_wanted = entry.name.endswith(".log") and (self.ranks.own == 0 or self.is_own(entry.name))
-            if not is_wanted or entry.stat().st_size == self._offsets.get(entry.name, 0):
-                continue
-            for item in _entries_in(entry.path, self._offsets.setdefault(entry.name, 0)):
-                self._offsets[entry.name] += len(item) + 1
-                yield entry.name, item[:1], item[1:]
+        for file in sorted(os.scandir(self.path), key=lambda file: file.name not in self._offsets):
+            is_wanted = file.name.endswith(".log") and (self.ranks.own == 0 or self.is_own(file.name))
+            if is_wanted and file.stat().st_size != self._offsets.get(file.name, 0):
+                for entry, end in entries_in(file.path, self._offsets.get(file.name, 0)):
+                    self._offsets[file.name] = end
+                    yield entry
 
     def await_other_ranks(self, seconds: float) -> int:
         """Wait a while for the other ranks that have begun to watch. Return how many have finished."""

@@ -1,4 +1,4 @@
-"""The Python processes of a run, and which of them runs the user's code."""
+"""The processes of a run: which do its work, which Python runs the user's code, and which escaped the watch."""
 
 import contextlib
 import enum
@@ -8,23 +8,40 @@ import re
 import shutil
 import signal
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._observer.variables import WATCH_VARIABLE, is_first_rank, unwatched
+from .._observer.variables import is_first_rank
 from .._probes.interpreter import KnownPython
 from .._system.arguments import absolute, is_python, program_in
 from .._system.files import read_start
 from .._system.folders import is_site_folder
+from .logs import Entry
+from .preload import why_unwatchable
 
-_TOOL = re.compile(
-    r"""(?x) torchrun | torch\.distributed\.(run|launch) | accelerate(-launch|\.commands\..*)?
-    | deepspeed(\.launcher\..*)? | composer | nshenv | poetry | pdm | hatch | pipenv | conda | mamba | uv | tox | nox
-    | pip[0-9.]* | venv | virtualenv | ensurepip | _in_process\.py | __pip-runner__\.py | wandb | lsb_release"""
+# Python programs that start a job's work. A config that one reads is the run's, but its code is not.
+_PYTHON_LAUNCHER = re.compile(
+    r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\..*)?|deepspeed(\.launcher\..*)?|composer"
 )
+# Nothing that these programs do is the run's work, and nor is what their children do.
+_HELPER = re.compile(
+    r"""(?x) git(-.*)? | pip[0-9.]* | venv | virtualenv | ensurepip | _in_process\.py | __pip-runner__\.py
+    | wandb(-core)? | gpu_stats | (nvidia|rocm|amd)-smi | lsb_release | ldconfig(\.real)?"""
+)
+# Their own files are not the run's, but they may start its work.
+_MANAGER = re.compile(
+    r"""(?x) nshenv | poetry | pdm | hatch | pipenv | conda | (micro)?mamba | uvx? | pixi | tox | nox
+    | s(run|batch|control|queue|info|acct|cancel) | mpi(run|exec)(\..*)? | prte(run)? | orterun | [op]rted
+    | hydra_pmi_proxy | ssh | singularity | apptainer | starter(-suid)? | nsys"""
+)
+_TOOL = re.compile(
+    "(?x)" + "|".join(item.pattern.removeprefix("(?x)") for item in (_PYTHON_LAUNCHER, _HELPER, _MANAGER))
+)
+# These have a program started on another host or in a container, which may not get the watch's variables.
+_STARTS_ELSEWHERE = re.compile(r"srun|ssh|docker|podman|enroot|kubectl")
+_STARTS_CONTAINER = re.compile(r"singularity|apptainer")
 # Programs other than Python that start a job's work, and do none of it.
 _LAUNCHER = re.compile(
     r"""(?x) (a|ba|c|da|fi|k|tc|z)?sh
@@ -102,14 +119,6 @@ def is_helper(process: "Process") -> bool:
     return False  # A daemon has started it, as for `srun`.
 
 
-def reaches_observer(command: Sequence[str], variables: Mapping[str, str]) -> bool:
-    """Return whether a Python that is started so looks where the observer lies."""
-    options = command[1 : len(command) - len(program_in(command))]
-    is_isolated = any(re.match(r"-[bBdiOPqsuvx]*[EIS]", option) for option in options)
-    has_path = variables.get("PYTHONPATH") != unwatched(variables).get("PYTHONPATH")
-    return WATCH_VARIABLE in variables and has_path and not is_isolated
-
-
 def _as_python_command(command: Sequence[str]) -> list[str] | None:
     """Return the Python command line that a command comes to, if that shows before it is run."""
     program = shutil.which(command[0])
@@ -143,14 +152,19 @@ class Process:
     host: str = ""
     started: float = 0.0
     flags: list[str] | None = None
-    is_piped: bool = False
-    """Whether its standard input is a pipe."""
+    standard_input: int | None = None
+    """Its inode."""
+    has_library: bool = True
+    """False if only the audit hook sees its files."""
     is_waiting: bool = False
     """Whether it began by waiting for the watch's verdict."""
     has_sources: bool = False
     package_files: int = 0
     torch: dict[str, Any] | None = None
     """Its last seed and switches."""
+    seeds: dict[str, int | str] = field(default_factory=dict)
+    """The last ones of `random` and numpy."""
+    unseeded: list[str] = field(default_factory=list)
     forked_torch: dict[str, Any] | None = None
     """Those of a process that was forked from it."""
     error: tuple[float, str, str] | None = None
@@ -159,23 +173,11 @@ class Process:
     has_ended: bool = False
 
     @classmethod
-    def from_note(cls, note: dict[str, Any]) -> "Process":
+    def from_note(cls, note: dict[str, Any], variables: dict[str, str]) -> "Process":
         executable, version, implementation, prefix, path = note["interpreter"]
         implementation = _IMPLEMENTATIONS.get(implementation, implementation)
         python = KnownPython.of(executable, version, implementation, prefix, path)
-        return cls(python=python, **note["process"])
-
-    @classmethod
-    def from_outside(cls, child: Any, command: list[str]) -> "Process":
-        """Describe one of psutil's processes."""
-        variables = child.environ()
-        cwd = child.cwd()
-        python: str | None = absolute(command[0], cwd)
-        if "/" not in command[0]:
-            folders = [absolute(folder, cwd) for folder in variables.get("PATH", "").split(os.pathsep)]
-            python = shutil.which(command[0], path=os.pathsep.join(folders))
-        host = os.uname().nodename
-        return cls(command, cwd, python or child.exe(), unwatched(variables), child.pid, host, time.time())
+        return cls(python=python, variables=variables, **note["process"])
 
     @property
     def argv(self) -> list[str]:
@@ -223,3 +225,61 @@ def checkout_of(command: Sequence[str]) -> Path | None:
             is_in_repository = any(os.path.lexists(folder / ".git") for folder in script.parents)
             return script.parent if is_in_repository else None
     return None
+
+
+class Programs:
+    """Follows the programs that a command starts, to tell the tools among them, and those that escape the watch."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._tools: dict[tuple[str, int], str] = {}
+        self._unwatchable: dict[str, str | None] = {}
+        self._elsewhere: set[str] = set()
+        """The programs that have started something of which nothing has been heard since."""
+        self._sessions: set[tuple[str, int]] = set()
+
+    def tool_of(self, process: tuple[str, int]) -> str | None:
+        """Return the name of the installer or launcher that a process is, or works for; None for any other."""
+        return self._tools.get(process)
+
+    def add_process(self, entry: Entry) -> None:
+        """Note that a program has started under the watch."""
+        parent_id, session_id, is_python_program = entry.size, entry.modified_ns, entry.changed_ns
+        log_name = entry.process[0]
+        self.count += 1
+        # What a daemon has started has a session of its own.
+        if self._sessions and (log_name, session_id) not in self._sessions:
+            self._elsewhere = set(filter(_STARTS_CONTAINER.fullmatch, self._elsewhere))
+        self._sessions.add((log_name, session_id))
+        if is_python_program:
+            self._elsewhere = set(filter(_STARTS_ELSEWHERE.fullmatch, self._elsewhere))
+        self._tools.pop(entry.process, None)
+        parent = self._tools.get((log_name, parent_id), "")
+        name = parent if _HELPER.fullmatch(parent) else os.path.basename(entry.text)
+        if _TOOL.fullmatch(name):
+            self._tools[entry.process] = name
+
+    def add_python(self, key: tuple[str, int], process: Process) -> None:
+        if process.role is Role.TOOL and key not in self._tools:
+            program = process.argv[1] if process.argv[:1] == ["-m"] else "".join(process.argv[:1])
+            self._tools[key] = os.path.basename(program)
+
+    def add_start(self, path: str, by: str | None = None) -> None:
+        """Note that a program is about to be started, perhaps by a tool."""
+        name = os.path.basename(path)
+        if by and (_HELPER.fullmatch(by) or name == "ssh"):
+            return
+        if _STARTS_ELSEWHERE.fullmatch(name) or _STARTS_CONTAINER.fullmatch(name):
+            self._elsewhere.add(name)
+        elif path not in self._unwatchable and not _TOOL.fullmatch(name):
+            self._unwatchable[path] = why_unwatchable(path)
+
+    def escaped(self) -> dict[str, str]:
+        """Return why each program's files could not be seen, by its name."""
+        reasons = {os.path.basename(path): reason for path, reason in self._unwatchable.items() if reason}
+        return reasons | dict.fromkeys(self._elsewhere, "what it started did not report")
+
+
+def reads_configs(tool: str) -> bool:
+    """Return whether what a tool reads, other than code, says how the run is to go."""
+    return bool(_PYTHON_LAUNCHER.fullmatch(tool))

@@ -2,34 +2,38 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+import stat
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
 from .._model import capture
 from .._model.document import Document, edited, value_at
-from .._model.markers import Kind
 from .._model.types import moment_text
-from .._probes.inputs import BUDGET_SECONDS, Budget, Digest, Project, input_entry
+from .._probes.inputs import Digest, Project, input_entry
+from .._probes.interpreter import KnownPython
 from .._probes.metadata import local_path
 from .._probes.params import THE_REST
 from .._probes.torch import blas_among
 from .._secrets.redaction import mask_within, redact, redact_arguments, secrets_in
 from .._sections.table import FIELDS
 from .._system.text import encodable, listing
-from .._system.time_limit import deadline_in
 from .arguments import Arguments
-from .classify import PACKAGE_FILE, Place, Used, ancestors, is_within, outermost
+from .classify import PACKAGE_FILE, Category, Use, Used
+from .hugging_face import cache_name
 from .launch import Watch, WatchedCommand
+from .outputs import Outputs
+from .paths import ancestors, is_within
 from .processes import Ending, Process, Role
-from .usage import FOUND_OPEN, DigestOrReason, digest_or_reason
+from .usage import DigestOrReason
+from .writes import first_entries
 
 _NOT_ENDED = "it did not end"
 _MAX_ERROR = 500
 _MOST_INPUTS = 1000
 _MOST_SOURCES = 3000
-_MOST_WRITTEN = 1000
-_MOST_FOLDERS = 100
+# These open their files through Python, or open none. nshenv itself loads the last three.
+_OPENS_NO_FILE_NATIVELY = {"numpy", "torch", "markupsafe", "pydantic-core", "psutil", "pyyaml"}
 
 
 def project_of(document: Document) -> Project:
@@ -54,6 +58,7 @@ def started(
         arguments=arguments.of_run(command.argv, command.cwd, main, ()),
         interpreter_flags=main.flags if main else None,
         world_size=world_size,
+        has_raw_bytes=encodable(command.argv) != command.argv,
         unseen=[_NOT_ENDED],
     )
     later = [f"run.{name}" for name, value in run.items() if value is None]
@@ -80,20 +85,31 @@ class Report:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._usage = watch.usage
-        self._places = watch.usage.places
+        self._classifier = watch.usage.classifier
         self._writes = watch.usage.writes
         self._project = Project((*self._writes.snapshots, *watch.command.project.folders))
         self._main = watch.main_process()
-        processes = [*watch.processes.values(), *watch.unobserved.values()]
+        processes = [*watch.processes, *watch.unobserved.values()]
         self._processes = sorted(processes, key=lambda process: process.started)
         self._secrets = secrets_in([os.environ, *(process.variables for process in processes)])
         self._sources = self._not_produced(self._usage.sources)
-        self._reads = self._not_produced(self._usage.reads)
+        self._found_inputs = self._inputs_among(self._usage.inputs)
+        self._outputs = Outputs(self._classifier, self._name_of, self._project.folders)
         self._problems = dict(watch.problems)
         self._not_recorded: list[str] = []
 
     def _not_produced(self, files: Mapping[str, Used]) -> dict[str, Used]:
-        return {path: used for path, used in files.items() if not self._writes.produced(used)}
+        """Return those of some files that the run did not write. Another host's log may have told so late."""
+        of_use = self._classifier.of_use
+        return {path: used for path, used in files.items() if of_use(used).category is not Category.PRODUCT}
+
+    def _inputs_among(self, files: Mapping[str, Used]) -> dict[str, Used]:
+        inputs = {}
+        for path, used in files.items():
+            is_source = path in self._usage.sources and used.use is not Use.DECLARATION
+            if not is_source and self._classifier.of_use(used).category is Category.INPUT:
+                inputs[path] = used
+        return inputs
 
     def _name_of(self, path: str) -> str:
         match = PACKAGE_FILE.fullmatch(path)
@@ -119,7 +135,7 @@ class Report:
     def _source_digests(self) -> dict[str, str]:
         """Return the digest of each source that the run did not itself write, and of a notebook's cells."""
         results = {self._name_of(path): used.result for path, used in self._sources.items()}
-        cells = (cell for process in self._watch.processes.values() for cell in process.cells)
+        cells = (cell for process in self._watch.processes for cell in process.cells)
         for number, cell in enumerate(cells, 1):
             results[f"<cell {number}>"] = Digest("file", sha256=hashlib.sha256(os.fsencode(cell)).hexdigest())
         return self._digests("sources", results)
@@ -131,40 +147,57 @@ class Report:
         results = {os.path.basename(path): loaded[path].result for path in loaded if path not in modules}
         return self._digests("libraries", results)
 
-    def _is_input(self, used: Used) -> bool:
-        if used.found_by == "declaration" or used.path in self._usage.data_sets:
-            return True
-        if used.found_by == "argument" and self._writes.touched(used.path):
-            return False
-        # An argument may have been looked at before its interpreter's folders were known.
-        return self._places.place_of(used.path) is Place.USER and used.path not in self._usage.sources
+    def _cache_digests(self) -> dict[str, str]:
+        """Return a digest of the rows that the run read from each cache, be that new or old."""
+        parts: dict[str, list[DigestOrReason]] = {}
+        for path, used in self._usage.caches.items():
+            parts.setdefault(str(cache_name(path)), []).append(used.result)
+        results: dict[str, DigestOrReason] = {}
+        for name, items in parts.items():
+            rows = sorted({str(item.sha256) for item in items if isinstance(item, Digest)})
+            reasons = [item for item in items if isinstance(item, str)]
+            results[name] = reasons[0] if reasons else Digest("cache", sha256=_digest_of_all(rows))
+        return self._digests("caches", results)
+
+    def _listed_folders(self) -> dict[str, str]:
+        """Return digests of the names in each folder of data that the run listed: sorted, and as they came."""
+        with_code = {
+            os.path.dirname(path) for path in self._sources
+        }  # Python lists those to import from them.
+        for process in self._processes:
+            with_code.update(
+                process.python.description.path if isinstance(process.python, KnownPython) else ()
+            )
+        digests = {}
+        for folder in sorted(self._usage.listed - with_code):
+            if not self._classifier.is_broad(folder) and not self._writes.touched(folder):
+                names = [entry.name for entry in first_entries(folder)]
+                digests[self._name_of(folder)] = (
+                    f"{_digest_of_all(sorted(names))[:12]} {_digest_of_all(names)[:12]}"
+                )
+        return digests
 
     def _inputs(self, declared: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """Return the declared inputs and those that the watch found, without what an enclosing one covers."""
-        # The system names an open file by its real path, which the run may have reached through a link.
-        reads = self._usage.reads
-        opened = {os.path.realpath(path) for path in reads if reads[path].found_by != FOUND_OPEN}
-        found = {}
-        is_exact = {}
-        for path, used in (self._usage.folders | self._reads).items():
-            if not (used.found_by == FOUND_OPEN and path in opened) and self._is_input(used):
-                found[path] = used
-                is_exact[path] = isinstance(used.result, Digest) and used.result.is_exact
+        found = self._found_inputs
+        is_exact = {
+            path: isinstance(used.result, Digest) and used.result.is_exact for path, used in found.items()
+        }
         for name, fields in declared.items():
             is_exact[self._project.path_of(name)] = bool(fields.get("is_exact"))
 
         inputs = {name: input_entry(digest, "open") for name, digest in self._usage.hub.items()}
         for path, used in sorted(found.items()):
             above = [is_exact[folder] for folder in ancestors(path) if folder in is_exact]
-            is_covered = any(above) or (above and path in self._usage.data_sets)
+            is_covered = any(above) or (above and path in self._classifier.data_sets)
             name = self._name_of(path)
-            if name in declared or (is_covered and used.found_by != "declaration"):
+            if name in declared or (is_covered and used.use is not Use.DECLARATION):
                 continue
             if isinstance(used.result, Digest):
-                inputs[name] = input_entry(used.result, used.found_by)
+                inputs[name] = input_entry(used.result, used.use.value)
             else:
                 self._problems[f"inputs.{name}"] = used.result
-                inputs[name] = dict.fromkeys(FIELDS.top["inputs"].inner or ()) | {"found_by": used.found_by}
+                inputs[name] = dict.fromkeys(FIELDS.top["inputs"].inner or ()) | {"found_by": used.use.value}
 
         inputs = _with_rest_as_one(inputs)
         inexact = [f"{name}.sha256" for name in inputs if inputs[name]["is_exact"] is False]
@@ -189,56 +222,10 @@ class Report:
                 used.add(name)
         return sorted(used)
 
-    # What the run wrote
-
-    def _left_behind(self, paths: Iterable[str]) -> list[str]:
-        """Return those of some paths that are the user's and still there, but none in a folder of `tempfile`'s."""
-        left = []
-        for path in sorted(paths):
-            folder = os.path.dirname(path)
-            is_scratch = self._places.is_temporary(folder) and not self._places.is_broad(folder)
-            if self._places.place_of(path) is Place.USER and not is_scratch and os.path.lexists(path):
-                left.append(path)
-        return left
-
-    def _written_paths(self) -> list[str]:
-        """Return the outermost folders that the run made, and the files that it wrote outside those."""
-        made = self._writes.made_folders
-        files = [path for path in self._writes.files if made.isdisjoint(ancestors(path))]
-        paths = self._left_behind(outermost(made)) + self._left_behind(files)
-        return sorted(map(self._name_of, paths[:_MOST_WRITTEN]))
-
-    def _written_folders(self) -> list[str]:
-        """Return the outermost folders that the run wrote to and left behind."""
-        places = self._places
-        own = (self._writes.made_folders | self._writes.outputs).difference(self._writes.snapshots)
-        left = self._left_behind(outermost(own).union(self._writes.folders))
-        folders = [folder for folder in left if os.path.isdir(folder) and not places.is_temporary(folder)]
-        enclosing = {folder for folder in folders if not places.is_broad(folder)}
-        names = [self._name_of(folder) for folder in folders if enclosing.isdisjoint(ancestors(folder))]
-        return sorted(names, key=lambda name: (not os.path.isabs(name), name))[:_MOST_FOLDERS]
-
-    def _expected_folders(self) -> list[str]:
-        """Return the folders that the run wrote into and found there, which a rerun must provide."""
-        made = self._writes.made_folders
-        parents = {*self._writes.folders, *map(os.path.dirname, made | self._writes.outputs)}
-        found_there = self._left_behind(path for path in parents if made.isdisjoint((path, *ancestors(path))))
-        names = [self._name_of(folder) for folder in found_there if not self._places.is_broad(folder)]
-        return sorted(names)[:_MOST_FOLDERS]
-
-    def _written_outside(self) -> list[str]:
-        """Return where the run's files lie outside the project, also if a link in the project leads there."""
-        real_paths = map(os.path.realpath, self._writes.files)
-        outside = (path for path in real_paths if not is_within(path, *self._project.folders))
-        paths = set(self._left_behind(outside))
-        while len(paths) > _MOST_FOLDERS:
-            paths = set(map(os.path.dirname, paths))
-        return sorted(paths)
-
     def _is_output(self, path: str) -> bool:
         """Return whether a path is where the run writes, and holds nothing that it read."""
-        opened = [file for file, used in self._reads.items() if used.found_by != "argument"]
-        if any(is_within(file, path) for file in (*opened, *self._usage.data_sets, *self._sources)):
+        opened = [file for file, used in self._found_inputs.items() if used.use is not Use.ARGUMENT]
+        if any(is_within(file, path) for file in (*opened, *self._sources)):
             return False
         return self._writes.touched(path)
 
@@ -259,7 +246,9 @@ class Report:
             self._not_recorded.append("run.torch_seed")
         if state["seed"] is not None or (self._main and self._main.has_ended):
             fields["is_torch_seeded"] = state["seed"] is not None
-        if "num_threads" not in state["switches"]:
+        if state["switches"] is None:
+            self._not_recorded.append("run.torch_switches")
+        elif "num_threads" not in state["switches"]:
             self._not_recorded.append("run.torch_switches.num_threads")
         return fields
 
@@ -270,37 +259,67 @@ class Report:
         if error:
             lines = redact(error[1], self._secrets).strip().splitlines()
             last_line = (f"{error[0]}: {lines[-1].strip()}" if lines else error[0])[:_MAX_ERROR]
-        # The outputs get some time even if the inputs have taken all of it.
-        budget = Budget(max(self._usage.hasher.end, deadline_in(BUDGET_SECONDS / 5)))
-        paths = sorted(self._writes.outputs)
-        outputs = {self._name_of(path): digest_or_reason(path, budget) for path in paths}
+        results, others = self._outputs.digests()
         return {
             "ended_at": moment_text(datetime.now(timezone.utc)),
             "exit_code": ending.exit_code,
             "error": last_line,
             "uncaught_errors": sorted({name for _, name, _ in errors}),
-            "outputs": self._digests("outputs", outputs),
+            "outputs": self._digests("outputs", results),
+            "other_outputs": self._digests("other_outputs", others),
         }
 
-    def _unseen(self) -> list[str]:
-        """Return the reasons why the watch is known to have missed something."""
-        reasons = sorted(self._usage.unseen)
-        if self._watch.ending is None:
-            reasons.append(_NOT_ENDED)
+    def _seed_fields(self, main: Process) -> dict[str, Any]:
+        if self._watch.own_start_ns:
+            # It may have set others before the watch began.
+            self._not_recorded += [
+                f"run.seeds.{name}" for name in ("random", "numpy") if name not in main.seeds
+            ]
+        with_code = [process for process in self._processes if process.has_sources]
+        return {
+            "seeds": main.seeds,
+            "unseeded": sorted({item for process in with_code for item in process.unseeded}),
+        }
 
-        escaped = set()
-        for process in self._watch.unobserved.values():
-            program = process.argv[:2] if process.argv[0] == "-m" else process.argv[:1]
-            escaped.add(" ".join(redact_arguments(program)))
-        if escaped:
-            cause = "PYTHONPATH was replaced, or -I, -E or -S was given"
-            reasons.append(f"Python ran {listing(sorted(escaped), 3)} unobserved: {cause}")
-        elif not any(process.role > Role.TOOL for process in self._processes):
-            reasons.append("no Python process of the run was observed")
+    def _escaped(self) -> dict[str, str]:
+        """Return why each program's files or seeds could not be seen, by its name."""
+        without_observer = "Python was given -I, -E or -S, so its seeds and variables are unknown"
+        scripts = map(self._name_of, self._watch.unobserved)
+        return self._watch.programs.escaped() | dict.fromkeys(scripts, without_observer)
+
+    def _unseen(self, document: Document) -> list[str]:
+        """Return the reasons why the watch is known to have missed something."""
+        watch = self._watch
+        reasons = sorted(self._usage.unseen)
+        if watch.ending is None:
+            reasons.append(_NOT_ENDED)
+        reasons += (
+            f"{name} escaped the watch ({reason})" for name, reason in sorted(self._escaped().items())
+        )
+        if self._writes.is_overflowing:
+            reasons.append("it wrote more files than can be followed")
+
+        if watch.own_start_ns:
+            native = sorted(self._usage.packages.compiled - _OPENS_NO_FILE_NATIVELY)
+            # Whoever names the inputs has seen to that.
+            is_declared = any(used.use is Use.DECLARATION for used in self._usage.inputs.values())
+            if native and not is_declared and not document.get("inputs"):
+                reasons.append(
+                    f"only `nshenv run` sees the files of native code, such as {listing(native, 3)}"
+                )
+        elif not watch.library:
+            reasons.append(
+                "nshenv's native library is missing or cannot be loaded, so only Python's files were seen"
+            )
+        elif not watch.programs.count and not self._escaped():
+            reasons.append("no process of the run was observed")
 
         main = self._main
-        if main and (main.argv[:1] in ([], ["-"]) or (main.is_piped and self._usage.may_read_standard_input)):
-            reasons.append("it may have read from standard input, which has no digest")
+        given = watch.standard_input
+        if main and given and main.standard_input == given.st_ino:
+            is_piped = stat.S_ISFIFO(given.st_mode) and self._usage.variables.may_read_standard_input
+            if is_piped or main.argv[:1] in ([], ["-"]):
+                reasons.append("it may have read from standard input, which has no digest")
 
         pythons = {item.python for item in self._processes if item.role is Role.PROGRAM and item.has_sources}
         if len(set(map(os.path.dirname, pythons))) > 1:
@@ -313,23 +332,31 @@ class Report:
         main = self._main
         arguments = Arguments(self._project, document.get("base_dir"), self._is_output)
         fields = {
+            "watched_by": "library" if watch.library and not watch.own_start_ns else "audit hook",
             "arguments": arguments.of_run(watch.command.argv, watch.command.cwd, main, self._processes),
             "sources": self._source_digests(),
             "packages": self._packages(document),
             "edited_files": self._digests("edited_files", self._usage.packages.edited),
             "libraries": self._library_digests(),
             "system_libraries": sorted(self._usage.system_libraries),
-            "written_paths": self._written_paths(),
-            "written_folders": self._written_folders(),
-            "expected_folders": self._expected_folders(),
-            "written_outside": self._written_outside(),
+            "caches": self._cache_digests(),
+            "listed_folders": self._listed_folders(),
             "peak_memory": watch.peak_memory or None,
-            "unseen": self._unseen(),
+            "escaped": sorted(watch.programs.escaped()),
+            "unseen": self._unseen(document),
+            **self._outputs.places(),
             **self._torch_fields(),
         }
-        if main:
+        if main and main in watch.processes:
             fields["interpreter_flags"] = main.flags
-            fields["variables"] = arguments.variables(self._usage.variable_names, main.variables, main.cwd)
+            fields["variables"] = arguments.variables(
+                self._usage.variables.of_process(main.variables), main.cwd
+            )
+            fields |= self._seed_fields(main)
+        else:
+            self._not_recorded += [
+                f"run.{name}" for name in ("variables", "seeds", "torch_seed", "torch_switches")
+            ]
         if watch.ending:
             fields |= self._ending_fields(watch.ending)
         return dict(mask_within(encodable(fields), self._secrets))
@@ -354,15 +381,10 @@ class Report:
         values = {"run": document["run"] | fields, "inputs": self._inputs(document.get("inputs") or {})}
         if self._watch.params is not None:
             values["params"] = dict(sorted(((document.get("params") or {}) | self._watch.params).items()))
-        if not any(process.role > Role.TOOL for process in self._watch.processes.values()):
-            # Of what a run gathers, only its results and its libraries show from outside.
-            for path, field in FIELDS.gathered.items():
-                if path[0] == "run" and field.kind is not Kind.RESULTS and path[1] != "libraries":
-                    self._not_recorded.append(".".join(path))
 
         # Only the mark of a whole field goes. Those of single inputs and parameters still hold.
         marks = [path for path in document.get("not_recorded") or () if path not in values]
-        switches = fields.get("torch_switches", {})
+        switches = fields.get("torch_switches") or {}
         document = self._with_late_facts({**document, "not_recorded": marks}, switches)
         problems = mask_within(encodable(self._problems), self._secrets)
         return edited(document, values, now_known=["run"], not_recorded=self._not_recorded, problems=problems)

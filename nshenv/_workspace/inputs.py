@@ -13,6 +13,7 @@ from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._system.errors import NshenvError
 from .._system.files import MIB
+from .._system.text import with_raw_bytes
 
 SLOW_TO_CHECK = 16 * MIB
 
@@ -25,7 +26,7 @@ def watched(record: EnvironmentConfig) -> EnvironmentRunConfig:
 def project_root(record: EnvironmentConfig) -> Path:
     """Return the folder from which a record's names are relative: its checkout, or else where it was started."""
     checkout = None if record.git is None else record.git.root
-    return checkout or watched(record).cwd or record.cwd or Path("/")
+    return Path(with_raw_bytes(str(checkout or watched(record).cwd or record.cwd or "/")))
 
 
 def normalized(path: Path) -> Path:
@@ -63,7 +64,7 @@ class RecordedFile:
         return self.name.startswith(SITE_PREFIX)
 
 
-def _library_path(record: EnvironmentConfig, name: str) -> str:
+def _library_path(record: EnvironmentConfig, name: str) -> str | None:
     """Return where a shared library lay, if a recorded variable shows that."""
     variables = record.environment_variables or {}
     places = [Path(folder, name) for folder in variables.get("LD_LIBRARY_PATH", "").split(":") if folder]
@@ -72,7 +73,7 @@ def _library_path(record: EnvironmentConfig, name: str) -> str:
         path = normalized((record.cwd or project_root(record)) / place)
         if len(places) == 1 or os.path.isfile(path):
             return str(path)
-    return f"/unknown/{name}"
+    return None
 
 
 def recorded_files(record: EnvironmentConfig) -> list[RecordedFile]:
@@ -82,7 +83,9 @@ def recorded_files(record: EnvironmentConfig) -> list[RecordedFile]:
     # A name in angle brackets is a notebook's cell.
     sources = {name: digest for name, digest in (run.sources or {}).items() if not name.startswith("<")}
     sources |= {SITE_PREFIX + name: digest for name, digest in (run.edited_files or {}).items()}
-    sources |= {_library_path(record, name): digest for name, digest in (run.libraries or {}).items()}
+    for name, digest in (run.libraries or {}).items():
+        if path := _library_path(record, name):
+            sources[path] = digest
     files = []
     for name, digest in sources.items():
         if digest.startswith("inexact:"):
@@ -91,10 +94,10 @@ def recorded_files(record: EnvironmentConfig) -> list[RecordedFile]:
             files.append(RecordedFile(name, True, sha256=digest or None))
     # A file that could not be hashed is known only from its problem.
     for problem in record.problems or ():
-        path = problem.field or ""
+        field = problem.field or ""
         for prefix, start in (("run.sources.", ""), ("run.edited_files.", SITE_PREFIX), ("inputs.", "")):
-            name = path.removeprefix(prefix)
-            if name != path and name not in inputs and "://" not in name:
+            name = field.removeprefix(prefix)
+            if name != field and name not in inputs and "://" not in name:
                 files.append(RecordedFile(start + name, is_source=prefix != "inputs."))
     for name, item in inputs.items():
         if item.type not in ("hub", "missing"):

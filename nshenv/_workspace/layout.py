@@ -16,7 +16,7 @@ from .._probes.invocation import VARIABLE_KINDS
 from .._storage.run import Run
 from .._system.arguments import is_python, is_users_command, split_option
 from .._system.files import PathLike
-from .._system.text import printable
+from .._system.text import printable, with_raw_bytes
 from .inputs import Copy, RecordedFile, normalized, project_root, recorded_files, watched
 
 UNPACKED = ".unpacked"
@@ -112,7 +112,7 @@ class Layout:
 
     def original(self, name: str) -> Path:
         """Return where a recorded name lay."""
-        return normalized(self.root / name)
+        return normalized(self.root / with_raw_bytes(name))
 
     def original_places(self, file: RecordedFile) -> list[Path]:
         """Return where the original run may have had a file."""
@@ -120,7 +120,9 @@ class Layout:
             packages = (self.record.python_packages or {}).values()
             sites = dict.fromkeys(package.path for package in packages if package.path)
             return [site / file.name.removeprefix(SITE_PREFIX) for site in sites]
-        return [normalized(folder / file.name) for folder in (self.root, self.snapshot) if folder]
+        return [
+            normalized(folder / with_raw_bytes(file.name)) for folder in (self.root, self.snapshot) if folder
+        ]
 
     def find_copy(self, file: RecordedFile, *places: Path) -> Copy | None:
         """Return the first of some places that holds what the run had. A folder may also hold what the run added."""
@@ -269,6 +271,8 @@ class Layout:
         if self.watched.command:
             cwd = self.watched.cwd or self.root
             argv = _without_manager(self.watched.command, argv[0] if argv else "")
+            if self.watched.has_raw_bytes:
+                argv = list(map(with_raw_bytes, argv))
         elif is_users_command(argv):
             cwd = self.record.cwd or self.root
             if not self._installed_program(normalized(cwd / argv[0])):

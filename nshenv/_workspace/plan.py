@@ -128,8 +128,11 @@ class Plan(Layout):
         """After a sync, a message for each source and input that is not as recorded."""
         self._copied: dict[Path, Path] = {}
         """The source of each file that a sync copied from elsewhere than the archive."""
+        self.is_code_only = code_only
         self.packages: Packages | None = None
-        if not code_only:
+        """None also for a run in which no Python took part."""
+        has_no_python = self.watched.watched_by == "library" and run.record.python_executable is None
+        if not code_only and not has_no_python:
             self.has_environment = True
             submodules = self.checkout.submodules if self.checkout else {}
             self.packages = Packages(self, submodules, python, installer)
@@ -290,7 +293,7 @@ class Plan(Layout):
         if self.packages:
             steps += (self._fetch_step(*item) for item in self.packages.checkouts.items())
             steps += self.packages.steps()
-        names = listing(file.name for file in self.files if file.is_source or self.packages)
+        names = listing(file.name for file in self.files if file.is_source or not self.is_code_only)
         if names:
             steps.append(f"Check the sources and inputs, and copy in those that are not there: {names}")
         return list(map(printable, steps))

@@ -18,14 +18,13 @@ from .._sections.root import EnvironmentConfig
 from .._storage.facts import Cause, Facts, unlisted
 from .._storage.finding import DEFAULT_FILENAME
 from .._storage.run import Run
-from .._system import unfinished
 from .._system.errors import NshenvError, log_progress
 from .._system.files import PathLike
 from .._system.foreground import collecting_signals, run_in_foreground
-from .._system.text import listing, printable
+from .._system.text import listing, printable, with_raw_bytes
 from .inputs import project_root, watched
 from .layout import Command
-from .originals import install_guard, require_originals_out_of_reach, require_outside_outputs_gone
+from .originals import guarded, held_back, now_ns, require_guard_holds
 from .plan import Plan
 from .workspace import Restored, Workspace
 
@@ -35,8 +34,8 @@ _START_NSHENV = (
 )
 # The code and the packages were compared as they were restored, and the arguments are those that were given.
 _COMPARED = (
-    "results", "inputs", "run.sources", "run.edited_files", "run.variables", "run.uncaught_errors",
-    "run.torch_seed", "run.torch_switches", "run.world_size", "run.interpreter_flags",
+    "results", "inputs", "run.sources", "run.edited_files", "run.libraries", "run.variables", "run.uncaught_errors",
+    "run.seeds", "run.torch_seed", "run.torch_switches", "run.world_size", "run.interpreter_flags",
 )  # fmt: skip
 _DIGEST_OF_FILE = re.compile(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
 _LABELS = ["recorded", "rerun"]
@@ -47,7 +46,7 @@ class Rerun:
     """Whether a run repeated."""
 
     matches: bool
-    """Whether the environment, the sources, the inputs, the exit code and the declared outputs are all as recorded."""
+    """Whether the environment, the sources, the inputs, the exit code and the outputs are all as recorded."""
     restored: Restored
     record: EnvironmentConfig | None
     """Of the new run; None if it was not started."""
@@ -82,7 +81,7 @@ def under_watch(plan: Plan, command: Command, *options: str, has_outputs: bool =
     own_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
     argv = [sys.executable, "-I", "-c", _START_NSHENV, own_path]
     argv += ["run", "-o", str(plan.dest / "run"), "--no-patch", "--on-drift=ignore", *options]
-    if has_outputs:
+    if has_outputs and plan.watched.are_outputs_declared is not False:
         argv += (f"--output={place}" for places in plan.output_places().values() for place in places)
     return [*argv, "--", *command.argv]
 
@@ -115,7 +114,7 @@ def at_original_paths(plan: Plan, again: Run) -> dict[str, Any]:
     def renamed(table: dict[str, Any]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for name, value in table.items():
-            path = os.path.realpath(root / name)
+            path = os.path.realpath(root / with_raw_bytes(name))
             if Path(path).is_relative_to(plan.venv.resolve()):
                 continue  # A script reached it through the link that stands for the old environment.
             old_name = names.get(path, name)
@@ -162,6 +161,9 @@ def describe_change(change: Change, error: str | None = None) -> str:
     if change.path.startswith("run.outputs."):
         name = change.path.removeprefix("run.outputs.")
         return f"The output {name} {'was not written' if new in (None, 'missing') else 'differs'}"
+    if change.path.startswith("run.caches."):
+        name = change.path.removeprefix("run.caches.")
+        return f"It read other rows from the cache {name} than the original run, so one of the two was stale"
     if file := _DIGEST_OF_FILE.fullmatch(change.path):
         name = file["input"] or file["source"]
         if new is None:
@@ -198,8 +200,7 @@ def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
     if absent:
         basis.append(f"Declared, but not there in the original run: {listing(absent)}.")
     if not outputs:
-        cause = "No declared output was there" if declared else "No output was declared"
-        basis.append(f"{cause}, so the results were not compared; `nshenv run --output PATH` declares one.")
+        basis.append("The original's record has no output other than logs, so the results were not compared.")
     inexact = [file.name for file in plan.files if not file.sha256]
     inexact += (name for name, digest in outputs.items() if digest.startswith("inexact"))
     if inexact:
@@ -219,11 +220,7 @@ def command_to_rerun(plan: Plan) -> Command:
         if not any(path.is_relative_to(old) for path in (*plan.written_outside, *plan.read)):
             names = listing(file.name for file in plan.files if not file.is_source)
             raise NshenvError(f"--input names {old}, which is not among the run's inputs: {names or 'none'}")
-    sent_away = [old for old, new in plan.given.items() if any(str(new) in text for text in command.argv)]
-    in_reach = [path for path in plan.written_outside if not any(map(path.is_relative_to, sent_away))]
-    advice = "; or if an argument names its folder, send it elsewhere with --input OLD=NEW"
-    require_outside_outputs_gone(in_reach, advice)
-    require_originals_out_of_reach(plan, command, is_restored=False)
+    require_guard_holds(plan)
     return command
 
 
@@ -235,7 +232,14 @@ def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
         found.append("The code or the packages are not as recorded; see above")
     if python := ran_under_other_python(again, plan.dest):
         found.append(f"It ran under {python}, and not under the restored Python")
+    if kept := held_back(plan):
+        found.append(
+            f"It was kept from changing {listing(kept)}, which may be the original's. Move that aside"
+        )
     found += dict.fromkeys(describe_change(change, ending.error) for change in diff.significant)
+    # Of the outputs that only one run has, a comparison says nothing.
+    unmatched = diff._unmatched_outputs[0] if diff._unmatched_outputs and ending.exit_code == 0 else ()
+    found += (f"The output {name} was not written" for name in unmatched)
     if plan.record.run is not None and plan.watched.exit_code is None:
         found.append(f"The original run never ended, and this one exited with {ending.exit_code}")
     outputs = {name: digest for name, digest in (plan.watched.outputs or {}).items() if digest != "missing"}
@@ -256,18 +260,15 @@ def rerun_in(plan: Workspace) -> Rerun:
     command_to_rerun(plan)
     plan.sync()
     restored = plan.result()
-    if plan.missing or not plan.has_environment:
+    if plan.missing or (plan.packages and not plan.has_environment):
         reasons = list(plan.missing.values()) or ["The environment was not built"]
         advice = f"To try again, remove {plan.dest} or name another destination."
         return Rerun(False, restored, None, reasons, [advice])
     # Only now can it be seen which programs the environment has.
     command = plan.runnable_command()
-    # A refusal leaves the restore marked as unfinished, so that the same command can start afresh.
-    with unfinished.filling(plan.dest):
-        require_originals_out_of_reach(plan, command, is_restored=True)
     prepare_for(plan, command)
     argv = under_watch(plan, command, *_input_options(plan))
-    variables = plan.variables_for(command) | install_guard(plan, [plan])
+    variables = guarded(plan.variables_for(command), plan, [plan], now_ns())
     log_progress(f"Running {command.as_text()}")
     with collecting_signals() as relay:
         status = run_in_foreground(argv, relay, variables, cwd=command.cwd)

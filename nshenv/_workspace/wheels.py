@@ -63,7 +63,7 @@ def own_wheel() -> tuple[str, bytes]:
     """Return a wheel of the nshenv that is running. The name is not ours on any index."""
     installed = importlib.metadata.distribution(OWN_NAME)
     info = f"{OWN_NAME}-{installed.version}.dist-info"
-    sources = (path for path in sorted(_OWN_PACKAGE.rglob("*")) if path.suffix in (".py", ".typed"))
+    sources = (path for path in sorted(_OWN_PACKAGE.rglob("*")) if path.suffix in (".py", ".typed", ".so"))
     files = {path.relative_to(_OWN_PACKAGE.parent).as_posix(): read_bytes(path) for path in sources}
     for name in ("METADATA", "entry_points.txt"):
         files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()

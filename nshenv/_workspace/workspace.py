@@ -197,7 +197,7 @@ class Workspace(Plan):
     def _sync_recorded_files(self, say: Progress) -> None:
         self._add_from_pack(name for name in self.added if name not in self.left_out)
         for file in self.files:
-            if not file.is_source and self.packages is None:
+            if not file.is_source and self.is_code_only:
                 continue
             if file.size >= SLOW_TO_CHECK:
                 say(f"Checking the input {file.name}")
@@ -250,7 +250,7 @@ class Workspace(Plan):
                 yield f"The Hugging Face cache here lacks revision {revision} of {name}; a download may give another"
 
     def result(self) -> Restored:
-        uncached = list(self._uncached_revisions()) if self.packages else []
+        uncached = list(self._uncached_revisions()) if not self.is_code_only else []
         notes = [*self.notes(), *uncached, *untracked_notes(self._untracked_not_restored())]
         command = self.command()
         return Restored(

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from timing import NSHENV, command, medians, repository, row
+from timing import NSHENV, command, medians, peak_mib, repository, row
 
 import nshenv
 
@@ -78,13 +78,22 @@ for _ in range(20):
         optimizer.step()
 print(time.process_time() - began)
 """
+# It prints the CPU time of its opens.
 READ_ALL = """
-import os, re
-for shard in os.scandir("data"):
-    for file in os.scandir(shard):
-        open(file.path).close()
-peak = lambda process: int(re.search(r"VmHWM:\\s*(\\d+)", open(f"/proc/{process}/status").read())[1]) / 1024
-print(peak("self"), peak(os.getppid()))
+import sys, time
+names = (f"data/{shard}/{number}.txt" for shard in range(int(sys.argv[1]) // 100) for number in range(100))
+began = time.process_time()
+for name in names:
+    with open(name, "rb") as file:
+        file.read()
+print(time.process_time() - began)
+"""
+CHILDREN = """
+import os, resource, subprocess, sys
+for number in range(int(sys.argv[1])):
+    subprocess.run([sys.executable, "-c", "pass"], env={**os.environ, "TASK": str(number)})
+logs = sum(map(os.path.getsize, __import__("glob").glob(f"{sys.argv[2]}/.watch*/*")))
+print(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), logs)
 """
 
 
@@ -93,7 +102,6 @@ def watch(scratch):
     scripts = {
         "loop.py": LOOP,
         "imports.py": "import torch",
-        "read_all.py": READ_ALL,
         "nothing.py": "",
         ".gitignore": "data",
     }
@@ -143,30 +151,53 @@ def watch(scratch):
         sys.executable,
         "nothing.py",
     ]
-    declared, named, without = medians(
-        5,
-        command(*declaring),
-        lambda: python("nothing.py", scratch / "sparse.bin", is_watched=True),
-        lambda: python("nothing.py", is_watched=True),
-    )
+    declared, without = medians(5, command(*declaring), lambda: python("nothing.py", is_watched=True))
     row("With a declared sparse input of 50 GB", declared, "without", without)
-    row("With an argument that names it", named, "without", without)
 
-    idle = float(python("read_all.py", is_watched=True).split()[1])
-    for shard in range(1000):
-        Path(f"data/{shard}").mkdir()
-        for number in range(1000):
-            Path(f"data/{shard}/{number}.txt").touch()
-    start = time.perf_counter()
-    bare = float(python("read_all.py", is_watched=False).split()[0])
-    middle, folders = time.perf_counter(), iter([scratch / "million"])
-    own, watcher = map(float, python("read_all.py", is_watched=True).split())
-    record = scratch / "million/environment.json"
-    print(
-        f"Reading 1,000,000 files: {time.perf_counter() - middle:.0f} against {middle - start:.0f} s; "
-        f"{own - bare:.0f} MiB more in the command and {watcher - idle:.0f} in nshenv; "
-        f"a record of {record.stat().st_size / 1000:.0f} kB with the inputs {nshenv.load(record).inputs}"
-    )
+
+def files(scratch):
+    os.chdir(repository(scratch / "reader", 10))
+    Path(".gitignore").write_text("data")
+    Path("read_all.py").write_text(READ_ALL)
+    Path("children.py").write_text(CHILDREN)
+    folders = (scratch / f"reading{number}" for number in itertools.count())
+
+    def numbers(*command):
+        return list(map(float, subprocess.check_output(list(map(str, command))).split()))
+
+    made = 0
+    for count in (100_000, 1_000_000):
+        # The data set is then these files alone.
+        for shard in range(made // 100, count // 100):
+            Path(f"data/{shard}").mkdir(parents=True)
+            for number in range(100):
+                open(f"data/{shard}/{number}.txt", "w").close()
+        made = count
+        bare = [sys.executable, "read_all.py", str(count)]
+        pairs = [
+            (numbers(NSHENV, "run", "-o", next(folders), "--", *bare)[0], numbers(*bare)[0])
+            for _ in range(7 if count < 1_000_000 else 2)
+        ]
+        ratio = statistics.median(watched / alone for watched, alone in pairs)
+        folder, start = next(folders), time.perf_counter()
+        peak = peak_mib(NSHENV, "run", "-o", folder, "--", *bare)
+        print(
+            f"Opening {count:,} files: {ratio:.2f} times the bare {pairs[0][1]:.2f} CPU-seconds; "
+            f"{time.perf_counter() - start:.1f} s in all; {peak:.0f} MiB in the largest process; "
+            f"{nshenv.load(folder / 'environment.json').inputs['data'].file_count} files in the record",
+            flush=True,
+        )
+
+    os.environ.update({f"SETTING_{number}": "x" * 90 for number in range(300)})
+    for count in (300, 3000):
+        folder = next(folders)
+        bare = [sys.executable, "children.py", str(count), folder]
+        (watched, logs), (alone, _) = numbers(NSHENV, "run", "-o", folder, "--", *bare), numbers(*bare)
+        print(
+            f"{count:,} Pythons with 30 kB of variables: {1000 * watched / count:.1f} against "
+            f"{1000 * alone / count:.1f} CPU-ms each; {logs / 1e6:.1f} MB of logs"
+        )
+    print(f"nshenv's peak with 3,000: {peak_mib(NSHENV, 'run', '-o', next(folders), '--', *bare):.0f} MiB")
 
 
 def rerun(scratch):

@@ -14,7 +14,7 @@ import tracemalloc
 import warnings
 from pathlib import Path
 
-from attempts import job, rerun, watch
+from attempts import files, job, rerun, watch
 from gpu import gpu
 from timing import NSHENV, command, medians, peak_mib, repository, row
 
@@ -209,7 +209,9 @@ if __name__ == "__main__":
     # nshtrainer has something to say about every capture.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (capture, gpu, diff, ls, snapshot, job, watch, rerun, scale)}
+    parts = {
+        part.__name__: part for part in (capture, gpu, diff, ls, snapshot, job, watch, files, rerun, scale)
+    }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

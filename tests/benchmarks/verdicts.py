@@ -19,6 +19,8 @@ from typing import NamedTuple
 
 import h5py
 import numpy
+import pyarrow.parquet
+import safetensors.numpy
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import nshenv
@@ -26,8 +28,8 @@ from support import BIN, Venv, commit, git, run, write
 
 TRAIN = """
     import argparse, ctypes, json, os, pathlib, sqlite3, subprocess
-    import augment, h5py, lab_tools, numpy, torch
-    import local_settings
+    import augment, datasets, dotenv, h5py, lab_tools, numpy, pyarrow.parquet, safetensors.numpy, torch
+    import features, local_settings
     from model import build
 
     parser = argparse.ArgumentParser()
@@ -50,7 +52,12 @@ TRAIN = """
     pretrained = json.loads((cache / "snapshots" / (cache / "refs/main").read_text() / "config.json").read_text())
     with h5py.File(args.table) as table, h5py.File("data/bias.h5") as bias:
         from_table = float(table["x"][0] * bias["x"][0])
+    dotenv.load_dotenv(".env")
+    cached = datasets.load_dataset("parquet", data_files="data/cached.parquet")["train"].map(features.scaled)
     factors = [
+        cached[0]["x"], pyarrow.parquet.read_table("data/rows.parquet")["x"][0].as_py(), float(os.environ["GAIN"]),
+        float(safetensors.numpy.load_file("data/start.safetensors")["x"][0]),
+        float(pathlib.Path("../.cache/features.txt").read_text()),
         config["scale"], pretrained["scale"], augment.SCALE, lab_tools.SCALE, local_settings.SCALE, from_table,
         float(os.environ.get("NOISE", 1)), 1 + hash("vocabulary") % 100 / 1000, 1 + __debug__ / 10,
         ctypes.CDLL("libkernel.so").scale() / 10,
@@ -73,6 +80,7 @@ MODEL = """
     def build():
         return nn.Sequential(nn.Conv2d(8, 16, 3), nn.Tanh(), nn.Conv2d(16, 1, 3))
 """
+FEATURES = "def scaled(row): return {{'x': row['x'] * {}}}"
 REVISIONS = ("a" * 40, "b" * 40)
 
 
@@ -87,15 +95,18 @@ class Trial:
             "OMP_NUM_THREADS": 1,
             "PYTHONPATH": "../tools",
             "LD_LIBRARY_PATH": "../lib",
+            "HF_HOME": folder / "hf",
+            "HF_HUB_OFFLINE": 1,
         }
         self.venv = Venv(folder / "venv")
         (self.venv.site / "torch.pth").write_text(sysconfig.get_path("purelib"))
         self.package("augment", "1.0", 1)
         self.package("plotting", "1.0", 1)
         files = {"train.py": TRAIN, "model.py": MODEL, "plot.py": "", "README.md": "Hello"}
+        files |= {"features.py": FEATURES.format(1), ".env": "GAIN=1"}
         files |= {
             "config.json": '{"scale": 1, "mkldnn": true}',
-            ".gitignore": "data\nlocal*\nout\n__pycache__\n",
+            ".gitignore": ".env\ndata\nlocal*\nout\n__pycache__\n",
         }
         # The same commit in every copy.
         os.environ.update(dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2020-01-01T00:00:00Z"))
@@ -114,6 +125,10 @@ class Trial:
         self.table("bias", 1)
         self.sql("create table labels as select 1 as x")
         self.library("lib", 10)
+        self.parquet("rows", 1)
+        self.parquet("cached", 1)
+        self.tensor(1)
+        self.edit({"../.cache/features.txt": "1"})
 
     def edit(self, files):
         write(self.project, files)
@@ -136,6 +151,16 @@ class Trial:
     def table(self, name, value):
         with h5py.File(self.project / f"data/{name}.h5", "w") as file:
             file.create_dataset("x", data=[value], track_times=False)
+
+    def parquet(self, name, value):
+        pyarrow.parquet.write_table(pyarrow.table({"x": [value]}), self.project / f"data/{name}.parquet")
+
+    def tensor(self, value):
+        safetensors.numpy.save_file({"x": numpy.array([value])}, self.project / "data/start.safetensors")
+
+    def warm_the_cache(self):
+        self.train()
+        shutil.rmtree(self.folder / "run")
 
     def sql(self, statement):
         with closing(sqlite3.connect(self.project / "data/labels.db")) as database, database:
@@ -167,8 +192,6 @@ class Trial:
             "run",
             "-o",
             "../run",
-            "--output",
-            f"{self.out}/weights",
             "--",
             *self.wrapper,
             *command,
@@ -192,6 +215,17 @@ def _other_library_folder(trial):
     trial.set(LD_LIBRARY_PATH="../lib2")
 
 
+def _warm_cache_of_other_data(trial):
+    trial.parquet("cached", 2)
+    trial.warm_the_cache()
+
+
+def _stale_cache(trial):
+    trial.edit({"features.py": FEATURES.format(2.0)})
+    trial.warm_the_cache()
+    trial.edit({"features.py": FEATURES.format(1)})
+
+
 REAL = {
     "Arguments": {
         "learning rate": lambda t: t.give("--lr", "0.3"),
@@ -213,6 +247,18 @@ REAL = {
         "a committed config": lambda t: t.commit({"config.json": '{"scale": 2, "mkldnn": true}'}),
         "the pretrained model's revision": lambda t: t.revision(1),
     },
+    "Native reads": {
+        "a file that another program reads": lambda t: t.edit({"../by_another_program.txt": "2"}),
+        "an HDF5 file that no argument names, open for a moment": lambda t: t.table("bias", 3),
+        "a Parquet file": lambda t: t.parquet("rows", 2),
+        "a safetensors file": lambda t: t.tensor(2),
+    },
+    "Caches": {
+        "data behind a cold cache": lambda t: t.parquet("cached", 2),
+        "data behind a warm cache": _warm_cache_of_other_data,
+        "a stale cache": _stale_cache,
+        "a file under .cache": lambda t: t.edit({"../.cache/features.txt": "2"}),
+    },
     "Code": {
         "a commit to the model": lambda t: t.commit({"model.py": MODEL.replace("Tanh", "ReLU")}),
         "an uncommitted edit": lambda t: t.edit({"train.py": TRAIN.replace("- 1)", "- 2)")}),
@@ -230,6 +276,7 @@ REAL = {
     "Variables": {
         "one that the script reads": lambda t: t.set(NOISE=2),
         "the same, set by a wrapper": lambda t: t.wrapper.extend(["env", "NOISE=2"]),
+        "one in a .env": lambda t: t.edit({".env": "GAIN=2"}),
         "PYTHONHASHSEED": lambda t: t.set(PYTHONHASHSEED=1),
     },
     "Rounding": {
@@ -254,21 +301,13 @@ HARMLESS = {
         "editing data that is not read": lambda t: t.array("other", 9),
         "another output folder": lambda t: setattr(t, "out", "elsewhere"),
         "an unrelated variable": lambda t: t.set(EDITOR="ed"),
+        "a warm cache": Trial.warm_the_cache,
         "python -u": lambda t: t.python_options.append("-u"),
         "a wrapper": lambda t: t.wrapper.extend(["nice", "-n", "1"]),
     }
 }
-BEYOND_A_WATCH = {
-    "Beyond a watch": {
-        "a file that another program reads": lambda t: t.edit({"../by_another_program.txt": "2"}),
-        "an HDF5 file that no argument names, open for a moment": lambda t: t.table("bias", 3),
-    }
-}
 CHANGES = {
-    name: change
-    for table in (REAL, HARMLESS, BEYOND_A_WATCH)
-    for group in table.values()
-    for name, change in group.items()
+    name: change for table in (REAL, HARMLESS) for group in table.values() for name, change in group.items()
 }
 
 
@@ -298,7 +337,7 @@ def main(scratch):
     for role in ("AUTHOR", "COMMITTER"):
         os.environ.update({f"GIT_{role}_NAME": "Benchmark", f"GIT_{role}_EMAIL": "benchmark@example.invalid"})
     baseline, rows = train(scratch, "nothing but the folder"), []
-    for group, changes in (REAL | HARMLESS | BEYOND_A_WATCH).items():
+    for group, changes in (REAL | HARMLESS).items():
         results = []
         for name in changes:
             results.append(outcome(scratch, baseline, name))

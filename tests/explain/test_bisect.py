@@ -108,7 +108,7 @@ def test_an_uncommitted_edit_is_named_and_an_interrupted_bisect_goes_on(venv, re
     commit(repo, {"train.py": "import a, b, c\nassert b.X == 1", "a.py": "", "b.py": "X = 1", "c.py": ""})
     record("good", venv)
     commit(repo, {"a.py": "# harmless"})
-    write(repo, {"b.py": "X = 2", "c.py": "# harmless"})
+    write(repo, {"b.py": "X = 22", "c.py": "# harmless"})
     record("bad", venv)
     git(repo, "checkout", ".")
     with subprocess.Popen(

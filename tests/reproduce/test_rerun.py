@@ -42,7 +42,7 @@ def test_an_input_that_is_missing_or_altered_is_named_and_can_be_given(venv, tmp
     finished = cli("rerun", folder, "../given", "--yes", "--input", f"data={tmp_path}/kept")
     assert (
         finished.stdout.startswith("one\nThe run ended as before")
-        and "No output was declared" in finished.stdout
+        and "has no output other than logs" in finished.stdout
     )
     os.remove("local_settings.py")
     assert (
@@ -73,14 +73,16 @@ def test_a_run_that_does_not_repeat_says_why(venv, script, difference):
     )
 
 
-def test_a_run_that_wrote_outside_its_checkout_is_refused_or_sent_elsewhere(venv, tmp_path):
+def test_a_run_that_wrote_outside_its_checkout_writes_into_the_destination_or_where_it_is_sent(
+    venv, tmp_path
+):
     script = (
         "import os, sys; os.makedirs(sys.argv[1], exist_ok=True); open(sys.argv[1] + '/w', 'w').write('1')"
     )
     folder = record(venv, script, tmp_path / "out", options=["--output", tmp_path / "out/w"])
     write(tmp_path, {"out/w": "precious"})
-    assert "move that aside" in cli("rerun", folder, "../again", "--yes", status=2).stderr
-    assert nshenv.rerun(folder, "../again", inputs={str(tmp_path / "out"): tmp_path / "new"})
+    assert nshenv.rerun(folder, "../again") and Path("../again/out/w").exists()
+    assert nshenv.rerun(folder, "../sent", inputs={str(tmp_path / "out"): tmp_path / "new"})
     assert (tree(tmp_path / "out"), list(tree(tmp_path / "new"))) == ({"w": (b"precious", False)}, ["w"])
 
 
@@ -88,8 +90,7 @@ def test_a_run_that_wrote_outside_its_checkout_is_refused_or_sent_elsewhere(venv
 def test_a_path_written_into_the_code_cannot_change_the_original_checkout(venv, repo, action):
     folder = record(venv, f"import os; path = '{repo}/out.txt'; {action}")
     write(repo, {"out.txt": "precious"})
-    with pytest.raises(nshenv.NshenvError, match=f"{repo}/out.txt, which train.py names"):
-        nshenv.rerun(folder, "../again")
+    assert f"kept from changing {repo}/out.txt" in str(nshenv.rerun(folder, "../again"))
     assert Path("out.txt").read_text() == "precious"
 
 
@@ -187,7 +188,7 @@ def test_an_output_that_was_never_there_is_not_counted_as_compared(venv):
     assert nshenv.rerun("../run", "../again").basis[:3] == [
         "Compared: the code, the packages, the exit code, 1 source.",
         "Declared, but not there in the original run: typo.txt.",
-        "No declared output was there, so the results were not compared; `nshenv run --output PATH` declares one.",
+        "The original's record has no output other than logs, so the results were not compared.",
     ]
 
 

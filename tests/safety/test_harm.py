@@ -81,7 +81,7 @@ CASES = {
     "a script with no first line": ('"$@"', ["./plain.sh", "an argument"], 4),
     "no such command": ('"$@" 2> /dev/null', ["no-such-program"], 127),
 }
-OWN_VARIABLES = ("NSHENV_WATCH=", "PYTHONPATH=")
+OWN_VARIABLES = ("NSHENV_WATCH=", "LD_PRELOAD=", "PYTHONPATH=")
 INHERITED = ("SigBlk:", "SigIgn:", "Umask:")
 
 

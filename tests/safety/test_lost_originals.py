@@ -23,11 +23,6 @@ SQLITE = """
 """
 
 
-def unreadable(path):
-    """An expression for a path, in which no reading of the code can find it."""
-    return f"bytes.fromhex({os.fsencode(path).hex()!r}).decode()"
-
-
 def activate(folder, base=sys.executable):
     venv = Venv(folder, base)
     os.environ["PATH"] = os.pathsep.join([str(venv.folder / "bin"), os.environ["PATH"], os.path.dirname(UV)])
@@ -53,25 +48,9 @@ def users_files(tmp_path):
 
 
 # The job script, the other files, and the result that it leaves. TOP stands for the test's folder.
-NAMED_IN_THE_CODE = {
+WRITES_TO_THE_ORIGINAL = {
     "a redirection": ("python train.py > TOP/project/loss.out", {}, "project/loss.out"),
-    "a change of folder": ("cd TOP/project; python train.py > loss.out", {}, "project/loss.out"),
-    "a variable": ('out=$SCRATCH; python train.py | tee "$out/loss.out"', {}, "scratch/loss.out"),
-    "a default within a default": (
-        'out=${1:-${RESULTS:-${HOME}/results}}/one; mkdir -p "$out"; python train.py | tee "$out/loss.out"',
-        {},
-        "home/results/one/loss.out",
-    ),
-    "a bare cd": (
-        "python train.py > loss.out; here=$PWD\ncd\nmkdir -p kept; cp $here/loss.out kept/",
-        {},
-        "home/kept/loss.out",
-    ),
-    "a script in a script": (
-        'here=.; sh "$here/tools/fit.sh"',
-        {"tools/fit.sh": "for n in 1; do python train.py > ~/loss_$n.out; done"},
-        "home/loss_1.out",
-    ),
+    "a variable": ('out=$SCRATCH; python train.py | env -i tee "$out/loss.out"', {}, "scratch/loss.out"),
     "a replaced PYTHONPATH": (
         "python prepare.py; PYTHONPATH=. python train.py",
         {
@@ -82,86 +61,70 @@ NAMED_IN_THE_CODE = {
         "scratch/loss.out",
     ),
     "sqlite": ("python train.py", {"train.py": SQLITE.format("'TOP/project/study.db'")}, "project/study.db"),
-    "sqlite in the home folder": (
-        "python train.py",
-        {"train.py": "    import pathlib" + SQLITE.format("(pathlib.Path.home() / 'study.db').as_uri()")},
-        "home/study.db",
-    ),
 }
 
 
-@pytest.mark.parametrize("case", NAMED_IN_THE_CODE)
-def test_rerun_refuses_while_a_result_that_the_code_names_is_there(project, tmp_path, case):
-    job, files, result = NAMED_IN_THE_CODE[case]
+@pytest.mark.parametrize("case", WRITES_TO_THE_ORIGINAL)
+def test_a_rerun_is_kept_from_the_originals_result(project, tmp_path, case):
+    job, files, result = WRITES_TO_THE_ORIGINAL[case]
     files = {name: text.replace("TOP", str(tmp_path)) for name, text in {"job.sh": job, **files}.items()}
     record(files, "sh", "job.sh")
     before = users_files(tmp_path)
-    with pytest.raises(nshenv.NshenvError, match=f"{Path(result).name}.*move that aside"):
-        nshenv.rerun("../run", "../again")
+    again = nshenv.rerun("../run", "../again")
+    assert not again and f"kept from changing {tmp_path / result}" in str(again)
     assert users_files(tmp_path) == before
-    if case in ("a change of folder", "a default within a default", "sqlite"):
+    if case == "a variable":
         os.rename(tmp_path / result, tmp_path / "kept")
-        assert nshenv.rerun("../run", "../again").record.run.exit_code == 0
+        assert nshenv.rerun("../run", "../once-more")
 
 
-def test_a_relative_path_that_climbs_out_of_the_destination_is_refused(project, tmp_path):
-    os.mkdir("deep")
-    os.chdir("deep")
-    commit("..", {"deep/job.sh": "python ../train.py > ../../../loss.out"})
-    # The checkout lies as deep as the restored code will.
-    os.renames(project, tmp_path / "home/project")
-    cli("run", "-o", tmp_path / "run", "--", "sh", "job.sh")
-    with pytest.raises(nshenv.NshenvError, match=f"{tmp_path}/loss.out, which job.sh names"):
-        nshenv.rerun(tmp_path / "run", tmp_path / "again")
-
-
-def test_the_plan_refuses_and_so_does_a_pack_whose_checkout_is_gone(project, tmp_path):
+def test_the_plan_warns_and_a_pack_whose_checkout_is_gone_is_held_back_too(project, tmp_path):
     os.symlink(tmp_path / "scratch", "out")
-    record({"job.sh": "python train.py | tee out/linked.out > $HOME/loss.out"}, "sh", "job.sh")
-    refusal = cli("rerun", "../run", "../again", "--dry-run", status=2).stderr
-    assert f"{tmp_path}/home/loss.out, which job.sh names" in refusal and not os.path.exists("../again")
+    record({"job.sh": "date +%N > out/linked.out; date +%N > $HOME/loss.out"}, "sh", "job.sh")
+    assert (
+        f"kept from changing {tmp_path}/home/loss.out"
+        in cli("rerun", "../run", "../again", "--dry-run").stdout
+    )
     nshenv.pack("../run", "../run.zip")
     os.chdir(tmp_path)
     shutil.rmtree(project)
-    with pytest.raises(nshenv.NshenvError, match=r"home/loss\.out.*scratch/linked\.out"):
-        nshenv.rerun("run.zip", "again")
+    before = users_files(tmp_path)
+    assert "scratch/linked.out" in str(nshenv.rerun("run.zip", "again")) and users_files(tmp_path) == before
 
 
-@pytest.mark.parametrize("is_readable", [True, False], ids=["named", "computed"])
-def test_a_script_in_the_home_folder_keeps_its_results(project, tmp_path, is_readable):
+def test_a_script_in_the_home_folder_keeps_its_results(project, tmp_path):
     result = tmp_path / "home/results/loss.txt"
-    path = "os.path.expanduser('~/results/loss.txt')" if is_readable else unreadable(result)
+    path = "os.path.expanduser('~/results/loss.txt')"
     os.chdir(write(tmp_path / "home", {"fit.py": "import os; " + WRITES_THE_TIME.format(path)}))
     os.mkdir("results")
     cli("run", "-o", "../run", "--", "python", "fit.py")
     before = result.read_text()
-    finished = run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=2 if is_readable else 1)
+    finished = run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=1)
     assert str(result) in finished.stdout + finished.stderr and result.read_text() == before
 
 
-@pytest.mark.parametrize("is_readable", [True, False], ids=["named", "computed"])
-def test_a_run_that_was_killed_with_nshenv_keeps_its_results(project, tmp_path, is_readable):
+def test_a_run_that_was_killed_with_nshenv_keeps_its_results(project, tmp_path):
     result = tmp_path / "scratch/loss.txt"
-    script = WRITES_THE_TIME.format("sys.argv[1]" if is_readable else unreadable(result))
+    script = WRITES_THE_TIME.format(repr(str(result)))
     commit(".", {"train.py": f"import os, sys; {script}\nif 'again' not in os.getcwd(): time.sleep(600)"})
     command = [BIN / "nshenv", "run", "-o", "../run", "--", "python", "train.py"]
-    with subprocess.Popen([*command, *[result] * is_readable], start_new_session=True) as watch:
+    with subprocess.Popen(command, start_new_session=True) as watch:
         try:
             wait_for(lambda: result.exists() and result.read_text())
             wait_for(lambda: nshenv.load("../run/environment.json").python_executable)
         finally:
             os.killpg(watch.pid, signal.SIGKILL)
     before = result.read_text()
-    finished = run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=2 if is_readable else 1)
+    finished = run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=1)
     assert str(result) in finished.stdout + finished.stderr and result.read_text() == before
 
 
 @pytest.mark.parametrize("series", ["3.10", None])
-def test_python_is_held_back_from_a_computed_path(repo, tmp_path, series):
+def test_python_is_held_back_however_it_is_started(repo, tmp_path, series):
     activate(tmp_path / "venv", other_python(series) if series else sys.executable)
     script = f"""
         import os, shutil, sqlite3
-        out = {unreadable(repo / "out")}
+        out = {str(repo / "out")!r}
         def remove_by_descriptor():
             os.remove("loss.txt", dir_fd=os.open(out, os.O_RDONLY))
         def drop_the_study():
@@ -170,7 +133,7 @@ def test_python_is_held_back_from_a_computed_path(repo, tmp_path, series):
             for action in (lambda: shutil.rmtree(out), remove_by_descriptor, drop_the_study):
                 try:
                     action()
-                except PermissionError:
+                except (PermissionError, sqlite3.OperationalError):
                     print("held back")
         else:
             os.mkdir(out)
@@ -180,7 +143,9 @@ def test_python_is_held_back_from_a_computed_path(repo, tmp_path, series):
     job = "python train.py; if [ ! -d out ]; then PYTHONPATH=. python train.py; python -I train.py; fi"
     record({"train.py": script, "job.sh": job}, "sh", "job.sh")
     before = tree(repo)
-    assert run(BIN / "nshenv", "rerun", "../run", "../again", "--yes").stdout.count("held back") == 9
+    assert (
+        run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=1).stdout.count("held back") == 9
+    )
     assert tree(repo) == before
 
 
@@ -215,12 +180,12 @@ def good_and_bad(project):
     return "../good", "../bad"
 
 
-def test_bisect_refuses_while_a_result_that_the_code_names_is_there(project):
+def test_bisect_stops_when_a_trial_is_kept_from_a_result(project):
     files = {"job.sh": "here=.; sh $here/fit.sh", "fit.sh": f"python train.py > {project}/loss.out"}
     record(files, "sh", "job.sh", name="good")
     record({"train.py": "print('two')"}, "sh", "job.sh", name="bad")
     for test in ("", "sh -c 'eval \"$NSHENV_COMMAND\"'"):
-        with pytest.raises(nshenv.NshenvError, match=r"loss\.out, which fit\.sh names"):
+        with pytest.raises(nshenv.NshenvError, match=r"kept from changing .*loss\.out"):
             nshenv.bisect("../good", "../bad", test, folder="../trials")
     assert Path("loss.out").read_text() == "two\n"
 

@@ -78,7 +78,7 @@ def test_a_fit_records_its_arguments_seed_and_the_models_revision(repo, snapshot
 def test_only_the_arguments_that_matter_differ(tmp_path):
     for folder, rate in {"a": 0.1, "b": 0.1, "c": 0.3}.items():
         train(EnvironmentDumpCallback(), folder, learning_rate=rate, run_name=folder)
-    same = nshenv.diff("a", "b")
+    same = nshenv.diff("a", "b", ignore="results")  # The model is built with no seed.
     assert same.verdict == "unknown" and "before training began" in str(same)
     assert changed(nshenv.diff("a/checkpoint-1", "c/checkpoint-1")) == {"params.learning_rate": [0.1, 0.3]}
 

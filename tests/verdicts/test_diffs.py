@@ -25,10 +25,9 @@ def venv(repo, tmp_path):
     return Venv(tmp_path / "venv")
 
 
-def train(venv, name, *arguments, declares=True, python_options=()):
-    output = ["--output", f"out/{name}/model.pt"] if declares else []
+def train(venv, name, *arguments, python_options=()):
     command = [venv.python, *python_options, "train.py", "--out", f"out/{name}", *arguments]
-    cli("run", "-o", f"../{name}", *output, "--", *command)
+    cli("run", "-o", f"../{name}", "--", *command)
     return f"../{name}"
 
 
@@ -63,7 +62,11 @@ def test_another_spelling_a_readme_and_an_unused_package_are_the_same(venv, repo
 
 @pytest.mark.slow
 def test_a_blind_watch_cannot_tell_unless_equal_results_make_up_for_it(venv):
-    runs = [train(venv, name, declares=name > "b", python_options=["-I"]) for name in "abcd"]
+    runs = [train(venv, name, python_options=["-I"]) for name in "abcd"]
+    for run_folder in runs[:2]:
+        record = nshenv.load(run_folder)
+        record.run.outputs = {}
+        nshenv.save(record, f"{run_folder}/environment.json", overwrite=True)
     report = cli("diff", *runs[:2], status=1).stdout
     assert report.startswith("Cannot tell whether ../a and ../b differ: not all that ../a used was seen, as ")
     assert json.loads(cli("diff", *runs[:2], "--format", "json", status=1).stdout)["verdict"] == "unknown"

@@ -21,13 +21,13 @@ def venv(repo, tmp_path):
     return Venv(tmp_path / "venv")
 
 
-def test_a_run_with_no_declared_output_is_not_said_to_have_repeated(venv):
-    commit(".", {"train.py": "import os; open('model.txt', 'wb').write(os.urandom(16))"})
+def test_a_run_that_writes_a_random_file_is_not_said_to_have_repeated(venv):
+    commit(".", {"train.py": "import os; open('model.bin', 'wb').write(os.urandom(16))"})
     cli("run", "-o", "../run", "--", venv.python, "train.py")
-    assert cli("rerun", "../run", "../again", "--yes").stdout.splitlines() == [
-        "The run ended as before, but its results were not compared.",
-        "  Compared: the code, the packages, the exit code, 1 source.",
-        "  No output was declared, so the results were not compared; `nshenv run --output PATH` declares one.",
+    assert cli("rerun", "../run", "../again", "--yes", status=1).stdout.splitlines() == [
+        "The run did not repeat.",
+        "  The output model.bin differs",
+        "  Compared: the code, the packages, the exit code, 1 source, 1 output.",
     ]
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nshenv
-from support import BIN, cli, everything_in, python, run, wait_for, write
+from support import BIN, cli, everything_in, run, wait_for, write
 from watching import watched
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ WAITING = """
 def test_streams_descriptors_path_and_exit_status_pass_through(repo):
     script = """
         import os, sys
-        print(input(), sys.path, sorted(set(os.environ) - {"NSHENV_WATCH", "PYTHONPATH"}), os.read(5, 9))
+        print(input(), sys.path, sorted(set(os.environ) - {"NSHENV_WATCH", "LD_PRELOAD"}), os.read(5, 9))
         print("to stderr", file=sys.stderr)
         sys.exit(3)
     """
@@ -62,8 +62,8 @@ def test_the_default_folder_a_missing_command_and_one_that_is_no_python(repo):
     assert "no such command" in cli("run", "--", "no-such-program", status=127).stderr
     assert cli("run", "echo", "-o", "hi").stdout == "-o hi\n"
     (record,) = map(nshenv.load, Path("runs").glob("*/environment.json"))
-    assert (record.run.unseen, record.python_version) == (["no Python process of the run was observed"], None)
-    assert "no Python process" in str(nshenv.diff(record, record))
+    assert (record.run.unseen, record.python_version) == ([], None)
+    assert nshenv.diff(record, record).verdict == "same"
 
 
 def test_it_keeps_the_terminal_and_ctrl_c_arrives_once(repo):
@@ -195,9 +195,7 @@ def test_the_users_and_a_snapshots_sitecustomize_still_run(repo, order):
 
 
 @pytest.mark.parametrize("dest", ["../frozen", "../new/frozen", "../link/frozen"])
-@pytest.mark.parametrize("first_log", ["maker's", "user's"])
-def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest, first_log):
-    """A file system lists the logs of the snapshot's maker and of its user in either order."""
+def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest):
     script = """
         import os, value
         generated = os.path.join(os.path.dirname(value.__file__), "generated")
@@ -207,20 +205,8 @@ def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest, first_
     """
     write(repo, {"value.py": "", "train.py": script, "../disk/empty": ""})
     (repo.parent / "link").symlink_to("disk")
-    with_logs_read_at_the_end = f"""
-        import runpy
-        from nshenv._watch.logs import LogFolder
-        from nshenv._watch.launch import Watch
-        new_entries = LogFolder.new_entries
-        def in_order(self):
-            entries = list(new_entries(self))
-            users = [log for log, _, body in entries if b"kernel.py" in body]
-            return sorted(entries, key=lambda entry: entry[0] in users, reverse={first_log == "user's"})
-        LogFolder.new_entries, Watch._follow = in_order, lambda self, top, first_step: first_step()
-        runpy.run_module("nshenv", run_name="__main__")
-    """
     snapshot = [BIN / "nshenv", "snapshot", dest, "--no-chdir", "--"]
-    python(with_logs_read_at_the_end, *NSHENV_RUN[1:], *snapshot, sys.executable, "train.py")
+    run(*NSHENV_RUN, *snapshot, sys.executable, "train.py")
     assert sorted(nshenv.load("../run/environment.json").run.sources) == ["train.py", "value.py"]
 
 

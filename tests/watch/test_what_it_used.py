@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from nshenv._watch.classify import data_sets_among
+from nshenv._watch.data_sets import data_sets_among
 from support import UV, Venv, capture, changed, cli, commit, other_python, problems, write
 from watching import watched
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def test_inputs_are_what_it_read_and_did_not_write_first(repo):
     script = """
         import os, shutil, sys, tempfile
-        for name in ("data/a.txt", "/etc/hostname", ".env", os.__file__, os.path.expanduser("~/.cache/x"), "../b.txt"):
+        for name in ("data/a.txt", "/etc/hostname", ".env", os.__file__, os.path.expanduser("~/.bashrc"), "../b.txt"):
             os.path.exists(name) and open(name).read()
         open("state.json").read()
         open("log.txt", "w").write("x"), open("log.txt").read()
@@ -38,7 +38,7 @@ def test_inputs_are_what_it_read_and_did_not_write_first(repo):
     record, _ = watched("--out", "results", "--raw=raw", "c.parquet", script=script, options=options)
     assert {name: item.found_by for name, item in record.inputs.items()} == {
         "data/a.txt": "open", str(repo.parent / "b.txt"): "open", "state.json": "open",
-        "raw": "argument", "c.parquet": "argument", "raw/x": "declaration",
+        "raw/x": "declaration",
     }  # fmt: skip
     assert record.inputs["data/a.txt"].sha256 == hashlib.sha256(b"1").hexdigest()
     assert record.run.arguments == {
@@ -103,18 +103,6 @@ def test_which_files_form_a_data_set(tmp_path, files, expected):
     assert sorted(os.path.relpath(folder, tmp_path) for folder in found) == expected
 
 
-def test_what_native_code_keeps_open_is_glimpsed_and_no_difference_if_missed(repo):
-    script = """
-        import ctypes, time
-        ctypes.CDLL(None).open(b"table.h5", 0)
-    """
-    write(repo, {"table.h5": "1"})
-    record, _ = watched(script=script)
-    assert record.inputs["table.h5"].found_by == "glimpse"
-    result = nshenv.diff(record, record.model_copy(update={"inputs": {}}))
-    assert not result and result.not_compared == ["inputs.table.h5 (record 2)"]
-
-
 @pytest.mark.parametrize("series", ["3.10", "3.14"])
 def test_it_describes_the_interpreter_behind_a_shell_script_although_that_has_no_nshenv(
     repo, tmp_path, series
@@ -161,12 +149,13 @@ def test_a_launcher_that_is_named_by_its_path_is_no_input_but_a_script_of_such_a
     assert list(record.inputs) == [str(script)]
 
 
-def test_a_python_that_escapes_the_observer_is_still_described_and_said_to_be_unseen(repo, tmp_path):
+def test_an_isolated_python_is_described_with_its_files_and_named_for_its_seeds(repo, tmp_path):
     venv = Venv(tmp_path / "venv").add("net", "1.0")
-    write(repo, {"train.py": "import time; time.sleep(1.5)"})
-    record, _ = watched("sh", "-c", f"PYTHONPATH=. {venv.python} train.py --lr 1; true")
-    assert (list(record.python_packages), record.run.arguments["--lr"]) == (["net"], "1")
-    assert "train.py unobserved" in record.run.unseen[0] and "run.sources" in record.not_recorded
+    write(repo, {"train.py": "import net; open('rows.txt')", "rows.txt": ""})
+    record, _ = watched(venv.python, "-I", "train.py", "--lr", "1")
+    assert (record.run.packages, record.run.arguments["--lr"]) == (["net"], "1")
+    assert (list(record.inputs), list(record.run.sources)) == (["rows.txt"], ["train.py"])
+    assert "train.py escaped the watch" in record.run.unseen[0] and "run.seeds" in record.not_recorded
 
 
 def test_what_neither_run_used_is_folded_and_counts_only_if_included(repo, tmp_path):
@@ -214,7 +203,7 @@ def test_a_lock_or_drift_stops_the_command_before_its_first_line(repo, tmp_path,
     assert len(list(Path("../run").glob("*.refused"))) == 3
 
 
-def test_what_a_script_mentions_is_an_input_or_said_to_be_unseen(repo):
+def test_what_a_script_sources_is_an_input_and_only_the_commands_own_pipe_is_unseen(repo):
     job = f". ./conf.sh\nfor _ in 1 2; do echo | {sys.executable} train.py --key x; done\nPYTHONPATH=. true"
     train = "from os import environ as E; import sys\nE.get('LR'), sys.stdin.read(), open('.env')"
     write(repo, {"job.sh": job, "conf.sh": "export LR=1", "train.py": train, ".env": ""})
@@ -225,11 +214,9 @@ def test_what_a_script_mentions_is_an_input_or_said_to_be_unseen(repo):
         {"LR": "1"},
         1,
     )
-    assert record.run.unseen == [
-        "job.sh replaces PYTHONPATH, so a Python may have run unobserved",
-        "it may have read from standard input, which has no digest",
-    ]
-    record.run.unseen = []
+    assert record.run.unseen == []
+    piped, _ = watched(sys.executable, "train.py", folder="../piped", input="1")
+    assert piped.run.unseen == ["it may have read from standard input, which has no digest"]
     assert {"inputs..env (record 1)", "run.arguments.--key (record 1)"} <= set(
         nshenv.diff(record, record).not_compared
     )

@@ -1,4 +1,7 @@
-"""Starts the observer in each Python process of a watched command, which has this folder on PYTHONPATH."""
+"""Starts the observer in each Python process of a watched command.
+
+The native library puts this folder on Python's path. Without the library, it is in the variable PYTHONPATH.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,14 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 _PACKAGE = "_nshenv_observer"
+_OWN_FOLDER = os.path.join("_observer", "startup")
 
 
 def _leave_the_path() -> list[str]:
     """Take this folder off `sys.path`, and return the entries that came after it."""
-    own = os.path.join("_observer", "startup")
-    first = next((index for index, entry in enumerate(sys.path) if entry.endswith(own)), -1)
-    later = [entry for entry in sys.path[first + 1 :] if not entry.endswith(own)]
-    sys.path[:] = [entry for entry in sys.path if not entry.endswith(own)]
+    first = next((index for index, entry in enumerate(sys.path) if entry.endswith(_OWN_FOLDER)), -1)
+    later = [entry for entry in sys.path[first + 1 :] if not entry.endswith(_OWN_FOLDER)]
+    sys.path[:] = [entry for entry in sys.path if not entry.endswith(_OWN_FOLDER)]
     return later
 
 
@@ -24,7 +27,8 @@ def _start_observer() -> None:
     package.__path__ = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
     package.__spec__ = ModuleSpec(_PACKAGE, None, is_package=True)
     sys.modules[_PACKAGE] = package
-    __import__(f"{_PACKAGE}.observer", fromlist=["start"]).start_from_environment()
+    has_library = _OWN_FOLDER not in os.environ.get("PYTHONPATH", "")
+    __import__(f"{_PACKAGE}.observer", fromlist=["start"]).start_from_environment(has_library)
 
 
 def _run_hidden_sitecustomize(entries: list[str]) -> None:

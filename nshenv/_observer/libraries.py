@@ -1,0 +1,131 @@
+"""What the observer learns from inside other libraries. Every patch that a watch makes to one is here."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .patches import after_import, imported, wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_LARGEST_PLAIN_SEED = 1 << 53
+_MOST_UNSEEDED = 20
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def _as_recorded(seed: Any) -> int | str:
+    """Return a seed as a number or, if it is text, an array or huge, as a checksum of that."""
+    if hasattr(seed, "__index__") and not getattr(seed, "ndim", 0) and abs(int(seed)) < _LARGEST_PLAIN_SEED:
+        return int(seed)
+    from zlib import crc32
+
+    return f"crc32:{crc32(ascii(seed.tolist() if hasattr(seed, 'tolist') else seed).encode()):08x}"
+
+
+def _users_line() -> str | None:
+    """Return the line of the user's code that has called into `random` or numpy; None if a library did."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "random",
+        "numpy",
+        __name__.split(".")[0],
+    ):
+        frame = frame.f_back
+    file = frame.f_code.co_filename if frame else "<"
+    is_of_library = "-packages/" in file or file.startswith(("<", _STANDARD_LIBRARY))
+    return None if is_of_library else f"{os.path.basename(file)}:{frame.f_lineno}"
+
+
+class Libraries:
+    """Follows the seeds of torch, `random` and numpy, and the files behind a cached data set.
+
+    `tell` calls a method of each observer, given its name and arguments, and keeps its failures from the program.
+    """
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        self._tell = tell
+        self.torchs_own_seed: int | None = None
+        self.seeds: dict[str, int | str] = {}
+        self._without_seed: set[str] = set()
+        self._first_states: dict[str, tuple[Callable[[], object], object]] = {}
+        """For each global generator, how to read its state, and the state that it began with."""
+        self._came_late = {name for name in ("torch", "random", "numpy.random") if name in sys.modules}
+        after_import("torch", self._patch_torch)
+        after_import("random", self._patch_random)
+        after_import("numpy.random", self._patch_numpy)
+        after_import("torch.utils.data.dataloader", self._patch_loader)
+        after_import("datasets.builder", self._patch_datasets)
+
+    def _patch_torch(self, torch: Any) -> None:
+        if "torch" not in self._came_late:
+            self.torchs_own_seed = torch.default_generator.initial_seed()
+        if torch.manual_seed is torch.random.manual_seed:
+            wrap(torch.random, "manual_seed", after=lambda *_, **_options: self._tell("log_state"))
+            torch.manual_seed = torch.random.manual_seed
+
+    def _patch_loader(self, loaders: Any) -> None:
+        # A run that is killed does not come to log its last state.
+        wrap(
+            loaders._BaseDataLoaderIter,
+            "__init__",
+            after=lambda *_, **_options: self._tell("log_state", True),
+        )
+
+    def set_seed(self, name: str, seed: Any) -> None:
+        self._first_states.pop(name, None)
+        if seed is None:
+            self.seeds.pop(name, None)
+            self._without_seed.add(f"{name} was seeded by the system")
+        else:
+            self.seeds[name] = _as_recorded(seed)
+
+    def add_unseeded(self, name: str) -> None:
+        line = _users_line()
+        if line and len(self._without_seed) < _MOST_UNSEEDED:
+            self._without_seed.add(f"{line} made a {name} generator with no seed")
+
+    def _note_first_state(self, name: str, read_state: Callable[[], object]) -> None:
+        if name not in self._came_late:
+            self._first_states[name] = (read_state, read_state())
+
+    def _patch_random(self, random: Any) -> None:
+        shared = random.seed.__self__
+
+        def seeded(generator: Any, a: Any = None, *_: Any, **_options: Any) -> None:
+            if generator is shared:
+                self._tell("seeded", "random", a)
+            elif a is None:
+                self._tell("made_without_seed", "random")
+
+        wrap(random.Random, "seed", after=seeded)
+        random.seed = shared.seed
+        self._note_first_state("random", random.getstate)
+
+    def _patch_numpy(self, random: Any) -> None:
+        wrap(random, "seed", after=lambda seed=None: self._tell("seeded", "numpy", seed))
+        self._note_first_state("numpy", lambda: (random.get_state()[1][0], random.get_state()[2]))
+        # Each generator that is given no seed asks this function for one.
+        wrap(random.bit_generator, "randbits", after=lambda _: self._tell("made_without_seed", "numpy"))
+
+    def _patch_datasets(self, builder: Any) -> None:
+        # With a warm cache, `load_dataset` never opens the files that it was given.
+        wrap(
+            builder.DatasetBuilder, "as_dataset", after=lambda made, *_, **_options: self._tell("built", made)
+        )
+
+    def unseeded(self) -> list[str]:
+        """Return a sentence for each source of randomness that was used with no seed."""
+        found = set(self._without_seed)
+        for name, (read_state, first) in self._first_states.items():
+            if read_state() != first:
+                found.add(f"{name} was used and never seeded")
+        return sorted(found)
+
+
+def notebook_cells() -> list[str]:
+    shell = getattr(imported("IPython"), "get_ipython", lambda: None)()
+    return list(map(str, shell.history_manager.input_hist_raw[1:])) if shell else []
