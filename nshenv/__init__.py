@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._compare.listing import list_runs as list_runs
     from ._compare.lock import write_lock as write_lock
     from ._compare.report import Diff as Diff
+    from ._lineage.why import why as why
     from ._model.markers import Kind as Kind
     from ._model.markers import ReadBy as ReadBy
     from ._sections.base import Section as Section
@@ -63,6 +64,7 @@ _NAMES = {
     "_compare.listing": ["list_runs"],
     "_compare.lock": ["write_lock"],
     "_compare.report": ["Diff"],
+    "_lineage.why": ["why"],
     "_model.markers": ["Kind", "ReadBy"],
     "_sections.base": ["Section"],
     "_sections.batch": ["EnvironmentLSFInformationConfig", "EnvironmentPBSInformationConfig"],

@@ -18,7 +18,18 @@ settings.load_profile("seeded")
 
 _DETACH = 2
 _MARKER_OF_FIXTURE = {"slurm": "cluster", "node_tools": "network"}
-_FOREIGN = ("SLURM", "LSB_", "PBS_", "PL_", "GIT_DIR", "GIT_INDEX", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_")
+_FOREIGN = (
+    "SLURM",
+    "LSB_",
+    "PBS_",
+    "PL_",
+    "GIT_DIR",
+    "GIT_INDEX",
+    "CUDA_VISIBLE",
+    "VIRTUAL_ENV",
+    "CONDA_",
+    "COLUMNS",
+)
 
 
 def pytest_configure(config):
@@ -67,6 +78,7 @@ def _isolated(tmp_path, monkeypatch):
     os.environ.update(
         GIT_CONFIG_GLOBAL=str(tmp_path.parent / f"{tmp_path.name}.gitconfig"), GLOO_SOCKET_IFNAME="lo"
     )
+    os.environ["XDG_STATE_HOME"] = str(tmp_path.parent / f"{tmp_path.name}.state")
     for role in ("AUTHOR", "COMMITTER"):
         os.environ.update({f"GIT_{role}_NAME": "Test", f"GIT_{role}_EMAIL": "test@example.invalid"})
     monkeypatch.chdir(tmp_path)

@@ -34,7 +34,7 @@ from transformers.training_args import TrainingArguments as TrainingArguments
 def __getattr__(name: str) -> Any: ...
 """
 SHOWS_A_FAILURE = (
-    r'^(The results \D+)?\d+ (significant|commits)|^Cannot tell|"significant": true|was not started'
+    r'^(The results \D+)?\d+ (significant|commits)|^Cannot tell|"significant": true|was not started|\[stale'
 )
 
 

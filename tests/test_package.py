@@ -24,7 +24,7 @@ CLASSES += " LSFInformationConfig PBSInformationConfig ClassInformationConfig Sn
 PUBLIC = {
     "nshenv": " ".join(f"Environment{name}" for name in f"{CLASSES} TorchConfig CondaConfig".split())
     + " GitRepositoryConfig save load diff write_lock check record_run CodeSnapshot restore NshenvError"
-    + " bisect list_runs pack rerun watch declare Section Kind ReadBy Diff Change Restored MismatchError",
+    + " why bisect list_runs pack rerun watch declare Section Kind ReadBy Diff Change Restored MismatchError",
     "nshenv.cluster": "current_job is_requeued log_job_info TorchDistributedEnvironment clean_env"
     " resolve_resume_path gather",
     "nshenv.lightning": "EnvironmentDumpCallback",
@@ -45,6 +45,7 @@ LAYERS = [
     "_watch",
     "_attempt",
     "_workspace",
+    "_lineage",
     "_bisect",
     "lightning",
     "transformers",

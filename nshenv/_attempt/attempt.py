@@ -24,6 +24,7 @@ from .._sections.capture import capture_document
 from .._sections.table import FIELDS
 from .._storage.attempts import NewRun, accepted_in
 from .._storage.facts import Facts
+from .._storage.pointers import leave_pointer
 from .._storage.run import Run
 from .._system import environ
 from .._system.errors import NshenvError
@@ -252,6 +253,9 @@ class Attempt:
         """Return a watch that keeps this attempt's record up to date once it is started."""
         self.watch = Watch(command, self.folder, LogFolder(logs_in, self.ranks, self._own_file))
         self.watch.save = self.save
+        if self._own_file and not os.environ.get(GUARD_VARIABLE):  # A rerun's folder is soon gone.
+            with contextlib.suppress(NshenvError, OSError):
+                leave_pointer(self._own_file, command.project.folders[-1])
         self.watch.usage.writes.declared.update(self.options.outputs)
         if self._limits and has_no_repository(self.document):
             self.watch.usage.room_for_contents = self._limits.patch

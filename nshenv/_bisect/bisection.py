@@ -12,7 +12,7 @@ from .._compare import report
 from .._compare.change import Change
 from .._compare.report import Diff
 from .._sections.root import EnvironmentConfig
-from .._storage.run import Run
+from .._storage.writers import open_run
 from .._system import unfinished
 from .._system.errors import NshenvError, describe
 from .._system.files import PathLike
@@ -132,7 +132,7 @@ class _Bisector:
         if not self._runs_recorded_command() and names_of(task.differences, Part.ARGUMENT):
             return f" The runs' arguments reach a test only through ${COMMAND_VARIABLE}."
         if not task.test and not task.good.watched.outputs:
-            return " No output was declared, so only exit codes are compared; give a test after --."
+            return " GOOD left no output, so only exit codes are compared; give a test after --."
         switched = names_of(task.differences, Part.PACKAGE)
         packages = (task.bad.record.python_packages or {}).items()
         unknown = listing(name for name, item in packages if not item.version and name not in switched)
@@ -298,11 +298,11 @@ def bisect(
 
     Args:
         test: A command that exits with 0 for good and 125 if it cannot tell. By default the run's own command is
-            run, and its exit code and declared outputs are compared with the good run's.
+            run, and its exit code and outputs are compared with the good run's.
         folder: For the scratch restore and the logs; by default one in the user's cache. The rest is as for `restore`.
     """
     command = shlex.split(test) if isinstance(test, str) else list(map(str, test))
-    result = run_task(Task([Run.open(good), Run.open(bad)], command, folder, repo, python, installer))
+    result = run_task(Task([open_run(good), open_run(bad)], command, folder, repo, python, installer))
     if not result:
         logging.getLogger("nshenv").warning("%s", result)
     return result

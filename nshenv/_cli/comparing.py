@@ -1,6 +1,8 @@
 """The commands that compare environments and runs."""
 
 import functools
+import json
+import re
 from pathlib import Path
 
 from typer import Argument, BadParameter, Exit, Option
@@ -14,25 +16,32 @@ def ls(
     folders: list[Path] = Argument(
         [], metavar="DIR", help="Folders to search, at any depth.", show_default="."
     ),
-    where: list[str] = Option([], metavar="PATH=VALUE", help="Only runs with this value; != for the others."),
+    where: list[str] = Option(
+        [], metavar="PATH=VALUE", help="Keep the runs with this value; or use !=, <, <=, > or >=."
+    ),
+    sort: list[str] = Option(
+        [], metavar="NAME", help="Sort by this column; by -NAME for the greatest first."
+    ),
     column: list[str] = Option([], metavar="PATH", help="Show this field too; repeat it."),
     format: str = one_of("table", "json", "markdown", "csv", help="How to print the result."),
 ) -> None:
-    """List runs, with the fields and parameters that differ among them."""
-    from .._compare.listing import table_of_runs
+    """List runs, with their metrics and the parameters that differ among them."""
+    from .._compare.listing import Condition, table_of_runs
     from .runs_view import print_runs
 
-    pairs = [item.partition("=") for item in where]
-    if not all(name and equals for name, equals, _ in pairs):
+    matches = [re.fullmatch(r"(.+?)\s*(!=|<=|>=|=|<|>)(.*)", item, re.DOTALL) for item in where]
+    if not all(matches):
         raise BadParameter("write a field, then =, then its value, as in status=failed", param_hint="--where")
-    conditions = [(name, value) for name, _, value in pairs]
+    conditions = [Condition(*match.groups()) for match in matches if match]
     with progress() as step:
-        rows = table_of_runs(folders or [Path()], conditions, column, step)
-    print_runs(rows, format)
+        rows = table_of_runs(folders or [Path()], conditions, column, sort, step)
+    print_runs(rows, format, [*(name.lstrip("-") for name in sort), *column])
 
 
 def diff(
-    records: list[Path] = Argument(metavar="RECORD", help="Records, runs, or other tools' files."),
+    records: list[Path] = Argument(
+        metavar="RECORD", help="Records, runs, their outputs, or other tools' files."
+    ),
     only: list[str] = options.ONLY,
     ignore: list[str] = options.IGNORE,
     include: list[str] = Option([], metavar="WHAT", help="Count these too: unused, or a path of context."),
@@ -63,6 +72,19 @@ def diff(
     result = diff_runs(runs, capture, only=only, ignore=ignore, include=include, shows_all=all_fields)
     print_diff(result, format)
     raise Exit(int(bool(result)))
+
+
+def why(
+    files: list[Path] = Argument(metavar="FILE", help="Files or folders that runs have written."),
+    within: list[Path] = Option([], "--in", metavar="DIR", help="Look for records in this folder too."),
+    format: str = one_of("tree", "json", help="How to print the result."),
+) -> None:
+    """Show the runs that led to a file. Exits 1 if a source or an input has changed since."""
+    from .._lineage import why as lineage
+
+    result = lineage.why(*files, within=within)
+    print(json.dumps(result.to_dict(), indent=1) if format == "json" else result)
+    raise Exit(int(not result.is_current))
 
 
 def lock(

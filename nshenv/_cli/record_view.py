@@ -16,6 +16,7 @@ from .._sections.root import EnvironmentConfig
 from .._sections.run import EnvironmentRunConfig
 from .._storage.facts import Values
 from .._storage.run import Run
+from .._storage.values import is_incidental
 from .._system.arguments import is_users_command
 from .._system.text import listing, printable
 from ..cluster._job import describe_job
@@ -155,17 +156,25 @@ def _obstacles(record: EnvironmentConfig) -> Iterator[str]:
 
 def _what_ran(record: EnvironmentConfig) -> dict[str, str | None]:
     run = EnvironmentRunConfig() if record.run is None else record.run
-    argv = record.argv if record.run is None and is_users_command(record.argv) else run.command
+    argv = record.argv if not run.command and is_users_command(record.argv) else run.command
     command = shlex.join(argv or ())
     inputs = (record.inputs or {}).items()
+    metrics = {name: value for name, value in (run.metrics or {}).items() if not is_incidental(name)}
     return {
         "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",
-        "Outcome": None if record.run is None else _outcome(run),
+        "Outcome": _outcome(run) if run.started_at or run.command else None,
         "Error": run.error,
         "Params": listing((f"{key}={value}"[:60] for key, value in (record.params or {}).items()), 6),
         "Inputs": listing(f"{name}@{item.revision[:12]}" if item.revision else name for name, item in inputs),
         "Sources": listing(run.sources or ()),
         "Outputs": listing(run.outputs or ()),
+        "Metrics": listing(
+            (
+                f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+                for name, value in metrics.items()
+            ),
+            6,
+        ),
     }
 
 

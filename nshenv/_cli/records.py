@@ -42,7 +42,9 @@ def _newest_run(path: Path) -> "Run":
 
 def show(
     record: Path | None = Argument(
-        None, metavar="RECORD", help="A saved record, a checkpoint, a run's folder, or - for standard input."
+        None,
+        metavar="RECORD",
+        help="A record, a run's folder, a file that a run wrote, or - for standard input.",
     ),
     all_fields: bool = Option(False, "--all", help="Every field that has a value."),
     format: str = options.FORMAT,
@@ -54,7 +56,15 @@ def show(
 
     if record and python:
         raise BadParameter("give a record or --python, not both")
-    run = _newest_run(record) if record else here(python, timeout)
+    try:
+        run = _newest_run(record) if record else here(python, timeout)
+    except NshenvError as error:
+        if record is None:
+            raise
+        from .._storage.writers import run_that_wrote
+
+        run = run_that_wrote(record, error)
+        say(f"{record} was written by {run.name}")
     if format == "json":
         print(to_json(run.document), end="")
         return

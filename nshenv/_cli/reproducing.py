@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import sys
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +20,7 @@ from .output import progress, say
 if TYPE_CHECKING:
     from .._workspace.plan import Plan
 
-_RECORD = Argument(metavar="RECORD", help="A record, a pack, a checkpoint or a run's folder.")
+_RECORD = Argument(metavar="RECORD", help="A record, a pack, a run's folder, or a file that a run wrote.")
 _DESTINATION = Argument(metavar="DEST", help="A folder that is empty or does not exist.")
 _YES = Option(False, "--yes", "-y", help="Do not ask.")
 _DRY_RUN = Option(False, "--dry-run", help="Print the plan and stop.")
@@ -37,10 +39,10 @@ def export(
 ) -> None:
     """Print a record's packages as a list that installs."""
     from .._storage.requirements import as_requirements
-    from .._storage.run import Run
+    from .._storage.writers import open_run
     from .._workspace.export import as_conda, as_pylock
 
-    run = Run.open(record)
+    run = open_run(record)
     writers = {"conda": as_conda, "pylock": as_pylock}
     result = writers[format](run) if format in writers else as_requirements(run.document)
     print(result.text, end="")
@@ -98,23 +100,29 @@ def pack(
     ),
     force: bool = options.FORCE,
 ) -> None:
-    """Put a run's record, code, local packages and inputs into one zip."""
+    """Put a run's record, code, local packages and inputs into one zip. Exits 1 if a rerun would lack something."""
     from .._workspace.pack import write_pack
 
     with progress() as step:
-        write_pack(record, output, inputs, int(max_input_size * 2**20), anonymous, force, step)
+        left_out = write_pack(record, output, inputs, int(max_input_size * 2**20), anonymous, force, step)
+    if left_out.needed:
+        say(
+            f"{output} is written, but cannot be rerun without {listing(left_out.needed, 20)}. --input PATH adds one."
+        )
+        raise Exit(1)
 
 
-def _approve(plan: "Plan", last_steps: list[str], *, yes: bool, dry_run: bool) -> None:
-    """Show a plan. Exit for a dry run, and raise unless the user agrees."""
-    lines = [f"{number}. {step}" for number, step in enumerate([*plan.steps(), *last_steps], 1)]
-    lines += (printable(f"Note: {note}") for note in plan.notes())
+def _approve(plans: Mapping["Plan", list[str]], *, yes: bool, dry_run: bool) -> None:
+    """Show some plans, each with its last steps. Exit for a dry run, and raise unless the user agrees."""
+    steps = [step for plan, last_steps in plans.items() for step in (*plan.steps(), *last_steps)]
+    lines = [f"{number}. {step}" for number, step in enumerate(steps, 1)]
+    lines += (printable(f"Note: {note}") for plan in plans for note in plan.notes())
     print("Plan:", *lines, sep="\n  ", file=sys.stdout if dry_run else sys.stderr)
     if dry_run:
         raise Exit
     if yes:
         return
-    warning = "Installing runs code that the record names. " if plan.packages else ""
+    warning = "Installing runs code that the record names. " if any(plan.packages for plan in plans) else ""
     print(f"{warning}Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin is None or sys.stdin.readline().strip().lower() not in ("y", "yes"):
         print(file=sys.stderr)
@@ -134,13 +142,13 @@ def restore(
     no_patch: bool = Option(False, "--no-patch", help="Restore the commit without its changes."),
 ) -> None:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
-    from .._storage.run import Run
+    from .._storage.writers import open_run
     from .._workspace.workspace import Workspace
     from .diff_view import print_diff
 
     choice = patch or not no_patch
-    plan = Workspace(Run.open(record), dest, repo, python, installer, patch=choice, code_only=code_only)
-    _approve(plan, [], yes=yes, dry_run=dry_run)
+    plan = Workspace(open_run(record), dest, repo, python, installer, patch=choice, code_only=code_only)
+    _approve({plan: []}, yes=yes, dry_run=dry_run)
     plan.sync()  # A status line would hide git's request for a password.
     restored = plan.result()
     for note in restored.notes:
@@ -157,6 +165,15 @@ def restore(
     raise Exit(int(not restored.matches))
 
 
+def _last_step(plan: "Plan") -> str:
+    from .._workspace.originals import outputs_in_the_way
+
+    step = f"Run {plan.runnable_command().as_text()}"
+    if in_the_way := listing(map(str, outputs_in_the_way(plan))):
+        step += f". It will be kept from changing {in_the_way}, and so may fail; move that aside first"
+    return step
+
+
 def rerun(
     record: Path = _RECORD,
     dest: Path = _DESTINATION,
@@ -168,21 +185,17 @@ def rerun(
     installer: str | None = _INSTALLER,
 ) -> None:
     """Restore a run into DEST, run it again, and compare. Exits 0 only if nothing differed."""
-    from .._storage.run import Run
-    from .._workspace.originals import outputs_in_the_way
-    from .._workspace.rerun import command_to_rerun, rerun_in
-    from .._workspace.workspace import Workspace
+    from .._workspace.pipeline import steps_to
+    from .._workspace.rerun import Reruns
     from .diff_view import print_diff
 
     pairs = [item.partition("=")[::2] for item in input]
     if not all(old and new for old, new in pairs):
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
-    plan = Workspace(Run.open(record), dest, repo, python, installer, inputs=dict(pairs))
-    step = f"Run {command_to_rerun(plan).as_text()}"
-    if in_the_way := listing(map(str, outputs_in_the_way(plan))):
-        step += f". It will be kept from changing {in_the_way}, and so may fail; move that aside first"
-    _approve(plan, [step], yes=yes, dry_run=dry_run)
-    result = rerun_in(plan)
+    with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
+        reruns = Reruns(steps_to(record, Path(scratch)), dest, dict(pairs), repo, python, installer)
+        _approve({plan: [_last_step(plan)] for plan in reruns.plans}, yes=yes, dry_run=dry_run)
+        result = reruns.run()
     for note in result.restored.notes:
         if note not in result.differences:
             say(note)
@@ -214,13 +227,13 @@ def bisect(
     """Find which packages, code, variables or arguments turn a good run bad."""
     from .._bisect.bisection import run_task
     from .._bisect.task import Task
-    from .._storage.run import Run
+    from .._storage.writers import open_run
     from .diff_view import print_report
 
     gc.enable()  # This may last for hours.
-    task = Task([Run.open(good), Run.open(bad)], test, folder, repo, python, installer)
+    task = Task([open_run(good), open_run(bad)], test, folder, repo, python, installer)
     if task.differences:
-        _approve(task.good, task.steps(), yes=yes, dry_run=dry_run)
+        _approve({task.good: task.steps()}, yes=yes, dry_run=dry_run)
     try:
         result = run_task(task)
     except KeyboardInterrupt:

@@ -88,7 +88,7 @@ class ArchiveWriter:
         # With no time and no owner, the same files give the same bytes.
         info = zipfile.ZipInfo(_member_name(path))
         info.external_attr = (stat.S_IFREG | (0o755 if is_executable else 0o644)) << 16
-        info.compress_type = zipfile.ZIP_STORED if path.endswith(".whl") else zipfile.ZIP_DEFLATED
+        info.compress_type = zipfile.ZIP_STORED if path.endswith((".whl", ".zip")) else zipfile.ZIP_DEFLATED
         digest = hashlib.sha256()
         with open_content(content) as stream, self._zip.open(info, "w", force_zip64=True) as member:
             for chunk in chunks_of(stream):
@@ -205,11 +205,17 @@ class Archive:
                 for _ in self._chunks(archive, name):
                     pass
 
+    def extract_one(self, path: str, target: Path) -> None:
+        if path not in self.paths:
+            raise _RefusedError(f"it lacks {path}")
+        with _opened(self.path) as archive, open(target, "xb") as file:
+            file.writelines(self._chunks(archive, _member_name(path)))
+
     def extract(self, folder: Path) -> None:
-        """Write every file below a new folder."""
+        """Write every file below a new folder, other than the packs of earlier steps."""
         folder.mkdir()
         with _opened(self.path) as archive:
-            for name in self._members:
+            for name in (name for name in self._members if not name.startswith("steps/")):
                 target = folder / _path_of(name)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 mode = 0o777 if archive.getinfo(name).external_attr >> 16 & stat.S_IXUSR else 0o666

@@ -10,11 +10,13 @@ from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._storage.facts import Cause, Facts, Unknown, unlisted
+from .._storage.values import is_incidental
 from .results import asks_to_resume, looks_like_checkpoint
 
 _INPUTS: FieldPath = ("inputs",)
 _SOURCES: FieldPath = ("run", "sources")
 _OUTPUTS: FieldPath = ("run", "outputs")
+_METRICS: FieldPath = ("run", "metrics")
 _ARGUMENTS: FieldPath = ("run", "arguments")
 _PACKAGES: FieldPath = ("python_packages",)
 _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
@@ -168,6 +170,20 @@ def _inputs_that_others_made(records: Sequence[Facts]) -> list[Facts]:
     return aligned
 
 
+def _metrics_that_count(records: Sequence[Facts]) -> list[Facts]:
+    """Leave out times and speeds; and all metrics if the results were declared, and those are equal."""
+    names = {name for facts in records for name in facts.keys(*_METRICS)}
+    if not names:
+        return list(records)
+    outputs = [facts.values_under(*_OUTPUTS) for facts in records]
+    is_declared = any(facts.value("run", "are_outputs_declared") for facts in records)
+    is_settled = is_declared and all(table == outputs[0] for table in outputs)
+    left_out = names if is_settled else set(filter(is_incidental, names))
+    # Another run may well have computed a metric that it did not write down.
+    unwritten = {_METRICS: unlisted(dotted(_METRICS), Cause.IRRELEVANT)}
+    return [facts.without(_METRICS, left_out).but(partial=facts.partial | unwritten) for facts in records]
+
+
 def _inexact_outputs(records: Sequence[Facts]) -> list[Facts]:
     """Do not compare an output's digest with the digest of its samples, which another run had no time to better."""
     gaps = []
@@ -210,6 +226,7 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
         _inputs_that_others_made,
         _outputs_by_role,
         _inexact_outputs,
+        _metrics_that_count,
         _inexact_inputs,
         _inputs_that_others_could_miss,
         _steps_of_a_script,

@@ -143,7 +143,7 @@ def unused_among(changes: Changes, records: Sequence[Facts], read_the_same: bool
     """Return the changes to packages that no run loaded, and to commits and edits if all ran the same code.
 
     Args:
-        read_the_same: Whether the runs' sources and inputs are equal.
+        read_the_same: Whether the runs' sources and configs are equal.
     """
     used = {name for facts in records for name in facts.value("run", "packages")}
     rebuilt = {path[1] for path in changes if path[0] == "python_packages" and path[2:] == ("build",)} & used

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from .._code.code_rule import CodeRule
 from .._model.document import spelling
 from .._model.fields import Field, FieldTable, union_of
 from .._model.markers import Kind
@@ -105,7 +106,11 @@ def _unused(
     if not are_complete and not has_equal_results:
         return set()
     read, gaps = _differences(records, table, _WHAT_A_RUN_READ)
-    differ = any(change.is_significant for change in read.values())
+    # A commit may have changed a config. Other data has a row of its own, and says nothing of the code.
+    of_code = (
+        change for path, change in read.items() if path[0] != "inputs" or CodeRule.has_code_name(path[1])
+    )
+    differ = any(change.is_significant for change in of_code)
     # A run that failed had not come to all that the others read.
     is_in_doubt = any(gap.cause in (Cause.FAILED, Cause.TOO_EARLY) for _, gap in gaps)
     return unused_among(changes, records, not differ and (has_equal_results or not is_in_doubt))

@@ -11,6 +11,7 @@ from .._model.fields import union_of
 from .._model.paths import dotted
 from .._storage.finding import NoRunError, files_at
 from .._storage.run import Opener, RecordClass, Run, Source, is_record, require_record_class
+from .._storage.writers import run_that_wrote
 from .._system.errors import NshenvError, Progress
 from .._system.time_limit import deadline_in
 from .causes import COMMIT
@@ -18,6 +19,7 @@ from .check import class_to_capture_with, options_to_match
 from .compare import compare
 from .report import Diff
 from .rule import Rule, Terms, warn_of_empty_terms
+from .upstream import with_upstream
 
 _TIME_FOR_GIT = 3.0
 _COMMIT_ID = re.compile(r"[0-9a-f]{40,64}")
@@ -28,27 +30,33 @@ _log = logging.getLogger("nshenv")
 def open_runs(
     sources: Sequence[Source], on_progress: Progress, cls: RecordClass = None, *, latest: bool = False
 ) -> list[Run]:
-    """Return each record among the sources. A folder with none is passed over if two others are left to compare."""
-    found: list[tuple[Any, str | None]] = []
-    empty_folders = []
-    is_alone = len(sources) == 1  # Beside other runs, an attempt that never started says nothing of its own.
-    for source in sources:
-        try:
-            found += (
-                [(source, None)] if is_record(source) else files_at(source, latest, with_refused=is_alone)
-            )
-        except NoRunError as error:
-            empty_folders.append(error)
+    """Return each record among the sources, and the run behind each output.
+
+    A folder with no record is passed over if two others are left to compare.
+    """
     opener = Opener(cls)
     runs = []
-    for number, (source, run_name) in enumerate(found, 1):
-        on_progress(f"Reading record {number} of {len(found)}")
-        runs.append(Run.of(source) if is_record(source) else opener.open(source))
-        runs[-1].folder = run_name
-    if empty_folders and len(runs) < 2:
-        raise empty_folders[0]
-    for folder in empty_folders:
-        _log.info("passed over %s", folder)
+    empty_folders: list[tuple[Any, NshenvError]] = []
+    is_alone = len(sources) == 1  # Beside other runs, an attempt that never started says nothing of its own.
+    for source in sources:
+        if is_record(source):
+            runs.append(Run.of(source))
+            continue
+        try:
+            for file, run_name in files_at(source, latest, with_refused=is_alone):
+                on_progress(f"Reading record {len(runs) + 1}")
+                runs.append(opener.open(file))
+                runs[-1].folder = run_name
+        except NoRunError as error:
+            empty_folders.append((source, error))
+        except NshenvError as error:
+            if not isinstance(source, str | os.PathLike) or os.path.isdir(source):
+                raise
+            runs.append(run_that_wrote(source, error))
+    if len(runs) < 2:
+        return runs + [run_that_wrote(folder, error) for folder, error in empty_folders]
+    for _, passed_over in empty_folders:
+        _log.info("passed over %s", passed_over)
     return runs
 
 
@@ -64,7 +72,11 @@ def _labels(runs: Sequence[Run], are_nodes: bool) -> list[str]:
         if run.file is None:
             labels.append(str(run.node) if are_nodes else f"record {number}")
             continue
-        label = run.folder or (run.file.stem if by_stem and run.file.name else str(run.file))
+        label = (
+            str(run.output or "")
+            or run.folder
+            or (run.file.stem if by_stem and run.file.name else str(run.file))
+        )
         if are_nodes and len(runs) > 2 and str(run.node) not in label:
             label += f" ({run.node})"
         labels.append(f"{label} (refused)" if run.is_refused else label)
@@ -111,7 +123,7 @@ def diff_runs(
     for change in result.changes:
         if change.path == dotted(COMMIT) and len(runs) == 2 and not change.is_unused:
             result._files[change.path] = _files_between_commits(runs, change.values)
-    return result
+    return with_upstream(result, runs, rule) if len(runs) == 2 and runs[1].facts.is_watched else result
 
 
 def diff(

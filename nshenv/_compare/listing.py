@@ -3,10 +3,13 @@
 import contextlib
 import fnmatch
 import json
+import math
+import operator
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._model.document import Document, items_of, value_at
 from .._model.markers import Kind
@@ -16,9 +19,10 @@ from .._sections.table import FIELDS
 from .._storage.facts import Facts
 from .._storage.finding import RunFiles, find_runs
 from .._storage.run import Opener
+from .._storage.values import is_incidental
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike
-from .._system.text import natural_key
+from .._system.text import listing, natural_key
 from .causes import COMMIT
 from .change import Change
 from .compare import compare
@@ -37,6 +41,7 @@ _IF_ANY = {"attempts": 1, "exit_code": 0, "error": None}
 # What a short name such as `lr` or `numpy` may stand for.
 _SHORT_FOR = (
     "{}",
+    "run.metrics.{}",
     "params.{}",
     "run.arguments.{}",
     "run.arguments.--{}",
@@ -46,6 +51,17 @@ _SHORT_FOR = (
 _SHOWN_ANYWAY = (dotted(COMMIT), "run.exit_code")
 _KINDS_FIRST = (Kind.PARAMS, Kind.NUMERICS, Kind.INPUTS, Kind.CODE, Kind.PACKAGES)
 _WHAT_COUNTS = Rule(ignore=(Kind.CONTEXT.value,))
+
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class Condition(NamedTuple):
+    """What a column's value must be for a run to be listed."""
+
+    name: str
+    operator: str
+    value: object
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +90,7 @@ def _outcome_of(document: Document) -> Row:
     run = document.get("run") or {}
     exit_code = run.get("exit_code")
     if exit_code is None:
-        status = "unfinished" if run else "recorded"
+        status = "unfinished" if run.get("started_at") or run.get("command") else "recorded"
     elif exit_code < 0:
         status = "killed"
     else:
@@ -125,7 +141,7 @@ def _differing_columns(entries: Sequence[_Entry]) -> dict[str, list[Any]]:
     result = compare(list(records.values()), _WHAT_COUNTS, [""] * len(records))
     columns = {}
     for change in sorted(causes(result), key=_column_order):
-        if change.path in _SHOWN_ANYWAY:
+        if change.path in _SHOWN_ANYWAY or change.path.startswith("run.metrics."):
             continue
         unknown = set(change.unknown)
         columns[change.path] = column = [UNKNOWN] * len(entries)
@@ -133,6 +149,34 @@ def _differing_columns(entries: Sequence[_Entry]) -> dict[str, list[Any]]:
             if position not in unknown:
                 column[index] = change.values[position]
     return columns
+
+
+def _metric_columns(entries: Sequence[_Entry]) -> dict[str, list[Any]]:
+    """Return a column for each metric, whether or not it differs, other than times."""
+    tables = [entry.facts.values_under("run", "metrics") if entry.facts else {} for entry in entries]
+    paths = dict.fromkeys(path for table in tables for path in table if not is_incidental(path[2]))
+    return {dotted(path): [table.get(path) for table in tables] for path in paths}
+
+
+def _order_of(name: str, value: Any) -> tuple[int, Any] | None:
+    """Return by what a cell sorts, with numbers before text; None for what is absent or not a number."""
+    if value is None or value is UNKNOWN:
+        return None
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if not name.endswith("version"):
+            return None if math.isnan(float(value)) else (0, float(value))
+    return 1, natural_key(str(value))
+
+
+def _sort(entries: list[_Entry], keys: Sequence[str]) -> list[_Entry]:
+    """Return the runs in order of some columns. Those that lack a value come last."""
+    for key in reversed(keys):
+        name = key.removeprefix("-")
+        ordered = [(_order_of(name, entry.row.get(name)), entry) for entry in entries]
+        known = [(order, entry) for order, entry in ordered if order]
+        known.sort(key=operator.itemgetter(0), reverse=name != key)
+        entries = [entry for _, entry in known] + [entry for order, entry in ordered if not order]
+    return entries
 
 
 def _matches(name: str, value: Any, wanted: object) -> bool:
@@ -148,21 +192,25 @@ def _matches(name: str, value: Any, wanted: object) -> bool:
     return False
 
 
-def _passes(row: Row, name: str, wanted: object) -> bool:
-    """Return whether a row meets a condition. A name that ends with `!` asks for any other value."""
-    column = name.removesuffix("!")
-    choices = str(wanted).split(",") if column == "status" else [wanted]
-    return any(_matches(column, row.get(column), choice) for choice in choices) == (column == name)
+def _passes(row: Row, condition: Condition) -> bool:
+    name, sign, wanted = condition
+    if sign in _ORDERINGS:
+        found = _order_of(name, row.get(name))
+        bound = _order_of(name, wanted)
+        return bool(found and bound and found[0] == bound[0] and _ORDERINGS[sign](found, bound))
+    choices = str(wanted).split(",") if name == "status" else [wanted]
+    return any(_matches(name, row.get(name), choice) for choice in choices) == (sign == "=")
 
 
 def table_of_runs(
-    paths: Sequence[PathLike], where: Sequence[tuple[str, object]], columns: Terms, on_progress: Progress
+    paths: Sequence[PathLike], where: Sequence[Condition], columns: Terms, sort: Terms, on_progress: Progress
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
-    asked = split_terms(columns)
-    names = [*asked, *(name.removesuffix("!") for name, _ in where)]
-    for name, wanted in where:
-        for choice in str(wanted).split(",") if name.removesuffix("!") == "status" else ():
+    keys = split_terms(sort)
+    asked = [*(key.removeprefix("-") for key in keys), *split_terms(columns)]
+    names = [*asked, *(condition.name for condition in where)]
+    for name, _, wanted in where:
+        for choice in str(wanted).split(",") if name == "status" else ():
             if not fnmatch.filter(_STATUSES, choice):
                 raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
     for path in paths:
@@ -177,11 +225,15 @@ def table_of_runs(
         # A name that is no field and that no run has is likely a typo.
         is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)
         if entries and not is_field and all(entry.row.get(name) is None for entry in entries):
-            raise NshenvError(f"no run has a field, parameter, argument or package named {name!r}")
-    entries = [item for item in entries if all(_passes(item.row, name, value) for name, value in where)]
+            metrics = listing(column.removeprefix("run.metrics.") for column in _metric_columns(entries))
+            hint = f"; the metrics are {metrics}" if metrics else ""
+            raise NshenvError(
+                f"no run has a metric, field, parameter, argument or package named {name!r}{hint}"
+            )
+    entries = _sort([item for item in entries if all(_passes(item.row, test) for test in where)], keys)
     table = {name: [item.row.get(name) for item in entries] for name in (*ALWAYS, *asked)}
     spelled_out = {template.format(name) for name in asked for template in _SHORT_FOR}
-    differing = _differing_columns(entries)
+    differing = _differing_columns(entries) | _metric_columns(entries)
     table |= {name: column for name, column in differing.items() if name not in spelled_out}
     for name, usual in _IF_ANY.items():
         if any(item.row.get(name) not in (usual, None) for item in entries):
@@ -194,14 +246,23 @@ def with_nulls(rows: list[Row]) -> list[Row]:
     return [{name: None if value is UNKNOWN else value for name, value in row.items()} for row in rows]
 
 
-def list_runs(*paths: PathLike, where: Mapping[str, object] | None = None, columns: Terms = ()) -> list[Row]:
+def list_runs(
+    *paths: PathLike, where: Mapping[str, object] | None = None, columns: Terms = (), sort: Terms = ()
+) -> list[Row]:
     """Return one row for each run beneath some folders, as `pandas.DataFrame` takes them.
 
-    Each has `run`, `status`, `start`, `duration` and `commit`, and the fields and parameters that differ among
-    the runs. A record that cannot be read is a row whose status is `damaged`.
+    Each has `run`, `status`, `start`, `duration` and `commit`, its metrics, and the fields and parameters that
+    differ among the runs. A record that cannot be read is a row whose status is `damaged`.
 
     Args:
         where: Keep the runs that have these values, by column, dotted path, or a parameter's or package's name.
+            A name may end with `!`, `<`, `<=`, `>` or `>=`, as in `{"eval_loss<": 0.5}`.
         columns: More columns, named likewise.
+        sort: The columns to sort by; `-NAME` puts the greatest first.
     """
-    return with_nulls(table_of_runs(paths or ["."], list((where or {}).items()), columns, lambda _: None))
+    conditions = []
+    for key, value in (where or {}).items():
+        name = re.sub(r"(!|[<>]=?)$", "", key)
+        sign = key.removeprefix(name)
+        conditions.append(Condition(name, sign if sign in _ORDERINGS else f"{sign}=", value))
+    return with_nulls(table_of_runs(paths or ["."], conditions, columns, sort, lambda _: None))

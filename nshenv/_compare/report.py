@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._model.markers import Kind
 from .._storage.facts import Unknown
@@ -25,6 +25,14 @@ _COMMIT = "git.commit_hash"
 _SOURCES = ("run.sources.", "loaded_sources.")
 
 
+class Upstream(NamedTuple):
+    """What differs between two earlier runs, whose outputs led to those that are compared."""
+
+    steps_up: int
+    output: str
+    diff: "Diff"
+
+
 @dataclass(frozen=True, repr=False)
 class Diff:
     """What differs between records. It is false only if they are known to be the same, and prints as a report."""
@@ -41,6 +49,8 @@ class Diff:
     """Whether the runs' exit codes and outputs are `"equal"` or `"different"`; None if not known."""
     suspects: list[str] = field(default_factory=list)
     """What may be to blame if the results differ and nothing else that was recorded does."""
+    upstream: list[Upstream] = field(default_factory=list)
+    """For two runs whose inputs differ: the causes in the runs that wrote those, the first cause first."""
     _obstacles: tuple[tuple[int, Unknown], ...] = ()
     """What was to be recorded and could not be seen, with the index of the record that lacks it."""
     _repeats: frozenset[str] = frozenset()
@@ -87,6 +97,10 @@ class Diff:
             "labels": self.labels,
             "not_compared": self.not_compared,
             "suspects": self.suspects,
+            "upstream": [
+                {"steps_up": item.steps_up, "output": item.output, **item.diff.to_dict()}
+                for item in self.upstream
+            ],
         }
 
 
@@ -269,7 +283,15 @@ def _unused_line(changes: list[Change], count: int) -> str:
 
 def footnotes(diff: Diff) -> list[str]:
     """Return the lines below the table: the suspects, what no run used, and what could not be compared."""
-    lines = []
+    lines: list[str] = []
+    for steps_up, output, earlier in diff.upstream:
+        which = "Another cause" if lines else "The first cause"
+        where = (
+            f"{steps_up} step{'s' * (steps_up > 1)} up, where {' and '.join(earlier.labels)} wrote {output}"
+        )
+        found = "; ".join(line.strip() for line in as_lines(earlier))
+        found = found or f"nothing that was recorded differs. Suspects: {'; '.join(earlier.suspects)}"
+        lines.append(printable(f"{which} is {where}: {found}"))
     if diff.suspects:
         suspects = printable("; ".join(diff.suspects))
         lines.append(f"Nothing else that was recorded differs. Suspects: {suspects}.")

@@ -28,13 +28,14 @@ def asks_to_resume(name: str) -> bool:
 
 
 def results_of(records: Sequence[Facts]) -> Results | None:
-    """Return how the aligned records' exit codes and outputs compare; None if that is not known."""
+    """Return how the aligned records' exit codes, outputs and metrics compare; None if that is not known."""
     outputs = [facts.values_under("run", "outputs") for facts in records]
     exit_codes = {facts.value("run", "exit_code") for facts in records}
     if len(exit_codes - {None}) > 1:
         return "different"
-    for path in set().union(*outputs):
-        if len({facts.at(path) for facts in records if facts.value(*path) and facts.knows(*path)}) > 1:
+    for path in set().union(*outputs, *(facts.values_under("run", "metrics") for facts in records)):
+        values = {facts.at(path) for facts in records if facts.knows(*path)}
+        if len(values - {None}) > 1:
             return "different"
     gaps = [gap for facts in records for gap in facts.gaps.values() if gap.cause is Cause.FAILED]
     has_failure = any(gap.name.startswith("run.outputs") for gap in gaps)

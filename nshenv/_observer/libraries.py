@@ -41,7 +41,7 @@ def _users_line() -> str | None:
 
 
 class Libraries:
-    """Follows the seeds of torch, `random` and numpy, and the files behind a cached data set.
+    """Follows the seeds of torch, `random` and numpy, the files behind a cached data set, and what trainers log.
 
     `tell` calls a method of each observer, given its name and arguments, and keeps its failures from the program.
     """
@@ -58,6 +58,9 @@ class Libraries:
         after_import("random", self._patch_random)
         after_import("numpy.random", self._patch_numpy)
         after_import("torch.utils.data.dataloader", self._patch_loader)
+        after_import("transformers.trainer_callback", self._patch_transformers)
+        after_import("lightning.pytorch.trainer.trainer", self._patch_lightning)
+        after_import("pytorch_lightning.trainer.trainer", self._patch_lightning)
         after_import("datasets.builder", self._patch_datasets)
 
     def _patch_torch(self, torch: Any) -> None:
@@ -115,6 +118,22 @@ class Libraries:
         # With a warm cache, `load_dataset` never opens the files that it was given.
         wrap(
             builder.DatasetBuilder, "as_dataset", after=lambda made, *_, **_options: self._tell("built", made)
+        )
+
+    def _patch_transformers(self, callbacks: Any) -> None:
+        def logged(
+            _handler: Any, _arguments: Any, _state: Any, _control: Any, logs: Any = None, **_: Any
+        ) -> None:
+            self._tell("add_metrics", logs or {})
+
+        wrap(callbacks.CallbackHandler, "on_log", after=logged)
+
+    def _patch_lightning(self, trainers: Any) -> None:
+        # Only at the end of a fit or a test: reading a metric waits for the GPU.
+        wrap(
+            trainers.Trainer,
+            "_teardown",
+            before=lambda trainer: self._tell("add_lightnings_metrics", trainer),
         )
 
     def unseeded(self) -> list[str]:

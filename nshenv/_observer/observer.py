@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _SECONDS_TO_SETTLE = 30.0
 _FREE_SAMPLES = 50
 """The seeds and switches are read this often, and after that once a second at most."""
+_SECONDS_BETWEEN_METRICS = 5.0
 _MAX_ERROR = 4000
 
 
@@ -64,6 +65,9 @@ class Observer:
         self._is_working = False
         self._samples = 0
         self._next_sample = 0.0
+        self._new_metrics: dict[str, str] = {}
+        self._metrics_calls = 0
+        self._next_metrics = 0.0
         self._has_failed = False
         options = [f"-X{name}={value}" for name, value in sorted(sys._xoptions.items())]
         # The names are those of the watch's `Process`, here and in each `update`.
@@ -155,6 +159,30 @@ class Observer:
             if remote:
                 self.log.note(hub=sorted(remote))
 
+    def add_metrics(self, values: Any, prefix: str = "") -> None:
+        """Log the numbers in a mapping: at first each time, and later every few seconds and at the end."""
+        for name, value in values.items():
+            if hasattr(value, "items"):
+                self.add_metrics(value, f"{prefix}{name}.")
+            elif getattr(value, "ndim", 0) == 0 or getattr(value, "shape", ()) == (1,):
+                value = value.item() if hasattr(value, "item") else value
+                if isinstance(value, (int, float)) and not isinstance(value, bool):
+                    self._new_metrics[f"{prefix}{name}"] = repr(value)  # A literal has no way to spell `nan`.
+        self._metrics_calls += 1
+        if self._metrics_calls <= _FREE_SAMPLES or time.monotonic() > self._next_metrics:
+            self._log_metrics()
+
+    def add_lightnings_metrics(self, trainer: Any) -> None:
+        # The public property may compute metrics, which is a collective call.
+        self.add_metrics(trainer._logger_connector._callback_metrics)
+        self._log_metrics()
+
+    def _log_metrics(self) -> None:
+        self._next_metrics = time.monotonic() + _SECONDS_BETWEEN_METRICS
+        metrics, self._new_metrics = self._new_metrics, {}
+        if metrics and torch_state.is_first_rank():
+            self.log.note(metrics=metrics)
+
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._has_library and arguments[0] != self.log.path:
             audit.log_event(self.log, event, arguments)
@@ -218,6 +246,7 @@ class Observer:
         if self in observers():
             observers().remove(self)
             self.carefully(self.log_state, is_last=True)
+            self.carefully(self._log_metrics)
             self.carefully(self._log_last_state)
 
 

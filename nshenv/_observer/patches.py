@@ -28,9 +28,9 @@ def imported(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
-def _patch(action: Callable[[Any], object], module: Any) -> None:
+def _quietly(action: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
     try:
-        action(module)
+        action(*arguments, **options)
     except Exception as error:  # A library with other internals is no reason to end the job.
         if is_from_signal_handler(error):
             raise
@@ -59,7 +59,7 @@ class _ImportWatcher:
             del loader.exec_module
             loader.exec_module(module)
             for action in self.waiting.pop(name, ()):
-                _patch(action, module)
+                _quietly(action, module)
 
         loader.exec_module = exec_module
 
@@ -70,7 +70,7 @@ _watcher = _ImportWatcher()
 def after_import(name: str, action: Callable[[Any], object]) -> None:
     """Do something with a module: now if it is imported, and else when it has been."""
     if name in sys.modules:
-        _patch(action, sys.modules[name])
+        _quietly(action, sys.modules[name])
         return
     _watcher.waiting.setdefault(name, []).append(action)
     if _watcher not in sys.meta_path:
@@ -83,10 +83,10 @@ def wrap(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
         if before:
-            before(*arguments, **options)
+            _quietly(before, *arguments, **options)
         result = function(*arguments, **options)
         if after:
-            after(*arguments, **options)
+            _quietly(after, *arguments, **options)
         return result
 
     # Pickle finds a function by these names, as when `numpy.random.seed` is given to a spawned worker.

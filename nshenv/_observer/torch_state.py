@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+
+from . import variables
 from .patches import imported
 
 TYPE_CHECKING = False
@@ -49,6 +52,14 @@ SWITCHES: dict[str, Callable[[Any], Any]] = {
     "mkldnn_enabled": lambda torch: torch.backends.mkldnn.enabled,
     "attention_backends": _attention_backends,
 }
+
+
+def is_first_rank() -> bool:
+    """Return whether this process is rank 0 of its process group or, with none, by its variables."""
+    distributed = imported("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return variables.is_first_rank(os.environ)
 
 
 def read(own_seed: int | None, *, is_settled: bool) -> dict[str, object] | None:

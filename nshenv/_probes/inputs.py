@@ -184,6 +184,14 @@ class _SetDigest:
         return hashlib.sha256((self._sum % _MODULUS).to_bytes(32, "big")).hexdigest()
 
 
+def digest_of_contents(files: Iterable[tuple[str, str]]) -> str:
+    """Return the digest of a folder, given each file's path within it and its SHA-256."""
+    contents = _SetDigest()
+    for name, sha256 in files:
+        contents.add(name, sha256)
+    return contents.hexdigest()
+
+
 def _digest_folder(folder: str, files: Iterable[tuple[str, os.stat_result]], budget: Budget) -> Digest:
     """Return the digest of a folder's listing, and if the budget allows, of its files' contents."""
     sizes = _SetDigest()
@@ -199,12 +207,12 @@ def _digest_folder(folder: str, files: Iterable[tuple[str, os.stat_result]], bud
         if count <= _MOST_FILES_HASHED:
             paths.append(path)
     if count <= _MOST_FILES_HASHED and budget.take(size):
-        contents = _SetDigest()
         with contextlib.suppress(TimeLimitError):
+            contents = []
             for path in paths:
                 budget.require_time()
-                contents.add(path[start:], sha256_of(path, budget.require_time))
-            return Digest("folder", size, count, contents.hexdigest(), sizes.hexdigest())
+                contents.append((path[start:], sha256_of(path, budget.require_time)))
+            return Digest("folder", size, count, digest_of_contents(contents), sizes.hexdigest())
     return Digest("folder", size, count, sample_sha256=sizes.hexdigest(), modified=times.hexdigest())
 
 

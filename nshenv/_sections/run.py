@@ -108,6 +108,9 @@ class EnvironmentRunConfig(Section):
     outputs: Annotated[dict[str, str] | None, Kind.RESULTS, Gathered()] = None
     """SHA-256 of each result; `missing`, or past the budget `inexact:` and the digest of its samples."""
 
+    metrics: Annotated[dict[str, int | float | str] | None, Kind.RESULTS, Gathered(), Since(3)] = None
+    """The last value of each number that it declared, logged through a trainer, or wrote to JSON or CSV."""
+
     are_outputs_declared: Annotated[bool | None, Kind.VOLATILE, Since(3)] = None
     """Whether its results were declared. If not, they are all the files that it wrote and left, other than logs."""
 

@@ -79,6 +79,8 @@ class Run:
         """What messages call it."""
         self.folder: str | None = None
         """The run's folder, if this attempt stands for the whole run."""
+        self.output: Path | None = None
+        """The file or folder by which it was named, if that is one that it wrote."""
         self._recent = recent
 
     @classmethod

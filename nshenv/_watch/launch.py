@@ -8,7 +8,7 @@ import resource
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .._observer.observer import Observer, observers
 from .._probes.inputs import BUDGET_SECONDS, Project, add_hub_entry, as_paths, split_files_of_suffix
 from .._probes.params import flatten
 from .._secrets.redaction import redact
+from .._storage.values import Number, last_numbers
 from .._system import environ
 from .._system.arguments import is_python, paths_named_by
 from .._system.errors import describe
@@ -96,6 +97,8 @@ class Watch:
         self.unobserved: dict[str, Process] = {}
         """Those that ran the user's code without it, by their script."""
         self.params: dict[str, Any] | None = None
+        self.metrics: dict[str, Number] = {}
+        """Those that were declared, or that a trainer logged."""
         self.problems: dict[str, str] = {}
         self.joined: dict[str, Any] = {}
         """What a `record_run` or a callback that joined the attempt has said, such as its record."""
@@ -180,6 +183,8 @@ class Watch:
 
     def _take_note(self, key: tuple[str, int], note: dict[str, Any]) -> None:
         self.peak_memory = max(self.peak_memory, note.get("peak_memory", 0))
+        for name, text in note.get("metrics", {}).items():
+            self.metrics |= last_numbers({name: int(text) if text.lstrip("-").isdigit() else float(text)})
         if "process" in note:
             self._add_process(key, note)
         elif "outputs" in note:
@@ -190,7 +195,7 @@ class Watch:
         elif "joined" in note:
             # A later one does not take back a refusal.
             self.joined = self.joined | {name: value for name, value in note.items() if value}
-        elif key in self._running:
+        elif "update" in note and key in self._running:
             vars(self._running[key]).update(note["update"])
 
     # The entries on files and programs
@@ -371,15 +376,20 @@ class Watch:
             or_warning("The watch's logs could not be removed", deadline_in(0), self.logs.close)
 
 
-def declare(params: object = None, inputs: Paths = (), outputs: Paths = ()) -> None:
+def declare(
+    params: object = None, inputs: Paths = (), outputs: Paths = (), metrics: Mapping[str, Any] | None = None
+) -> None:
     """Add to the watch that is under way, be it `nshenv run` or `nshenv.watch`. With none, do nothing.
 
     Args:
         params: Hyperparameters, as for a capture. A later value replaces an earlier one of the same key.
         inputs: Files and folders that the run reads, such as those that only a static program opens.
         outputs: Files and folders whose digests are taken when the run ends.
+        metrics: Numbers, or tensors of one number, by name. A later value replaces an earlier one.
     """
-    if not observers():
+    for observer in observers() if metrics else ():
+        observer.carefully(observer.add_metrics, metrics)
+    if not observers() or (params is None and not inputs and not outputs):
         return
 
     def read() -> dict[str, object]:

@@ -58,6 +58,12 @@ class Outputs:
         others = {self._name_of(path): digest(path) for path in paths if categories[path] in _NO_RESULTS}
         return results, {name: result for name, result in others.items() if not isinstance(result, str)}
 
+    def with_numbers(self) -> list[str]:
+        """Return the files in which to look for metrics."""
+        return [
+            path for path in self._left if self._classifier.of_write(path).category is not Category.SECRET
+        ]
+
     def _written_paths(self) -> list[str]:
         """Return the outermost folders that the run made, and the files that it wrote outside those."""
         made = self._writes.made_folders

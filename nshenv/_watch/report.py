@@ -22,6 +22,7 @@ from .arguments import Arguments
 from .classify import PACKAGE_FILE, Category, Use, Used
 from .hugging_face import cache_name
 from .launch import Watch, WatchedCommand
+from .metrics import metrics_of
 from .outputs import Outputs
 from .paths import ancestors, is_within
 from .processes import Ending, Process, Role
@@ -341,6 +342,7 @@ class Report:
             "system_libraries": sorted(self._usage.system_libraries),
             "caches": self._cache_digests(),
             "listed_folders": self._listed_folders(),
+            "metrics": metrics_of(self._outputs.with_numbers(), watch.metrics),
             "peak_memory": watch.peak_memory or None,
             "escaped": sorted(watch.programs.escaped()),
             "unseen": self._unseen(document),

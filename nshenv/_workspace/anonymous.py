@@ -76,12 +76,12 @@ class Author:
         """Return text in which each absolute path is as `path` gives it."""
         return _ABSOLUTE_PATH.sub(lambda path: self.path(path[0]), text)
 
-    def _scrubbed(self, value: Any) -> Any:
+    def scrubbed(self, value: Any) -> Any:
         """Return JSON in which no text names the author. Of keys, only absolute paths are changed."""
         if isinstance(value, dict):
-            return {self.paths_in(key): self._scrubbed(item) for key, item in value.items()}
+            return {self.paths_in(key): self.scrubbed(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._scrubbed, value))
+            return list(map(self.scrubbed, value))
         if not isinstance(value, str):
             return value
         text = self.paths_in(value)
@@ -140,6 +140,6 @@ class Author:
                 package = {**package, "git": {"is_git_repo": True}}
                 document["python_packages"] = {**document["python_packages"], name: package}
                 document["not_recorded"] = sorted({*document["not_recorded"], "python_packages.*.git"})
-        scrubbed: Document = self._scrubbed(document)
+        scrubbed: Document = self.scrubbed(document)
         self.look_at_json("the record's ", scrubbed)
         return scrubbed

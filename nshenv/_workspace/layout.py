@@ -110,6 +110,10 @@ class Layout:
         names = dict.fromkeys([*(self.watched.written_outside or ()), *(self.watched.outputs or ())])
         return [path for path in map(self.original, names) if not self.within_project(path)]
 
+    def uses(self, path: Path) -> bool:
+        """Return whether the run read or wrote at or beneath a path."""
+        return any(known.is_relative_to(path) for known in (*self.written_outside, *self.read))
+
     def original(self, name: str) -> Path:
         """Return where a recorded name lay."""
         return normalized(self.root / with_raw_bytes(name))
@@ -281,7 +285,7 @@ class Layout:
             return None
         folder = self.within_project(cwd)
         if folder is None:
-            folder = self.code if self.record.run is None else self.moved(cwd)
+            folder = self.moved(cwd) if self.watched.command else self.code
             # Relative paths then start outside the checkout, and are spelled out where they lead to the run's files.
             argv = [str(cwd / part) if self._is_runs_file(normalized(cwd / part)) else part for part in argv]
         argv = [self.argument(part, cwd) for part in argv]

@@ -1,15 +1,16 @@
 """`pack`: the one zip that holds all that a run needs. Each file is checked for credentials on its way in."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from .._code import commands, patch_builder
 from .._code.archive import MAX_SIZE, RECORD, ArchiveWriter, member_of
@@ -23,7 +24,7 @@ from .._probes.metadata import local_path
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
 from .._storage.requirements import OWN_NAME, folder_within
-from .._storage.run import Run, Source
+from .._storage.run import Source
 from .._system.errors import NshenvError, Progress, log_progress
 from .._system.files import MIB, PathLike, read_bytes, writing
 from .._system.text import encodable, listing, printable
@@ -31,8 +32,9 @@ from .._system.time_limit import deadline_in
 from . import wheels
 from .anonymous import Author
 from .checkout import Checkout, changes_in, check_out, git, nobodys_commit, try_git
-from .inputs import SLOW_TO_CHECK, files_in
+from .inputs import SLOW_TO_CHECK, files_in, project_root, recorded_files
 from .packages import editable_folder, folder_in_checkout
+from .pipeline import Step, member_of_step, steps_to
 from .plan import PATCH, Plan
 from .workspace import Workspace
 
@@ -41,6 +43,14 @@ _NOT_SAVED = "it was not saved with the run"
 _HELD_BACK = "it holds a credential, or is encrypted in git; --input takes it"
 
 _log = logging.getLogger("nshenv")
+
+
+class LeftOut(NamedTuple):
+    """What a pack lacks."""
+
+    with_reasons: list[str]
+    needed: list[str]
+    """The names of those without which it cannot be rerun."""
 
 
 def _project_as_recorded(name: str, folder: Path, plan: Plan) -> Path | None:
@@ -160,7 +170,7 @@ class _Packer:
             document = self._author.without_author(plan.run, self._squash() if plan.checkout else None)
         self._zip.add(RECORD, to_json(document).encode())
         if plan.checkout is None:
-            sources = plan.saved_sources() if plan.record.run is None else {}
+            sources = plan.saved_sources() if not plan.run.facts.is_watched else {}
             self._incomplete |= sources.keys() - self._add_checked(sources)
             return {}
         if plan.patch:
@@ -246,7 +256,9 @@ class _Packer:
         plan = self._plan
         for file in sorted(plan.files, key=lambda file: file.size):
             is_in_checkout = plan.checkout and not file.is_in_package
-            if is_in_checkout and plan.find_copy(file, plan.place_of(file.name)):
+            if file.name in plan.provided or (
+                is_in_checkout and plan.find_copy(file, plan.place_of(file.name))
+            ):
                 continue
             is_given = any(map(plan.original(file.name).is_relative_to, self._given))
             size = 0 if is_given else file.size
@@ -278,7 +290,20 @@ class _Packer:
                 files[self._name_of(str(file))] = file
         self._added.update(self._add_checked(files))
 
-    def finish(self, entries: dict[str, Any]) -> list[str]:
+    def without_author(self, value: Any) -> Any:
+        """Return data with its paths spelled as in the pack's record."""
+        return self._author.scrubbed(json.loads(json.dumps(value))) if self._author else value
+
+    def _is_needed(self, name: str) -> bool:
+        """Return whether a rerun cannot do without something. It has the variables of a `.env` from the record."""
+        plan = self._plan
+        if name in plan.secrets_read():
+            return ".env" not in os.path.basename(name)
+        return name.startswith("the package ") or any(
+            f"{name}/".startswith(f"{file.name}/") for file in plan.files
+        )
+
+    def finish(self, entries: dict[str, Any]) -> LeftOut:
         """Add the manifest, and return what is left out. Raise if the pack was to be anonymous and is not."""
         held = self._left_out[_HELD_BACK] = sorted(set(self._held_back) - self._added)
         self._left_out[_NOT_SAVED] += sorted(self._incomplete.difference(held, self._added))
@@ -294,13 +319,22 @@ class _Packer:
         for reason, names in by_reason.items():
             each = "each: " if len(names) > 1 else ""
             _log.warning("The pack leaves out: %s (%s%s)", listing(names, 50), each, reason)
-        return left_out
+        return LeftOut(
+            left_out, [name for names in by_reason.values() for name in names if self._is_needed(name)]
+        )
+
+
+def _reads(step: Step, path: Path) -> bool:
+    """Return whether a step read a file or folder, or something within or above it."""
+    root = project_root(step.run.record)
+    read = (root / file.name for file in recorded_files(step.run.record))
+    return any(item.is_relative_to(path) or path.is_relative_to(item) for item in read)
 
 
 def write_pack(
     record: Source, path: Path, inputs: Any, room: int, anonymous: bool, overwrite: bool, say: Progress
-) -> list[str]:
-    """Write a pack, and return what it leaves out. The code is that of a real workspace, so it is the record's."""
+) -> LeftOut:
+    """Write a pack, and return what it leaves out. That of a pipeline is its last step's, with the others' in it."""
     if path.suffix == ".json":
         raise NshenvError(f"a pack is a zip, and {path} is named as a record is; name it {path.stem}.zip")
     given = [Path(item) for item in as_paths(inputs)]
@@ -309,20 +343,43 @@ def write_pack(
             raise NshenvError(f"cannot add {item} to the pack: there is no such file or folder")
         if Path(os.path.abspath(path)).is_relative_to(item):
             raise NshenvError(f"cannot add {item} to a pack that is written into it; write that elsewhere")
-    run = Run.open(record)
-    with writing(path, overwrite=overwrite) as file, tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
-        workspace = Workspace(run, Path(scratch, "restored"), code_only=True)
+    left_out = LeftOut([], [])
+
+    def fill(file: IO[bytes], step: Step, folder: Path, earlier: Sequence[Path]) -> None:
+        # The code is that of a real workspace, so it is the record's.
+        workspace = Workspace(step.run, folder, code_only=True, provided=step.provided)
         workspace.sync_code(say)
+        # What the user names goes to the steps that read it, or else to the last.
+        own = [
+            item
+            for item in given
+            if _reads(step, item) or (step is steps[-1] and not any(_reads(other, item) for other in steps))
+        ]
         with contextlib.closing(ArchiveWriter(file)) as archive:
-            packer = _Packer(archive, workspace, given, anonymous)
-            say("Packing the code")
-            entries = {"repositories": packer.add_record_and_code()}
+            packer = _Packer(archive, workspace, own, anonymous)
+            say(f"Packing the code of {step.run.name}")
+            entries: dict[str, Any] = {"repositories": packer.add_record_and_code()}
             say("Packing the packages from local paths")
             entries |= packer.add_packages()
             say("Packing the sources and inputs")
             packer.add_recorded_files(room, say)
             packer.add_given_files()
-            return packer.finish(entries)
+            for index, inner in enumerate(earlier):
+                archive.add(member_of_step(index), inner)
+            if earlier:
+                entries["steps"] = packer.without_author([item.provided for item in steps])
+            for whole, part in zip(left_out, packer.finish(entries), strict=True):
+                whole += part
+
+    with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
+        steps = steps_to(record, Path(scratch))
+        with writing(path, overwrite=overwrite) as file:
+            packs = [Path(scratch, f"pack-{index}.zip") for index in range(len(steps) - 1)]
+            for step, inner in zip(steps, packs, strict=False):
+                with open(inner, "wb") as inner_file:
+                    fill(inner_file, step, inner.with_suffix(""), ())
+            fill(file, steps[-1], Path(scratch, "restored"), packs)
+    return left_out
 
 
 def pack(
@@ -337,9 +394,11 @@ def pack(
     """Write one zip with a run's record, code, local packages and inputs. Return what it leaves out, and why.
 
     Args:
-        record: A record, its file, a checkpoint, or a run's folder.
+        record: A record, its file, a checkpoint, or a run's folder; or an output, for every step that led to it.
         anonymous: Drop the user, host, author, remote, history and home paths. Raise if a name is left.
         max_input_size: The most bytes of inputs to include.
         inputs: More files and folders, of any size. A file that is named itself goes in even if it holds a credential.
     """
-    return write_pack(record, Path(path), inputs, max_input_size, anonymous, overwrite, log_progress)
+    return write_pack(
+        record, Path(path), inputs, max_input_size, anonymous, overwrite, log_progress
+    ).with_reasons

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,9 +95,12 @@ class Plan(Layout):
         code_only: bool = False,
         has_code: bool = True,
         inputs: Mapping[str, PathLike] | None = None,
+        provided: Collection[str] = (),
     ) -> None:
         super().__init__(run, dest, inputs or {})
         self.has_code = has_code
+        self.provided = provided
+        """The inputs that earlier steps of a pipeline make."""
         self.archive = _find_archive(run)
         """The pack, or the code that was saved with the attempt."""
         self.manifest = self.archive.facts if self.archive else {}
@@ -293,7 +296,8 @@ class Plan(Layout):
         if self.packages:
             steps += (self._fetch_step(*item) for item in self.packages.checkouts.items())
             steps += self.packages.steps()
-        names = listing(file.name for file in self.files if file.is_source or not self.is_code_only)
+        needed = (file for file in self.files if file.name not in self.provided)
+        names = listing(file.name for file in needed if file.is_source or not self.is_code_only)
         if names:
             steps.append(f"Check the sources and inputs, and copy in those that are not there: {names}")
         return list(map(printable, steps))

@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,19 @@ from .._compare.change import Change
 from .._compare.compare import compare
 from .._compare.report import Diff
 from .._compare.rule import Rule
+from .._probes.inputs import split_files_of_suffix
 from .._sections.root import EnvironmentConfig
 from .._storage.facts import Cause, Facts, unlisted
 from .._storage.finding import DEFAULT_FILENAME
 from .._storage.run import Run
 from .._system.errors import NshenvError, log_progress
-from .._system.files import PathLike
+from .._system.files import PathLike, require_empty_folder
 from .._system.foreground import collecting_signals, run_in_foreground
 from .._system.text import listing, printable, with_raw_bytes
-from .inputs import project_root, watched
+from .inputs import Copy, project_root, watched
 from .layout import Command
 from .originals import guarded, held_back, now_ns, require_guard_holds
+from .pipeline import Step, steps_to
 from .plan import Plan
 from .workspace import Restored, Workspace
 
@@ -136,7 +139,7 @@ def at_original_paths(plan: Plan, again: Run) -> dict[str, Any]:
 
 def _compare(plan: Plan, again: Run) -> Diff:
     found = Facts(at_original_paths(plan, again))
-    if plan.record.run is None:
+    if not plan.run.facts.is_watched:
         assumed = Facts({**plan.run.document, "run": {"exit_code": 0}})
         return compare([assumed, found], Rule(("run.exit_code",)), _LABELS)
     recorded = plan.run.facts
@@ -146,7 +149,9 @@ def _compare(plan: Plan, again: Run) -> Diff:
         recorded = recorded.but(partial=recorded.partial | {("inputs",): missed})
     # Two builds of one source differ. And the basis tells of the other two.
     compiled = (f"run.sources.{file.name}" for file in plan.files if file.is_compiled)
-    rule = Rule(_COMPARED, (*compiled, "rounding", "run.unseen"), ("run.uncaught_errors",))
+    # An earlier step's verdict has told of what it made.
+    provided = (f"inputs.{name}" for name in plan.provided)
+    rule = Rule(_COMPARED, (*compiled, *provided, "rounding", "run.unseen"), ("run.uncaught_errors",))
     return compare([recorded, found], rule, _LABELS)
 
 
@@ -161,6 +166,8 @@ def describe_change(change: Change, error: str | None = None) -> str:
     if change.path.startswith("run.outputs."):
         name = change.path.removeprefix("run.outputs.")
         return f"The output {name} {'was not written' if new in (None, 'missing') else 'differs'}"
+    if change.path.startswith("run.metrics."):
+        return f"The metric {change.path.removeprefix('run.metrics.')} was {old} and is {new}"
     if change.path.startswith("run.caches."):
         name = change.path.removeprefix("run.caches.")
         return f"It read other rows from the cache {name} than the original run, so one of the two was stale"
@@ -193,7 +200,7 @@ def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
         if count:
             compared.append(f"1 {noun}" if count == 1 else f"{count} {noun}s")
     basis = [f"Compared: {', '.join(compared)}."]
-    if plan.record.run is None:
+    if not plan.run.facts.is_watched:
         basis.append("The original run was not watched: exit code 0 is assumed, and what it read is unknown.")
     absent = [name for name in declared if name not in outputs]
     absent += (name for name, item in (plan.record.inputs or {}).items() if item.type == "missing")
@@ -213,17 +220,6 @@ def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
     return basis
 
 
-def command_to_rerun(plan: Plan) -> Command:
-    """Return the command that a rerun will run, or raise if it cannot or must not be run."""
-    command = plan.runnable_command()
-    for old in plan.given:
-        if not any(path.is_relative_to(old) for path in (*plan.written_outside, *plan.read)):
-            names = listing(file.name for file in plan.files if not file.is_source)
-            raise NshenvError(f"--input names {old}, which is not among the run's inputs: {names or 'none'}")
-    require_guard_holds(plan)
-    return command
-
-
 def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
     ending = watched(again.record)
     diff = _compare(plan, again)
@@ -240,7 +236,7 @@ def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
     # Of the outputs that only one run has, a comparison says nothing.
     unmatched = diff._unmatched_outputs[0] if diff._unmatched_outputs and ending.exit_code == 0 else ()
     found += (f"The output {name} was not written" for name in unmatched)
-    if plan.record.run is not None and plan.watched.exit_code is None:
+    if plan.run.facts.is_watched and plan.watched.exit_code is None:
         found.append(f"The original run never ended, and this one exited with {ending.exit_code}")
     outputs = {name: digest for name, digest in (plan.watched.outputs or {}).items() if digest != "missing"}
     if found:
@@ -255,10 +251,17 @@ def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
     return Rerun(not found, restored, again.record, found, _basis(plan, again, outputs), headline)
 
 
-def rerun_in(plan: Workspace) -> Rerun:
-    """Restore a run and run it again. It is not started if a source or an input is not as recorded."""
-    command_to_rerun(plan)
+def _rerun_step(plan: Workspace, made: Mapping[Path, Path], originals: Sequence[Plan]) -> Rerun:
+    """Restore a run and run it again. It is not started if a source or an input is not as recorded.
+
+    Args:
+        made: What earlier steps have written, by the place where this one reads it.
+        originals: The runs whose files it must not change.
+    """
     plan.sync()
+    for target, source in made.items():
+        for file, place in Copy(source).files_as(target):
+            plan.copy_in(file, place)
     restored = plan.result()
     if plan.missing or (plan.packages and not plan.has_environment):
         reasons = list(plan.missing.values()) or ["The environment was not built"]
@@ -268,13 +271,80 @@ def rerun_in(plan: Workspace) -> Rerun:
     command = plan.runnable_command()
     prepare_for(plan, command)
     argv = under_watch(plan, command, *_input_options(plan))
-    variables = guarded(plan.variables_for(command), plan, [plan], now_ns())
+    variables = guarded(plan.variables_for(command), plan, originals, now_ns())
     log_progress(f"Running {command.as_text()}")
     with collecting_signals() as relay:
         status = run_in_foreground(argv, relay, variables, cwd=command.cwd)
     if again := new_run(plan):
         return _verdict(plan, restored, again)
     return Rerun(False, restored, None, [f"The command could not be run or watched (status {status})"], [])
+
+
+class Reruns:
+    """The steps of a rerun, each with a workspace. Making this checks them all, and changes nothing."""
+
+    def __init__(
+        self, steps: Sequence[Step], dest: PathLike, inputs: Mapping[str, PathLike], *options: Any
+    ) -> None:
+        """`options` are a workspace's `repo`, `python` and `installer`."""
+        self._steps = steps
+        if len(steps) > 1:
+            require_empty_folder(Path(dest))
+        self.plans: list[Workspace] = []
+        for number, step in enumerate(steps, 1):
+            folder = Path(dest, f"step-{number}") if len(steps) > 1 else dest
+            self.plans.append(Workspace(step.run, folder, *options, inputs=inputs, provided=step.provided))
+            self.plans[-1].runnable_command()
+            require_guard_holds(self.plans[-1])
+        for old, new in inputs.items():
+            if not any(plan.uses(plan.original(os.path.expanduser(old))) for plan in self.plans):
+                names = listing(file.name for plan in self.plans for file in plan.files if not file.is_source)
+                raise NshenvError(
+                    f"--input {old}={new} names none of the run's inputs: {names or 'it has none'}"
+                )
+
+    def _made_for(self, index: int) -> dict[Path, Path]:
+        """Return what the earlier steps have written for one, by the place where that reads it."""
+        made = {}
+        for name, handovers in self._steps[index].provided.items():
+            target = Path(split_files_of_suffix(str(self.plans[index].place_of(name)))[0])
+            for step, output, within in handovers:
+                earlier = self.plans[step]
+                places = [earlier.redirected(earlier.original(output)), earlier.original(output)]
+                made[target / within] = next(filter(Path.exists, places), places[0])
+        return made
+
+    def run(self) -> Rerun:
+        """Run each step on what the earlier ones have written. The verdict is that of the worst."""
+        results: list[Rerun] = []
+        for index, plan in enumerate(self.plans):
+            made = self._made_for(index)
+            if not all(map(Path.exists, made.values())):
+                break
+            results.append(_rerun_step(plan, made, self.plans))
+            if results[-1].record is None or watched(results[-1].record).exit_code:
+                break
+        if len(self.plans) == 1:
+            return results[0]
+        differences: list[str] = []
+        basis = []
+        for number, (result, plan) in enumerate(zip(results, self.plans, strict=False), 1):
+            differences += (f"Step {number}: {text}" for text in result.differences)
+            command = " ".join(plan.watched.command or ())
+            basis.append(f"Step {number}, {command}: {result._headline} {' '.join(result.basis)}")
+        worst = next((result for result in results if not result.matches), results[-1])
+        if len(results) < len(self.plans):
+            differences.append(f"The steps after step {len(results)} were not run")
+            worst = (
+                replace(worst, matches=False, _headline="The run did not repeat.") if worst.matches else worst
+            )
+        return replace(
+            results[-1],
+            matches=worst.matches,
+            differences=differences,
+            basis=basis,
+            _headline=worst._headline,
+        )
 
 
 def rerun(
@@ -292,9 +362,11 @@ def rerun(
     `differences`, `basis`, the new `record` and what was `restored`.
 
     Args:
+        record: As for `pack`. The steps that led to an output are run in `dest/step-1` and so on.
         inputs: New places of the run's inputs, by their recorded names. The rest is as for `restore`.
     """
-    result = rerun_in(Workspace(Run.open(record), dest, repo, python, installer, inputs=inputs))
+    with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
+        result = Reruns(steps_to(record, Path(scratch)), dest, inputs or {}, repo, python, installer).run()
     if not result.matches:
         logging.getLogger("nshenv").warning("%s", "\n".join([str(result), *result.restored.notes]))
     return result

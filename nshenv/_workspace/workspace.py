@@ -19,7 +19,7 @@ from .._compare.report import Diff
 from .._compare.rule import Rule
 from .._model.document import value_at
 from .._sections.root import EnvironmentConfig
-from .._storage.run import Run
+from .._storage.writers import open_run
 from .._system import environ, unfinished
 from .._system.errors import NshenvError, Progress, describe, log_progress
 from .._system.files import MIB, PathLike, require_empty_folder
@@ -197,7 +197,7 @@ class Workspace(Plan):
     def _sync_recorded_files(self, say: Progress) -> None:
         self._add_from_pack(name for name in self.added if name not in self.left_out)
         for file in self.files:
-            if not file.is_source and self.is_code_only:
+            if not file.is_source and (self.is_code_only or file.name in self.provided):
                 continue
             if file.size >= SLOW_TO_CHECK:
                 say(f"Checking the input {file.name}")
@@ -288,7 +288,7 @@ def restore(
         patch: The patch, if it is not beside the record; False restores the commit alone.
         installer: `"uv"` or `"pip"`, in place of the one that installed each package.
     """
-    workspace = Workspace(Run.open(path), dest, repo, python, installer, patch=patch, code_only=code_only)
+    workspace = Workspace(open_run(path), dest, repo, python, installer, patch=patch, code_only=code_only)
     workspace.sync()
     restored = workspace.result()
     if not restored.matches:

@@ -4,22 +4,26 @@ Run it with the interpreter of a virtualenv that has torch, Lightning and nshtra
 so that a slow moment of the machine hits all alike, and each figure is a median.
 """
 
+import hashlib
 import json
 import logging
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import tracemalloc
 import warnings
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from attempts import files, job, rerun, watch
+from attempts import LOOP, files, job, rerun, watch
 from gpu import gpu
 from timing import NSHENV, command, medians, peak_mib, repository, row
 
 import nshenv
 from nshenv import cluster
+from nshenv._storage.pointers import leave_pointer
 
 
 def packages(folder, count):
@@ -73,60 +77,59 @@ def capture(scratch):
     )
 
 
-def diff(scratch):
-    record = nshenv.EnvironmentConfig.from_current_environment()
-    some = next(iter(record.python_packages.values()))
-    filler = {f"filler{number}": some for number in range(100)}
-    record.python_packages = dict([*record.python_packages.items(), *filler.items()][:100])
-    for number in range(1000):
-        record.linux.hostname = f"node{number}"
-        record.hardware.ram_available -= 4096
-        record.hardware.cuda.driver_version = "550" if number % 400 == 17 else "580"
-        version = "0.0.1" if number % 50 == 3 else some.version
-        record.python_packages[next(iter(record.python_packages))] = some.model_copy(
-            update={"version": version}
-        )
-        nshenv.save(record, scratch / f"node{number}.json")
+def sweep(scratch, start, count):
+    """Add runs to a sweep of real watched records. Each reads the output of the one before it, in chains of ten."""
+    project = scratch / "project"
+    if not start:
+        os.chdir(repository(project, 200))
+        Path(".gitignore").write_text("*.bin\nruns")
+        Path("train.py").write_text(LOOP + "torch.save(net.state_dict(), 'model.bin'); open('.gitignore')")
+        command(NSHENV, "run", "-o", scratch / "first", "--", sys.executable, "train.py", "--lr", "1")()
+    record = json.loads((scratch / "first/environment.json").read_text())
+    (entry,) = record["inputs"].values()
+    package = next(iter(record["python_packages"].values()))
+    for number in range(start, count):
+        Path(f"{number}.bin").write_text(str(number))
+        digests = [hashlib.sha256(b"%d" % item).hexdigest() for item in (number - 1, number)]
+        record["inputs"] = {f"{number - 1}.bin": entry | {"sha256": digests[0]}} if number % 10 else {}
+        moment = (datetime(2020, 1, 1) + timedelta(minutes=number)).isoformat() + "Z"
+        record["run"] |= {"started_at": moment, "ended_at": moment, "outputs": {f"{number}.bin": digests[1]}}
+        record["run"] |= {"metrics": {"loss": 1 / (number + 1)}, "written_paths": [f"{number}.bin"]}
+        record["run"]["arguments"] |= {"--lr": str(number / 1e5), "--seed": str(number % 5)}
+        package["version"] = f"1.{number % 20}"
+        file = project / f"runs/sweep{number // 100}/{number}/environment.json"
+        file.parent.mkdir(parents=True)
+        file.write_text(json.dumps(record, indent=1))
+        leave_pointer(file, project)
 
-    def read_all():
-        for file in scratch.iterdir():
-            with open(file) as stream:
-                json.load(stream)
 
-    ours, theirs = medians(5, command(NSHENV, "diff", scratch, status=1), read_all)
-    row("nshenv diff of 1,000 records, whole process", ours, "json.load in a running process", theirs)
-    print(f"nshenv diff, peak memory: {peak_mib(NSHENV, 'diff', scratch):.0f} MiB")
-
-
-def ls(scratch):
-    record = nshenv.EnvironmentConfig.from_current_environment(builds=True)
-    name, some = next(iter(record.python_packages.items()))
-    (scratch / "none").mkdir()
+def runs(scratch):
     for start, count in ((0, 1000), (1000, 10_000)):
-        for number in range(start, count):
-            record.params = {f"option{key}": key for key in range(30)} | {
-                "lr": number / 1e5,
-                "seed": number % 5,
-            }
-            record.python_packages[name] = some.model_copy(update={"version": f"1.{number % 20}"})
-            nshenv.save(record, scratch / f"runs/sweep{number // 100}/{number}/environment.json")
-        files = list(scratch.glob("runs/*/*/*.json"))
+        sweep(scratch, start, count)
+        files = list(Path("runs").glob("*/*/*.json"))
 
         def read_all(files=files):
             for file in files:
                 with open(file) as stream:
                     json.load(stream)
 
-        whole, start_up, theirs = medians(
-            5, command(NSHENV, "ls", "runs"), command(NSHENV, "ls", "none"), read_all
-        )
-        row(
-            f"nshenv ls of {count:,} runs, less {start_up * 1000:.0f} ms to start",
-            whole - start_up,
-            "json.load",
-            theirs,
-        )
-        print(f"nshenv ls, peak memory: {peak_mib(NSHENV, 'ls', 'runs'):.0f} MiB")
+        commands = {"ls": ["ls", "runs"], "diff": ["diff", "runs"], "why": ["why", f"{count - 1}.bin"]}
+        works = [
+            command(NSHENV, *arguments, status=int(name == "diff")) for name, arguments in commands.items()
+        ]
+        *ours, theirs = medians(5 if count == 1000 else 2, *works, read_all)
+        for (name, arguments), taken in zip(commands.items(), ours, strict=True):
+            work = f"nshenv {name} of {count:,} watched runs, in {peak_mib(NSHENV, *arguments):.0f} MiB"
+            row(work, taken, "json.load", theirs)
+
+
+def at_once(scratch):
+    os.chdir(repository(scratch / "project", 10))
+    lines = [f"echo {number} > {number}.txt" for number in range(64)]
+    jobs = [subprocess.Popen([NSHENV, "run", "--", "sh", "-c", line]) for line in lines]
+    assert [job.wait() for job in jobs] == [0] * 64
+    found = {step.run.name for step in nshenv.why(*Path().glob("*.txt")).steps}
+    print(f"Of 64 runs that started at once, `why` finds {len(found)}")
 
 
 def snapshot(scratch):
@@ -210,7 +213,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     parts = {
-        part.__name__: part for part in (capture, gpu, diff, ls, snapshot, job, watch, files, rerun, scale)
+        part.__name__: part
+        for part in (capture, gpu, runs, at_once, snapshot, job, watch, files, rerun, scale)
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -99,7 +99,7 @@ def test_the_table_marks_what_is_unknown_and_says_what_has_no_room(sweep):
         "?",
         "2.0.2",
     ]
-    assert "no room for the columns" in on_terminal("ls", "runs", columns=80)
+    assert "No room for the columns" in on_terminal("ls", "runs", columns=80)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,7 @@ def test_ls_lists_them_beside_our_own_runs_and_marks_a_failed_one(repo):
         ("wandb-0.19", "recorded", 0.1),
         ("wandb-0.32", "recorded", None),
         ("wandb-cut", "damaged", None),
+        ("wandb-offline", "recorded", 0.01),
     ]
 
 

@@ -13,6 +13,7 @@ from ..._model.paths import FieldPath, dotted
 from ..._probes.params import flatten
 from ..._secrets.redaction import redact_address
 from ..._sections.table import FIELDS
+from ..values import last_numbers
 
 Fields = dict[str, Any]
 
@@ -99,7 +100,9 @@ def checkout(commit: str | None, remote: str | None, **more: Any) -> Fields | No
     return fields | more if commit else None
 
 
-def outcome(tool: str, started: datetime | None, ended: datetime | None, failure: str | None) -> Fields:
+def outcome(
+    tool: str, started: datetime | None, ended: datetime | None, failure: str | None, metrics: Fields
+) -> Fields:
     """Return the `run` section for a tracker's run. One that failed, in whichever way, gets exit code 1."""
     exit_code = 0 if ended else None
     unseen = [f"only {tool} recorded it"]
@@ -109,6 +112,7 @@ def outcome(tool: str, started: datetime | None, ended: datetime | None, failure
         "exit_code": 1 if failure else exit_code,
         "error": failure,
         "unseen": unseen,
+        "metrics": last_numbers(metrics) or None,
     }
 
 

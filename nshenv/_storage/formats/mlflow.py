@@ -46,6 +46,17 @@ def _model_folders(folder: Path) -> list[Path]:
     return sorted(path for path in (*beside, *within) if (path / "requirements.txt").is_file())
 
 
+def _metrics(folder: Path) -> Fields:
+    """Return the value of each metric at its last step. Each line of a metric's file has a time, a value and a step."""
+    metrics = {}
+    for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+        rows = [line.split() for line in (read_text(file, documents.MAX_SIZE) or "").splitlines()]
+        by_step = {int(row[2]) if row[2:] else 0: float(row[1]) for row in rows if row[1:]}
+        if by_step:
+            metrics[file.relative_to(folder).as_posix()] = by_step[max(by_step)]
+    return metrics
+
+
 def convert_run(folder: Path) -> Fields:
     """Return the fields of a record."""
     meta, models = documents.read(folder / "meta.yaml"), _model_folders(folder)
@@ -69,7 +80,13 @@ def convert_run(folder: Path) -> Fields:
         "linux": {"user": tag("user")},
         "python_packages": found.packages or None,
         "params": parameters(logged),
-        "run": outcome("mlflow", started, _moment(meta.get("end_time")), _FAILURES.get(meta.get("status"))),
+        "run": outcome(
+            "mlflow",
+            started,
+            _moment(meta.get("end_time")),
+            _FAILURES.get(meta.get("status")),
+            _metrics(folder / "metrics"),
+        ),
     }
     # mlflow drops a version's local part, such as `+cu121`.
     return with_gaps_named(fields, unusable=[*found.unusable(), VERSION_SUFFIXES] if found.packages else [])

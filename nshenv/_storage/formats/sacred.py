@@ -43,8 +43,8 @@ def _failure(document: Fields) -> str | None:
     )
 
 
-def convert(document: Fields, config: Fields | None = None) -> Fields:
-    """Return the fields of a record, from `run.json` and the run's config."""
+def convert(document: Fields, config: Fields | None = None, logged: Fields | None = None) -> Fields:
+    """Return the fields of a record, from `run.json`, the run's config and its `metrics.json`."""
     experiment, host = document["experiment"], document["host"]
     # A package without a version is listed as `name==<unknown>`.
     found = packages_in("\n".join(item.removesuffix("==<unknown>") for item in experiment["dependencies"]))
@@ -59,6 +59,9 @@ def convert(document: Fields, config: Fields | None = None) -> Fields:
     repositories = {item["commit"]: item for item in experiment.get("repositories") or ()}
     repository = next(iter(repositories.values())) if len(repositories) == 1 else {}
     started = in_utc(document.get("start_time"))
+    result = document.get("result")
+    metrics = dict(result) if isinstance(result, dict) else {"result": result}
+    metrics |= {name: series["values"] for name, series in (logged or {}).items()}
     fields = {
         "captured_at": started,
         "python_version": host["python_version"],
@@ -68,12 +71,13 @@ def convert(document: Fields, config: Fields | None = None) -> Fields:
         | {"cpu_model": host.get("cpu"), "cuda": {"driver_version": smi.get("driver_version")}},
         "python_packages": found.packages,
         "params": parameters(config),
-        "run": outcome("sacred", started, in_utc(document.get("stop_time")), _failure(document)),
+        "run": outcome("sacred", started, in_utc(document.get("stop_time")), _failure(document), metrics),
     }
     return with_gaps_named(fields, unusable=[*unusable, *found.unusable()])
 
 
 def convert_run(folder: Path) -> Fields:
     """Return the fields of a record, with the run's config as its parameters."""
-    config = folder / "config.json"
-    return convert(documents.read(folder / "run.json"), documents.read(config) if config.is_file() else None)
+    others = (folder / "config.json", folder / "metrics.json")
+    config, logged = (documents.read(file) if file.is_file() else None for file in others)
+    return convert(documents.read(folder / "run.json"), config, logged)

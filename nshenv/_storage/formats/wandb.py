@@ -13,6 +13,8 @@ from ..._system.errors import NshenvError
 from ..._system.files import read_start
 from ..._system.text import printable
 from .. import documents
+from ..values import last_numbers
+from . import wandb_log
 from .conversion import (
     Fields,
     PackageList,
@@ -129,11 +131,29 @@ def _packages(files: Path) -> PackageList:
     return found
 
 
-def _config(files: Path) -> Fields | None:
-    file = files / "config.yaml"
-    table = documents.read(file) if file.is_file() and os.path.getsize(file) else {}
-    items = ((key, item) for key, item in table.items() if isinstance(item, dict) and key != "_wandb")
-    return parameters({key: item.get("value") for key, item in items})
+def _config_and_metrics(files: Path) -> tuple[Fields | None, Fields]:
+    """Return a run's config, if that is known, and its last metrics. An offline run has them only in its log."""
+    config = None
+    metrics: Fields = {}
+    config_file = files / "config.yaml"
+    summary_file = files / "wandb-summary.json"
+    if not summary_file.is_file():
+        for log in filter(os.path.getsize, files.parent.glob("run-*.wandb")):
+            config, metrics = wandb_log.config_and_metrics(log)
+    elif os.path.getsize(summary_file):
+        metrics = {name: value for name, value in documents.read(summary_file).items() if name[:1] != "_"}
+    if config_file.is_file():
+        table = documents.read(config_file) if os.path.getsize(config_file) else {}
+        config = {
+            key: item.get("value")
+            for key, item in table.items()
+            if isinstance(item, dict) and key != "_wandb"
+        }
+    # A histogram or an image is a dict with a `_type`.
+    plain = {
+        name: value for name, value in metrics.items() if not (isinstance(value, dict) and "_type" in value)
+    }
+    return config, last_numbers(plain)
 
 
 def convert_run(folder: Path) -> Fields:
@@ -157,7 +177,9 @@ def convert_run(folder: Path) -> Fields:
             "partial_changes_sha256": hashlib.sha256(patch).hexdigest(),
             "is_dirty": bool(patch) or None,
         }
-    fields |= {"python_packages": found.packages or None, "params": _config(files)}
-    if not (files / "config.yaml").is_file():
-        unusable.append("params.*")  # An offline run has them only in its binary log.
+    config, metrics = _config_and_metrics(files)
+    fields |= {"python_packages": found.packages or None, "params": parameters(config)}
+    fields["run"] = {"metrics": metrics} if metrics else None
+    if config is None:
+        unusable.append("params.*")
     return with_gaps_named(fields, unusable=[*unusable, *found.unusable()])

@@ -1,0 +1,1 @@
+"""Where a file came from: the runs that led to it, and whether they are still current."""
