@@ -212,10 +212,10 @@ class Archive:
             file.writelines(self._chunks(archive, _member_name(path)))
 
     def extract(self, folder: Path) -> None:
-        """Write every file below a new folder, other than the packs of earlier steps."""
+        """Write every file below a new folder, other than outputs and the packs of earlier steps."""
         folder.mkdir()
         with _opened(self.path) as archive:
-            for name in (name for name in self._members if not name.startswith("steps/")):
+            for name in (name for name in self._members if not name.startswith(("steps/", "outputs/"))):
                 target = folder / _path_of(name)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 mode = 0o777 if archive.getinfo(name).external_attr >> 16 & stat.S_IXUSR else 0o666

@@ -34,7 +34,9 @@ _CREDENTIAL_STORE = re.compile(
     )$"""
 )
 # These often hold a credential and as often none, so less is needed to hold one back.
-_SETTINGS_FILE = re.compile(r"(?i)(^|/)(\.env([._-][^/]*)?|[^/]*\.env|\.envrc|\.npmrc|keys\.\w+)$")
+_SETTINGS_FILE = re.compile(
+    r"(?i)(^|/)(\.env([._-][^/]*)?|[^/]*\.env|\.envrc|\.npmrc|keys\.(?!np[yz]|pt|csv)\w+)$"
+)
 _TEMPLATE_OR_NOTE = re.compile(
     r"(?i)[._-](example|sample|template)(\.\w+)?$|\.(pub|md|rst|gitkeep|gitignore)$"
 )

@@ -9,7 +9,7 @@ import os
 import sys
 
 from . import log
-from .patches import after_import, wrap
+from .patches import after_import, hide_from_compiler, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,14 +50,7 @@ def add_hook(listener: Callable[[str, Any], None], events: Container[str]) -> No
         if event in events:
             listener(event, arguments)
 
-    def hide_from_compiler(frames: Any) -> None:
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames.FrameAction.SKIP
-            frames.set_code_exec_strategy(hook.__code__, frames.FrameExecStrategy(skip, skip))
-        else:
-            frames.skip_code(hook.__code__)
-
-    after_import("torch._dynamo.eval_frame", hide_from_compiler)
+    hide_from_compiler(hook)
     after_import(
         "torch.serialization", lambda module: wrap(module, "_open_zipfile_writer", before=_audit_save)
     )

@@ -36,6 +36,17 @@ def _quietly(action: Callable[..., object], /, *arguments: Any, **options: Any) 
             raise
 
 
+def _unnoticed(function: Any) -> Any:
+    """Return a function whose frame `warnings` and `logging` pass over when they look for a caller.
+
+    Else a warning would seem to come from here, and escape the program's filters. They know importlib's by name.
+    """
+    function.__code__ = function.__code__.replace(
+        co_filename="<nshenv's wrapper, as unseen as importlib._bootstrap>"
+    )
+    return function
+
+
 class _ImportWatcher:
     """A finder that leaves the finding to the others, and acts when some modules have been run."""
 
@@ -61,7 +72,7 @@ class _ImportWatcher:
             for action in self.waiting.pop(name, ()):
                 _quietly(action, module)
 
-        loader.exec_module = exec_module
+        loader.exec_module = _unnoticed(exec_module)
 
 
 _watcher = _ImportWatcher()
@@ -77,15 +88,34 @@ def after_import(name: str, action: Callable[[Any], object]) -> None:
         sys.meta_path.insert(0, _watcher)
 
 
+def hide_from_compiler(function: Any, *, with_callees: bool = True) -> None:
+    """Have torch.compile, once it is imported, never take a call of a function for something to compile."""
+
+    def hide(frames: Any) -> None:
+        if hasattr(frames, "set_code_exec_strategy"):
+            actions = frames.FrameAction
+            strategy = frames.FrameExecStrategy(
+                actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT
+            )
+            frames.set_code_exec_strategy(function.__code__, strategy)
+        else:
+            frames.skip_code(function.__code__)
+
+    after_import("torch._dynamo.eval_frame", hide)
+
+
 def wrap(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
     """Replace a function of a module or class by one that also calls `before` and `after` with its arguments."""
     function = getattr(owner, name)
+    # While torch.compile reads through a call, this is true, and the rest of ours is as if it were not there.
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        if before:
+        is_traced = is_compiling()
+        if before and not is_traced:
             _quietly(before, *arguments, **options)
         result = function(*arguments, **options)
-        if after:
+        if after and not is_traced:
             _quietly(after, *arguments, **options)
         return result
 
@@ -96,4 +126,6 @@ def wrap(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
     wrapper.__name__ = name
     wrapper.__doc__ = function.__doc__
     vars(wrapper)["__wrapped__"] = function
+    hide_from_compiler(_unnoticed(wrapper), with_callees=False)
+    hide_from_compiler(_quietly)
     setattr(owner, name, wrapper)

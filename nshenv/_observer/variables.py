@@ -12,6 +12,7 @@ WATCH_VARIABLE = "NSHENV_WATCH"
 GUARD_VARIABLE = "NSHENV_GUARD"
 LIBRARY = "libnshenv.so"
 STARTUP = "startup"
+NO_STEPS = "off"
 # By variable, how the entry ends that a watch adds to it.
 _OWN_ENTRIES = {"LD_PRELOAD": f"_observer/{LIBRARY}", "PYTHONPATH": f"_observer/{STARTUP}"}
 
@@ -19,7 +20,9 @@ _OWN_ENTRIES = {"LD_PRELOAD": f"_observer/{LIBRARY}", "PYTHONPATH": f"_observer/
 class Setting:
     """What a process must know of one watch. `WATCH_VARIABLE` holds one for each watch that encloses it."""
 
-    def __init__(self, folder: str, tag: str, key: str, record: str, signal_listener: str = "") -> None:
+    def __init__(
+        self, folder: str, tag: str, key: str, record: str, signal_listener: str = "", steps: str = ""
+    ) -> None:
         # The native library reads the first two.
         self.folder = folder
         self.tag = tag
@@ -29,6 +32,8 @@ class Setting:
         """The path of the attempt's record; empty if this watch writes none."""
         self.signal_listener = signal_listener
         """The process ids of `nshenv run` and of its signal listener; empty for a watch from within."""
+        self.steps = steps
+        """`NO_STEPS` for no marks, or `STEP@OPTIMIZER` for the step after which the run is to stop."""
 
     def as_variables(self, library: str | None) -> dict[str, str]:
         """Return the variables to set so that child processes are observed, for any enclosing watch as well."""

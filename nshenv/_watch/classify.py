@@ -25,6 +25,8 @@ PACKAGE_FILE = re.compile(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<withi
 LOCK_FILES = (".lock", "/lock.mdb", "-shm")
 """Programs write these merely to read something else."""
 
+_LARGEST_SECRET = 16_384
+"""A larger file, such as a vocabulary named `token.json`, cannot be guessed from its digest."""
 _OWN_PACKAGE = str(Path(__file__).parents[1])
 _SYSTEM_FOLDERS = (
     "/proc", "/sys", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/System", "/Library", "/nix/store",
@@ -48,7 +50,8 @@ _TOOLS_IN_ANY_FOLDER = "|".join(map(re.escape, TOOL_FOLDERS - {".venv", ".pixi",
 _OF_A_TOOL = re.compile(
     rf"""(?x) /( {_TOOLS_IN_ANY_FOLDER} | \.\w*_cache | \.hypothesis | torchinductor_[^/]* | \.python-version
       | \.cache/huggingface/(download|\.gitignore) | [^/]*\.(dist|egg)-info | (models|datasets|spaces)--[^/]*
-      | [^/]*-[0-9a-f]{{16}}/[0-9]+\.[0-9]+\.[0-9]+[^/]* | [0-9]+\.[0-9]+\.[0-9]+/[0-9a-f]{{40,64}}[^/]*
+      | [^/]*-[0-9a-f]{{16}}/[0-9]+\.[0-9]+\.[0-9]+[^/]* | default-[0-9a-f]{{16}}
+      | [0-9]+\.[0-9]+\.[0-9]+/[0-9a-f]{{40,64}}[^/]*
       | [^/]*{re.escape(TEMPORARY_SUFFIX)} )(/|$)"""
 )
 _TOOLS_IN_HOME = re.compile(
@@ -79,7 +82,7 @@ _LOG = re.compile(
 
 
 class Category(enum.Enum):
-    """What a path is taken for, in the order in which `--explain` lists them."""
+    """What a path is taken for, the most telling first."""
 
     INPUT = "input"
     IN_DATA_SET = "data set"
@@ -104,6 +107,7 @@ class Classification(NamedTuple):
 class Use(enum.Enum):
     """How a run came by a path. Where a record tells that, it has these words. A later one is the stronger claim."""
 
+    LISTING = "listing"
     FOR_CACHE = "cache"
     ARGUMENT = "argument"
     OPEN = "open"
@@ -274,7 +278,7 @@ class Classifier:
             return Classification(
                 Category.LIBRARY, "it is a shared library from outside the packages and the system"
             )
-        if is_named_like_secret(path):
+        if is_named_like_secret(path) and used.size <= _LARGEST_SECRET:
             return Classification(Category.SECRET, "it is named like a secret, and so gets no digest")
         data_set = self.data_set_of(path)
         if data_set and data_set != path:
@@ -285,6 +289,8 @@ class Classifier:
             return Classification(
                 Category.INPUT, "an argument names it, and native code may have read it unseen"
             )
+        if used.use is Use.LISTING:
+            return Classification(Category.INPUT, "the run listed it, and read none of its files")
         if used.size < 0:
             return Classification(Category.INPUT, "the run read many of its files")
         return Classification(Category.INPUT, "the run read it, and had not written it")

@@ -8,7 +8,10 @@ from .launch import Watch
 
 
 def explanation(watch: Watch) -> Iterator[str]:
-    """Yield a line for each path that a run read or wrote. The files of a package or a data set share one."""
+    """Yield a line for each path that a run read or wrote. The files of a package or a data set share one.
+
+    The inputs come last, where they stay on the screen.
+    """
     usage = watch.usage
     classifier = usage.classifier
     found = {
@@ -27,7 +30,7 @@ def explanation(watch: Watch) -> Iterator[str]:
         if category is not Category.IN_DATA_SET:
             counts[category, watch.command.project.name_of(path), reason] += 1
     order = list(Category)
-    for category, name, reason in sorted(counts, key=lambda line: (order.index(line[0]), line[1])):
+    for category, name, reason in sorted(counts, key=lambda line: (-order.index(line[0]), line[1])):
         count = counts[category, name, reason]
         yield f"{category.value:8} {name}{f' ({count} files)' if count > 1 else ''}: {reason}"
     for name, reason in sorted(watch.programs.escaped().items()):

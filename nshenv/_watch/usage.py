@@ -6,7 +6,7 @@ import os
 import queue
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from packaging.utils import canonicalize_name
 
@@ -18,9 +18,9 @@ from .._system.time_limit import LEAST_TIME, deadline_in, in_background, keep_al
 from .classify import PACKAGE_FILE, Category, Classifier, Use, Used
 from .data_sets import MANY_FILES, data_sets_among
 from .hugging_face import cache_name, digest_of_rows, hub_entry_of_file
-from .paths import outermost
+from .paths import is_within, outermost
 from .processes import is_launcher
-from .variables import Variables
+from .variables import SHELL_SCRIPTS, Variables
 
 DigestOrReason = Digest | str
 """A digest, or why there is none."""
@@ -34,6 +34,9 @@ _MOST_SECONDS_FOR_ONE = 600.0
 _LARGEST_HASHED_AT_ONCE = 16 * MIB
 _LARGEST_OF_A_PACKAGE = 2 * MIB
 """A larger library of a package is checked by its size alone."""
+_LOOKED_INTO = (".py", ".yaml", ".yml", *SHELL_SCRIPTS)
+_MOST_ONLY_LISTED = 3
+"""A run that lists more folders than this, and reads nothing in them, is searching for something."""
 _COMPILED_MODULE = re.compile(r"\.(cpython-[^/]*|abi3)\.so$")
 # Python loads these for every process of an environment, whatever it runs.
 _START_UP_FILE = re.compile(r"_distutils_hack/|_virtualenv\.py|__editable__|[^/]*\.pth$")
@@ -244,6 +247,27 @@ class Usage:
         if len(self.listed) < _MOST_LISTED and not self.classifier.by_place(folder):
             self.listed.add(folder)
 
+    def folders_of_data(self, on_python_path: Container[str]) -> list[str]:
+        """Return the listed folders that the run did not write into, and that Python did not list to import from."""
+        with_code = {os.path.dirname(path) for path in self.sources}
+        folders = (folder for folder in self.listed - with_code if folder not in on_python_path)
+        is_broad = self.classifier.is_broad
+        return sorted(
+            folder for folder in folders if not is_broad(folder) and not self.writes.touched(folder)
+        )
+
+    def add_only_listed(self, on_python_path: Container[str]) -> None:
+        """At the end, take for inputs the project's folders of which the run has used nothing but the names."""
+        used = [*self.inputs, *self.sources, *self.secret_files]
+        tops = outermost(set(self.folders_of_data(on_python_path)))
+        unread = [
+            top for top in tops if not any(is_within(path, top) or is_within(top, path) for path in used)
+        ]
+        for folder in unread if len(unread) <= _MOST_ONLY_LISTED else ():
+            if os.path.isdir(folder) and self.classifier.is_in_project(folder):
+                self.add(Used(folder, Use.LISTING))
+        self.take_digests()
+
     def _roll_up(self) -> None:
         """Replace the files of each data set by its folder."""
         classifier = self.classifier
@@ -285,9 +309,7 @@ class Usage:
                 continue
             if not 0 <= used.size <= _LARGEST_HASHED_AT_ONCE:
                 self.hasher.waiting.put(used)
-            elif used.size <= SMALL_FILE and (
-                used.use is Use.SOURCE or used.path.endswith((".py", ".yaml", ".yml"))
-            ):
+            elif used.size <= SMALL_FILE and (used.use is Use.SOURCE or used.path.endswith(_LOOKED_INTO)):
                 used.result = self._script_digest(used)
             else:
                 used.result = self.hasher.digest_as_seen(used, Budget(math.inf))

@@ -1,6 +1,7 @@
 """The variables that a run asks for, going by its sources and configs, and those that it takes from a `.env`."""
 
 import contextlib
+import os
 import re
 from collections.abc import Mapping
 
@@ -10,6 +11,8 @@ _ASKS_FOR_VARIABLES = re.compile(rb"environ|getenv|expandvars")
 _NAMED_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)["']|oc\.env:(\w+)""")
 _CAPITALS = re.compile(rb"""["']([A-Z][A-Z0-9_]*)["']|\$\{?([A-Z][A-Z0-9_]*)""")
 _READS_STANDARD_INPUT = re.compile(rb"sys\.stdin\b(?!\.isatty|\.fileno)|\bfileinput\b|(?<![\w.])input\(")
+SHELL_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
+_OF_SHELL = re.compile(rb"\$\{?([A-Z][A-Z0-9_]*)")
 _DOTENV = re.compile(r"(/\.env([._-][^/]*)?|\.env)$")
 _ASSIGNMENT = re.compile(
     r"""(?mx) ^ \ufeff? [ \t]* (?:export[ \t]+)? (\w+) [ \t]* = [ \t]*
@@ -22,10 +25,14 @@ class Variables:
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.may_read_standard_input = False
+        self._of_shell: set[str] = set()
         self._from_dotenv: dict[str, str] = {}
 
     def learn_from(self, path: str, content: bytes) -> None:
-        """Note the variables that a source or a config mentions."""
+        """Note the variables that a source, a config or a shell script mentions."""
+        if path.endswith(SHELL_SCRIPTS):
+            self._of_shell.update(name.decode() for name in _OF_SHELL.findall(content))
+            return
         names = _NAMED_VARIABLE.findall(content)
         is_config = path.endswith((".yaml", ".yml"))
         if not is_config and _ASKS_FOR_VARIABLES.search(content):
@@ -43,7 +50,10 @@ class Variables:
 
     def of_process(self, given: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that matter to a process that was given these. Some may still be credentials."""
-        values = {name: given[name] for name in self.names if name in given}
+        values = {
+            name: os.environ[name] for name in self._of_shell if name in os.environ
+        }  # The command was given these.
+        values |= {name: given[name] for name in self.names if name in given}
         for name, value in self._from_dotenv.items():
             # Any other text in such a file may be a secret. pydantic's settings, for one, name no variable.
             if name in self.names or _NUMBER_OR_SWITCH.fullmatch(value):

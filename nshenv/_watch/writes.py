@@ -31,6 +31,8 @@ class Writes:
         self.started_ns = started_ns
         self.files: dict[str, int] = {}
         """With the inode of each, or 0. By that a file is known again after a rename that the watch did not see."""
+        self.earlier_sizes: dict[str, int] = {}
+        """Of the files that were there, and that it opened to add to."""
         self.folders: set[str] = set()
         """Those in which files were written."""
         self.made_folders: set[str] = set()
@@ -75,6 +77,9 @@ class Writes:
         ):
             return  # An old file has a new name.
         elif not is_folder:
+            is_appended = entry.kind == log.WRITTEN and entry.size > 0 and entry.changed_ns < self.started_ns
+            if is_appended and len(self.earlier_sizes) < _CROWD:
+                self.earlier_sizes.setdefault(path, entry.size)
             self._add_file(path, entry.inode)
         elif len(self.made_folders) < _MOST_REMEMBERED:
             self.made_folders.add(path)

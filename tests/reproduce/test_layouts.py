@@ -209,5 +209,5 @@ def test_a_pack_repeats(layout, tmp_path, capfd):
         plan = cli("restore", "run.zip", "elsewhere/again", "--dry-run").stdout
         assert f"Ask the project's index {(tmp_path / 'index').as_uri()} for six" in plan
     result = nshenv.rerun("run.zip", "elsewhere/again")
-    assert str(result).startswith("The run repeated.") and "1 output." in result.basis[0]
+    assert str(result).startswith("The run repeated exactly.") and "1 output." in result.basis[0]
     assert capfd.readouterr().out == printed and not home.exists()

@@ -161,6 +161,7 @@ def test_seeds_are_recorded_and_what_has_none_is_a_suspect(repo):
         import os, pickle, random, numpy
         assert pickle.loads(pickle.dumps(numpy.random.seed)) is numpy.random.seed and pickle.dumps(random.seed)
         random.seed(3), numpy.random.seed(numpy.int64(4)), numpy.random.default_rng(5)
+        open("classes/a").read()
         open("result.txt", "w").write(f"{numpy.random.default_rng().random()} {os.listdir('classes')}")
     """
     write(repo, {"classes/a": ""})
@@ -169,7 +170,7 @@ def test_seeds_are_recorded_and_what_has_none_is_a_suspect(repo):
     second, _ = watched(script=script, folder="../b")
     assert first.run.seeds == {"random": 3, "numpy": 4}
     assert nshenv.diff(first, second).suspects[:3] == [
-        "train.py:5 made a numpy generator with no seed",
+        "train.py:6 made a numpy generator with no seed",
         "the folder classes, which was listed, held other names",
         "PYTHONHASHSEED was unset, so the order of sets varies",
     ]
@@ -269,3 +270,13 @@ def test_a_block_sees_its_childrens_files_and_says_that_it_misses_native_codes(r
     run(sys.executable, "train.py")
     record = nshenv.load("../run/environment.json")
     assert list(record.inputs) == ["rows.txt"] and "native code, such as h5py" in record.run.unseen[0]
+
+
+def test_a_job_scripts_variables_a_redirected_input_and_an_appended_result_are_rerun(repo):
+    job = "cat > copy.txt; ls classes > names.txt; echo ${RATE:-0.1} >> results.csv; sed -i s/1/2/ edited.ini"
+    commit(repo, {"job.sh": job, "edited.ini": "1", ".gitignore": "*.txt\n*.csv\nclasses"})
+    write(repo, {"../rows": "1", "results.csv": "earlier\n", "classes/cat": ""})
+    run("sh", "-c", f"RATE=0.3 {BIN}/nshenv run -o ../run -- sh job.sh < ../rows")
+    record = nshenv.load("../run")
+    assert (record.run.variables, record.inputs["classes"].found_by) == ({"RATE": "0.3"}, "listing")
+    assert str(nshenv.rerun("../run", "../again")).startswith("The run repeated exactly.")

@@ -248,3 +248,14 @@ def test_a_signal_handlers_exception_is_not_swallowed_by_the_hook(repo):
         print(caught)
     """
     assert watched(script=script)[1].stdout == "300\n"
+
+
+def test_a_warning_from_a_wrapped_function_names_its_real_caller(repo):
+    library = (
+        "import warnings\nclass CallbackHandler:\n    def on_log(self): warnings.warn('x', stacklevel=2)"
+    )
+    write(repo, {"transformers/__init__.py": "", "transformers/trainer_callback.py": library})
+    script = "from transformers.trainer_callback import CallbackHandler as Handler; Handler().on_log()\n"
+    script += "print(Handler.on_log.__wrapped__.__name__)"
+    finished = watched(script=script)[1]
+    assert finished.stdout == "on_log\n" and finished.stderr.startswith(f"{repo}/train.py:1: UserWarning")
