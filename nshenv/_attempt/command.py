@@ -34,12 +34,13 @@ from .._system.foreground import (
 )
 from .._system.text import encodable, printable
 from .._system.time_limit import deadline_in, or_warning
-from .._watch.classify import Use, Used
+from .._watch.classify import Category, Use, Used
 from .._watch.explain import explanation
 from .._watch.launch import Watch, WatchedCommand
 from .._watch.logs import Ranks
 from .._watch.processes import Ending, Process, Role, checkout_of, expected_process, is_helper
 from .._watch.report import project_of, started
+from .._watch.steps import adopt_orphans
 from .attempt import TOO_LATE, Attempt
 from .drift import EVERY_KIND, KNOWN_WITHOUT_PYTHON
 from .options import Options
@@ -140,7 +141,10 @@ class _CommandAttempt(Attempt):
                 info = os.fstat(descriptor)
                 is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
                 if is_read and stat.S_ISREG(info.st_mode) and info.st_nlink:
-                    self.watch.usage.add(Used.of(os.readlink(f"/proc/self/fd/{descriptor}"), Use.OPEN, info))
+                    path = os.readlink(f"/proc/self/fd/{descriptor}")
+                    is_input = self.watch.usage.add(Used.of(path, Use.OPEN, info)) is Category.INPUT
+                    if descriptor == 0 and is_input:
+                        self.watch.redirected_file = path
                 if descriptor == 0 and not stat.S_ISREG(info.st_mode):
                     self.watch.standard_input = info
 
@@ -287,6 +291,9 @@ def run_command(argv: list[str], run_dir: Path | None, options: Options, inherit
         if attempt is None:
             return run_as_a_shell_would(argv, relay, variables)
         setting = attempt.watch.logs.setting
+        setting.steps = options.steps
+        if "@" in options.steps:
+            adopt_orphans()
         if relay.listener.id:
             setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
         attempt.add_redirected_files(inherited.descriptors)

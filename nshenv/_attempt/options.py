@@ -41,6 +41,8 @@ class Options:
     """Whether they were given as flags, which is then how messages spell them."""
     explains: bool = False
     """Whether to print, at the end, what each path was taken for."""
+    steps: str = ""
+    """Whether to keep marks, and where to stop; see `Setting.steps`."""
 
     @classmethod
     def parse(

@@ -174,6 +174,8 @@ class OwnAttempt(Attempt):
             if watch:
                 watch.usage.unseen.update(unseen)
                 watch.start_from_within()
+        for observer in observers():
+            observer.carefully(observer.add_model, self._declared.get("model"))
 
     def begin(self, *, watch: bool = False) -> None:
         """Begin the attempt of a rank that acts alone, and raise if it may not run."""

@@ -153,7 +153,7 @@ class _Bisector:
         if verdict is Verdict.GOOD:
             advice = self._why_bad_passes()
             raise _NoCauseError(f"BAD is not bad here: it passes with all that nshenv can apply.{advice}")
-        if task.test:
+        if task.test or self._trials.divergence:
             return trial
         recorded = outcome_of(task.bad.run.document)
         if changes_between(recorded, trial.outcome, ENDING):
@@ -245,6 +245,10 @@ class _Bisector:
         caveats = list(dict.fromkeys(trials.mixer.notes))
         if paths := trials.mixer.unapplied():
             caveats.append(f"These differ too, and nshenv cannot apply them: {listing(paths, 8)}.")
+        if trials.divergence:
+            caveats.append(
+                f"Each trial was stopped after step {trials.divergence.step}, where the two runs part."
+            )
         try:
             trials.of_good = self._check_good()
             trials.of_bad = self._check_bad(trials.of_good)

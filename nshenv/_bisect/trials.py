@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from .._compare.alignment import marks_of
 from .._compare.change import Change
 from .._compare.compare import compare
+from .._compare.divergence import Divergence, divergence_of
 from .._compare.rule import Rule
 from .._model.document import Document
 from .._storage.facts import Facts
@@ -145,11 +147,28 @@ class Trials:
         self._compared = ENDING if changes_between(self._expected, recorded_bad, ENDING) else ENDING + OUTPUTS
         if task.test:
             self._expected = {"exit_code": 0}
+        self.divergence = None
+        """Where the two runs part, if the trials need go no further than that."""
+        if not task.test and self._compared != ENDING:
+            self.divergence = divergence_of(*(marks_of(plan.run.facts) for plan in (task.good, task.bad)))
+
+    def _verdict_on_marks(self, trial: Trial, parted: Divergence) -> tuple[Verdict, str]:
+        """Return what a trial shows that was stopped where the two runs part."""
+        marks = trial.outcome.get("steps") or []
+        if len(marks) <= parted.optimizer or str(parted.step) not in marks[parted.optimizer]["marks"]:
+            return Verdict.UNKNOWN, f"it did not come to step {parted.step}: {trial.summary}"
+        own = divergence_of(marks_of(self._task.good.run.facts), marks)
+        # Rounding is what is being looked for only if that is all that tells the two runs apart.
+        if own is None or (own.is_rounding and not parted.is_rounding):
+            return Verdict.GOOD, ""
+        return Verdict.BAD, f"it parts from GOOD at step {own.start + own.step}, in the {own.part}"
 
     def _verdict_on(self, trial: Trial) -> tuple[Verdict, str]:
         """Return what a trial shows, and why."""
         if not trial.outcome or (self._task.test and trial.outcome["exit_code"] == _CANNOT_TELL):
             return Verdict.UNKNOWN, trial.summary
+        if self.divergence:
+            return self._verdict_on_marks(trial, self.divergence)
         if not changes_between(self._expected, trial.outcome, self._compared):
             return Verdict.GOOD, ""
         if self.of_good and self.of_bad:
@@ -180,7 +199,12 @@ class Trials:
             if obstacle:
                 return Trial(str(log), printable(obstacle))
             command = self.mixer.prepare_command(mix.applied)
-            argv = rerun.under_watch(good, command, has_outputs=not self._task.test)
+            stop = (
+                [f"--stop-after={self.divergence.step}@{self.divergence.optimizer}"]
+                if self.divergence
+                else []
+            )
+            argv = rerun.under_watch(good, command, *stop, has_outputs=not self._task.test)
             _run_to_log(argv, self.mixer.variables_for(command), command.cwd, file)
             tail = os.pread(file.fileno(), MIB, max(log.stat().st_size - MIB, 0))
         if kept := held_back(good):
@@ -197,9 +221,12 @@ class Trials:
             loaded = loaded.intersection(run.packages)
         self.used.update(loaded)
         failures = sorted({line.decode(errors="replace").strip() for line in _IMPORT_ERROR.findall(tail)})
-        if self._packages & self.used and (run.exit_code or self.of_good is None):
+        has_failed = run.exit_code and not (self.divergence and run.steps)
+        if self._packages & self.used and (has_failed or self.of_good is None):
             failures += self._import_failures(command)
         outcome: Document = {"uncaught_errors": []} | outcome_of(rerun.at_original_paths(good, again))
+        if self.divergence:
+            outcome = {"exit_code": run.exit_code, "steps": marks_of(again.facts)}
         outputs = map(rerun.describe_change, changes_between(self._expected, outcome, OUTPUTS)[:2])
         parts = [f"exit {run.exit_code}", run.error, *(text[0].lower() + text[1:] for text in outputs)]
         return Trial(str(log), printable(", ".join(filter(None, parts))), outcome, failures, sorted(loaded))

@@ -21,7 +21,7 @@ class _Command(TyperCommand):
             name, text = parameter.get_help_record(ctx) or ("", "")
             if parameter.param_type_name == "argument":
                 sections["Arguments"].append((str(parameter.metavar), text))
-            else:
+            elif name:
                 sections["Options"].append((name, text))
         for title, rows in sections.items():
             if rows:

@@ -178,13 +178,19 @@ def rerun(
     record: Path = _RECORD,
     dest: Path = _DESTINATION,
     input: list[str] = Option([], metavar="OLD=NEW", help="Where an input of the run lies here; repeat it."),
+    steps: int | None = Option(
+        None, metavar="N", help="Stop after N optimizer steps, and compare the marks."
+    ),
+    tolerance: float | None = Option(
+        None, metavar="SIZE", help="The greatest relative difference that is rounding."
+    ),
     yes: bool = _YES,
     dry_run: bool = _DRY_RUN,
     repo: str | None = _REPO,
     python: str | None = _PYTHON,
     installer: str | None = _INSTALLER,
 ) -> None:
-    """Restore a run into DEST, run it again, and compare. Exits 0 only if nothing differed."""
+    """Restore a run into DEST, run it again, and compare. Exits 0 if it repeated, exactly or within rounding."""
     from .._workspace.pipeline import steps_to
     from .._workspace.rerun import Reruns
     from .diff_view import print_diff
@@ -194,8 +200,9 @@ def rerun(
         raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         reruns = Reruns(steps_to(record, Path(scratch)), dest, dict(pairs), repo, python, installer)
+        reruns.require_valid(steps, tolerance)
         _approve({plan: [_last_step(plan)] for plan in reruns.plans}, yes=yes, dry_run=dry_run)
-        result = reruns.run()
+        result = reruns.run(steps, tolerance)
     for note in result.restored.notes:
         if note not in result.differences:
             say(note)

@@ -10,6 +10,7 @@ from typing import cast
 
 from typer import Argument, Exit, Option
 
+from .._observer.variables import NO_STEPS
 from .._system.errors import NshenvError, warn
 from . import options
 from .options import limits, one_of
@@ -38,6 +39,8 @@ def run(
     explain: bool = Option(
         False, "--explain", help="At the end, print what each path was taken for, and why."
     ),
+    steps: bool = Option(True, help="Keep samples of the weights and gradients at steps 1, 2, 4 and so on."),
+    stop_after: str = Option("", hidden=True),
 ) -> None:
     """Run a command, unedited, and record what it used. Exits as the command did."""
     from .._system import foreground
@@ -74,7 +77,14 @@ def run(
         outputs=output,
         is_command_line=True,
     )
-    foreground.exit_as(run_command(command, run_dir, replace(chosen, explains=explain), inherited))
+    foreground.exit_as(
+        run_command(
+            command,
+            run_dir,
+            replace(chosen, explains=explain, steps=stop_after if steps else NO_STEPS),
+            inherited,
+        )
+    )
 
 
 def resume(

@@ -5,18 +5,21 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._storage.facts import Cause, Facts, Unknown, unlisted
-from .._storage.values import is_incidental
-from .results import asks_to_resume, looks_like_checkpoint
+from .._storage.values import APPENDED, is_incidental
+from .divergence import comparable_digests
+from .results import is_told_to_resume, looks_like_checkpoint
 
 _INPUTS: FieldPath = ("inputs",)
 _SOURCES: FieldPath = ("run", "sources")
 _OUTPUTS: FieldPath = ("run", "outputs")
 _METRICS: FieldPath = ("run", "metrics")
+_STEPS: FieldPath = ("run", "steps")
 _ARGUMENTS: FieldPath = ("run", "arguments")
 _PACKAGES: FieldPath = ("python_packages",)
 _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
@@ -154,7 +157,7 @@ def _inputs_that_others_made(records: Sequence[Facts]) -> list[Facts]:
         facts.values_under(*_OUTPUTS) | facts.values_under("run", "other_outputs") for facts in records
     ]
     made = {(path[2], digest) for table in written for path, digest in table.items()}
-    if not made or any(asks_to_resume(flag) for facts in records for flag in facts.keys(*_ARGUMENTS)):
+    if not made or any(map(is_told_to_resume, records)):
         return list(records)
     shared = set()
     for facts in records:
@@ -182,6 +185,45 @@ def _metrics_that_count(records: Sequence[Facts]) -> list[Facts]:
     # Another run may well have computed a metric that it did not write down.
     unwritten = {_METRICS: unlisted(dotted(_METRICS), Cause.IRRELEVANT)}
     return [facts.without(_METRICS, left_out).but(partial=facts.partial | unwritten) for facts in records]
+
+
+def _outputs_by_value(records: Sequence[Facts]) -> list[Facts]:
+    """Give one digest to the outputs that differ only in times, paths, spelling, or what was there before the run."""
+    first_seen: dict[str, str] = {}
+    aligned = []
+    for facts in records:
+        same = {}
+        for (*_, name), values in facts.values_under("run", "output_values").items():
+            digest = facts.value(*_OUTPUTS, name) or "inexact"
+            if values.startswith(APPENDED):
+                digest = values.removeprefix(APPENDED)
+            same[(*_OUTPUTS, name)] = first_seen.setdefault(
+                values, values if digest.startswith("inexact") else digest
+            )
+        aligned.append(facts.changed(same) if same else facts)
+    return aligned
+
+
+def marks_of(facts: Facts) -> Any:
+    """Return a run's marks. One that was told to resume began at an unknown step, unless its optimizer tells."""
+    tracks = facts.value(*_STEPS)
+    if not tracks or not is_told_to_resume(facts):
+        return tracks
+    return [{**track, "start": track.get("start") or None} for track in tracks]
+
+
+def _common_marks(records: Sequence[Facts]) -> list[Facts]:
+    """Put a digest of the marks that all runs have in place of each run's marks."""
+    with_marks = [facts for facts in records if facts.value(*_STEPS)]
+    if not with_marks:
+        return list(records)
+    digests = iter(comparable_digests(list(map(marks_of, with_marks))) or [""] * len(with_marks))
+    aligned = []
+    for facts in records:
+        digest = next(digests) if facts.value(*_STEPS) else ""
+        gaps = [] if digest else [Unknown(dotted(_STEPS), Cause.IRRELEVANT)]
+        aligned.append(facts.changed({_STEPS: digest}).but(gaps=gaps))
+    return aligned
 
 
 def _inexact_outputs(records: Sequence[Facts]) -> list[Facts]:
@@ -224,6 +266,8 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
     for step in (
         _moved_files,
         _inputs_that_others_made,
+        _outputs_by_value,
+        _common_marks,
         _outputs_by_role,
         _inexact_outputs,
         _metrics_that_count,

@@ -129,6 +129,8 @@ class _Causes:
     def is_repeat(self, path: FieldPath) -> bool:
         if path in (("argv",), ("run", "command")):
             return self._has_other_arguments
+        if path == ("run", "steps"):
+            return any(other[:2] in (("run", "outputs"), ("run", "metrics")) for other in self._changes)
         return _told_by(self._possible_causes(path), self._changes[path], self._changes)
 
 

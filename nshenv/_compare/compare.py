@@ -11,9 +11,10 @@ from .._model.fields import Field, FieldTable, union_of
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
 from .._storage.facts import Cause, Facts, Unknown, Values
-from .alignment import aligned, with_kinds_for
+from .alignment import aligned, marks_of, with_kinds_for
 from .causes import EDITS, edited_files, is_echo, repeats_among, unused_among
 from .change import Change, in_order, is_package_version, parsed_version
+from .divergence import divergence_of
 from .report import BLIND_WATCH, Diff
 from .results import results_of, suspects
 from .rule import UNUSED, Rule
@@ -141,6 +142,7 @@ def compare(
         noun: What the records stand for.
         shows_all: Keep the volatile fields, and the changes that only follow from another.
     """
+    marks = list(map(marks_of, records)) if len(records) == 2 else []
     records = aligned(records)
     table = with_kinds_for(records, union_of(facts.table for facts in records))
     shows_all = shows_all or Kind.VOLATILE in rule.only
@@ -176,6 +178,7 @@ def compare(
         noun,
         results,
         suspects=list(suspects(records)) if results == "different" and not has_cause else [],
+        divergence=divergence_of(*marks) if marks and ("run", "steps") in changes else None,
         _obstacles=() if results == "equal" else tuple(obstacles),
         _repeats=frozenset(() if shows_all else map(dotted, repeats_among(changes, records))),
         _files={dotted(EDITS): edited_files(records) if EDITS in changes else []},

@@ -12,6 +12,7 @@ from .._storage.facts import Unknown
 from .._system.text import listing, printable
 from . import notebook
 from .change import Change
+from .divergence import Divergence
 from .results import Results
 
 BLIND_WATCH = "run.unseen"
@@ -49,6 +50,8 @@ class Diff:
     """Whether the runs' exit codes and outputs are `"equal"` or `"different"`; None if not known."""
     suspects: list[str] = field(default_factory=list)
     """What may be to blame if the results differ and nothing else that was recorded does."""
+    divergence: Divergence | None = None
+    """For two watched trainings, the step at which they part."""
     upstream: list[Upstream] = field(default_factory=list)
     """For two runs whose inputs differ: the causes in the runs that wrote those, the first cause first."""
     _obstacles: tuple[tuple[int, Unknown], ...] = ()
@@ -97,6 +100,7 @@ class Diff:
             "labels": self.labels,
             "not_compared": self.not_compared,
             "suspects": self.suspects,
+            "divergence": self.divergence and self.divergence.to_dict(),
             "upstream": [
                 {"steps_up": item.steps_up, "output": item.output, **item.diff.to_dict()}
                 for item in self.upstream
@@ -292,6 +296,8 @@ def footnotes(diff: Diff) -> list[str]:
         found = "; ".join(line.strip() for line in as_lines(earlier))
         found = found or f"nothing that was recorded differs. Suspects: {'; '.join(earlier.suspects)}"
         lines.append(printable(f"{which} is {where}: {found}"))
+    if diff.divergence:
+        lines.insert(0, printable(str(diff.divergence)))
     if diff.suspects:
         suspects = printable("; ".join(diff.suspects))
         lines.append(f"Nothing else that was recorded differs. Suspects: {suspects}.")

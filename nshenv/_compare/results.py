@@ -14,6 +14,7 @@ _ASKS_TO_RESUME = re.compile(
              (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
     | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
 )
+_OFF = ("false", "none", "null", "no", "0", "")
 _CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
 
 
@@ -27,13 +28,21 @@ def asks_to_resume(name: str) -> bool:
     return bool(_ASKS_TO_RESUME.fullmatch(last_part.lower().replace("-", "_")))
 
 
+def is_told_to_resume(facts: Facts) -> bool:
+    settings = facts.values_under("run", "arguments") | facts.values_under("params")
+    return any(
+        asks_to_resume(path[-1]) and str(value).lower() not in _OFF for path, value in settings.items()
+    )
+
+
 def results_of(records: Sequence[Facts]) -> Results | None:
     """Return how the aligned records' exit codes, outputs and metrics compare; None if that is not known."""
     outputs = [facts.values_under("run", "outputs") for facts in records]
     exit_codes = {facts.value("run", "exit_code") for facts in records}
     if len(exit_codes - {None}) > 1:
         return "different"
-    for path in set().union(*outputs, *(facts.values_under("run", "metrics") for facts in records)):
+    metrics = [facts.values_under("run", "metrics") for facts in records]
+    for path in set().union(*outputs, *metrics, [("run", "steps")]):
         values = {facts.at(path) for facts in records if facts.knows(*path)}
         if len(values - {None}) > 1:
             return "different"
@@ -58,8 +67,7 @@ def suspects(records: Sequence[Facts]) -> Iterator[str]:
             yield f"the folder {name} was listed in another order"
     if any(facts.at(("environment_variables", "PYTHONHASHSEED")) in (None, "random") for facts in records):
         yield "PYTHONHASHSEED was unset, so the order of sets varies"
-    settings = [facts.values_under("run", "arguments") | facts.values_under("params") for facts in records]
-    if any(asks_to_resume(path[-1]) and table[path] is not False for table in settings for path in table):
+    if any(map(is_told_to_resume, records)):
         yield "a run was told to resume"
     with_gpus = [facts for facts in records if facts.value("hardware", "gpu_count")]
     if any(facts.value("torch", "deterministic_algorithms") is False for facts in with_gpus):

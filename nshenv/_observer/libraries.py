@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .patches import after_import, imported, wrap
+from .patches import after_import, hide_from_compiler, imported, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _users_line() -> str | None:
 
 
 class Libraries:
-    """Follows the seeds of torch, `random` and numpy, the files behind a cached data set, and what trainers log.
+    """Follows the seeds, the optimizers, the files behind a cached data set, and what trainers log.
 
     `tell` calls a method of each observer, given its name and arguments, and keeps its failures from the program.
     """
@@ -50,14 +50,16 @@ class Libraries:
         self._tell = tell
         self.torchs_own_seed: int | None = None
         self.seeds: dict[str, int | str] = {}
+        self.modules: Any = None
+        """The modules that have been built, by id, from which the marks get their tensors' names."""
         self._without_seed: set[str] = set()
         self._first_states: dict[str, tuple[Callable[[], object], object]] = {}
         """For each global generator, how to read its state, and the state that it began with."""
+        self._follows_optimizers = False
         self._came_late = {name for name in ("torch", "random", "numpy.random") if name in sys.modules}
         after_import("torch", self._patch_torch)
         after_import("random", self._patch_random)
         after_import("numpy.random", self._patch_numpy)
-        after_import("torch.utils.data.dataloader", self._patch_loader)
         after_import("transformers.trainer_callback", self._patch_transformers)
         after_import("lightning.pytorch.trainer.trainer", self._patch_lightning)
         after_import("pytorch_lightning.trainer.trainer", self._patch_lightning)
@@ -70,13 +72,56 @@ class Libraries:
             wrap(torch.random, "manual_seed", after=lambda *_, **_options: self._tell("log_state"))
             torch.manual_seed = torch.random.manual_seed
 
-    def _patch_loader(self, loaders: Any) -> None:
-        # A run that is killed does not come to log its last state.
-        wrap(
-            loaders._BaseDataLoaderIter,
-            "__init__",
-            after=lambda *_, **_options: self._tell("log_state", True),
-        )
+    def follow_optimizers(self) -> None:
+        """Have each observer hear of every optimizer's steps."""
+        if not self._follows_optimizers:
+            self._follows_optimizers = True
+            after_import("torch", self._hook_optimizers)
+
+    def _hook_optimizers(self, torch: Any) -> None:
+        import weakref
+
+        # An older torch lacks this, and gets no marks. To torch.compile, each hook is then a function that returns.
+        is_compiling = torch.compiler.is_dynamo_compiling
+        tell = self._tell
+        self.modules = weakref.WeakValueDictionary()
+        modules = self.modules
+
+        def before_step(optimizer: Any, _arguments: Any, _options: Any) -> None:
+            if not is_compiling():
+                tell("before_step", optimizer, torch)
+
+        def after_step(optimizer: Any, _arguments: Any, _options: Any) -> None:
+            if not is_compiling():
+                tell("after_step", optimizer, torch)
+
+        def on_registration(module: Any, _name: str, _part: Any) -> None:
+            if not is_compiling():
+                modules[id(module)] = module
+
+        def on_autocast(context: Any, *_: Any, **_options: Any) -> None:
+            if context._enabled:
+                tell("entered_autocast", context.fast_dtype)
+
+        def on_load(optimizer: Any, *_: Any, **_options: Any) -> None:
+            # Accelerate moves a new optimizer's state to its device in this way.
+            frame: Any = sys._getframe()
+            while frame and not (
+                frame.f_code.co_name == "__init__" and "accelerate" in frame.f_code.co_filename
+            ):
+                frame = frame.f_back
+            if frame is None:
+                tell("loaded_state", optimizer)
+
+        for hook in (before_step, after_step, on_registration):
+            hide_from_compiler(hook)
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_pre_hook(before_step)
+        optimizers.register_optimizer_step_post_hook(after_step)
+        wrap(optimizers.Optimizer, "load_state_dict", after=on_load)
+        wrap(torch.autocast, "__init__", after=on_autocast)
+        torch.nn.modules.module.register_module_module_registration_hook(on_registration)
+        torch.nn.modules.module.register_module_parameter_registration_hook(on_registration)
 
     def set_seed(self, name: str, seed: Any) -> None:
         self._first_states.pop(name, None)

@@ -11,7 +11,7 @@ import time
 from . import audit, log, signals, torch_state
 from .libraries import Libraries, notebook_cells
 from .patches import is_from_signal_handler
-from .variables import Setting, settings, unwatched
+from .variables import NO_STEPS, Setting, settings, unwatched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ _SECONDS_TO_SETTLE = 30.0
 _FREE_SAMPLES = 50
 """The seeds and switches are read this often, and after that once a second at most."""
 _SECONDS_BETWEEN_METRICS = 5.0
+_WAIT_TO_BE_ENDED = 60.0
 _MAX_ERROR = 4000
 
 
@@ -95,6 +96,10 @@ class Observer:
         if not has_library and not hasattr(sys, "_nshenv_hook"):
             vars(sys)["_nshenv_hook"] = True
             audit.add_hook(_on_audit_event, audit.FILE_EVENTS)
+        self._marks: Any = None
+        self._autocast: set[Any] = set()
+        if setting.steps != NO_STEPS:
+            self._libraries.follow_optimizers()
         observers().append(self)
 
     def carefully(self, action: Callable[..., object], *arguments: Any, **options: Any) -> None:
@@ -158,6 +163,59 @@ class Observer:
             remote = {"/".join(file.split("/")[:5]) for file in map(str, files) if file.startswith("hf://")}
             if remote:
                 self.log.note(hub=sorted(remote))
+
+    def add_model(self, model: object) -> None:
+        """Note a module that was built before this observer began."""
+        if hasattr(model, "_parameters") and self._libraries.modules is not None:
+            self._libraries.modules[id(model)] = model
+
+    def _marker(self) -> Any:
+        if self._marks is None:
+            from .marks import Marks
+
+            self._marks = Marks(lambda **mark: self.log.note(marked=mark, by=os.getpid()))
+        return self._marks
+
+    def before_step(self, optimizer: Any, torch: Any) -> None:
+        if self.setting.steps == NO_STEPS:
+            return
+        track = self._mark(
+            lambda marks: marks.before_step(
+                optimizer, torch, self._libraries.modules, torch_state.is_first_rank
+            )
+        )
+        if track and track.weights is not None:
+            self.log_state(is_working=True)
+        if track and self.setting.steps == f"{track.step - 1}@{track.number}":
+            self._stop_here()
+
+    def after_step(self, optimizer: Any, torch: Any) -> None:
+        self._mark(lambda marks: marks.after_step(optimizer, torch, self._autocast))
+
+    def entered_autocast(self, dtype: Any) -> None:
+        self._autocast.add(dtype)
+
+    def loaded_state(self, optimizer: Any) -> None:
+        self._mark(lambda marks: marks.loaded(optimizer))
+
+    def _mark(self, action: Callable[[Any], Any]) -> Any:
+        """Do something for the marks. A failure costs only those: all else of the run is still seen."""
+        try:
+            return action(self._marker())
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            return None
+
+    def _stop_here(self) -> None:
+        """Wait for `nshenv rerun --steps` to end the whole job, which is not to save, evaluate or requeue."""
+        if torch_state.is_first_rank():
+            self.log_state(is_last=True)
+            self.log.note(stops=True)
+        given_up = time.monotonic() + _WAIT_TO_BE_ENDED
+        while time.monotonic() < given_up and os.path.isdir(self.setting.folder):
+            time.sleep(0.1)
+        os._exit(1)
 
     def add_metrics(self, values: Any, prefix: str = "") -> None:
         """Log the numbers in a mapping: at first each time, and later every few seconds and at the end."""

@@ -34,4 +34,4 @@ class EnvironmentInputConfig(Section):
     """False if the budget for hashing was spent, so that an edit which keeps the size may go unseen."""
 
     found_by: Annotated[str | None, Kind.CONTEXT] = None
-    """`declaration`, `open`, `argument`, or `cache` if it was read to build one. Format 2 also has `glimpse`."""
+    """`declaration`, `open`, `argument`, `listing`, or `cache` if it was read to build one; formerly `glimpse`."""

@@ -27,6 +27,9 @@ class EnvironmentRunConfig(Section):
     cwd: Annotated[Path | None, Kind.CONTEXT] = None
     """The folder in which the command was given."""
 
+    standard_input: Annotated[str | None, Kind.CONTEXT, Since(3)] = None
+    """The input that the command was given by `<`."""
+
     started_at: Annotated[Moment | None, Kind.VOLATILE] = None
     """When it started, in UTC."""
 
@@ -55,7 +58,7 @@ class EnvironmentRunConfig(Section):
     """Number of ranks."""
 
     variables: Annotated[dict[str, str] | None, Kind.PARAMS, ComparedAs(number_by_value), Gathered()] = None
-    """The environment variables that its sources and configs ask for, also from a `.env`, other than credentials."""
+    """The environment variables that its code, configs and `.env` name, other than credentials."""
 
     sources: Annotated[dict[str, str] | None, Kind.CODE, Gathered()] = None
     """SHA-256 of each loaded source file or compiled module that no package owns, and of a notebook's cells."""
@@ -110,6 +113,12 @@ class EnvironmentRunConfig(Section):
 
     metrics: Annotated[dict[str, int | float | str] | None, Kind.RESULTS, Gathered(), Since(3)] = None
     """The last value of each number that it declared, logged through a trainer, or wrote to JSON or CSV."""
+
+    steps: Annotated[list[dict[str, Any]] | None, Kind.RESULTS, Gathered(), Since(3)] = None
+    """For each optimizer, samples of the weights and gradients at steps 1, 2, 4, 8 and so on."""
+
+    output_values: Annotated[dict[str, str] | None, Kind.VOLATILE, Since(3)] = None
+    """For each JSON, CSV or `torch.save` result, a digest of its values; for one that grew, of what was added."""
 
     are_outputs_declared: Annotated[bool | None, Kind.VOLATILE, Since(3)] = None
     """Whether its results were declared. If not, they are all the files that it wrote and left, other than logs."""

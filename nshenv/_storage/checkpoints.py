@@ -12,6 +12,9 @@ CHECKPOINT_KEY = "nshenv_record"
 CHECKPOINT_TAG = "nshenv-record:"
 """Starts the one string that holds the record in a checkpoint."""
 
+STORAGE = "storage"
+"""The name of the `Object` that stands for a tensor's data. Its arguments hold its class and its key."""
+
 DISTINCTIVE_FIELDS = frozenset(
     {"captured_at", "python_version", "python_executable", "python_packages", "linux", "hardware", "git"}
 )
@@ -121,7 +124,7 @@ class _Machine:
                 state = stack.pop()
                 stack[-1].state = state
             case "BINPERSID":
-                stack[-1] = None  # A tensor's storage.
+                stack[-1] = Object(STORAGE, stack[-1])
             case _ if opcode in _EMPTY:
                 stack.append(_EMPTY[opcode]())
             case _ if argument is not None or opcode in _CONSTANTS:
@@ -130,15 +133,19 @@ class _Machine:
                 raise NshenvError(f"its pickle has the opcode {opcode}, which torch.save does not write")
 
 
-def plain_data_in(archive: Path) -> Any:
-    """Return all but a checkpoint's tensors as JSON's types, for a record that is there as a dict or object."""
-    if not torch_archive.strings_among(archive, DISTINCTIVE_FIELDS):
-        return {}
+def objects_in(archive: Path) -> Any:
+    """Return what a checkpoint's pickle describes, with an `Object` in place of whatever it would call."""
     machine = _Machine()
     try:
         for opcode, argument in torch_archive.opcodes(archive):
             machine.step(opcode, argument)
-        values = machine.stack[-1]
+        return machine.stack[-1]
     except (IndexError, KeyError, TypeError, AttributeError, ValueError) as error:
         raise NshenvError("a truncated or damaged checkpoint") from error
-    return as_plain_data(values)
+
+
+def plain_data_in(archive: Path) -> Any:
+    """Return all but a checkpoint's tensors as JSON's types, for a record that is there as a dict or object."""
+    if not torch_archive.strings_among(archive, DISTINCTIVE_FIELDS):
+        return {}
+    return as_plain_data(objects_in(archive))

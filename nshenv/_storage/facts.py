@@ -268,6 +268,12 @@ class Facts:
         other._first_gap = matcher(tuple(other.gaps))
         return other
 
+    def changed(self, values: Values) -> "Facts":
+        """Return these facts with other values at some paths of `run`."""
+        other = copy.copy(self)
+        other.sections = {**self.sections, "run": self.sections.get("run", {}) | values}
+        return other
+
     def without(self, above: FieldPath, keys: Container[str]) -> "Facts":
         """Return these facts without some keys of a dict."""
         gone = {path for path in self.values_under(*above) if path[len(above)] in keys}

@@ -22,7 +22,7 @@ def is_lock(document: Any) -> bool:
     return isinstance(document, dict) and document.get("kind") == LOCK_KIND
 
 
-def _looks_like_record(value: dict[str, Any], is_top: bool) -> bool:
+def looks_like_record(value: dict[str, Any], is_top: bool = False) -> bool:
     distinctive, fields = value.keys() & DISTINCTIVE_FIELDS, value.keys() - {"$schema"}
     if len(distinctive) >= 3 or (distinctive and "schema_version" in fields):
         return True
@@ -45,7 +45,7 @@ def _candidates(document: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     while level:
         below = []
         for path, value in level:
-            if isinstance(value, dict) and _looks_like_record(value, is_top=not path):
+            if isinstance(value, dict) and looks_like_record(value, is_top=not path):
                 yield path, value
             elif isinstance(value, dict):
                 items = ((key, _opened(item)) for key, item in value.items())

@@ -14,6 +14,8 @@ from .._system.files import MIB, open_regular
 Number = int | float | str
 """As a record holds one. JSON has no `nan` or `inf`, so those are text."""
 
+APPENDED = "appended:"
+"""In `run.output_values`, starts the SHA-256 of what a run added to a file that was there."""
 TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _TAIL = MIB
 _LARGEST_JSON = 32 * MIB

@@ -16,6 +16,7 @@ from .._code import frozen
 from .._observer import log
 from .._observer.observer import Observer, observers
 from .._probes.inputs import BUDGET_SECONDS, Project, add_hub_entry, as_paths, split_files_of_suffix
+from .._probes.interpreter import KnownPython
 from .._probes.params import flatten
 from .._secrets.redaction import redact
 from .._storage.values import Number, last_numbers
@@ -29,6 +30,7 @@ from .classify import Category, Classifier, Use, Used
 from .hugging_face import hub_entry_of_url, is_cache_being_built
 from .logs import Entry, LogFolder
 from .processes import Ending, Process, Programs, Role, is_launcher, reads_configs
+from .steps import Steps, end_descendants
 from .usage import Usage
 
 Paths = PathLike | Iterable[PathLike]
@@ -86,6 +88,7 @@ class Watch:
         self.usage = Usage(Classifier((*command.project.folders, command.cwd), str(run_dir), logs.started_ns))
         self.usage.writes.are_all_seen = self.library is not None
         self.programs = Programs()
+        self.steps = Steps()
         self.save: Callable[[], None] = lambda: None
         """Is called now and then, and at the end, on the rank that has a record to write."""
         self.may_run: Callable[[Process], bool] = lambda _: True
@@ -105,6 +108,8 @@ class Watch:
         self.peak_memory = 0
         self.standard_input: os.stat_result | None = None
         """The command's, unless it is a file."""
+        self.redirected_file: str | None = None
+        """The file that is the command's standard input."""
         self.own_start_ns = 0
         """For a watch from within, when its process started."""
         self._running: dict[tuple[str, int], Process] = {}
@@ -122,6 +127,11 @@ class Watch:
     def variables(self) -> dict[str, str]:
         """Return the variables by which the watch reaches the processes that are started with them."""
         return self.logs.setting.as_variables(self.library)
+
+    def python_paths(self) -> set[str]:
+        """Return the folders from which its Pythons import."""
+        known = (process.python for process in self.processes if isinstance(process.python, KnownPython))
+        return {os.path.abspath(entry) for python in known for entry in python.description.path}
 
     def main_process(self) -> Process | None:
         """Return the process that stands for the run, which for a watch from within is this one."""
@@ -189,6 +199,10 @@ class Watch:
             self._add_process(key, note)
         elif "outputs" in note:
             self._declare(note)
+        elif "marked" in note:
+            self.steps.add(key[1], note)
+        elif "stops" in note and not self.own_start_ns:
+            end_descendants()
         elif "hub" in note:
             for entry in filter(None, map(hub_entry_of_url, note["hub"])):
                 add_hub_entry(self.usage.hub, *entry)
@@ -358,6 +372,7 @@ class Watch:
         )
         if self.library and not self.own_start_ns and largest > own:
             self.peak_memory = max(self.peak_memory, largest << 10)
+        self.usage.add_only_listed(self.python_paths())
         self.usage.hasher.finish(BUDGET_SECONDS)
         self.ending = ending
         self.save()

@@ -1,18 +1,24 @@
 """What a run left behind: its results, its logs, and where it wrote."""
 
 import contextlib
+import hashlib
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._probes.inputs import Budget
-from .._system.time_limit import deadline_in
+from .._storage.contents import digest_of_values
+from .._storage.values import APPENDED
+from .._system.files import MIB, open_regular
+from .._system.time_limit import deadline_in, remaining
 from .classify import Category, Classifier
 from .paths import ancestors, is_within, outermost
 from .usage import DigestOrReason, digest_or_reason
 
 _SECONDS_TO_HASH = 20.0
+_SECONDS_FOR_VALUES = 5.0
+_MOST_APPENDED = 64 * MIB
 _MOST_WRITTEN = 1000
 _MOST_FOLDERS = 100
 _NO_RESULTS = (Category.LOG, Category.CACHE)
@@ -57,6 +63,25 @@ class Outputs:
         results = {self._name_of(path): digest(path) for path in paths if categories[path] is Category.OUTPUT}
         others = {self._name_of(path): digest(path) for path in paths if categories[path] in _NO_RESULTS}
         return results, {name: result for name, result in others.items() if not isinstance(result, str)}
+
+    def digests_of_values(self) -> dict[str, str]:
+        """Return a digest of what each table and checkpoint among the results says, as far as there is time."""
+        deadline = deadline_in(_SECONDS_FOR_VALUES)
+        digests = {}
+        for path in sorted({*self._left, *self._writes.declared}, key=lambda path: (_size(path), path)):
+            is_result = self._classifier.of_write(path).category is Category.OUTPUT
+            if is_result and remaining(deadline) and (digest := self._digest_of_values(path)):
+                digests[self._name_of(path)] = digest
+        return digests
+
+    def _digest_of_values(self, path: str) -> str | None:
+        earlier_size = self._writes.earlier_sizes.get(path, 0)
+        if not 0 < _size(path) - earlier_size <= _MOST_APPENDED or not earlier_size:
+            return digest_of_values(path)
+        with contextlib.suppress(OSError), open_regular(path) as file:
+            file.seek(earlier_size)
+            return APPENDED + hashlib.sha256(file.read()).hexdigest()
+        return None
 
     def with_numbers(self) -> list[str]:
         """Return the files in which to look for metrics."""

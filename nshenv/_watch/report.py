@@ -11,7 +11,6 @@ from .._model import capture
 from .._model.document import Document, edited, value_at
 from .._model.types import moment_text
 from .._probes.inputs import Digest, Project, input_entry
-from .._probes.interpreter import KnownPython
 from .._probes.metadata import local_path
 from .._probes.params import THE_REST
 from .._probes.torch import blas_among
@@ -162,20 +161,12 @@ class Report:
 
     def _listed_folders(self) -> dict[str, str]:
         """Return digests of the names in each folder of data that the run listed: sorted, and as they came."""
-        with_code = {
-            os.path.dirname(path) for path in self._sources
-        }  # Python lists those to import from them.
-        for process in self._processes:
-            with_code.update(
-                process.python.description.path if isinstance(process.python, KnownPython) else ()
-            )
         digests = {}
-        for folder in sorted(self._usage.listed - with_code):
-            if not self._classifier.is_broad(folder) and not self._writes.touched(folder):
-                names = [entry.name for entry in first_entries(folder)]
-                digests[self._name_of(folder)] = (
-                    f"{_digest_of_all(sorted(names))[:12]} {_digest_of_all(names)[:12]}"
-                )
+        for folder in self._usage.folders_of_data(self._watch.python_paths()):
+            names = [entry.name for entry in first_entries(folder)]
+            digests[self._name_of(folder)] = (
+                f"{_digest_of_all(sorted(names))[:12]} {_digest_of_all(names)[:12]}"
+            )
         return digests
 
     def _inputs(self, declared: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -268,6 +259,7 @@ class Report:
             "uncaught_errors": sorted({name for _, name, _ in errors}),
             "outputs": self._digests("outputs", results),
             "other_outputs": self._digests("other_outputs", others),
+            "output_values": self._outputs.digests_of_values(),
         }
 
     def _seed_fields(self, main: Process) -> dict[str, Any]:
@@ -343,6 +335,8 @@ class Report:
             "caches": self._cache_digests(),
             "listed_folders": self._listed_folders(),
             "metrics": metrics_of(self._outputs.with_numbers(), watch.metrics),
+            "steps": watch.steps.of_run(main.id if main else None),
+            "standard_input": watch.redirected_file and self._name_of(watch.redirected_file),
             "peak_memory": watch.peak_memory or None,
             "escaped": sorted(watch.programs.escaped()),
             "unseen": self._unseen(document),
@@ -355,6 +349,8 @@ class Report:
                 self._usage.variables.of_process(main.variables), main.cwd
             )
             fields |= self._seed_fields(main)
+        elif main is None and watch.library:
+            fields["variables"] = arguments.variables(self._usage.variables.of_process({}), watch.command.cwd)
         else:
             self._not_recorded += [
                 f"run.{name}" for name in ("variables", "seeds", "torch_seed", "torch_switches")

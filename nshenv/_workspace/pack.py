@@ -36,9 +36,11 @@ from .inputs import SLOW_TO_CHECK, files_in, project_root, recorded_files
 from .packages import editable_folder, folder_in_checkout
 from .pipeline import Step, member_of_step, steps_to
 from .plan import PATCH, Plan
+from .repeats import member_of_output, output_in_place
 from .workspace import Workspace
 
 _MAX_PROJECT_FILE = 10 * MIB
+_ROOM_FOR_OUTPUTS = 16 * MIB
 _NOT_SAVED = "it was not saved with the run"
 _HELD_BACK = "it holds a credential, or is encrypted in git; --input takes it"
 
@@ -91,6 +93,7 @@ class _Packer:
         """All that the pack lacks, by the reason."""
         self._incomplete = set(plan.incomplete)
         """The code that it lacks, other than what its patch and its commits name."""
+        self._outputs: set[str] = set()
         self._added: set[str] = set()
         """The files that a restore is to put in place although the record has no digest of each."""
 
@@ -282,12 +285,37 @@ class _Packer:
         for name, revision in plan.hub_revisions().items():
             self._left_out[f"revision {revision}, on the hub"].append(name)
 
+    def add_outputs(self) -> None:
+        """Add the small outputs, and those that the user named, so that a rerun can measure how far off it is."""
+        plan = self._plan
+        room = 0 if self._author else _ROOM_FOR_OUTPUTS
+        found = {}
+        for name, digest in (plan.watched.outputs or {}).items():
+            member = member_of_output(name, digest)
+            if plan.run.pack and member in plan.run.pack.paths and not (plan.unpacked / member).exists():
+                (plan.unpacked / member).parent.mkdir(exist_ok=True)
+                plan.run.pack.extract_one(member, plan.unpacked / member)
+            places = [place for place in (plan.unpacked / member, plan.original(name)) if place.is_file()]
+            if places:
+                found[name] = (places[0].stat().st_size, places[0], member)
+        for name, (size, file, member) in sorted(found.items(), key=lambda item: item[1]):
+            is_given = any(map(plan.original(name).is_relative_to, self._given))
+            if not (is_given or size <= room) or not self._zip.has_room(size, 1):
+                continue
+            is_as_left = file.is_relative_to(plan.unpacked) or output_in_place(plan, name)
+            deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
+            if is_as_left and not held_back([Candidate(name, file, [plan.original(name)])], deadline):
+                room -= size * (not is_given)
+                self._add(member, file)
+                self._outputs.add(name)
+
     def add_given_files(self) -> None:
         """Add what the user named, and what was added to the pack from which this one is made."""
         files = {name: self._plan.unpacked / member_of(name) for name in self._plan.added}
         for path in self._given:
             for file in [path] if path.is_file() else files_in(path).values():
-                files[self._name_of(str(file))] = file
+                if self._name_of(str(file)) not in self._outputs:
+                    files[self._name_of(str(file))] = file
         self._added.update(self._add_checked(files))
 
     def without_author(self, value: Any) -> Any:
@@ -363,6 +391,7 @@ def write_pack(
             entries |= packer.add_packages()
             say("Packing the sources and inputs")
             packer.add_recorded_files(room, say)
+            packer.add_outputs()
             packer.add_given_files()
             for index, inner in enumerate(earlier):
                 archive.add(member_of_step(index), inner)

@@ -2,18 +2,23 @@
 
 import json
 import logging
+import math
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._compare.alignment import marks_of
 from .._compare.change import Change
 from .._compare.compare import compare
+from .._compare.divergence import last_common_step
 from .._compare.report import Diff
+from .._compare.results import suspects
 from .._compare.rule import Rule
 from .._probes.inputs import split_files_of_suffix
 from .._sections.root import EnvironmentConfig
@@ -29,6 +34,7 @@ from .layout import Command
 from .originals import guarded, held_back, now_ns, require_guard_holds
 from .pipeline import Step, steps_to
 from .plan import Plan
+from .repeats import Judge
 from .workspace import Restored, Workspace
 
 # The recorded PYTHONPATH is the command's. nshenv itself must import what it does here.
@@ -40,6 +46,13 @@ _COMPARED = (
     "results", "inputs", "run.sources", "run.edited_files", "run.libraries", "run.variables", "run.uncaught_errors",
     "run.seeds", "run.torch_seed", "run.torch_switches", "run.world_size", "run.interpreter_flags",
 )  # fmt: skip
+_KNOWN_AT_THE_END = (
+    "run.exit_code", "run.outputs", "run.metrics", "run.uncaught_errors", "run.seeds", "run.torch_seed",
+    "run.torch_switches", "run.caches",
+)  # fmt: skip
+_MEASURED = ("run.outputs.", "run.metrics.", "run.steps")
+_NOT_REPEATED = "The run did not repeat."
+_WITHIN_ROUNDING = "The run repeated within rounding"
 _DIGEST_OF_FILE = re.compile(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
 _LABELS = ["recorded", "rerun"]
 
@@ -65,6 +78,11 @@ class Rerun:
         return "\n  ".join(map(printable, [self._headline, *self.differences, *self.basis]))
 
 
+class _How(NamedTuple):
+    steps: int | None
+    tolerance: float | None
+
+
 def prepare_for(plan: Plan, command: Command) -> None:
     """Make the folders that a run expects, and remove its outputs where they came with the code."""
     expected = map(plan.original, plan.watched.expected_folders or ())
@@ -86,6 +104,8 @@ def under_watch(plan: Plan, command: Command, *options: str, has_outputs: bool =
     argv += ["run", "-o", str(plan.dest / "run"), "--no-patch", "--on-drift=ignore", *options]
     if has_outputs and plan.watched.are_outputs_declared is not False:
         argv += (f"--output={place}" for places in plan.output_places().values() for place in places)
+    if plan.watched.standard_input:
+        argv = ["sh", "-c", 'exec "$@" < "$0"', str(plan.place_of(plan.watched.standard_input)), *argv]
     return [*argv, "--", *command.argv]
 
 
@@ -137,7 +157,7 @@ def at_original_paths(plan: Plan, again: Run) -> dict[str, Any]:
     return document
 
 
-def _compare(plan: Plan, again: Run) -> Diff:
+def _compare(plan: Plan, again: Run, is_cut_short: bool) -> Diff:
     found = Facts(at_original_paths(plan, again))
     if not plan.run.facts.is_watched:
         assumed = Facts({**plan.run.document, "run": {"exit_code": 0}})
@@ -151,7 +171,10 @@ def _compare(plan: Plan, again: Run) -> Diff:
     compiled = (f"run.sources.{file.name}" for file in plan.files if file.is_compiled)
     # An earlier step's verdict has told of what it made.
     provided = (f"inputs.{name}" for name in plan.provided)
-    rule = Rule(_COMPARED, (*compiled, *provided, "rounding", "run.unseen"), ("run.uncaught_errors",))
+    too_early = _KNOWN_AT_THE_END if is_cut_short else ()
+    rule = Rule(
+        _COMPARED, (*compiled, *provided, *too_early, "rounding", "run.unseen"), ("run.uncaught_errors",)
+    )
     return compare([recorded, found], rule, _LABELS)
 
 
@@ -166,8 +189,6 @@ def describe_change(change: Change, error: str | None = None) -> str:
     if change.path.startswith("run.outputs."):
         name = change.path.removeprefix("run.outputs.")
         return f"The output {name} {'was not written' if new in (None, 'missing') else 'differs'}"
-    if change.path.startswith("run.metrics."):
-        return f"The metric {change.path.removeprefix('run.metrics.')} was {old} and is {new}"
     if change.path.startswith("run.caches."):
         name = change.path.removeprefix("run.caches.")
         return f"It read other rows from the cache {name} than the original run, so one of the two was stale"
@@ -190,7 +211,7 @@ def ran_under_other_python(again: Run, dest: Path) -> Path | None:
     return python if python and not python.is_relative_to(dest) else None
 
 
-def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
+def _basis(plan: Plan, again: Run, outputs: dict[str, str], is_cut_short: bool) -> list[str]:
     """Return what the verdict rests on, and what it does not cover, given the outputs that the run made."""
     declared = plan.watched.outputs or {}
     sources = sum(file.is_source for file in plan.files)
@@ -199,6 +220,8 @@ def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
     for noun, count in (("source", sources), ("input", inputs), ("output", len(outputs))):
         if count:
             compared.append(f"1 {noun}" if count == 1 else f"{count} {noun}s")
+    if is_cut_short:
+        return ["Compared: the code, the packages, what it had read, and the marks. It was stopped there."]
     basis = [f"Compared: {', '.join(compared)}."]
     if not plan.run.facts.is_watched:
         basis.append("The original run was not watched: exit code 0 is assumed, and what it read is unknown.")
@@ -220,38 +243,61 @@ def _basis(plan: Plan, again: Run, outputs: dict[str, str]) -> list[str]:
     return basis
 
 
-def _verdict(plan: Workspace, restored: Restored, again: Run) -> Rerun:
+def _verdict(plan: Workspace, restored: Restored, again: Run, how: _How, is_fed_rounding: bool) -> Rerun:
     ending = watched(again.record)
-    diff = _compare(plan, again)
+    is_cut_short = bool(how.steps) and ending.exit_code == -signal.SIGKILL and bool(ending.steps)
+    diff = _compare(plan, again, is_cut_short)
     found = []
     if not plan.has_recorded_environment():
         found.append("The code or the packages are not as recorded; see above")
     if python := ran_under_other_python(again, plan.dest):
         found.append(f"It ran under {python}, and not under the restored Python")
     if kept := held_back(plan):
-        found.append(
-            f"It was kept from changing {listing(kept)}, which may be the original's. Move that aside"
+        advice = "Move that aside, or take the absolute path out of the code that writes there"
+        reason = f"It was kept from changing {listing(kept)}, which may be the original's. {advice}"
+        return Rerun(
+            False, restored, again.record, [reason], [], "The run was held back, and so could not repeat."
         )
-    found += dict.fromkeys(describe_change(change, ending.error) for change in diff.significant)
+    others = [change for change in diff.significant if not change.path.startswith(_MEASURED)]
+    found += dict.fromkeys(describe_change(change, ending.error) for change in others)
     # Of the outputs that only one run has, a comparison says nothing.
     unmatched = diff._unmatched_outputs[0] if diff._unmatched_outputs and ending.exit_code == 0 else ()
     found += (f"The output {name} was not written" for name in unmatched)
-    if plan.run.facts.is_watched and plan.watched.exit_code is None:
+    if plan.run.facts.is_watched and plan.watched.exit_code is None and not is_cut_short:
         found.append(f"The original run never ended, and this one exited with {ending.exit_code}")
+    findings = Judge(plan, again, diff, how.tolerance, is_fed_rounding).judge(diff.significant)
+    if findings.different and not found:
+        findings.different.append(f"Suspects: {'; '.join(suspects([plan.run.facts, again.facts]))}")
+    found += findings.different
+
     outputs = {name: digest for name, digest in (plan.watched.outputs or {}).items() if digest != "missing"}
+    basis = [
+        *(f"{text}." for text in findings.rounded),
+        *_basis(plan, again, {} if is_cut_short else outputs, is_cut_short),
+    ]
+    reach = last_common_step(*map(marks_of, (plan.run.facts, again.facts)))
+    extent = f", as far as step {reach}" if is_cut_short or not outputs else ""
     if found:
-        headline = "The run did not repeat."
-    elif diff.verdict == "unknown":
+        headline = _NOT_REPEATED
+    elif findings.unknown or (diff._obstacles and not findings.rounded) or (is_cut_short and not reach):
         headline = "Cannot tell whether the run repeated."
-        found.append(f"These could not be compared: {listing(diff.not_compared)}")
+        found += findings.unknown or [
+            f"These could not be compared: {listing(diff.not_compared) or 'the steps'}"
+        ]
+    elif findings.rounded:
+        headline = f"{_WITHIN_ROUNDING}{extent * bool(reach)}."
+    elif is_cut_short:
+        headline = f"The run repeated exactly{extent}, in the samples of its weights and gradients."
     elif outputs:
-        headline = "The run repeated."
+        headline = "The run repeated exactly."
     else:
         headline = "The run ended as before, but its results were not compared."
-    return Rerun(not found, restored, again.record, found, _basis(plan, again, outputs), headline)
+    return Rerun(not found, restored, again.record, found, basis, headline)
 
 
-def _rerun_step(plan: Workspace, made: Mapping[Path, Path], originals: Sequence[Plan]) -> Rerun:
+def _rerun_step(
+    plan: Workspace, made: Mapping[Path, Path], originals: Sequence[Plan], how: _How, is_fed_rounding: bool
+) -> Rerun:
     """Restore a run and run it again. It is not started if a source or an input is not as recorded.
 
     Args:
@@ -270,13 +316,14 @@ def _rerun_step(plan: Workspace, made: Mapping[Path, Path], originals: Sequence[
     # Only now can it be seen which programs the environment has.
     command = plan.runnable_command()
     prepare_for(plan, command)
-    argv = under_watch(plan, command, *_input_options(plan))
+    stop = [f"--stop-after={how.steps}@0"] if how.steps else []
+    argv = under_watch(plan, command, *_input_options(plan), *stop)
     variables = guarded(plan.variables_for(command), plan, originals, now_ns())
     log_progress(f"Running {command.as_text()}")
     with collecting_signals() as relay:
         status = run_in_foreground(argv, relay, variables, cwd=command.cwd)
     if again := new_run(plan):
-        return _verdict(plan, restored, again)
+        return _verdict(plan, restored, again, how, is_fed_rounding)
     return Rerun(False, restored, None, [f"The command could not be run or watched (status {status})"], [])
 
 
@@ -314,14 +361,27 @@ class Reruns:
                 made[target / within] = next(filter(Path.exists, places), places[0])
         return made
 
-    def run(self) -> Rerun:
+    def require_valid(self, steps: int | None, tolerance: float | None) -> None:
+        if steps is not None and steps < 1:
+            raise NshenvError(f"the number of steps is {steps}; it must be 1 or more")
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise NshenvError(f"the tolerance is {tolerance}; it must be 0 or more, such as 1e-3")
+        if steps and not any(plan.watched.steps for plan in self.plans):
+            raise NshenvError(
+                "the record has no marks to compare after some steps: the run took no step of a torch optimizer "
+                "outside compiled code, or was recorded with --no-steps or by an earlier release"
+            )
+
+    def run(self, steps: int | None = None, tolerance: float | None = None) -> Rerun:
         """Run each step on what the earlier ones have written. The verdict is that of the worst."""
+        self.require_valid(steps, tolerance)
         results: list[Rerun] = []
         for index, plan in enumerate(self.plans):
             made = self._made_for(index)
             if not all(map(Path.exists, made.values())):
                 break
-            results.append(_rerun_step(plan, made, self.plans))
+            is_fed_rounding = any(result._headline.startswith(_WITHIN_ROUNDING) for result in results)
+            results.append(_rerun_step(plan, made, self.plans, _How(steps, tolerance), is_fed_rounding))
             if results[-1].record is None or watched(results[-1].record).exit_code:
                 break
         if len(self.plans) == 1:
@@ -332,12 +392,15 @@ class Reruns:
             differences += (f"Step {number}: {text}" for text in result.differences)
             command = " ".join(plan.watched.command or ())
             basis.append(f"Step {number}, {command}: {result._headline} {' '.join(result.basis)}")
-        worst = next((result for result in results if not result.matches), results[-1])
-        if len(results) < len(self.plans):
+        rounded = [result for result in results if result._headline.startswith(_WITHIN_ROUNDING)]
+        is_stopped = bool(steps and results[-1].record and watched(results[-1].record).steps)
+        worst = next(
+            (result for result in results if not result.matches),
+            results[-1] if is_stopped else [*rounded, results[-1]][0],
+        )
+        if len(results) < len(self.plans) and not is_stopped:
             differences.append(f"The steps after step {len(results)} were not run")
-            worst = (
-                replace(worst, matches=False, _headline="The run did not repeat.") if worst.matches else worst
-            )
+            worst = replace(worst, matches=False, _headline=_NOT_REPEATED) if worst.matches else worst
         return replace(
             results[-1],
             matches=worst.matches,
@@ -355,18 +418,24 @@ def rerun(
     repo: PathLike | None = None,
     python: PathLike | None = None,
     installer: str | None = None,
+    steps: int | None = None,
+    tolerance: float | None = None,
 ) -> Rerun:
     """Restore a run into `dest`, run its command there under a watch, and compare the two. It does not ask.
 
-    The result is true, as is its `matches`, only if all that the record knows is the same. It also has
+    The result is true, as is its `matches`, only if the run repeated, exactly or within rounding. It also has
     `differences`, `basis`, the new `record` and what was `restored`.
 
     Args:
         record: As for `pack`. The steps that led to an output are run in `dest/step-1` and so on.
-        inputs: New places of the run's inputs, by their recorded names. The rest is as for `restore`.
+        inputs: New places of the run's inputs, by their recorded names.
+        steps: Stop after this many optimizer steps, and compare the marks up to there.
+        tolerance: The greatest relative difference that counts as rounding. The rest is as for `restore`.
     """
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
-        result = Reruns(steps_to(record, Path(scratch)), dest, inputs or {}, repo, python, installer).run()
+        result = Reruns(steps_to(record, Path(scratch)), dest, inputs or {}, repo, python, installer).run(
+            steps, tolerance
+        )
     if not result.matches:
         logging.getLogger("nshenv").warning("%s", "\n".join([str(result), *result.restored.notes]))
     return result

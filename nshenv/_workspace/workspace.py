@@ -173,6 +173,8 @@ class Workspace(Plan):
                 return None
             target = self.site_folders[0] / file.name.removeprefix(SITE_PREFIX)
         if not file.has_digest:
+            if self.checkout and target.is_file():
+                return None  # The run edited it at once. The commit and the patch have it as it was.
             return "has no digest in the record, as when the run changed it, so it cannot be recognised"
         old = self.original(file.name)
         given = [new / old.relative_to(path) for path, new in self.given.items() if old.is_relative_to(path)]

@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -198,6 +199,61 @@ def files(scratch):
             f"{1000 * alone / count:.1f} CPU-ms each; {logs / 1e6:.1f} MB of logs"
         )
     print(f"nshenv's peak with 3,000: {peak_mib(NSHENV, 'run', '-o', next(folders), '--', *bare):.0f} MiB")
+
+
+MINUTE = """
+import sys, time
+sys.path.append({site!r})
+import torch
+from settings import RATE
+torch.manual_seed(0)
+torch.set_num_threads(1)
+net, rows = torch.nn.Linear(512, 512), torch.randn(512, 512)
+optimizer = torch.optim.SGD(net.parameters(), RATE)
+for step in range({steps}):
+    optimizer.zero_grad()
+    loss = (net(rows) - rows).square().mean()
+    loss.backward()
+    optimizer.step()
+open("metrics.json", "w").write(str(loss.item()))
+"""
+
+
+def short_trials(scratch):
+    """A training of a minute, in an empty virtualenv that borrows this one's torch."""
+    os.chdir(repository(scratch / "project", 10))
+    command(sys.executable, "-m", "venv", "--without-pip", scratch / "venv")()
+    git = ["git", "-c", "user.name=Benchmark", "-c", "user.email=benchmark@example.invalid"]
+
+    def seconds(*arguments):
+        start = time.perf_counter()
+        command(NSHENV, *arguments)()
+        return time.perf_counter() - start
+
+    def train(name, steps, rate):
+        Path("train.py").write_text(MINUTE.format(site=sysconfig.get_path("purelib"), steps=steps))
+        Path("settings.py").write_text(f"RATE = {rate}")
+        command(*git, "add", "*.py")()
+        command(*git, "commit", "-m", name)()
+        return seconds("run", "-o", scratch / name, "--", scratch / "venv/bin/python", "train.py")
+
+    start_up = train("empty", 1, 0.1)
+    steps = int(500 * 60 / (train("timed", 500, 0.1) - start_up))
+    whole = train("good", steps, 0.1)
+    train("bad", steps, 0.05)
+    print(f"A whole run: {whole:.0f} s, of which {start_up:.1f} to start", flush=True)
+    print(
+        f"rerun --steps 8: {seconds('rerun', scratch / 'good', scratch / 'again', '-y', '--steps', '8'):.1f} s"
+    )
+    start = time.perf_counter()
+    result = nshenv.bisect(scratch / "good", scratch / "bad", folder=scratch / "trials")
+    assert result.is_confirmed, result
+    row(
+        f"bisect, in {result.trials} trials",
+        time.perf_counter() - start,
+        "as many whole runs",
+        result.trials * whole,
+    )
 
 
 def rerun(scratch):

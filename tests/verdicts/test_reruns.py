@@ -42,7 +42,7 @@ def test_a_reruns_own_record_equals_the_original(venv, tmp_path):
     cli("run", "-o", "../run", *options, "--", venv.python, "train.py", "--out", tmp_path / "out")
     shutil.rmtree(tmp_path / "out")
     result = nshenv.rerun("../run", "../again")
-    assert str(result).startswith("The run repeated.")
+    assert str(result).startswith("The run repeated exactly.")
     assert sorted(map(os.path.basename, result.record.inputs)) == ["data", "labels.bin"]
     diff = nshenv.diff("../run", "../again/run")
     assert (changed(diff), diff.verdict, diff.results) == ({}, "same", "equal")
