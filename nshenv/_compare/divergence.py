@@ -61,9 +61,7 @@ class Divergence:
                 "Equal gradients gave another update, which usually means another learning rate or optimizer."
             )
         since = f"since step {self.start + self.step // 2}"
-        return (
-            f"Something changed {since}, which usually means a difference in a later batch or in a schedule."
-        )
+        return f"Something changed {since}, which usually means a later batch, a schedule or an optimizer's setting."
 
     def __str__(self) -> str:
         of_optimizer = f" of optimizer {self.optimizer + 1}" * bool(self.optimizer)
@@ -140,12 +138,10 @@ def _is_rounding(tracks: Sequence[Track], step: int, part: str, sizes: list[floa
     return max(sizes) <= max(4 * last_place, precision * update / (1 if step <= 2 * _EARLY else 10))
 
 
-def _has_other_update(tracks: Sequence[Track], steps: list[int]) -> bool:
-    """Return whether the first update differs by far more than its gradients, which differed by rounding."""
-    if steps[:2] != [1, 2]:
-        return False
-    before = _samples(tracks[0], 1, WEIGHTS)
-    first, second = (_samples(track, 2, WEIGHTS) for track in tracks)
+def _has_other_update(tracks: Sequence[Track], step: int) -> bool:
+    """Return whether the weights moved from a mark to the next by far more than rounding at that mark explains."""
+    before = _samples(tracks[0], step, WEIGHTS)
+    first, second = (_samples(track, 2 * step, WEIGHTS) for track in tracks)
     ratios = []
     for tensors in zip(before, first, second, strict=True):
         for old, one, other in zip(*tensors, strict=True):
@@ -179,9 +175,10 @@ def _of_optimizer(tracks: Sequence[Track], number: int) -> Iterator[Divergence]:
         gradients = _at_mark(tracks, number, 1, GRADIENTS)
         if gradients and not gradients.is_rounding:
             yield replace(gradients, after_rounding=True)
-    if first.is_rounding and first.step == 1 and _has_other_update(tracks, steps):
-        update = _at_mark(tracks, number, 2, WEIGHTS)
-        if update:
+    # Rounding may hide a real change that shows a little later, as Adam's betas cancel out of its first update.
+    if first.is_rounding and first.step <= _EARLY and 2 * first.step in steps:
+        update = _at_mark(tracks, number, 2 * first.step, WEIGHTS)
+        if update and _has_other_update(tracks, first.step):
             yield replace(update, is_rounding=False, after_rounding=True)
     yield first
 
