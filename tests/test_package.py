@@ -196,6 +196,7 @@ def test_an_install_without_extras_works_outside_the_checkout(
     # Named outright, the dependencies count as direct ones, and so get their lowest versions.
     venv.install("--resolution", resolution, "-r", source / "pyproject.toml", requirement)
     assert (venv.site / "nshenv" / "py.typed").exists()
+    assert (venv.site / "nshenv/_observer/libnshenv.so").exists()
     if resolution != "highest":
         assert (venv.site / "pydantic-2.10.0.dist-info").exists()
     command = venv.folder / "bin" / "nshenv"
