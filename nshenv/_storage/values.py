@@ -30,11 +30,26 @@ _INCIDENTAL = re.compile(
     | _per_s(ec|econd)?$ | (^|_)(time|timing|perf|mem)_(?!series)"""
 )
 
+# A time or a speed is the program's own only if it is that of some work. A survival time or a wind speed is a result.
+_QUALIFIED = re.compile(r"([a-z0-9]+)_(times?|duration|speed|latency|date|secs?|seconds|ms|minutes|hours)$")
+_WORK = re.compile(
+    r"""(?x) (wall|run|clock|date|total|mean|avg|average|max|min|median|p[0-9]+|elapsed|remaining|current|local|utc|unix
+        | start|begin|end|finish|stop|creat|updat|sav|load|read|writ|build|compil|setup|init|warmup|preparation|wait
+        | train|eval|evaluat|val|valid|validat|test|fit|score|predict|infer|inference|generat|sampl|decod|encod|search
+        | step|iter|iterat|epoch|batch|data|dataload|forward|backward|fwd|bwd|optim|optimizer|checkpoint|log|logg|job
+        | cpu|gpu|cuda|io|user|sys|system|process|preprocess|comput|exec|execut|runn|time|runtime|duration|latency|eta
+        | [0-9]+ )(e|ed|er|ing|ion|s)?"""
+)
+
 
 def is_incidental(name: str) -> bool:
     """Return whether a value of this name is a time, a duration, a speed or a place."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).strip("_").lower()
-    return bool(_INCIDENTAL.search(words))
+    if not _INCIDENTAL.search(words):
+        return False
+    # What stands before a dot or a slash only says where the value lies.
+    qualified = _QUALIFIED.search(re.split(r"[./]", name)[-1].lower())
+    return not qualified or bool(_WORK.fullmatch(qualified[1]))
 
 
 def as_number(value: Any) -> Number | None:

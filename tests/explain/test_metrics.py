@@ -43,6 +43,9 @@ def test_times_and_places_are_told_from_results():
         "time/step",
         "wallTime",
         "output_dir",
+        "data_loading_time",
+        "resnet.time",
+        "training_time_seconds",
     ]
     results = [
         "loss",
@@ -53,6 +56,8 @@ def test_times_and_places_are_told_from_results():
         "beta",
         "date_accuracy",
         "path_length",
+        "mean_survival_time",
+        "test/wind_speed",
     ]
     assert list(filter(is_incidental, times + results)) == times
 
