@@ -316,7 +316,9 @@ def run_that_wrote(path: PathLike, error: NshenvError) -> Run:
         raise error
     run = writers.run_of(origins[0].writer)
     if origins[0].evidence is Evidence.EDITED:
-        _log.warning("%s has been edited since %s wrote it", printable(str(path)), run.name)
+        raise NshenvError(
+            f"{path} has been edited since {run.name} wrote it, so it cannot stand for that run; name the run itself"
+        )
     run.output = Path(path)
     return run
 

@@ -271,13 +271,13 @@ class _Packer:
             if file.size >= SLOW_TO_CHECK:
                 say(f"Checking {file.name}")
             packed = plan.unpacked / member_of(file.name)
-            if copy := plan.find_copy(file, packed, *plan.original_places(file)):
+            if copy := plan.find_copy(file, packed, *plan.original_places(file), *self._on_purpose.values()):
                 room -= size
                 files = {name.as_posix(): source for source, name in copy.files_as(Path(file.name))}
                 kept = self._add_checked(files)
                 if len(kept) < len(files):
                     self._added.update(kept)  # The folder's digest no longer finds them.
-            elif is_given:
+            elif is_given and not file.has_digest:
                 _log.warning("%s is packed as it is now, and may have changed", printable(file.name))
             elif file.name not in self._held_back:
                 self._left_out["it is gone, or has changed since the run"].append(file.name)

@@ -124,6 +124,19 @@ def test_copied_overwritten_edited_and_equal_files(repo, tmp_path):
     assert "the same bytes were written by later" in str(nshenv.why("twin.bin"))
     Path("twin.bin").write_text("by hand")
     assert "edited since" in cli("why", "twin.bin", status=1).stdout
+    for command in (["diff", "later"], ["pack", "-o", "../twin.zip"], ["rerun", "../twin", "--yes"]):
+        assert "edited since twin wrote it" in cli(command[0], "twin.bin", *command[1:], status=2).stderr
+
+
+def test_a_changed_input_is_packed_only_from_a_copy_of_what_was_read(repo):
+    write(".", {"rows.bin": "old", "../backup.bin": "old"})
+    shell("copy", "cat rows.bin rows.bin > twice.bin")
+    Path("rows.bin").write_text("new")
+    refused = cli("pack", "twice.bin", "-o", "../new.zip", "--input", "rows.bin", status=1)
+    assert "cannot be rerun without rows.bin" in refused.stderr
+    cli("pack", "twice.bin", "-o", "../old.zip", "--input", "../backup.bin")
+    assert "The run repeated exactly." in cli("rerun", "../old.zip", "../again", "--yes").stdout
+    assert Path("../again/code/rows.bin").read_text() == "old"
 
 
 @pytest.mark.parametrize("pause", [0, 0.5], ids=["overwritten at once", "hashed in time"])
