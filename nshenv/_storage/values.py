@@ -73,11 +73,20 @@ def _cell(text: str | None) -> Any:
 def rows_in(text: str, suffix: str) -> Iterator[Any]:
     """Yield the rows of a CSV or JSON-lines file, or the one value of a JSON file. Raise `ValueError` if it is none."""
     if suffix in (".csv", ".tsv"):
-        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        # The header is the first line with several cells. What stands above it is a title or a comment.
+        header = re.search(r"(?m)^.*[,;\t].*", text[:_TAIL])
+        title_end = header.start() if header else 0
+        if title_end:
+            yield text[:title_end].split()
+        delimiter = max(",;\t", key=(header[0] if header else "").count)
+        table = io.StringIO(text[title_end:], newline="")
         try:
-            for row in csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, restkey=""):
+            for row in csv.DictReader(table, delimiter=delimiter, restkey=""):
+                # Cells beyond the header come as a list.
                 yield {
-                    name.strip(): _cell(cell) for name, cell in row.items() if isinstance(cell, str) and cell
+                    name.strip(): _cell(cell) if isinstance(cell, str) else cell
+                    for name, cell in row.items()
+                    if cell
                 }
         except csv.Error as error:
             raise ValueError(str(error)) from error

@@ -23,11 +23,12 @@ from watching import watched
         ("a.csv", b"\xef\xbb\xbfloss, acc\r\n2,0.5\r\n1.5,\r\n\r\n", {"loss": 1.5, "acc": 0.5}),
         ("a.csv", b"loss;acc\n2;1\n", {"loss": 2, "acc": 1}),
         ("a.csv", b"1,2\n3,4\n", {}),
+        ("a.csv", b"# First try\n\nloss,acc\n2,1\n", {"loss": 2, "acc": 1}),
         ("a.csv", b"step,loss\n" + b"1,9.0\n" * 500_000 + b"2,0.5\n", {"step": 2, "loss": 0.5}),
         ("a.json", json.dumps({f"word{number}": number for number in range(500)}).encode(), {}),
         ("a.json", b"[" * 100_000, {}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_the_last_value_of_each_number(name, content, expected):
     Path(name).write_bytes(content)

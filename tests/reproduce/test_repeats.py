@@ -170,3 +170,5 @@ def test_tables_are_equal_without_their_times_and_spelling():
     for suffix in (".json", ".csv"):
         first, second, third = (digest_of_values(name + suffix) for name in "abc")
         assert first == second != third
+    write(".", {"a.csv": "Scores\nstep,loss\n1,2,3\n", "b.csv": "Scores\nstep,loss\n1,2,4\n"})
+    assert digest_of_values("a.csv") != digest_of_values("b.csv")
