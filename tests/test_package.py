@@ -193,6 +193,10 @@ def test_an_install_without_extras_works_outside_the_checkout(
     requirement = (
         next(source.glob("dist/*.whl")) if origin == "wheel" else f"git+file://{source}@{commit(source)}"
     )
+    if origin == "git":  # This one is built on a machine whose compiler does not work.
+        tools = write(tmp_path / "tools", {"cc": "#!/bin/sh\nexit 127\n"})
+        (tools / "cc").chmod(0o755)
+        os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ['PATH']}"
     # Named outright, the dependencies count as direct ones, and so get their lowest versions.
     venv.install("--resolution", resolution, "-r", source / "pyproject.toml", requirement)
     assert (venv.site / "nshenv" / "py.typed").exists()

@@ -324,7 +324,8 @@ static void log_path(char kind, char *path, int descriptor) {
                                  : syscall(SYS_fstat, descriptor, &info);
     if (failed && kind != LIBRARY) return; /* A library that is gone was still loaded. */
     STORE(slot_of(seen, SEEN_SLOTS, key), key);
-    if (S_ISDIR(info.st_mode) ? !strchr((char[]){LISTED, MADE, MOVED, 0}, kind) : !failed && !S_ISREG(info.st_mode)) return;
+    const char of_folders[] = {LISTED, MADE, MOVED, '\0'};
+    if (S_ISDIR(info.st_mode) ? !strchr(of_folders, kind) : !failed && !S_ISREG(info.st_mode)) return;
     long long state[] = {S_ISDIR(info.st_mode) ? -1 : info.st_size, nanoseconds(info.st_mtim), nanoseconds(info.st_ctim),
                          (long long)info.st_ino};
     for (int index = 0; index < watch_count; index++)
@@ -377,7 +378,8 @@ static NOINLINE void log_libraries(void) {
 
 /* Return the text of the next rule of a sort, and its length, or NULL. `after` is the last one found. */
 static const char *next_rule(const char *after, char sort, size_t *length) {
-    const char *rule = strstr(after ? after : guard_variable, (char[]){'\n', sort, '\0'});
+    const char start[] = {'\n', sort, '\0'};
+    const char *rule = strstr(after ? after : guard_variable, start);
     if (rule) *length = strcspn(rule + 2, "\n");
     return rule ? rule + 2 : NULL;
 }
