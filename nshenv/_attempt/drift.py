@@ -89,6 +89,12 @@ def _is_same_content(recorded: Mapping[str, Any], found: Mapping[str, Any]) -> b
     return False
 
 
+def _is_resume_flag(value: Any) -> bool:
+    """Return whether a job script's variable is empty, or holds only a flag to resume, such as `--resume last.pt`."""
+    match = re.fullmatch(r"(--?[\w.-]+)([= ]\S+)?", str(value).strip())
+    return not value or bool(match and asks_to_resume(match[1]))
+
+
 class Drift:
     """Compares one attempt with those before it."""
 
@@ -262,7 +268,10 @@ class Drift:
         setting = _SETTING.fullmatch(change.path)
         if setting:
             names_checkpoint = all(value is None or self._names_own_file(value) for value in change.values)
-            is_resuming = asks_to_resume(setting[1]) or names_checkpoint
+            holds_flags = change.path.startswith("run.variables.") and all(
+                map(_is_resume_flag, change.values)
+            )
+            is_resuming = asks_to_resume(setting[1]) or names_checkpoint or holds_flags
             return not is_resuming and not self._names_moved_input(change.values, before)
         if change.path == dotted(EDITS):
             # The run may have written a file that passes for code, such as `metrics.json`.
