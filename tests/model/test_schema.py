@@ -188,9 +188,9 @@ def test_the_plain_schema_gives_one_typescript_interface_per_model(node_tools):
     )
     assert "load_avg?: [number, number, number] | null;" in types
     untyped = re.findall(
-        r"(?:(\w+)\?: \{\s*\[k: string\]: )?unknown[,;\[\]]", re.sub(r"(?s)/\*.*?\*/", "", types)
+        r"(?:(\w+)\?:[\s|]*\{\s*\[k: string\]: )?unknown[,;\[\]]", re.sub(r"(?s)/\*.*?\*/", "", types)
     )
-    assert untyped == ["params", "arguments", "torch_switches"]  # These hold any JSON.
+    assert untyped == ["params", "arguments", "torch_switches", "steps"]  # These hold any JSON.
     use = f"""import type {{ EnvironmentConfig }} from "./types";
         const record: EnvironmentConfig = {cli("capture").stdout};
         export const count: number | null | undefined = record.hardware?.gpu_count;

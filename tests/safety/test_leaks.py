@@ -96,7 +96,7 @@ def test_an_ignored_file_that_the_run_read_is_left_out_and_named_if_it_holds_a_c
     commit(repo, {"train.py": READER, ".gitignore": "local"})
     write(repo / "local", files | harmless)
     watch("train.py", *(f"local/{name}" for name in files | harmless))
-    message = cli("pack", "../run", "-o", "../run.zip").stderr
+    message = cli("pack", "../run", "-o", "../run.zip", status=1).stderr
     words = [TOKEN, "swordfish", *(secret for _, secret in secrets.values())]
     assert found_in(words, "local") == words
     assert found_in(words, "../run", "../run.zip") == []

@@ -144,7 +144,7 @@ def test_python_is_held_back_however_it_is_started(repo, tmp_path, series):
     record({"train.py": script, "job.sh": job}, "sh", "job.sh")
     before = tree(repo)
     assert (
-        run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=1).stdout.count("held back") == 9
+        run(BIN / "nshenv", "rerun", "../run", "../again", "--yes", status=1).stdout.count("held back\n") == 9
     )
     assert tree(repo) == before
 

@@ -27,6 +27,8 @@ def test_a_run_that_writes_a_random_file_is_not_said_to_have_repeated(venv):
     assert cli("rerun", "../run", "../again", "--yes", status=1).stdout.splitlines() == [
         "The run did not repeat.",
         "  The output model.bin differs",
+        "  Suspects: PYTHONHASHSEED was unset, so the order of sets varies; what a watch does not see, such as the "
+        "clock, the network or the timing of threads",
         "  Compared: the code, the packages, the exit code, 1 source, 1 output.",
     ]
 
@@ -73,7 +75,7 @@ def test_held_back_files_are_named_once_and_a_restore_says_where_it_found_them(v
     write(repo, {"train.py": "import hub", "hub.py": f"KEY = '{TOKEN}'"})
     write(repo, {"data/rows.csv": "1", "data/a.txt": TOKEN, "data/b.txt": TOKEN})
     cli("run", "-o", "../run", "--input", "data", "--", venv.python, "train.py")
-    warning = cli("pack", "../run", "-o", "../run.zip").stderr
+    warning = cli("pack", "../run", "-o", "../run.zip", status=1).stderr
     assert "leaves out: data/a.txt, data/b.txt, hub.py (each: it holds a credential" in warning
     assert warning.count("holds a credential") == 1
 
