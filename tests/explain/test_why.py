@@ -178,7 +178,7 @@ def test_diff_of_two_results_names_the_first_cause_two_steps_up(pipeline, repo, 
     pipeline.add("cleaning", "1.0", {"cleaning.py": "KEEP = 3"})
     for name in SCRIPTS:
         cli("run", "--", pipeline.python, name)
-        pipeline.add("cleaning", "2.0", {"cleaning.py": "KEEP = 4"})
+        pipeline.add("cleaning", "2.0", {"cleaning.py": "KEEP = 2 + 2"})
     shown = cli("diff", "../first.json", "results/metrics.json", status=1).stdout
     assert [line.split()[1:] for line in shown.splitlines() if "run.metrics" in line] == [
         ["run.metrics.loss", str(1 / 6), str(1 / 10)]
