@@ -98,6 +98,36 @@ print(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), logs)
 """
 
 
+def _cpu_ratio(scratch, width, epochs):
+    """The bare and the watched loop run at once on one core, so that the machine's changes of speed hit both alike."""
+    script = LOOP.replace("began = ", "print(flush=True), input()\nbegan = ")
+    Path("loop.py").write_text(script.replace("128", str(width)).replace("range(20)", f"range({epochs})"))
+    bare = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "loop.py"]
+    ratios = []
+    for number in range(5):
+        pair = [
+            subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            for arguments in ([NSHENV, "run", "-o", scratch / f"run{width}-{number}", "--", *bare], bare)
+        ]
+        for process in pair:
+            process.stdout.readline()
+        for process in pair:
+            os.write(process.stdin.fileno(), b"\n")
+        watched, alone = (float(process.communicate()[0]) for process in pair)
+        ratios.append(watched / alone)
+    print(
+        f"CPU of a watched loop, with steps of {1000 * alone / (64 * epochs):.1f} ms: "
+        f"{statistics.median(ratios):.3f} times ({min(ratios):.3f} to {max(ratios):.3f})",
+        flush=True,
+    )
+
+
+def loop(scratch):
+    os.chdir(repository(scratch / "project", 10))
+    _cpu_ratio(scratch, width=12_000, epochs=10)
+    _cpu_ratio(scratch, width=128, epochs=60)
+
+
 def watch(scratch):
     os.chdir(repository(scratch / "project", 200))
     scripts = {
@@ -114,13 +144,6 @@ def watch(scratch):
         prefix = [NSHENV, "run", "-o", next(folders), "--"] if is_watched else []
         return subprocess.check_output([*prefix, sys.executable, *arguments], text=True)
 
-    ratios = sorted(
-        float(python("loop.py", is_watched=True)) / float(python("loop.py", is_watched=False))
-        for _ in range(15)
-    )
-    print(
-        f"CPU of a watched loop: {statistics.median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    )
     watched, bare, capture = medians(
         15,
         lambda: python("imports.py", is_watched=True),

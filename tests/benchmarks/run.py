@@ -17,7 +17,7 @@ import warnings
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from attempts import LOOP, files, job, rerun, short_trials, watch
+from attempts import LOOP, files, job, loop, rerun, short_trials, watch
 from gpu import gpu
 from timing import NSHENV, command, medians, peak_mib, repository, row
 
@@ -214,7 +214,20 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     parts = {
         part.__name__: part
-        for part in (capture, gpu, runs, at_once, snapshot, job, watch, files, rerun, short_trials, scale)
+        for part in (
+            capture,
+            gpu,
+            runs,
+            at_once,
+            snapshot,
+            job,
+            loop,
+            watch,
+            files,
+            rerun,
+            short_trials,
+            scale,
+        )
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
