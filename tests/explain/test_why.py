@@ -42,7 +42,7 @@ def run_pipeline(folder, raw="1 2 3 4"):
     venv = Venv(folder.with_name(f"{folder.name}-venv"))
     for version, (name, script) in enumerate(SCRIPTS.items(), 1):
         if version < 3:
-            venv.add("cleaning", f"{version}.0", {"cleaning.py": f"KEEP = {version + 2}"})
+            venv.add("cleaning", f"{version}.0", {"cleaning.py": f"KEEP = {version + 2}" + " " * version})
         commit(folder, {name: script})
         cli("run", "-o", f"runs/{name[:-3]}", "--", venv.python, name, cwd=folder)
     return venv
