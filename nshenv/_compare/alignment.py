@@ -24,6 +24,8 @@ _ARGUMENTS: FieldPath = ("run", "arguments")
 _PACKAGES: FieldPath = ("python_packages",)
 _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
 _IS_DIRTY: FieldPath = ("git", "is_dirty")
+_SHARE_OF_RARE = 0.1
+_MOST_RARE_INPUTS = 50
 
 
 def _paired(records: Sequence[Facts], above: FieldPath, roles: Sequence[Mapping[str, object]]) -> list[Facts]:
@@ -173,6 +175,21 @@ def _inputs_that_others_made(records: Sequence[Facts]) -> list[Facts]:
     return aligned
 
 
+def _own_inputs(records: Sequence[Facts]) -> list[Facts]:
+    """Among many runs that each read files of their own, number those files, so that each is no column by itself."""
+    names = [facts.keys(*_INPUTS) for facts in records]
+    holders = Counter(name for own in names for name in own)
+    rare = {name for name, count in holders.items() if count < _SHARE_OF_RARE * len(records)}
+    if len(rare) <= _MOST_RARE_INPUTS:
+        return list(records)
+    return [
+        facts.renamed(
+            _INPUTS, {name: f"(own file {number})" for number, name in enumerate(sorted(own & rare), 1)}
+        )
+        for facts, own in zip(records, names, strict=True)
+    ]
+
+
 def _metrics_that_count(records: Sequence[Facts]) -> list[Facts]:
     """Leave out times and speeds; and all metrics if the results were declared, and those are equal."""
     names = {name for facts in records for name in facts.keys(*_METRICS)}
@@ -266,6 +283,7 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
     for step in (
         _moved_files,
         _inputs_that_others_made,
+        _own_inputs,
         _outputs_by_value,
         _common_marks,
         _outputs_by_role,

@@ -149,3 +149,14 @@ def test_a_table_has_one_column_for_each_cause():
         write(f"out/{number}", {"environment.json": json.dumps(record)})
     header = cli("ls", "out").stdout.splitlines()[0].split()
     assert header == ["run", "status", "start", "duration", "commit", "--data", "--lr", "--seed", "loss"]
+
+
+def test_many_runs_with_an_input_each_share_one_column():
+    for number in range(60):
+        inputs = {f"{number}.bin": {"sha256": f"{number:064}"}, "rows.csv": {"sha256": str(number % 2) * 64}}
+        record = {"schema_version": 3, "inputs": inputs, "run": {"command": ["x"], "exit_code": 0}}
+        write(f"out/{number}", {"environment.json": json.dumps(record)})
+    rows = nshenv.list_runs("out")
+    own = "inputs.(own file 1).sha256"
+    assert [name for name in rows[0] if name.startswith("inputs.")] == [own, "inputs.rows.csv.sha256"]
+    assert {row["run"]: int(row[own]) for row in rows} == {f"out/{number}": number for number in range(60)}
