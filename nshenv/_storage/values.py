@@ -38,7 +38,7 @@ _WORK = re.compile(
         | train|eval|evaluat|val|valid|validat|test|fit|score|predict|infer|inference|generat|sampl|decod|encod|search
         | step|iter|iterat|epoch|batch|data|dataload|forward|backward|fwd|bwd|optim|optimizer|checkpoint|log|logg|job
         | cpu|gpu|cuda|io|user|sys|system|process|preprocess|comput|exec|execut|runn|time|runtime|duration|latency|eta
-        | [0-9]+ )(e|ed|er|ing|ion|s)?"""
+        | at | first | last | [0-9]+ )(e|ed|er|ing|ion|s)?"""
 )
 
 
