@@ -138,16 +138,19 @@ def _inputs_that_others_could_miss(records: Sequence[Facts]) -> list[Facts]:
         name: uncertain[min(found)] for name, found in ways.items() if found and found <= uncertain.keys()
     }
     sights = [(facts.is_watched, facts.value("run", "watched_by") == "library") for facts in records]
+    best_sight = max(sights, default=(False, False))
+    # The library does not guess from arguments, as the audit hook must.
+    guessed = [
+        Unknown(f"inputs.{name}", Cause.NOT_HELD) for name, found in ways.items() if found == {"argument"}
+    ]
     aligned = []
     for facts, sight in zip(records, sights, strict=True):
         missed = causes.keys() - facts.keys(*_INPUTS)
         if missed:
             facts = facts.but(gaps=[Unknown(f"inputs.{name}", causes[name]) for name in missed])
-        # The library does not guess from arguments, as the audit hook must.
-        guessed = [name for name, found in ways.items() if found == {"argument"}] if sight[1] else []
-        if guessed:
-            facts = facts.but(gaps=[Unknown(f"inputs.{name}", Cause.NOT_HELD) for name in guessed])
-        if sight < max(sights):
+        if guessed and sight[1]:
+            facts = facts.but(gaps=guessed)
+        if sight < best_sight:
             facts = facts.but(partial={_INPUTS: unlisted("inputs", Cause.NOT_HELD)} | facts.partial)
         aligned.append(facts)
     return aligned
