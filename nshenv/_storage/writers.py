@@ -27,7 +27,7 @@ from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
 from .._system.text import listing, printable, with_raw_bytes
 from . import documents, pointers
-from .finding import attempt_number, find_runs
+from .finding import DEFAULT_FILENAME, attempt_number, find_runs
 from .run import Opener, Run
 
 _CLOCK_SKEW = 2.0
@@ -160,14 +160,14 @@ class Writers:
                 checkout = str(folder.parents[2]) if folder.parents[1].name == ".git" else None
                 self._add_all(pointers.records_pointed_to(folder), checkout)
         for near in list(_folders_above(path))[:_FOLDERS_UP]:
-            if os.path.isfile(f"{near}/environment.json"):
+            if os.path.isfile(f"{near}/{DEFAULT_FILENAME}"):
                 names = [name for name in os.listdir(near) if attempt_number(name) is not None]
                 self._add_all(f"{near}/{name}" for name in names)
 
     def run_of(self, writer: Writer) -> Run:
         if writer.file not in self._runs:
             run = self._runs[writer.file] = self._opener.open(writer.file)
-            is_first = Path(writer.file).name == "environment.json"
+            is_first = Path(writer.file).name == DEFAULT_FILENAME
             run.name = printable(shown(os.path.dirname(writer.file) if is_first else writer.file))
         return self._runs[writer.file]
 
