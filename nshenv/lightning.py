@@ -15,7 +15,7 @@ from ._probes.interpreter import version_number
 from ._sections.git import GitRepositoryConfig
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY
-from ._storage.finding import DEFAULT_FILENAME
+from ._storage.numbering import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.files import PathLike
 from ._system.time_limit import or_warning

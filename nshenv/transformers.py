@@ -16,7 +16,7 @@ from ._probes.inputs import as_paths
 from ._probes.launcher import process_group
 from ._sections.root import EnvironmentConfig
 from ._storage.checkpoints import CHECKPOINT_KEY, CHECKPOINT_TAG
-from ._storage.finding import DEFAULT_FILENAME
+from ._storage.numbering import DEFAULT_FILENAME
 from ._system.errors import MissingExtraError
 from ._system.files import write_atomically
 from ._system.time_limit import deadline_in, or_warning

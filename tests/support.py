@@ -45,16 +45,18 @@ def run(*command, status=0, env=None, timeout=300, **options):
     return finished
 
 
-def cli(*arguments, status=0, **options):
+def cli(*arguments, status=0, input="", **options):
     """Run an `nshenv` command, and assert its exit status unless that is None.
 
     It runs in this process, which spares the imports, unless it starts the user's programs or is given options for
     a process. Use `cli_process` where the process itself is the subject.
     """
-    if options or arguments[0] in ("run", "snapshot", "rerun", "bisect"):
-        return cli_process(*arguments, status=status, **options)
+    if options or (arguments[0] in ("run", "snapshot", "rerun", "bisect") and arguments[1:] != ("--help",)):
+        return cli_process(*arguments, status=status, input=input, **options)
     command = ["nshenv", *map(str, arguments)]
     with _as_a_new_process(command) as (stdout, stderr):
+        sys.stdin.write(input)
+        sys.stdin.seek(0)
         try:
             main()
             exit_status = 0

@@ -1,14 +1,14 @@
+import inspect
 import json
 import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
-import typer.main
-from typer.testing import CliRunner
 
 import nshenv
-from nshenv._cli.app import app
+from nshenv._cli.app import COMMANDS, command_named
 from support import BIN, DATA, Venv, capture, cli, git, on_terminal, write
 
 SAMPLE = DATA / "formats" / "record-1.json"
@@ -92,8 +92,31 @@ def test_wrong_use_exits_with_2_and_a_message(arguments):
 
 
 def test_a_mistyped_choice_is_refused_in_plain_words():
-    result = CliRunner().invoke(app, ["run", "--on-drift", "eror", "--", "true"])
-    assert result.exit_code == 2 and "'--on-drift': 'eror' is not one of warn, error, ignore" in result.output
+    assert (
+        "--format: 'xml' is not one of table, json, markdown"
+        in cli("show", "--format", "xml", status=2).stderr
+    )
+    assert "--timeout: it must be a number above 0" in cli("show", "--timeout", "soon", status=2).stderr
+    assert "Did you mean diff?" in cli("dif", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("ls a --sort -loss b", {"folders": [Path("a"), Path("b")], "sort": ["-loss"]}),
+        (
+            "run -o a python -m x --input b -- c",
+            {"command": ["python", "-m", "x", "--input", "b", "--", "c"]},
+        ),
+        ("run --no-patch -- -x -o", {"command": ["-x", "-o"], "patch": False, "run_dir": None}),
+        ("bisect a b -y -- pytest -- -k", {"command": ["pytest", "--", "-k"], "yes": True}),
+        ("snapshot copy", {"command": []}),
+        ("diff - a", {"records": [Path("-"), Path("a")]}),
+    ],
+)
+def test_options_may_stand_anywhere_and_a_command_keeps_its_own(line, expected):
+    name, *words = line.split()
+    assert command_named(name).parse(words).items() >= expected.items()
 
 
 def test_a_check_that_passes_says_which_kinds_it_checked():
@@ -116,8 +139,8 @@ def test_on_a_terminal_context_is_dimmed_and_long_work_shows_progress(repo):
     nshenv.save(capture(base_dir="runs"), "../records/b.json")
     output = on_terminal("diff", "../records")
     assert "\x1b[2mcontext" in output
-    assert "Reading record 2" in output
-    assert "Copying file" in on_terminal("snapshot", "../copy")
+    assert "Reading record 1" in output
+    assert "\r\x1b[K" in on_terminal("snapshot", "../copy")
 
 
 def test_at_80_columns_a_diff_is_an_aligned_table_in_colour():
@@ -135,11 +158,11 @@ def test_at_80_columns_a_diff_is_an_aligned_table_in_colour():
 
 
 def test_each_commands_help_names_no_python_type_and_has_an_example_that_parses():
-    commands = typer.main.get_command(app).commands
-    assert len(commands) == 17
-    for name, command in commands.items():
-        text = CliRunner().invoke(app, [name, "--help"], prog_name="nshenv").output
-        assert not re.search(r"<(list|path|str|int|float)|\{[A-Z]", text), text
+    listed = cli("--help").stdout
+    for name in COMMANDS:
+        text = cli(name, "--help").stdout
+        assert f"\n  {name} " in listed and not re.search(r"<(list|path|str|int|float)|\{[A-Z]", text), text
         example = shlex.split(text.partition("Example:")[2].partition(">")[0])
         assert example[:2] == ["nshenv", name]
-        assert command.make_context(name, example[2:]).args == []
+        command = command_named(name)
+        assert command.parse(example[2:]).keys() == inspect.signature(command.function).parameters.keys()

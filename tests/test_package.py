@@ -33,6 +33,7 @@ PUBLIC = {
 }
 LAYERS = [
     "_observer",
+    "_regex",
     "_secrets",
     "_system",
     "_code",
@@ -110,7 +111,7 @@ def test_importing_and_loading_imports_nothing_heavy():
         import sys, nshenv, nshenv.cluster
         from nshenv import *
         diff(load(sys.argv[1]), sys.argv[1])
-        print({"torch", "psutil", "git", "rich", "pynvml", "typer", "yaml"} & set(sys.modules))
+        print({"torch", "psutil", "git", "pynvml", "yaml"} & set(sys.modules))
     """
     assert python(code, DATA / "formats/record-1.json") == "set()"
 

@@ -6,6 +6,7 @@ import email.parser
 import io
 import json
 import os
+import types
 import zipfile
 from pathlib import Path
 
@@ -193,7 +194,7 @@ def as_git_prints(items):
 
 @given(
     st.builds(
-        output.Status,
+        types.SimpleNamespace,
         commit=st.none() | COMMIT_IDS,
         branch=st.sampled_from([None, "main", "a/é"]),
         is_at_upstream=st.booleans(),
@@ -211,9 +212,9 @@ def test_git_status_in_the_form_of_gits_manual(status, has_conflicts):
     changed = "1 MM N... {head_mode} in-index {mode} {head_id} in-index"
     unmerged = "u UU N... of-base {head_mode} theirs {mode} of-base {head_id} theirs"
     for path, entry in status.entries.items():
-        items.append(f"{(unmerged if has_conflicts else changed).format(**vars(entry))} {path}")
+        items.append(f"{(unmerged if has_conflicts else changed).format(**entry._asdict())} {path}")
     items += [f"? {path}" for path in status.untracked]
-    assert output.parse_status(as_git_prints(items)) == status
+    assert vars(output.parse_status(as_git_prints(items))) == vars(status)
 
 
 @given(st.dictionaries(PATHS, st.tuples(MODES, COMMIT_IDS), max_size=3))

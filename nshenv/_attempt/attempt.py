@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from .._code.patch import Patch
-from .._code.patch_builder import KeptCode, keeping_code, patch_or_warning
+from .._code.patch_builder import patch_or_warning
 from .._code.saved_code import SavedCode, has_no_repository, saved_or_warning, sources_as_saved
+from .._code.worktree import KeptCode, keeping_code
 from .._compare.check import MismatchError
+from .._model.capture import Results
 from .._model.document import Document, merged, value_at
 from .._model.markers import Scope
 from .._observer.variables import GUARD_VARIABLE
@@ -118,6 +120,7 @@ class Attempt:
         self._no_drift: list[str] = []
         self._captured: Any = None
         self._kept: KeptCode | None = None
+        self._read_ahead: Results = {}
         self._writer: threading.Thread | None = None
         self._saved_sources: dict[str, bytes] = {}
 
@@ -125,9 +128,11 @@ class Attempt:
         """Return a record, and keep the changed code that it read for the patch. `found` overrides the options."""
         given = {"base_dir": self.folder, "builds": True, **self.options.capture, **found}
         given["timeout"] = remaining(most_of(self.deadline))
-        with keeping_code(self._limits) as self._kept:
+        if self._limits and not self._read_ahead:
+            self._kept = KeptCode(self._limits)
+        with keeping_code(self._kept):
             if self.options.cls is None:
-                return capture_document(**given)
+                return capture_document(self._read_ahead, **given)
             self._captured = self.options.cls.from_current_environment(**given)
             return Run.of(self._captured).document
 
@@ -209,7 +214,13 @@ class Attempt:
     # Writing
 
     def _add_to_folder(self, patch: Patch | None, saved: SavedCode | None) -> None:
-        run = NewRun(self.folder, self.options.filename, self.document, may_be_uploaded=self.may_be_uploaded)
+        run = NewRun(
+            self.folder,
+            self.options.filename,
+            self.document,
+            self._own_file,
+            may_be_uploaded=self.may_be_uploaded,
+        )
         run.write(patch, saved, str(self.refusal) if self.refusal else None)
         self.run = run
         self._own_file = run.file
@@ -249,9 +260,9 @@ class Attempt:
 
     # Watching
 
-    def make_watch(self, command: WatchedCommand, logs_in: Path) -> Watch:
+    def make_watch(self, command: WatchedCommand, logs_in: Path, logs: LogFolder | None = None) -> Watch:
         """Return a watch that keeps this attempt's record up to date once it is started."""
-        self.watch = Watch(command, self.folder, LogFolder(logs_in, self.ranks, self._own_file))
+        self.watch = Watch(command, self.folder, logs or LogFolder(logs_in, self.ranks, self._own_file))
         self.watch.save = self.save
         if self._own_file and not os.environ.get(GUARD_VARIABLE):  # A rerun's folder is soon gone.
             with contextlib.suppress(NshenvError, OSError):

@@ -1,16 +1,14 @@
-"""Running a command as an attempt, as `nshenv run` does. It must find out which Python runs the user's code."""
+"""The attempt of a command, as `nshenv run` records it. It must find out which Python runs the user's code."""
 
 import contextlib
-import fcntl
-import itertools
 import os
-import stat
 import subprocess
 import sys
 import time
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from .._code.saved_code import saved_or_warning
 from .._model.document import Document, edited, merged, value_at
@@ -25,45 +23,21 @@ from .._system import environ
 from .._system.arguments import paths_named_by
 from .._system.errors import NshenvError, harmless_writes
 from .._system.folders import is_site_folder
-from .._system.foreground import (
-    Inherited,
-    collecting_signals,
-    run_as_a_shell_would,
-    status_if_not_runnable,
-    variables_for,
-)
 from .._system.text import encodable, printable
-from .._system.time_limit import deadline_in, or_warning
+from .._system.time_limit import deadline_in
 from .._watch.classify import Category, Use, Used
 from .._watch.explain import explanation
 from .._watch.launch import Watch, WatchedCommand
-from .._watch.logs import Ranks
-from .._watch.processes import Ending, Process, Role, checkout_of, expected_process, is_helper
+from .._watch.processes import Ending, Process, Role, expected_process, is_helper
 from .._watch.report import project_of, started
-from .._watch.steps import adopt_orphans
 from .attempt import TOO_LATE, Attempt
 from .drift import EVERY_KIND, KNOWN_WITHOUT_PYTHON
 from .options import Options
+from .start import Start
 
-_DEFAULT_FOLDER = Path("runs")
-_MISMATCH = 1
 _MOST_INTERPRETERS = 20
 _OF_INTERPRETER = FIELDS.top_names(Scope.INTERPRETER, Scope.NODE)
 _OF_PROCESS = FIELDS.top_names(Scope.PROCESS)
-
-
-def _new_run_dir() -> Path:
-    """Make `runs/<time>`, with a number after it if another run began within the same second."""
-    stem = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        folder = _DEFAULT_FOLDER / (stem if number == 1 else f"{stem}-{number}")
-        try:
-            folder.mkdir(parents=True)
-        except OSError:
-            if os.path.lexists(folder):
-                continue
-        break  # If it could not be made, writing the record will say why.
-    return folder
 
 
 def _environment_key(python: str, path: Sequence[object], host: str, variables: dict[str, str]) -> object:
@@ -85,7 +59,7 @@ def _as_if_not_begun(document: Document) -> Document:
     return edited(document, {}, not_recorded=[name for name in names if document.get(name) is None])
 
 
-class _CommandAttempt(Attempt):
+class CommandAttempt(Attempt):
     """Describes and judges the Pythons that a command starts.
 
     It decides once: before the command starts if that names its Python, and otherwise while the first Python
@@ -94,10 +68,13 @@ class _CommandAttempt(Attempt):
 
     watch: Watch
 
-    def __init__(self, argv: list[str], run_dir: Path | None, options: Options) -> None:
-        """Write the attempt's first record and, unless it is refused, make its watch."""
-        ranks = Ranks.find()
-        super().__init__(options, run_dir or (_new_run_dir() if ranks.own == 0 else _DEFAULT_FOLDER), ranks)
+    def __init__(self, start: Start, options: Options) -> None:
+        """Capture the attempt's first record, and judge it."""
+        super().__init__(options, start.folder, start.ranks)
+        self._start = start
+        self._own_file = start.file
+        self._kept = start.kept
+        self._read_ahead = start.read
         self._child: subprocess.Popen[bytes] | None = None
         self._judged: Document | None = None
         """The description of the interpreter that has had the verdict."""
@@ -105,11 +82,12 @@ class _CommandAttempt(Attempt):
         self._by_environment: dict[object, Document] = {}
         self._by_process: dict[int, Document] = {}
 
-        expected = expected_process(argv)
+        self._expected = expected = expected_process(start.argv)
         needs_record = self.writes or options.can_refuse
-        first = self._capture_before(argv, expected) if needs_record else {}
-        command = WatchedCommand(argv, os.getcwd(), project_of(first))
-        first = self.document = started(first, command, expected, ranks.size if expected else None)
+        first = self._capture_first(expected) if needs_record else {}
+        self._command = WatchedCommand(start.argv, os.getcwd(), project_of(first))
+        first = started(first, self._command, expected, start.ranks.size if expected else None, start.began)
+        self.document = first
         self._is_decided = expected is not None and needs_record
         if self._is_decided:
             self.refuse(self.judge([_as_if_not_begun(first)], variables=unwatched(os.environ)))
@@ -120,37 +98,42 @@ class _CommandAttempt(Attempt):
         elif options.on_drift == "error":
             # The command's Python may never be observed.
             self.refuse(self.judge([first], lock=False, drift=KNOWN_WITHOUT_PYTHON))
+
+    def begin(self) -> "CommandAttempt":
+        """Write the first record and, unless the attempt is refused, make its watch."""
+        start = self._start
         if self.writes:
-            self.write(first, with_unpushed=False)
+            self.deadline = deadline_in(self.options.timeout) if start.logs else self.deadline
+            self.write(self.document, with_unpushed=False)
         if self.refusal:
-            return
-
-        self.make_watch(command, run_dir or _DEFAULT_FOLDER).may_run = self._may_run
-        if options.can_refuse and not self._is_decided:
-            self.watch.logs.close_gate()
-        self.watch.usage.everything = {} if options.explains else None
-        self.watch.add_program(argv[0])
-        if not self.watch.library and not expected:
-            for path in filter(os.path.isfile, paths_named_by(argv, command.cwd)):
-                self.watch.usage.add_named(path, Use.ARGUMENT)
-
-    def add_redirected_files(self, descriptors: Sequence[int]) -> None:
-        """Note the files that the command is given to read, as by `< rows.csv`."""
-        for descriptor in descriptors:
+            return self
+        watch = self.make_watch(self._command, start.logs_in, start.logs)
+        watch.may_run = self._may_run
+        if self.options.can_refuse and not self._is_decided:
+            watch.logs.close_gate()
+        watch.usage.everything = {} if self.options.explains else None
+        watch.add_program(start.argv[0])
+        if not watch.library and not self._expected:
+            for path in filter(os.path.isfile, paths_named_by(start.argv, self._command.cwd)):
+                watch.usage.add_named(path, Use.ARGUMENT)
+        watch.standard_input = start.standard_input
+        for descriptor, path, info in start.redirects:
             with contextlib.suppress(OSError):
-                info = os.fstat(descriptor)
-                is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-                if is_read and stat.S_ISREG(info.st_mode) and info.st_nlink:
-                    path = os.readlink(f"/proc/self/fd/{descriptor}")
-                    is_input = self.watch.usage.add(Used.of(path, Use.OPEN, info)) is Category.INPUT
-                    if descriptor == 0 and is_input:
-                        self.watch.redirected_file = path
-                if descriptor == 0 and not stat.S_ISREG(info.st_mode):
-                    self.watch.standard_input = info
+                is_input = watch.usage.add(Used.of(path, Use.OPEN, info)) is Category.INPUT
+                if descriptor == 0 and is_input:
+                    watch.redirected_file = path
+        return self
 
     def on_start(self, child: "subprocess.Popen[bytes]") -> None:
         self._child = child
         self.watch.start(self._save_unpushed)
+
+    def end(self, status: int) -> None:
+        """Complete the record of a command that has ended."""
+        self.watch.finish(Ending(status))
+        if self.options.explains and self.writes and not self.refusal:
+            with harmless_writes():
+                print(*map(printable, explanation(self.watch)), sep="\n", file=sys.stderr)
 
     def _save_unpushed(self) -> None:
         """Commits cannot change, so the command need not wait for this."""
@@ -160,15 +143,22 @@ class _CommandAttempt(Attempt):
 
     # Describing
 
-    def _capture_before(self, argv: list[str], expected: Process | None) -> Document:
+    def _capture_first(self, expected: Process | None) -> Document:
         """Return the first record, which describes an interpreter only if the command names one."""
-        found: dict[str, Any] = {"git_root": checkout_of(argv), "skip": ["argv"]}
+        found: dict[str, Any] = {"git_root": self._start.git_root, "skip": ["argv"]}
         if self.options.lock and not self.options.capture.get("inputs"):
             found |= self.options.lock.capture_options()
         if expected:
-            return _with_command_of(self.capture(**found, python=expected.python), expected)
+            document = self._noting_installs(self.capture(**found, python=expected.python))
+            return _with_command_of(document, expected)
         found["skip"] += [*FIELDS.top_names(Scope.INTERPRETER), "hardware.cuda"]
         return self.capture(**found)
+
+    def _noting_installs(self, document: Document) -> Document:
+        """Return the description of the command's own Python, with the packages that changed before they were read."""
+        names = map(canonicalize_name, self._start.changed_installs(document.get("python_path") or ()))
+        message = "it was installed or removed just after the command started"
+        return edited(document, {}, problems={f"python_packages.{name}": message for name in sorted(names)})
 
     def _capture_for(self, process: Process, names: Collection[str]) -> Document:
         """Return some fields as a process would have captured them at its start."""
@@ -177,7 +167,9 @@ class _CommandAttempt(Attempt):
             skip += FIELDS.top_names(Scope.NODE)
         given: dict[str, Any] = {**self.options.capture, "inputs": None, "base_dir": self.folder}
         with environ.replaced({**dict.fromkeys(os.environ), **process.variables}):
-            return capture_document(**given, builds=True, python=process.python, skip=skip)
+            document = capture_document(**given, builds=True, python=process.python, skip=skip)
+        is_the_command = self._expected and self._child and self._child.pid == process.id
+        return self._noting_installs(document) if is_the_command else document
 
     def described_by(self, process: Process) -> Document:
         """Return the record with the interpreter, the variables and the arguments of a process."""
@@ -265,46 +257,3 @@ class _CommandAttempt(Attempt):
             cause = "no Python process of the command was observed"
             return NshenvError(f"{lock.name} was not checked, since {cause}")
         return self._late_mismatch or self.late_drift()
-
-
-def _fail(mismatch: NshenvError, status: int = 0) -> int:
-    """Say why a command fails, and return the status for that, unless it has failed with its own."""
-    with harmless_writes():
-        print("nshenv:", "\n".join(map(printable, str(mismatch).splitlines())), file=sys.stderr)
-    return status or _MISMATCH
-
-
-def run_command(argv: list[str], run_dir: Path | None, options: Options, inherited: Inherited) -> int:
-    """Run a command under a watch, and return the status to exit with, which is -N for signal N."""
-    status = status_if_not_runnable(argv[0])
-    if status is not None:
-        return status
-    deadline = deadline_in(options.timeout)
-    failure = "The command runs unwatched"
-    attempt = or_warning(failure, deadline, lambda: _CommandAttempt(argv, run_dir, options))
-    refusal = attempt.refusal if attempt else options.unchecked_lock()
-    if refusal:
-        return _fail(refusal)
-
-    variables = variables_for(argv[0])
-    with collecting_signals(inherited) as relay:
-        if attempt is None:
-            return run_as_a_shell_would(argv, relay, variables)
-        setting = attempt.watch.logs.setting
-        setting.steps = options.steps
-        if "@" in options.steps:
-            adopt_orphans()
-        if relay.listener.id:
-            setting.signal_listener = f"{os.getpid()} {relay.listener.id}"
-        attempt.add_redirected_files(inherited.descriptors)
-        status = run_as_a_shell_would(argv, relay, variables | attempt.watch.variables(), attempt.on_start)
-        attempt.watch.finish(Ending(_MISMATCH if attempt.refusal else status))
-        if attempt.refusal:
-            return _fail(attempt.refusal)
-        if options.explains and attempt.writes:
-            with harmless_writes():
-                print(*map(printable, explanation(attempt.watch)), sep="\n", file=sys.stderr)
-        failure = "The completed record could not be compared"
-        found = or_warning(failure, deadline_in(options.timeout), lambda: [attempt.late_mismatch()])
-    mismatch = found[0] if found else options.unchecked_lock()
-    return _fail(mismatch, status) if mismatch else status

@@ -20,6 +20,7 @@ from .._model.document import Document, edited, value_at
 from .._model.markers import Kind
 from .._model.paths import dotted
 from .._probes.inputs import BUDGET_SECONDS, Budget, Digest, input_entry
+from .._regex import regex
 from .._sections.table import FIELDS
 from .._storage.facts import Cause, Facts, Unknown
 from .._system.text import listing
@@ -36,7 +37,7 @@ KNOWN_WITHOUT_PYTHON = ("code", "inputs")
 EVERY_KIND = tuple(kind.value for kind in Kind if kind.is_significant and kind is not Kind.RESULTS)
 
 _MOST_ATTEMPTS_BACK = 10
-_SETTING = re.compile(r"(?:run\.arguments|run\.variables|environment_variables|params)\.(.*)", re.DOTALL)
+_SETTING = regex(r"(?:run\.arguments|run\.variables|environment_variables|params)\.(.*)", re.DOTALL)
 
 _log = logging.getLogger("nshenv")
 

@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from .._code.patch import Limits
+from .._code.worktree import Limits
 from .._compare.check import Expectation, table_of_class
 from .._compare.rule import Rule, Terms, require_lockable
-from .._model.capture import DEFAULT_TIMEOUT
 from .._probes.inputs import as_paths
 from .._probes.request import require_known_options
 from .._storage import documents
-from .._storage.finding import DEFAULT_FILENAME
+from .._storage.numbering import DEFAULT_FILENAME
 from .._storage.run import RecordClass, Source, require_record_class
 from .._system.errors import NshenvError
-from .._system.time_limit import deadline_in
+from .._system.time_limit import DEFAULT_TIMEOUT, deadline_in
 from .._watch.launch import Paths
 
 OnDrift = Literal["warn", "error", "ignore"]
@@ -41,8 +40,6 @@ class Options:
     """Whether they were given as flags, which is then how messages spell them."""
     explains: bool = False
     """Whether to print, at the end, what each path was taken for."""
-    steps: str = ""
-    """Whether to keep marks, and where to stop; see `Setting.steps`."""
 
     @classmethod
     def parse(
@@ -83,8 +80,8 @@ class Options:
         """As `parse`, for the keywords of `record_run`."""
         capture = dict(given)
         own = {name: capture.pop(name) for name in ("lock", "on_drift", "ignore", "include") if name in given}
-        file_size = capture.pop("max_file_size", Limits.untracked_file)
-        limits = Limits(file_size, capture.pop("max_patch_size", Limits.patch))
+        file_size = capture.pop("max_file_size", Limits().untracked_file)
+        limits = Limits(file_size, capture.pop("max_patch_size", Limits().patch))
         own["limits"] = limits if capture.pop("patch", True) else None
         return cls.parse(capture, filename=filename, record_class=record_class, outputs=outputs, **own)
 

@@ -28,7 +28,7 @@ from .._sections.root import EnvironmentConfig
 from .._sections.table import FIELDS
 from .._storage.checkpoints import CHECKPOINT_TAG
 from .._storage.facts import Facts
-from .._storage.finding import DEFAULT_FILENAME, attempt_number
+from .._storage.numbering import DEFAULT_FILENAME, attempt_number
 from .._storage.run import Opener, Run
 from .._system.errors import NshenvError, warn
 from .._system.files import PathLike, sha256_of

@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from .._regex import regex
 from .._system import unfinished
 from .._system.errors import NshenvError, log_progress
 from .._system.files import sha256_of
@@ -25,7 +25,7 @@ from .task import Difference, Part, Task, files_named_by, install_in, names_of
 COMMAND_VARIABLE = "NSHENV_COMMAND"
 """Tells a test the run's command, with this mix's arguments, as a line for a shell."""
 
-_BUILD_FILE = re.compile(r".*(\.(c|cc|cpp|cxx|h|hpp|cuh?|pyx|pxd|rs|f90)|/setup\.(py|cfg)|/pyproject\.toml)")
+_BUILD_FILE = regex(r".*(\.(c|cc|cpp|cxx|h|hpp|cuh?|pyx|pxd|rs|f90)|/setup\.(py|cfg)|/pyproject\.toml)")
 _NOT_FILES_OF_A_RUN = ("venv", "wheels", UNPACKED, unfinished.MARKER)
 
 

@@ -4,7 +4,6 @@ import enum
 import hashlib
 import json
 import os
-import re
 import shlex
 import sys
 from collections import Counter
@@ -18,6 +17,7 @@ from .._compare.compare import compare
 from .._compare.rule import Rule
 from .._model.arguments import OUTPUT, RUN_FOLDER
 from .._model.markers import Kind
+from .._regex import regex
 from .._secrets.redaction import MASK
 from .._storage.facts import Facts
 from .._storage.requirements import OWN_NAME, requirement_of
@@ -41,7 +41,7 @@ JOURNAL = "trials.jsonl"
 SCRATCH = "scratch-"
 """Starts the name of the folder that holds the workspaces. A process id ends it."""
 
-_JOURNAL_START = re.compile(rb'"[0-9a-f]{64}"\n')
+_JOURNAL_START = regex(rb'"[0-9a-f]{64}"\n')
 """A journal's first line is its task's identity."""
 
 _ArgumentKey = tuple[str, int]

@@ -4,7 +4,6 @@ import enum
 import hashlib
 import json
 import os
-import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from .._compare.compare import compare
 from .._compare.divergence import Divergence, divergence_of
 from .._compare.rule import Rule
 from .._model.document import Document
+from .._regex import regex
 from .._storage.facts import Facts
 from .._system import process
 from .._system.errors import NshenvError, log_progress
@@ -35,7 +35,7 @@ _TIME_TO_END = 20
 _CANNOT_TELL = 125
 _TIME_TO_IMPORT = 600
 # A test runner catches these and only prints them. The path at the end differs from one scratch folder to the next.
-_IMPORT_ERROR = re.compile(rb"\b(?:ImportError|ModuleNotFoundError): [^(\r\n]*")
+_IMPORT_ERROR = regex(rb"\b(?:ImportError|ModuleNotFoundError): [^(\r\n]*")
 # For a trial's interpreter, which has no nshenv. Its last line lists the named packages that do not import.
 _TRY_IMPORTS = """
 import importlib, importlib.metadata, sys

@@ -1,32 +1,37 @@
 """The command line: arguments, rendering and exit codes."""
 
 import gc
-import logging
 import os
 import signal
 import sys
+from typing import Any
+
+from .._observer.patches import after_import
 
 
-class _StandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from .output import say
+def _log_to_standard_error(logging: Any, level: str) -> None:
+    from .output import say
 
-        for line in record.getMessage().split("\n"):
-            say(line)
+    class Handler(logging.Handler):  # type: ignore[misc]
+        def emit(self, record: Any) -> None:
+            for line in record.getMessage().split("\n"):
+                say(line)
+
+    logger = logging.getLogger("nshenv")
+    logger.handlers = [Handler()]
+    logger.setLevel(level)
+    logger.propagate = False
 
 
 def main() -> None:
     # Imports are most of a command's time, and create no garbage worth looking for.
     gc.disable()
     from .._system.errors import NshenvError, describe
-    from .app import app
+    from .app import run_program
     from .output import say, say_traceback
 
-    logger = logging.getLogger("nshenv")
-    if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
-        logger.addHandler(_StandardError())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    level = "WARNING" if sys.argv[1:2] == ["run"] else "INFO"  # In `run`, the streams are the command's.
+    after_import("logging", lambda logging: _log_to_standard_error(logging, level))
     # Python has None for a stream that is closed, as a daemon's may be.
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
@@ -38,10 +43,12 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         try:
-            app(prog_name="nshenv")
+            sys.exit(run_program(sys.argv[1:]))
         finally:
             sys.stdout.flush()
             gc.freeze()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -1,87 +1,78 @@
 """The `nshenv` program. A command imports what it needs when it runs, since imports are most of its time."""
 
-from collections.abc import Callable
-from typing import Any
+import importlib
+import sys
+from collections.abc import Sequence
 
-from typer import Exit, Option, Typer
-from typer.core import TyperCommand
+from .._system.errors import NshenvError
+from .parsing import Command
 
-from . import comparing, records, reproducing, running
+COMMANDS = {
+    "run": "running",
+    "show": "records",
+    "capture": "records",
+    "validate": "records",
+    "schema": "records",
+    "ls": "comparing",
+    "diff": "comparing",
+    "why": "comparing",
+    "bisect": "reproducing",
+    "lock": "comparing",
+    "check": "comparing",
+    "export": "reproducing",
+    "snapshot": "reproducing",
+    "pack": "reproducing",
+    "restore": "reproducing",
+    "rerun": "reproducing",
+    "resume": "running",
+}
+"""The module of each command."""
+
+_HELP = """usage: nshenv [--version] [--help] COMMAND ...
+
+What a training run ran on, what changed since, and how to get it back.
+
+Commands:
+{}
+
+`nshenv COMMAND --help` gives a command's options and an example.
+
+Exit status: 0 for success; 1 for a difference, a rejected record or nothing to resume;
+2 for wrong use or unusable input."""
 
 
-class _Command(TyperCommand):
-    """Names arguments as a manual page does, without their Python types, and ends with an example."""
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [piece.replace("{", "").replace("}", "") for piece in super().collect_usage_pieces(ctx)]
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for parameter in self.get_params(ctx):
-            name, text = parameter.get_help_record(ctx) or ("", "")
-            if parameter.param_type_name == "argument":
-                sections["Arguments"].append((str(parameter.metavar), text))
-            elif name:
-                sections["Options"].append((name, text))
-        for title, rows in sections.items():
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
-
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        formatter.write(f"\nExample:\n  nshenv {self.name} {self.epilog}\n")
+def command_named(name: str) -> Command:
+    command: Command = getattr(importlib.import_module(f".{COMMANDS[name]}", __package__), name)
+    return command
 
 
-app = Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+def _help() -> str:
+    lines = []
+    for name in COMMANDS:
+        first_line = (command_named(name).function.__doc__ or "").partition("\n")[0]
+        lines.append(f"  {name:<10}{first_line}")
+    return _HELP.format("\n".join(lines))
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def run_program(words: Sequence[str]) -> int:
+    """Do what a command line asks for, and return the exit status."""
+    if not words:
+        print(_help(), file=sys.stderr)
+        return 2
+    name = words[0]
+    if name in COMMANDS:
+        command = command_named(name)
+        return command.function(**command.parse(words[1:])) or 0
+    if name in ("-h", "--help"):
+        print(_help())
+    elif name == "--version":
         from importlib.metadata import version
 
         print(f"nshenv {version('nshenv')}")
-        raise Exit
+    else:
+        import difflib
 
-
-_VERSION = Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version.")
-
-
-@app.callback()
-def _top(version: bool = _VERSION) -> None:
-    """What a training run ran on, what changed since, and how to get it back.
-
-    Exit status: 0 for success; 1 for a difference, a rejected record or nothing to resume; 2 for
-    wrong use or unusable input.
-    """
-
-
-# Each command, with the arguments of its example.
-_COMMANDS: dict[Callable[..., None], str] = {
-    running.run: "-o runs/monday -- python train.py --lr 0.1",
-    records.show: "runs/monday",
-    records.capture: "-o environment.json",
-    records.validate: "--strict runs/monday",
-    records.schema: "--plain > environment.schema.json",
-    comparing.ls: "runs --where status=ok --sort eval_loss",
-    comparing.diff: "runs/monday runs/friday --ignore context",
-    comparing.why: "results/metrics.json",
-    reproducing.bisect: "runs/monday runs/friday -- python -m pytest tests/test_model.py",
-    comparing.lock: "env.lock --ignore python_packages.ipython",
-    comparing.check: "env.lock",
-    reproducing.export: "runs/monday > requirements.txt",
-    reproducing.snapshot: "../frozen -- sbatch job.sh",
-    reproducing.pack: "runs/monday -o monday.zip",
-    reproducing.restore: "runs/monday ../restored",
-    reproducing.rerun: "monday.zip ../again",
-    running.resume: "checkpoints",
-}
-for command, example in _COMMANDS.items():
-    # What follows the first word of the command that `run` is given is that command's, also without `--`.
-    settings = {"allow_interspersed_args": command is not running.run}
-    app.command(cls=_Command, epilog=example, context_settings=settings)(command)
+        guesses = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {guesses[0]}?" if guesses else "See `nshenv --help`."
+        raise NshenvError(f"{name!r} is not a command. {advice}")
+    return 0

@@ -5,53 +5,47 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from typer import BadParameter, Option
-
-from .._model.capture import DEFAULT_TIMEOUT
+from .._system.errors import NshenvError
+from .._system.time_limit import DEFAULT_TIMEOUT
 from .output import progress, say
+from .parsing import Argument, argument, number, one_of, repeated, switch
 
 if TYPE_CHECKING:
-    from .._code.patch import Limits
+    from .._code.worktree import Limits
     from .._storage.run import Run
 
 
-def one_of(*choices: str, help: str, has_default: bool = True) -> Any:
-    """Return an option that takes one of some words, by default the first. typer's would refuse in pydantic's terms."""
-
-    def checked(value: str | None) -> str | None:
-        if value is not None and value not in choices:
-            raise BadParameter(f"{value!r} is not one of {', '.join(choices)}")
-        return value
-
-    return Option(choices[0] if has_default else None, metavar="|".join(choices), callback=checked, help=help)
+def _above_zero(name: str, default: float, unit: str, help: str) -> Argument:
+    checked = number(float, lambda value: 0 < value < math.inf, "a number above 0")
+    return argument(
+        name, type=checked, default=default, metavar=unit, help=f"{help} The default is {default:g}."
+    )
 
 
-def _above_zero(default: float, unit: str, help: str) -> Any:
-    def checked(value: float) -> float:
-        if not 0 < value < math.inf:
-            raise BadParameter("it must be a number above 0")
-        return value
+_TERM = "Give a kind (packages) or a path pattern (python_packages.ipython); repeat it, or use commas."
 
-    return Option(default, metavar=unit, callback=checked, help=help)
-
-
-_TERM = "A kind (packages) or a path pattern (python_packages.ipython); repeat it, or use commas."
-
-FORMAT = one_of("table", "json", "markdown", help="How to print the result.")
-PYTHON = Option(None, metavar="PATH", help="Describe this interpreter or virtualenv; it needs no nshenv.")
-TIMEOUT = _above_zero(DEFAULT_TIMEOUT, "SECONDS", "Time limit for reading the environment.")
-ONLY = Option([], metavar="WHAT", help=f"Fields to take, and no others. {_TERM}")
-IGNORE = Option([], metavar="WHAT", help=f"Fields to leave out. {_TERM}")
-INCLUDE = Option([], metavar="WHAT", help="Fields to add to the default kinds, such as code or numerics.")
-INPUTS = Option([], "--input", metavar="PATH", help="A file or folder that the run reads; repeat it.")
-VARIABLES = Option([], "--variable", metavar="NAME", help="Record this variable too.")
-FORCE = Option(False, "--force", help="Replace the file if it exists.")
-MAX_FILE_SIZE = _above_zero(1, "MIB", "Largest untracked file in the patch, in MiB.")
-MAX_PATCH_SIZE = _above_zero(10, "MIB", "Largest patch, in MiB.")
+ONE_OR_MORE = number(int, lambda value: value >= 1, "a whole number, 1 or more")
+FORMAT = one_of("--format", "table", "json", "markdown", help="How to print the result.")
+PYTHON = argument(
+    "--python", metavar="PATH", help="Describe this interpreter or virtualenv; it needs no nshenv."
+)
+TIMEOUT = _above_zero("--timeout", DEFAULT_TIMEOUT, "SECONDS", "Time limit for reading the environment.")
+ONLY = repeated("--only", metavar="WHAT", help=f"Fields to take, and no others. {_TERM}")
+IGNORE = repeated("--ignore", metavar="WHAT", help=f"Fields to leave out. {_TERM}")
+INCLUDE = repeated(
+    "--include", metavar="WHAT", help="Fields to add to the default kinds, such as code or numerics."
+)
+INPUTS = repeated(
+    "--input", dest="inputs", metavar="PATH", help="A file or folder that the run reads; repeat it."
+)
+VARIABLES = repeated("--variable", dest="variables", metavar="NAME", help="Record this variable too.")
+FORCE = switch("--force", help="Replace the file if it exists.")
+MAX_FILE_SIZE = _above_zero("--max-file-size", 1, "MIB", "Largest untracked file in the patch, in MiB.")
+MAX_PATCH_SIZE = _above_zero("--max-patch-size", 10, "MIB", "Largest patch, in MiB.")
 
 
 def limits(max_file_size: float, max_patch_size: float) -> "Limits":
-    from .._code.patch import Limits
+    from .._code.worktree import Limits
 
     return Limits(int(max_file_size * 2**20), int(max_patch_size * 2**20))
 
@@ -67,9 +61,9 @@ def here(python: str | None, timeout: float, **options: Any) -> "Run":
 
     for path in options.get("skip", ()):
         if not can_skip(FIELDS, path):
-            raise BadParameter(f"cannot skip {path!r}. {SKIP_ADVICE}", param_hint="--skip")
+            raise NshenvError(f"cannot skip {path!r}. {SKIP_ADVICE}")
     if python == "":
-        raise BadParameter("it is empty; is the variable that you gave it set?", param_hint="--python")
+        raise NshenvError("--python is empty; is the variable that you gave it set?")
     is_conda_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
     active = os.environ.get("VIRTUAL_ENV") or (None if is_conda_base else os.environ.get("CONDA_PREFIX"))
     if python:

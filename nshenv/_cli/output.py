@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from typer import style
-
+from .._regex import regex
 from .._secrets.redaction import redact
 from .._system.errors import Progress, harmless_writes
 from .._system.text import encodable, printable
@@ -18,13 +18,20 @@ from .._system.text import encodable, printable
 GAP = 2
 """The spaces between a table's columns."""
 
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_LOOKS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+"""The terminal's code for each."""
+_CLEAR_LINE = "\r\x1b[K"
+_SECONDS_PER_STATUS = 0.05
+_MARKDOWN = regex(r"[\\`*\[\]<>|&~$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+
+
+_has_status_line = False
 
 
 def say(message: str) -> None:
     """Print a message of one line on standard error."""
     with harmless_writes():
-        print(f"nshenv: {printable(message)}", file=sys.stderr)
+        print(f"{_CLEAR_LINE * _has_status_line}nshenv: {printable(message)}", file=sys.stderr)
 
 
 def say_traceback(error: Exception) -> None:
@@ -61,9 +68,9 @@ def styled(text: str, look: str) -> str:
     """Return a text that is `bold`, `dim` or in a colour, if standard output is a terminal that shows those."""
     if not look or not text or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         return text
-    if look in ("bold", "dim"):
-        return style(text, bold=look == "bold" or None, dim=look == "dim" or None)
-    return text if os.environ.get("NO_COLOR") else style(text, fg=look)
+    if look not in ("bold", "dim") and os.environ.get("NO_COLOR"):
+        return text
+    return f"\x1b[{_LOOKS[look]}m{text}\x1b[0m"
 
 
 def _folded(text: str, width: int) -> list[str]:
@@ -93,11 +100,20 @@ def print_row(cells: Sequence[str], widths: Sequence[int], looks: Sequence[str])
 @contextlib.contextmanager
 def progress() -> Iterator[Progress]:
     """A status line on a terminal. Elsewhere, nothing."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.text import Text
+    global _has_status_line
+    next_status = 0.0
 
-    with Console(stderr=True).status("") as status:
-        yield lambda step: status.update(Text(printable(step)))
+    def show(step: str) -> None:
+        nonlocal next_status
+        if _has_status_line and time.monotonic() > next_status:
+            next_status = time.monotonic() + _SECONDS_PER_STATUS
+            text = printable(step)[: shutil.get_terminal_size().columns - 1]
+            print(_CLEAR_LINE + text, end="", file=sys.stderr, flush=True)
+
+    _has_status_line = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    try:
+        yield show
+    finally:
+        if _has_status_line:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        _has_status_line = False

@@ -225,7 +225,11 @@ def _as_lines(values: Values) -> list[Line]:
 
 def print_record(run: Run, format: str, all_fields: bool) -> None:
     """Print a record's summary, or every field that has a value, as `table` or `markdown`."""
-    lines = list(chain(*map(_as_lines, run.facts.sections.values()))) if all_fields else summary(run)
+    lines = (
+        list(chain(*map(_as_lines, map(run.facts.values_under, run.facts.sections))))
+        if all_fields
+        else summary(run)
+    )
     if format == "markdown":
         print_markdown(["Field", "Value"], lines)
         return

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from typer import Argument, BadParameter, Exit, Option
-
-from .._model.capture import DEFAULT_TIMEOUT
 from .._system.errors import NshenvError, describe
 from .._system.files import Content
 from .._system.text import printable
-from .._system.time_limit import deadline_in
+from .._system.time_limit import DEFAULT_TIMEOUT, deadline_in
 from . import options
 from .options import here, limits
 from .output import say
+from .parsing import argument, command, repeated, switch
 
 if TYPE_CHECKING:
     from .._storage.run import Run
@@ -40,22 +38,26 @@ def _newest_run(path: Path) -> "Run":
     return newest
 
 
-def show(
-    record: Path | None = Argument(
-        None,
+@command(
+    "runs/monday",
+    argument(
+        "record",
+        nargs="?",
+        type=Path,
         metavar="RECORD",
         help="A record, a run's folder, a file that a run wrote, or - for standard input.",
     ),
-    all_fields: bool = Option(False, "--all", help="Every field that has a value."),
-    format: str = options.FORMAT,
-    python: str | None = options.PYTHON,
-    timeout: float = options.TIMEOUT,
-) -> None:
+    switch("--all", dest="all_fields", help="Show every field that has a value."),
+    options.FORMAT,
+    options.PYTHON,
+    options.TIMEOUT,
+)
+def show(record: Path | None, all_fields: bool, format: str, python: str | None, timeout: float) -> None:
     """Describe this environment, or a saved one, on one screen."""
     from .._model.document import to_json
 
     if record and python:
-        raise BadParameter("give a record or --python, not both")
+        raise NshenvError("give a record or --python, not both")
     try:
         run = _newest_run(record) if record else here(python, timeout)
     except NshenvError as error:
@@ -73,23 +75,39 @@ def show(
     print_record(run, format, all_fields)
 
 
-def capture(
-    output: str | None = Option(
-        None, "--output", "-o", metavar="FILE", help="Write here. With {node} in the name, once per node."
+@command(
+    "-o environment.json",
+    argument(
+        "-o", "--output", metavar="FILE", help="Write here. With {node} in the name, write once per node."
     ),
-    force: bool = options.FORCE,
-    patch: bool = Option(True, help="With -o, write uncommitted changes beside the record."),
-    max_file_size: float = options.MAX_FILE_SIZE,
-    max_patch_size: float = options.MAX_PATCH_SIZE,
-    variable: list[str] = options.VARIABLES,
-    skip: list[str] = Option([], metavar="PATH", help="Leave this field unread."),
-    input: list[str] = options.INPUTS,
-    builds: bool | None = Option(None, help="Record each package's build.", show_default="with -o"),
-    python: str | None = options.PYTHON,
-    timeout: float = options.TIMEOUT,
+    options.FORCE,
+    switch(
+        "--patch", default=True, help="With -o, write uncommitted changes beside the record. On by default."
+    ),
+    options.MAX_FILE_SIZE,
+    options.MAX_PATCH_SIZE,
+    options.VARIABLES,
+    repeated("--skip", metavar="PATH", help="Leave this field unread."),
+    options.INPUTS,
+    switch("--builds", default=None, help="Record each package's build. On by default with -o."),
+    options.PYTHON,
+    options.TIMEOUT,
+)
+def capture(
+    output: str | None,
+    force: bool,
+    patch: bool,
+    max_file_size: float,
+    max_patch_size: float,
+    variables: list[str],
+    skip: list[str],
+    inputs: list[str],
+    builds: bool | None,
+    python: str | None,
+    timeout: float,
 ) -> None:
     """Write this environment's record as JSON."""
-    from .._code.patch_builder import keeping_code, save_with_patch
+    from .._code.worktree import KeptCode, keeping_code
     from .._model.document import problems_of, to_json
     from .._probes import launcher, slurm
 
@@ -97,13 +115,17 @@ def capture(
         return
     is_saved = output not in (None, "-")
     builds = is_saved if builds is None else builds
-    with keeping_code(limits(max_file_size, max_patch_size) if patch and is_saved else None) as kept:
-        run = here(python, timeout, variables=variable, skip=skip, inputs=input or None, builds=builds)
+    with keeping_code(
+        KeptCode(limits(max_file_size, max_patch_size)) if patch and is_saved else None
+    ) as kept:
+        run = here(python, timeout, variables=variables, skip=skip, inputs=inputs or None, builds=builds)
     for field, message in problems_of(run.document).items():
         say(f"{field}: {message}")
     if not is_saved:
         print(to_json(run.document), end="")
         return
+    from .._code.patch_builder import save_with_patch
+
     path = Path(str(output).replace("{node}", slurm.node_name()))
     file = Content(path, to_json(run.document).encode())
     patch_file = save_with_patch(run.document, file, kept, force, deadline_in(max(timeout, DEFAULT_TIMEOUT)))
@@ -111,10 +133,14 @@ def capture(
         say(f"Wrote the uncommitted changes to {patch_file}")
 
 
-def validate(
-    files: list[Path] = Argument(metavar="FILE", help="Records, runs' folders, or - for standard input."),
-    strict: bool = Option(False, "--strict", help="Also reject what cannot be true, such as rank 9 of 2."),
-) -> None:
+@command(
+    "--strict runs/monday",
+    argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="Records, runs' folders, or - for standard input."
+    ),
+    switch("--strict", help="Also reject what cannot be true, such as rank 9 of 2."),
+)
+def validate(files: list[Path], strict: bool) -> int:
     """Check that saved records are sound."""
     from .._sections.table import FIELDS
     from .._storage.documents import UnreadableError
@@ -146,14 +172,14 @@ def validate(
                 statuses.append(1)
             else:
                 print(printable(f"{run.name}: valid"))
-    raise Exit(max(statuses))
+    return max(statuses)
 
 
-def schema(
-    plain: bool = Option(
-        False, "--plain", help="Standard keywords only, for ajv and for generators of types."
-    ),
-) -> None:
+@command(
+    "--plain > environment.schema.json",
+    switch("--plain", help="Use standard keywords only, for ajv and for generators of types."),
+)
+def schema(plain: bool) -> None:
     """Print the record's JSON schema (draft 2020-12)."""
     from .._sections.root import EnvironmentConfig
     from .._sections.schema import plain_form

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import sys
 import tempfile
@@ -9,34 +10,44 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from typer import Argument, BadParameter, Exit, Option
-
 from .._system.errors import NshenvError
 from .._system.text import listing, printable
 from . import options
-from .options import limits, one_of
+from .options import limits
 from .output import progress, say
+from .parsing import COMMAND, argument, command, number, one_of, repeated, switch
 
 if TYPE_CHECKING:
     from .._workspace.plan import Plan
 
-_RECORD = Argument(metavar="RECORD", help="A record, a pack, a run's folder, or a file that a run wrote.")
-_DESTINATION = Argument(metavar="DEST", help="A folder that is empty or does not exist.")
-_YES = Option(False, "--yes", "-y", help="Do not ask.")
-_DRY_RUN = Option(False, "--dry-run", help="Print the plan and stop.")
-_REPO = Option(None, metavar="PATH|URL", help="Fetch the commit from here.")
-_PYTHON = Option(None, metavar="PATH", help="Build on this interpreter.")
+_RECORD = argument(
+    "record",
+    type=Path,
+    metavar="RECORD",
+    help="A record, a pack, a run's folder, or a file that a run wrote.",
+)
+_DESTINATION = argument("dest", type=Path, metavar="DEST", help="A folder that is empty or does not exist.")
+_YES = switch("-y", "--yes", help="Do not ask.")
+_DRY_RUN = switch("--dry-run", help="Print the plan and stop.")
+_REPO = argument("--repo", metavar="PATH|URL", help="Fetch the commit from here.")
+_PYTHON = argument("--python", metavar="PATH", help="Build on this interpreter.")
 _INSTALLER = one_of(
-    "uv", "pip", help="Install with this, whichever installed each package.", has_default=False
+    "--installer", "uv", "pip", default=None, help="Install with this, whichever installed each package."
 )
 
 
-def export(
-    record: Path = _RECORD,
-    format: str = one_of(
-        "requirements", "conda", "pylock", help="For pip and uv, for conda, or a pylock.toml with hashes."
+@command(
+    "runs/monday > requirements.txt",
+    _RECORD,
+    one_of(
+        "--format",
+        "requirements",
+        "conda",
+        "pylock",
+        help="Write for pip and uv, for conda, or a pylock.toml with hashes.",
     ),
-) -> None:
+)
+def export(record: Path, format: str) -> None:
     """Print a record's packages as a list that installs."""
     from .._storage.requirements import as_requirements
     from .._storage.writers import open_run
@@ -50,20 +61,40 @@ def export(
         say(note)
 
 
-def snapshot(
-    dest: Path = _DESTINATION,
-    command: list[str] = Argument([], metavar="COMMAND", help="After --, a command to run in the snapshot."),
-    root: Path | None = Option(
-        None, metavar="PATH", help="A path in the repository; by default the working directory."
+@command(
+    "../frozen -- sbatch job.sh",
+    _DESTINATION,
+    argument(
+        COMMAND, nargs="*", default=[], metavar="COMMAND", help="After --, a command to run in the snapshot."
     ),
-    submodules: bool = Option(True, help="Copy submodules too."),
-    include: list[str] = Option([], metavar="PATTERN", help="Copy these files too."),
-    exclude: list[str] = Option([], metavar="PATTERN", help="Do not copy these files."),
-    chdir: bool = Option(True, help="Run COMMAND in the snapshot's copy of the working directory."),
-    max_file_size: float = options.MAX_FILE_SIZE,
-    max_patch_size: float = options.MAX_PATCH_SIZE,
+    argument(
+        "--root",
+        type=Path,
+        metavar="PATH",
+        help="A path in the repository; by default the working directory.",
+    ),
+    switch("--submodules", default=True, help="Copy submodules too. On by default."),
+    repeated("--include", metavar="PATTERN", help="Copy these files too."),
+    repeated("--exclude", metavar="PATTERN", help="Do not copy these files."),
+    switch("--chdir", default=True, help="Run COMMAND in the snapshot's copy of this folder. On by default."),
+    options.MAX_FILE_SIZE,
+    options.MAX_PATCH_SIZE,
+)
+def snapshot(
+    dest: Path,
+    command: list[str],
+    root: Path | None,
+    submodules: bool,
+    include: list[str],
+    exclude: list[str],
+    chdir: bool,
+    max_file_size: float,
+    max_patch_size: float,
 ) -> None:
-    """Freeze the code as it is now. Prints the snapshot's path, or runs COMMAND on the frozen code."""
+    """Freeze the code as it is now.
+
+    Prints the snapshot's path, or runs COMMAND on the frozen code.
+    """
     from .._system import foreground
     from .._system.foreground import Inherited, variables_for
     from .._workspace.snapshot import enter, take
@@ -85,22 +116,34 @@ def snapshot(
     foreground.exit_as(status)
 
 
-def pack(
-    record: Path = _RECORD,
-    output: Path = Option(..., "--output", "-o", metavar="FILE", help="The zip to write."),
-    anonymous: bool = Option(
-        False, "--anonymous", help="Drop the user, host, author, remote, history and home paths."
+@command(
+    "runs/monday -o monday.zip",
+    _RECORD,
+    argument("-o", "--output", required=True, type=Path, metavar="FILE", help="The zip to write."),
+    switch("--anonymous", help="Drop the user, host, author, remote, history and home paths."),
+    argument(
+        "--max-input-size",
+        type=number(float, lambda size: 0 <= size <= 4096, "a number from 0 to 4096"),
+        default=100,
+        metavar="MIB",
+        help="Include inputs up to this size in all, in MiB. The default is 100.",
     ),
-    max_input_size: float = Option(100, metavar="MIB", min=0, max=4096, help="Most inputs to include."),
-    inputs: list[Path] = Option(
-        [],
+    repeated(
         "--input",
+        dest="inputs",
+        type=Path,
         metavar="PATH",
         help="Add this too: a folder, or a file even if it holds a credential.",
     ),
-    force: bool = options.FORCE,
-) -> None:
-    """Put a run's record, code, local packages and inputs into one zip. Exits 1 if a rerun would lack something."""
+    options.FORCE,
+)
+def pack(
+    record: Path, output: Path, anonymous: bool, max_input_size: float, inputs: list[Path], force: bool
+) -> int:
+    """Put a run's record, code, local packages and inputs into one zip.
+
+    Exits 1 if a rerun would lack something.
+    """
     from .._workspace.pack import write_pack
 
     with progress() as step:
@@ -109,7 +152,7 @@ def pack(
         say(
             f"{output} is written, but cannot be rerun without {listing(left_out.needed, 20)}. --input PATH adds one."
         )
-        raise Exit(1)
+    return int(bool(left_out.needed))
 
 
 def _approve(plans: Mapping["Plan", list[str]], *, yes: bool, dry_run: bool) -> None:
@@ -119,7 +162,7 @@ def _approve(plans: Mapping["Plan", list[str]], *, yes: bool, dry_run: bool) -> 
     lines += (printable(f"Note: {note}") for plan in plans for note in plan.notes())
     print("Plan:", *lines, sep="\n  ", file=sys.stdout if dry_run else sys.stderr)
     if dry_run:
-        raise Exit
+        sys.exit(0)
     if yes:
         return
     warning = "Installing runs code that the record names. " if any(plan.packages for plan in plans) else ""
@@ -129,18 +172,31 @@ def _approve(plans: Mapping["Plan", list[str]], *, yes: bool, dry_run: bool) -> 
         raise NshenvError("nothing was restored; to go on without being asked, pass --yes")
 
 
+@command(
+    "runs/monday ../restored",
+    _RECORD,
+    _DESTINATION,
+    _YES,
+    _DRY_RUN,
+    switch("--code-only", help="Build no virtualenv."),
+    _REPO,
+    _PYTHON,
+    _INSTALLER,
+    argument("--patch", type=Path, metavar="FILE", help="The patch, if it is not beside the record."),
+    switch("--no-patch", help="Restore the commit without its changes."),
+)
 def restore(
-    record: Path = _RECORD,
-    dest: Path = _DESTINATION,
-    yes: bool = _YES,
-    dry_run: bool = _DRY_RUN,
-    code_only: bool = Option(False, "--code-only", help="Build no virtualenv."),
-    repo: str | None = _REPO,
-    python: str | None = _PYTHON,
-    installer: str | None = _INSTALLER,
-    patch: Path | None = Option(None, metavar="FILE", help="The patch, if it is not beside the record."),
-    no_patch: bool = Option(False, "--no-patch", help="Restore the commit without its changes."),
-) -> None:
+    record: Path,
+    dest: Path,
+    yes: bool,
+    dry_run: bool,
+    code_only: bool,
+    repo: str | None,
+    python: str | None,
+    installer: str | None,
+    patch: Path | None,
+    no_patch: bool,
+) -> int:
     """Rebuild a run's code in DEST/code and its packages in DEST/venv."""
     from .._storage.writers import open_run
     from .._workspace.workspace import Workspace
@@ -162,7 +218,7 @@ def restore(
     if restored.command:
         print("\nThe recorded command, with paths in the checkout moved to the restored one:")
         print(f"  {restored.command}")
-    raise Exit(int(not restored.matches))
+    return int(not restored.matches)
 
 
 def _last_step(plan: "Plan") -> str:
@@ -174,30 +230,54 @@ def _last_step(plan: "Plan") -> str:
     return step
 
 
+@command(
+    "monday.zip ../again",
+    _RECORD,
+    _DESTINATION,
+    repeated(
+        "--input", dest="inputs", metavar="OLD=NEW", help="Where an input of the run lies here; repeat it."
+    ),
+    argument(
+        "--steps",
+        type=number(int, math.isfinite, "a whole number"),
+        metavar="N",
+        help="Stop after N optimizer steps, and compare the marks.",
+    ),
+    argument(
+        "--tolerance",
+        type=number(float, math.isfinite, "a number"),
+        metavar="SIZE",
+        help="The greatest relative difference that is rounding.",
+    ),
+    _YES,
+    _DRY_RUN,
+    _REPO,
+    _PYTHON,
+    _INSTALLER,
+)
 def rerun(
-    record: Path = _RECORD,
-    dest: Path = _DESTINATION,
-    input: list[str] = Option([], metavar="OLD=NEW", help="Where an input of the run lies here; repeat it."),
-    steps: int | None = Option(
-        None, metavar="N", help="Stop after N optimizer steps, and compare the marks."
-    ),
-    tolerance: float | None = Option(
-        None, metavar="SIZE", help="The greatest relative difference that is rounding."
-    ),
-    yes: bool = _YES,
-    dry_run: bool = _DRY_RUN,
-    repo: str | None = _REPO,
-    python: str | None = _PYTHON,
-    installer: str | None = _INSTALLER,
-) -> None:
-    """Restore a run into DEST, run it again, and compare. Exits 0 if it repeated, exactly or within rounding."""
+    record: Path,
+    dest: Path,
+    inputs: list[str],
+    steps: int | None,
+    tolerance: float | None,
+    yes: bool,
+    dry_run: bool,
+    repo: str | None,
+    python: str | None,
+    installer: str | None,
+) -> int:
+    """Restore a run into DEST, run it again, and compare.
+
+    Exits 0 if it repeated, exactly or within rounding.
+    """
     from .._workspace.pipeline import steps_to
     from .._workspace.rerun import Reruns
     from .diff_view import print_diff
 
-    pairs = [item.partition("=")[::2] for item in input]
+    pairs = [item.partition("=")[::2] for item in inputs]
     if not all(old and new for old, new in pairs):
-        raise BadParameter("write the recorded name, then =, then the new place", param_hint="--input")
+        raise NshenvError("--input takes the recorded name, then =, then the new place")
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         reruns = Reruns(steps_to(record, Path(scratch)), dest, dict(pairs), repo, python, installer)
         reruns.require_valid(steps, tolerance)
@@ -209,28 +289,47 @@ def rerun(
     if result.restored.diff:
         print_diff(result.restored.diff)
     print(result)
-    raise Exit(int(not result.matches))
+    return int(not result.matches)
 
 
-def bisect(
-    good: Path = Argument(metavar="GOOD", help="The run that went well."),
-    bad: Path = Argument(metavar="BAD", help="The run that did not."),
-    test: list[str] = Argument(
-        [],
+@command(
+    "runs/monday runs/friday -- python -m pytest tests/test_model.py",
+    argument("good", type=Path, metavar="GOOD", help="The run that went well."),
+    argument("bad", type=Path, metavar="BAD", help="The run that did not."),
+    argument(
+        COMMAND,
+        nargs="*",
+        default=[],
         metavar="TEST",
         help="After --, a command to run in place of the recorded one, which it finds in $NSHENV_COMMAND. "
         "It exits with 0 for good, and 125 if it cannot tell.",
     ),
-    yes: bool = _YES,
-    dry_run: bool = _DRY_RUN,
-    folder: Path | None = Option(
-        None, "--dir", metavar="DIR", help="For the scratch restore and the logs.", show_default="in ~/.cache"
+    _YES,
+    _DRY_RUN,
+    argument(
+        "--dir",
+        dest="folder",
+        type=Path,
+        metavar="DIR",
+        help="Keep the scratch restore and the logs here; by default in ~/.cache.",
     ),
-    format: str = options.FORMAT,
-    repo: str | None = _REPO,
-    python: str | None = _PYTHON,
-    installer: str | None = _INSTALLER,
-) -> None:
+    options.FORMAT,
+    _REPO,
+    _PYTHON,
+    _INSTALLER,
+)
+def bisect(
+    good: Path,
+    bad: Path,
+    command: list[str],
+    yes: bool,
+    dry_run: bool,
+    folder: Path | None,
+    format: str,
+    repo: str | None,
+    python: str | None,
+    installer: str | None,
+) -> int:
     """Find which packages, code, variables or arguments turn a good run bad."""
     from .._bisect.bisection import run_task
     from .._bisect.task import Task
@@ -238,7 +337,7 @@ def bisect(
     from .diff_view import print_report
 
     gc.enable()  # This may last for hours.
-    task = Task([open_run(good), open_run(bad)], test, folder, repo, python, installer)
+    task = Task([open_run(good), open_run(bad)], command, folder, repo, python, installer)
     if task.differences:
         _approve({task.good: task.steps()}, yes=yes, dry_run=dry_run)
     try:
@@ -255,4 +354,4 @@ def bisect(
         print_report(result.verdict, result._as_diff(), result.notes, format)
     if result.logs:
         say(f"The trials' logs are in {result.logs}")
-    raise Exit(0 if result else 2)
+    return 0 if result else 2

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -11,17 +10,18 @@ from typing import Any
 
 from .._compare.listing import ALWAYS, UNKNOWN, Row, with_nulls
 from .._model.arguments import number_by_value
+from .._regex import regex
 from .._system.text import listing, printable
 from .output import GAP, as_text, print_markdown, print_row, say
 
 _MAX_CELL, _MAX_ERROR, _LEAST_ERROR = 32, 100, 18
-_DIGEST = re.compile(r"[0-9a-f]{40,64}")
-_NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?")
+_DIGEST = regex(r"[0-9a-f]{40,64}")
+_NUMBER = regex(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_LONG_NAME = re.compile(
+_LONG_NAME = regex(
     r"(?:params|run\.arguments|run\.variables|run\.outputs|run\.metrics)\.(.+)|python_packages\.(.+)\.version|inputs\.(.+)\.sha256"
 )
-_COUNTER = re.compile(
+_COUNTER = regex(
     r"(?i)(^|[._/])(_?steps?|epochs?|iter(ation)?s?|flos|tokens_seen|batch_size|learning_rate|lr.*)$"
 )
 _PIPE_WIDTH = 160

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from .._regex import regex
 from .._secrets.credentials import ends_like_secret_name
 from .._system.files import MIB, TEMPORARY_SUFFIX, PathLike, read_start
 from .._system.folders import ENVIRONMENT_MARKERS, OUTPUT_FOLDERS, is_site_folder
@@ -32,20 +33,18 @@ _CODE_SUFFIXES = CONFIG_SUFFIXES | frozenset(
     .sh .bash .zsh .ps1 .bat .slurm .sbatch .pbs .lsf .bsub .def .dockerfile
     """.split()  # noqa: SIM905
 )
-_CODE_NAME = re.compile(
+_CODE_NAME = regex(
     r"Makefile|Dockerfile|CMakeLists\.txt|Pipfile|\.gitignore|\.gitattributes|\.python-version"
     r"|(requirements|constraints).*\.txt"
 )
-_SUBMITIT_SCRIPT = re.compile(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh")
-_BUILD_FOLDER = re.compile(
-    rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$"
-)
-_CONFIG_GROUP = re.compile(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
-_BASE_DIR = re.compile(rb'"base_dir": ?("[^"]*")')
-_MODULE_IN_OUTPUT_FOLDER = re.compile(r"(^|/)(outputs|wandb)/[^/]+\.py$")
+_SUBMITIT_SCRIPT = regex(r"[0-9_]+_submission\.sh|\.submission_file_\w+\.sh")
+_BUILD_FOLDER = regex(rf"(^|/)build/(lib|bdist|temp)(\.[^/]*)?$|\.egg-info$|{re.escape(TEMPORARY_SUFFIX)}$")
+_CONFIG_GROUP = regex(r"(^|/)(conf|configs?|cfgs?)/(wandb|outputs)$")
+_BASE_DIR = regex(rb'"base_dir": ?("[^"]*")')
+_MODULE_IN_OUTPUT_FOLDER = regex(r"(^|/)(outputs|wandb)/[^/]+\.py$")
 # A folder that holds one of these is a virtual environment, a conda environment or a snapshot.
 _FOLDER_MARKERS = (*ENVIRONMENT_MARKERS, MANIFEST)
-_SECRET_FILE = re.compile(
+_SECRET_FILE = regex(
     r"""(?ix) (^|/) (
         \.(ssh|aws|kube|gnupg|docker|secrets?)/.* | secrets/.*\.(ya?ml|json|toml|ini|cfg|conf|sh)
         | \.env([._-][^/]*)? | \.envrc | [._]netrc | \.pypirc | \.npmrc | \.pgpass | \.git-credentials
@@ -55,7 +54,7 @@ _SECRET_FILE = re.compile(
     )$"""
 )
 # How nshenv's records, locks, diffs, schemas and exports begin, white space and UTF-16 padding removed.
-_NSHENV_FILE_START = re.compile(
+_NSHENV_FILE_START = regex(
     rb'\{("\$schema":"[^"]*",)?("schema_version":\w+,"captured_at"|"kind":"nshenv_lock"|"\$id":"urn:nshenv:)'
     rb'|\{"\$schema":"[^"]*","\$defs":\{"EnvironmentCUDAConfig"'  # The first release's schema.
     rb'|\{"changes":\[(\],"significant"|\{"path":"[^"]*","kind":"\w+","values")'

@@ -3,9 +3,9 @@
 import itertools
 import os
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._regex import regex
 from .._system.errors import NshenvError
 
 # Git's modes for a submodule, for a path that does not exist, and for regular files.
@@ -25,8 +25,7 @@ def _split_at_nul(data: bytes, command: str) -> list[str]:
     return [item for item in os.fsdecode(data).split("\0") if item]
 
 
-@dataclass(frozen=True)
-class StatusEntry:
+class StatusEntry(NamedTuple):
     """A tracked path that differs between HEAD, the index and the working tree."""
 
     head_mode: str
@@ -35,18 +34,18 @@ class StatusEntry:
     """The mode in the working tree."""
 
 
-@dataclass
 class Status:
     """What `git status` says of one repository. Paths are relative to its root."""
 
-    commit: str | None = None
-    """None before the first commit."""
-    branch: str | None = None
-    """None on a detached HEAD."""
-    is_at_upstream: bool = False
-    """Whether the branch is at the same commit as the one that it tracks."""
-    entries: dict[str, StatusEntry] = field(default_factory=dict)
-    untracked: list[str] = field(default_factory=list)
+    def __init__(self, commit: str | None = None) -> None:
+        self.commit = commit
+        """None before the first commit."""
+        self.branch: str | None = None
+        """None on a detached HEAD."""
+        self.is_at_upstream = False
+        """Whether the branch is at the same commit as the one that it tracks."""
+        self.entries: dict[str, StatusEntry] = {}
+        self.untracked: list[str] = []
 
 
 STATUS = (
@@ -57,8 +56,8 @@ TRACKED_STATUS = (*STATUS, "--untracked-files=no")
 
 # After the kind and two state codes, a changed file has the modes in HEAD, the index and the working tree, and two
 # ids. A conflict has a mode and an id for each of three stages, of which HEAD's is the second.
-_CHANGED = re.compile(r"1 \S+ \S+ (\S+) \S+ (\S+) (\S+) \S+ (.*)", re.DOTALL)
-_CONFLICTED = re.compile(r"u \S+ \S+ \S+ (\S+) \S+ (\S+) \S+ (\S+) \S+ (.*)", re.DOTALL)
+_CHANGED = regex(r"1 \S+ \S+ (\S+) \S+ (\S+) (\S+) \S+ (.*)", re.DOTALL)
+_CONFLICTED = regex(r"u \S+ \S+ \S+ (\S+) \S+ (\S+) \S+ (\S+) \S+ (.*)", re.DOTALL)
 
 
 def parse_status(data: bytes) -> Status:

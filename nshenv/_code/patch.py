@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._system.errors import NshenvError
-from .._system.files import MIB, Content, read_bytes, read_start
+from .._system.files import Content, read_bytes, read_start
 from .._system.text import listing
 from .code_rule import looks_secret
 from .secret_check import held_back_note
@@ -19,26 +19,12 @@ from .secret_check import held_back_note
 _HEADER = b"# nshenv patch "
 _SCHEMA_VERSION = 1
 _BYTES_TO_FIND_DIGEST = 256
-_EDITED_BEYOND_PATCH = 16 * MIB
 
 # How many names a note lists.
 _MAX_NAMES = 50
 _MAX_NOT_CODE_NAMES = 10
 # A top folder with this many files left out is named in place of them.
 _CROWDED_FOLDER_FILES = 4
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The largest untracked file that goes into a patch, and the largest patch, in bytes."""
-
-    untracked_file: int = 1 * MIB
-    patch: int = 10 * MIB
-
-    @property
-    def edited_bytes(self) -> int:
-        """How much of the edited files is diffed at all. A small edit to a large file makes a small patch."""
-        return self.patch + _EDITED_BEYOND_PATCH
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 A capture keeps what it read of a working tree, so that the record and the patch describe the same bytes.
 """
 
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -13,8 +12,6 @@ import stat
 import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +23,9 @@ from .._system.time_limit import LEAST_TIME, deadline_in, half_of, keep_alive, o
 from . import commands, frozen
 from .commands import Blob, as_input, read_blobs
 from .output import ABSENT, GITLINK, split_diff
-from .patch import Limits, Patch, bulk_data_note, digest_in, left_out_notes, patch_path_for, untracked_notes
+from .patch import Patch, bulk_data_note, digest_in, left_out_notes, patch_path_for, untracked_notes
 from .secret_check import Candidate, held_back
-from .worktree import Changes, FileChange, digest_of
+from .worktree import Changes, FileChange, KeptCode, Limits, digest_of
 
 _DIFF_OPTIONS = ("--cached", "-p", "--binary", "--full-index", "--no-renames", "--ignore-submodules=none")
 _SIZES = ("cat-file", "--batch-check=%(objectsize)")
@@ -162,28 +159,6 @@ def build(changes: Changes, limits: Limits, deadline: float, allowed: Collection
         secrets=tuple(sorted(secrets)),
         widest_mode=_widest_mode(changes, parts),
     )
-
-
-@dataclass
-class KeptCode:
-    """The changes that a capture read, with the bytes of those that may fit into a patch."""
-
-    limits: Limits
-    by_root: dict[Path, Changes] = field(default_factory=dict)
-
-
-kept_code: ContextVar[KeptCode | None] = ContextVar("nshenv_kept_code", default=None)
-"""Where the capture under way is to keep the changes, if anywhere."""
-
-
-@contextlib.contextmanager
-def keeping_code(limits: Limits | None) -> Iterator[KeptCode | None]:
-    """Have the captures in a block keep what they read. Without `limits` no patch is wanted, and nothing is kept."""
-    token = kept_code.set(KeptCode(limits) if limits else None)
-    try:
-        yield kept_code.get()
-    finally:
-        kept_code.reset(token)
 
 
 def patch_digest(git: Mapping[str, Any] | None) -> str | None:

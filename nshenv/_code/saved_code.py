@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._regex import regex
 from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
 from .._system.files import MIB, Content, read_start, relative_name
@@ -27,13 +28,13 @@ from .archive import ArchiveWriter, member_of
 from .code_rule import is_users_file
 from .commands import Blob, read_blobs
 from .output import FILE_MODES, GITLINK
-from .patch import Limits
 from .secret_check import Candidate, held_back, held_back_note, holds_credential
+from .worktree import Limits
 
 SAVED_SUFFIX = ".code.zip"
 
 _TIME_FOR_GIT = 10
-_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
+_LFS_POINTER = regex(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
 
 _log = logging.getLogger("nshenv")
 

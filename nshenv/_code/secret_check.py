@@ -15,7 +15,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .._secrets.credentials import has_credential, has_known_token, has_possible_credential, is_secret_name
+from .._regex import regex
+from .._secrets.credentials import is_secret_name
+from .._secrets.file_contents import has_credential, has_known_token, has_possible_credential
 from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
 from .._system.files import MIB, chunks_of, read_start
@@ -25,7 +27,7 @@ from . import commands
 from .archive import open_content
 
 # These are held back whatever they hold, since a password can look like any word.
-_CREDENTIAL_STORE = re.compile(
+_CREDENTIAL_STORE = regex(
     r"""(?ix) (^|/) (
         \.(ssh|aws|kube|gnupg)/.* | \.?secrets/.* | \.secret/.* | \.docker/config\.json
         | [._]netrc | \.pypirc | \.pgpass | \.git-credentials | kaggle\.json | rclone\.conf | stored_tokens
@@ -34,18 +36,16 @@ _CREDENTIAL_STORE = re.compile(
     )$"""
 )
 # These often hold a credential and as often none, so less is needed to hold one back.
-_SETTINGS_FILE = re.compile(
+_SETTINGS_FILE = regex(
     r"(?i)(^|/)(\.env([._-][^/]*)?|[^/]*\.env|\.envrc|\.npmrc|keys\.(?!np[yz]|pt|csv)\w+)$"
 )
-_TEMPLATE_OR_NOTE = re.compile(
-    r"(?i)[._-](example|sample|template)(\.\w+)?$|\.(pub|md|rst|gitkeep|gitignore)$"
-)
+_TEMPLATE_OR_NOTE = regex(r"(?i)[._-](example|sample|template)(\.\w+)?$|\.(pub|md|rst|gitkeep|gitignore)$")
 _SOURCE_SUFFIXES = (
     ".py", ".pyi", ".ipynb", ".js", ".ts", ".c", ".cc", ".cpp", ".h", ".cu", ".go", ".rs", ".java",
 )  # fmt: skip
 _FILTERS = ("check-attr", "-z", "--stdin", "filter")
 # Matched against a git filter's name and its command.
-_ENCRYPTION = re.compile(r"(?i)crypt|cipher|secret|vault|sops|strongbox|gpg|openssl|(?<![a-z])r?age(?![a-z])")
+_ENCRYPTION = regex(r"(?i)crypt|cipher|secret|vault|sops|strongbox|gpg|openssl|(?<![a-z])r?age(?![a-z])")
 
 _LARGEST_SETTINGS_FILE = 16 * 1024
 _LONGEST_CREDENTIAL = 8192

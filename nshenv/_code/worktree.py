@@ -5,26 +5,24 @@ That includes the edits which `git status` is told to hide.
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import re
 import shutil
 import stat
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 from .._system.errors import NshenvError, describe
-from .._system.files import MIB, chunks_of, open_regular, read_bytes, read_text
+from .._system.files import MIB, chunks_of, new_hash, open_regular, read_bytes, read_text
 from .._system.text import listing
 from .._system.time_limit import LEAST_TIME, keep_alive, most_of, remaining, require_time_left, try_each
 from . import commands, output
 from .code_rule import CodeRule, set_aside_bulk_data
 from .output import ABSENT, GITLINK, IndexEntry, Status, StatusEntry
-from .patch import Limits
 
 # A submodule's mode, as git's index file stores it.
 _GITLINK_IN_INDEX = int(GITLINK, 8).to_bytes(4, "big")
@@ -42,18 +40,31 @@ _MOST_UNTRACKED_FILES = 50_000
 _LARGE_FILE = 4 * MIB
 """Files above this size are read after all others."""
 _SAMPLE_FOR_RATE = 256 * MIB
+_EDITED_BEYOND_PATCH = 16 * MIB
 
 
-@dataclass
+class Limits(NamedTuple):
+    """The largest untracked file that goes into a patch, and the largest patch, in bytes."""
+
+    untracked_file: int = 1 * MIB
+    patch: int = 10 * MIB
+
+    @property
+    def edited_bytes(self) -> int:
+        """How much of the edited files is diffed at all. A small edit to a large file makes a small patch."""
+        return self.patch + _EDITED_BEYOND_PATCH
+
+
 class Worktree:
     """What git says of a repository and its submodules. Paths are relative to the top repository's root."""
 
-    changed: list[str] = field(default_factory=list)
-    untracked: list[str] = field(default_factory=list)
-    statuses: dict[str, Status] = field(default_factory=dict)
-    """The status of the top repository (under "") and of each dirty submodule (under "its/path/")."""
-    submodules: dict[str, str] = field(default_factory=dict)
-    """The commit of each submodule that is checked out, at any depth. A parent precedes its children."""
+    def __init__(self) -> None:
+        self.changed: list[str] = []
+        self.untracked: list[str] = []
+        self.statuses: dict[str, Status] = {}
+        """The status of the top repository (under "") and of each dirty submodule (under "its/path/")."""
+        self.submodules: dict[str, str] = {}
+        """The commit of each submodule that is checked out, at any depth. A parent precedes its children."""
 
 
 def _index_files(folder: Path) -> list[Path]:
@@ -98,6 +109,8 @@ def _hidden_edits(folder: Path, index: dict[str, IndexEntry], deadline: float) -
             marked.append(path)
     if not marked:
         return {}
+    import tempfile  # Few need it, and `nshenv run` would wait for it.
+
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         # Git is asked with an unmarked copy of its index. It trusts the times in one only as far as the index's own
         # time allows, so that is kept.
@@ -115,8 +128,9 @@ def _add_statuses(tree: Worktree, folder: Path, prefix: str, status: Status | No
     index = {}
     if _may_hide_edits(folder, status.commit) or may_have_submodules(folder):
         index = output.parse_index(commands.run(folder, *output.INDEX, deadline=deadline))
-    entries = status.entries | _hidden_edits(folder, index, deadline)
-    tree.statuses[prefix] = replace(status, entries=entries)
+    entries = status.entries
+    entries |= _hidden_edits(folder, index, deadline)
+    tree.statuses[prefix] = status
     if prefix and status.commit:
         tree.submodules[prefix[:-1]] = status.commit
 
@@ -143,24 +157,33 @@ def read_worktree(root: Path, deadline: float, status: Status | None = None) -> 
     return tree
 
 
-@dataclass(slots=True)
 class FileChange:
     """The present state of a path that differs from its commit. It is filled in as the file is read."""
 
-    path: str
-    mode: str
-    """Git's file mode; `ABSENT` for a deleted path."""
-    repository: str
-    """The submodule that holds the path, with a closing slash; empty for the top one."""
-    is_tracked: bool = True
-    head_mode: str = ABSENT
-    head_id: str | None = None
-    """Git's id of the committed content; None for a new file."""
-    digest: str = ""
-    """SHA-256 of the content, or a submodule's commit."""
-    size: int = 0
-    permissions: int = 0o777
-    modified_ns: int = field(default=0, compare=False)
+    def __init__(
+        self,
+        path: str,
+        mode: str,
+        repository: str,
+        is_tracked: bool = True,
+        head_mode: str = ABSENT,
+        head_id: str | None = None,
+        digest: str = "",
+    ) -> None:
+        self.path = path
+        self.mode = mode
+        """Git's file mode; `ABSENT` for a deleted path."""
+        self.repository = repository
+        """The submodule that holds the path, with a closing slash; empty for the top one."""
+        self.is_tracked = is_tracked
+        self.head_mode = head_mode
+        self.head_id = head_id
+        """Git's id of the committed content; None for a new file."""
+        self.digest = digest
+        """SHA-256 of the content, or a submodule's commit."""
+        self.size = 0
+        self.permissions = 0o777
+        self.modified_ns = 0
 
     @property
     def state(self) -> str:
@@ -175,25 +198,47 @@ class FileChange:
         return 2 if self.path.endswith(".json") else 1
 
 
-@dataclass
 class Changes:
     """One reading of a working tree, which serves the record and the patch alike."""
 
-    tree: Worktree
-    rule: CodeRule
-    found: dict[str, FileChange] = field(default_factory=dict)
-    contents: dict[str, bytes] = field(default_factory=dict)
-    """The bytes that were hashed, of the files that may fit into a patch."""
-    unread: dict[str, str] = field(default_factory=dict)
-    """The code files that could not be read, each with the reason."""
-    bulk_data: dict[str, int] = field(default_factory=dict)
-    """The folders and series of JSON files that were taken for data, each with its number of files."""
-    other_untracked: list[str] = field(default_factory=list)
-    """The rest of the untracked files that are not code."""
+    def __init__(self, tree: Worktree, rule: CodeRule) -> None:
+        self.tree = tree
+        self.rule = rule
+        self.found: dict[str, FileChange] = {}
+        self.contents: dict[str, bytes] = {}
+        """The bytes that were hashed, of the files that may fit into a patch."""
+        self.unread: dict[str, str] = {}
+        """The code files that could not be read, each with the reason."""
+        self.bulk_data: dict[str, int] = {}
+        """The folders and series of JSON files that were taken for data, each with its number of files."""
+        self.other_untracked: list[str] = []
+        """The rest of the untracked files that are not code."""
 
     def states(self) -> dict[str, str]:
         """Return the state of each change by path, as `digest_of` takes them."""
         return {path: change.state for path, change in self.found.items()}
+
+
+class KeptCode:
+    """The changes that a capture read, with the bytes of those that may fit into a patch."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.by_root: dict[Path, Changes] = {}
+
+
+kept_code: ContextVar[KeptCode | None] = ContextVar("nshenv_kept_code", default=None)
+"""Where the capture under way is to keep the changes, if anywhere."""
+
+
+@contextlib.contextmanager
+def keeping_code(kept: KeptCode | None) -> Iterator[KeptCode | None]:
+    """Have the captures in a block keep what they read in `kept`. With None no patch is wanted, and nothing is kept."""
+    token = kept_code.set(kept)
+    try:
+        yield kept
+    finally:
+        kept_code.reset(token)
 
 
 def digest_of(states: Mapping[str, str]) -> str | None:
@@ -201,7 +246,7 @@ def digest_of(states: Mapping[str, str]) -> str | None:
     if not states:
         return None
     lines = sorted(os.fsencode(f"{path}\0{state}\0") for path, state in states.items())
-    return hashlib.sha256(b"".join(lines)).hexdigest()
+    return str(new_hash(data=b"".join(lines)).hexdigest())
 
 
 def require_all_read(changes: Changes) -> None:
@@ -295,9 +340,9 @@ class _ChangeReader:
 
     def _read_content(self, change: FileChange) -> None:
         path = change.path
-        content = hashlib.sha256()
+        content = new_hash()
         git_algorithm = "sha256" if len(change.head_id or "") == _SHA256_ID_LENGTH else "sha1"
-        blob = hashlib.new(git_algorithm, b"blob %d\0" % change.size, usedforsecurity=False)
+        blob = new_hash(git_algorithm, b"blob %d\0" % change.size)
         is_kept = self._takes_room(change)
         kept = bytearray()
         done = 0

@@ -25,11 +25,11 @@ _PACKAGES: FieldPath = ("python_packages",)
 _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
 _IS_DIRTY: FieldPath = ("git", "is_dirty")
 _SHARE_OF_RARE = 0.1
-_MOST_RARE_INPUTS = 50
+_MOST_RARE_FILES = 50
 
 
 def _paired(records: Sequence[Facts], above: FieldPath, roles: Sequence[Mapping[str, object]]) -> list[Facts]:
-    """Give one name to the keys that alone play one role in each record, and are not under one name already.
+    """Give one name to the keys that alone play one role in their records, and are not under one name already.
 
     Args:
         roles: For each record, the role of each key that may have another name elsewhere. A role that is text
@@ -43,7 +43,7 @@ def _paired(records: Sequence[Facts], above: FieldPath, roles: Sequence[Mapping[
                 players.setdefault(role, []).append((index, key))
     new_keys: list[dict[str, str]] = [{} for _ in records]
     for role, keys in players.items():
-        if len(keys) == len(records) == len(dict(keys)):
+        if 1 < len(keys) == len(dict(keys)):
             for index, key in keys:
                 new_keys[index][key] = role if isinstance(role, str) else keys[0][1]
     return [facts.renamed(above, new) if new else facts for facts, new in zip(records, new_keys, strict=True)]
@@ -178,19 +178,20 @@ def _inputs_that_others_made(records: Sequence[Facts]) -> list[Facts]:
     return aligned
 
 
-def _own_inputs(records: Sequence[Facts]) -> list[Facts]:
-    """Among many runs that each read files of their own, number those files, so that each is no column by itself."""
-    names = [facts.keys(*_INPUTS) for facts in records]
-    holders = Counter(name for own in names for name in own)
-    rare = {name for name, count in holders.items() if count < _SHARE_OF_RARE * len(records)}
-    if len(rare) <= _MOST_RARE_INPUTS:
-        return list(records)
-    return [
-        facts.renamed(
-            _INPUTS, {name: f"(own file {number})" for number, name in enumerate(sorted(own & rare), 1)}
-        )
-        for facts, own in zip(records, names, strict=True)
-    ]
+def _own_files(records: Sequence[Facts]) -> Sequence[Facts]:
+    """Among many runs that each have files of their own, number those files, so that each is no column by itself."""
+    for above in (_INPUTS, _SOURCES, _OUTPUTS):
+        names = [facts.keys(*above) for facts in records]
+        holders = Counter(name for own in names for name in own)
+        rare = {name for name, count in holders.items() if count < _SHARE_OF_RARE * len(records)}
+        if len(rare) <= _MOST_RARE_FILES:
+            continue
+        numbered = []
+        for facts, own in zip(records, names, strict=True):
+            new_keys = {name: f"(own file {number})" for number, name in enumerate(sorted(own & rare), 1)}
+            numbered.append(facts.renamed(above, new_keys))
+        records = numbered
+    return records
 
 
 def _metrics_that_count(records: Sequence[Facts]) -> list[Facts]:
@@ -286,10 +287,10 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
     for step in (
         _moved_files,
         _inputs_that_others_made,
-        _own_inputs,
         _outputs_by_value,
         _common_marks,
         _outputs_by_role,
+        _own_files,
         _inexact_outputs,
         _metrics_that_count,
         _inexact_inputs,

@@ -1,6 +1,5 @@
 """One difference between records."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from packaging.version import Version
 
 from .._model.markers import Kind
+from .._regex import regex
 from .._system.text import natural_key
 
-_PACKAGE_VERSION = re.compile(r"(python_packages|conda\.packages)\..+\.version")
+_PACKAGE_VERSION = regex(r"(python_packages|conda\.packages)\..+\.version")
 
 
 def is_package_version(path: str) -> bool:

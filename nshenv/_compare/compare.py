@@ -1,7 +1,7 @@
 """The one comparison. `diff`, `check`, drift, `ls`, `restore`, `rerun` and `bisect` all ask it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,23 +20,37 @@ from .results import results_of, suspects
 from .rule import UNUSED, Rule
 
 _SOME_VERSION = "(some version)"
+_NOTHING: dict[Any, Any] = {}
 _WHAT_A_RUN_READ = Rule(("run.sources", "inputs"))
+
+
+def _unequal_within(first: Values, other: Values, known: Container[FieldPath]) -> list[FieldPath]:
+    """Return the paths at which two tables differ, but for those that are `known` to."""
+    unequal = list(first.keys() - other.keys())
+    for path, value in other.items():
+        expected = first.get(path)
+        if path in known or expected is value:
+            continue
+        if expected != value or (type(value) is not str and spelling(expected) != spelling(value)):
+            unequal.append(path)
+    return unequal
 
 
 def _unequal_paths(records: Sequence[Facts]) -> dict[FieldPath, None]:
     """Return the paths that do not hold one value in all records, whether or not all of them know it."""
     paths: dict[FieldPath, None] = {}
-    nothing: Values = {}
     for name in dict.fromkeys(name for facts in records for name in facts.sections):
-        # Records share their equal sections, so among a thousand there are few.
-        sections = [facts.sections.get(name, nothing) for facts in records]
+        # Records share what is equal, so among a thousand sections and their parts few are distinct.
+        sections = [facts.sections.get(name, _NOTHING) for facts in records]
         first, *others = {id(section): section for section in sections}.values()
+        compared = set(map(id, first.values()))
         for other in others:
-            for path, value in other.items():
-                expected = first.get(path)
-                if expected != value or (type(value) is not str and spelling(expected) != spelling(value)):
-                    paths[path] = None
-            paths |= dict.fromkeys(first.keys() - other.keys())
+            for key in first.keys() - other.keys():
+                paths |= dict.fromkeys(first[key])
+            for key, part in other.items():
+                if id(part) not in compared:
+                    compared.add(id(part))
+                    paths |= dict.fromkeys(_unequal_within(first.get(key, _NOTHING), part, paths))
     for facts in records:
         for gap in facts.gaps.values():
             if gap.is_present:
@@ -57,7 +71,9 @@ def _differ(path: FieldPath, field: Field, column: list[Any], records: Sequence[
         if len({item and (item.major, item.minor, item.micro) for item in versions}) > 1:
             return True
         known = [(facts, value) for facts, value in known if not facts.has_cut_versions]
-    return len({spelling(field.normalized(value)) for _, value in known}) > 1
+    spellings = (spelling(field.normalized(value)) for _, value in known)
+    first = next(spellings, None)
+    return any(other != first for other in spellings)
 
 
 def _change_of(path: FieldPath, kind: Kind, column: list[Any], rule: Rule) -> Change:
@@ -73,12 +89,12 @@ def _change_of(path: FieldPath, kind: Kind, column: list[Any], rule: Rule) -> Ch
 
 
 def _differences(
-    records: Sequence[Facts], table: FieldTable, rule: Rule
+    records: Sequence[Facts], unequal: Iterable[FieldPath], table: FieldTable, rule: Rule
 ) -> tuple[dict[FieldPath, Change], list[tuple[int, Unknown]]]:
     """Return the changes between aligned records, and what counts and is unknown, with its record's index."""
     changes = {}
     gaps: list[dict[str, Unknown]] = [{} for _ in records]
-    for path in _unequal_paths(records):
+    for path in unequal:
         field = table.field_at(path)
         if field is None or not rule.selects(path, field.kind):
             continue
@@ -98,7 +114,11 @@ def _differences(
 
 
 def _unused(
-    changes: dict[FieldPath, Change], records: list[Facts], table: FieldTable, has_equal_results: bool
+    changes: dict[FieldPath, Change],
+    records: list[Facts],
+    unequal: Iterable[FieldPath],
+    table: FieldTable,
+    has_equal_results: bool,
 ) -> set[FieldPath]:
     """Return the changes to what no run used, if the watches were complete or equal results make up for that."""
     if not changes or not all(facts.value("run", "packages") is not None for facts in records):
@@ -106,7 +126,7 @@ def _unused(
     are_complete = all(facts.value("run", "exit_code") is not None and not facts.unseen for facts in records)
     if not are_complete and not has_equal_results:
         return set()
-    read, gaps = _differences(records, table, _WHAT_A_RUN_READ)
+    read, gaps = _differences(records, unequal, table, _WHAT_A_RUN_READ)
     # A commit may have changed a config. Other data has a row of its own, and says nothing of the code.
     of_code = (
         change for path, change in read.items() if path[0] != "inputs" or CodeRule.has_code_name(path[1])
@@ -146,7 +166,10 @@ def compare(
     records = aligned(records)
     table = with_kinds_for(records, union_of(facts.table for facts in records))
     shows_all = shows_all or Kind.VOLATILE in rule.only
-    found, gaps = _differences(records, table, rule if shows_all else rule.ignoring(Kind.VOLATILE.value))
+    unequal = _unequal_paths(records)
+    found, gaps = _differences(
+        records, unequal, table, rule if shows_all else rule.ignoring(Kind.VOLATILE.value)
+    )
     changes = {path: item for path, item in found.items() if shows_all or not is_echo(path, found)}
 
     results = results_of(records)
@@ -155,7 +178,9 @@ def compare(
     if is_ignored or (results == "different" and not has_results_row):
         results = None
 
-    unused = set() if UNUSED in rule.include else _unused(changes, records, table, results == "equal")
+    unused = (
+        set() if UNUSED in rule.include else _unused(changes, records, unequal, table, results == "equal")
+    )
     for path in unused:
         changes[path] = replace(changes[path], is_unused=True)
         if UNUSED in rule.ignore:

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._code import commands
 from .._model.fields import union_of
 from .._model.paths import dotted
+from .._regex import regex
 from .._storage.finding import NoRunError, files_at
 from .._storage.run import Opener, RecordClass, Run, Source, is_record, require_record_class
 from .._storage.writers import run_that_wrote
@@ -22,7 +22,7 @@ from .rule import Rule, Terms, warn_of_empty_terms
 from .upstream import with_upstream
 
 _TIME_FOR_GIT = 3.0
-_COMMIT_ID = re.compile(r"[0-9a-f]{40,64}")
+_COMMIT_ID = regex(r"[0-9a-f]{40,64}")
 
 _log = logging.getLogger("nshenv")
 
@@ -43,10 +43,13 @@ def open_runs(
             runs.append(Run.of(source))
             continue
         try:
-            for file, run_name in files_at(source, latest, with_refused=is_alone):
+            names = dict(files_at(source, latest, with_refused=is_alone))
+            for run, run_name in zip(opener.open_each(list(names)), names.values(), strict=True):
                 on_progress(f"Reading record {len(runs) + 1}")
-                runs.append(opener.open(file))
-                runs[-1].folder = run_name
+                if isinstance(run, NshenvError):
+                    raise run
+                run.folder = run_name
+                runs.append(run)
         except NoRunError as error:
             empty_folders.append((source, error))
         except NshenvError as error:

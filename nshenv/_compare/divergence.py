@@ -226,5 +226,9 @@ def comparable_digests(runs: Sequence[Sequence[Track]]) -> list[str] | None:
     digests = []
     for index in range(len(runs)):
         marks = [tracks[index]["marks"].get(str(step)) for tracks, steps in by_optimizer for step in steps]
-        digests.append(hashlib.sha256(repr(marks).encode()).hexdigest())
+        # `repr` of such long texts is slow.
+        texts = [
+            str(part) for mark in marks for part in (mark.values() if isinstance(mark, dict) else [mark])
+        ]
+        digests.append(hashlib.sha256(" ".join(texts).encode()).hexdigest())
     return digests

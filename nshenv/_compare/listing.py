@@ -18,7 +18,7 @@ from .._model.types import parse_moment
 from .._sections.table import FIELDS
 from .._storage.facts import Facts
 from .._storage.finding import RunFiles, find_runs
-from .._storage.run import Opener
+from .._storage.run import Opener, Run
 from .._storage.values import is_incidental
 from .._system.errors import NshenvError, Progress
 from .._system.files import PathLike
@@ -109,12 +109,10 @@ def _outcome_of(document: Document) -> Row:
     }
 
 
-def _entry_of(files: RunFiles, opener: Opener, names: Iterable[str]) -> _Entry:
+def _entry_of(files: RunFiles, run: Run | NshenvError, names: Iterable[str]) -> _Entry:
     row: Row = {"run": files.name, "attempts": len(files.attempts)}
-    try:
-        run = opener.open(files.attempts[-1])
-    except NshenvError as error:
-        return _Entry(row | {"status": "damaged", "error": str(error)}, None)
+    if isinstance(run, NshenvError):
+        return _Entry(row | {"status": "damaged", "error": str(run)}, None)
     row |= _outcome_of(run.document)
     if files.attempts[-1] in files.refused:
         row["status"] = "refused"
@@ -216,11 +214,11 @@ def table_of_runs(
     for path in paths:
         if not os.path.exists(path):
             raise NshenvError(f"{path}: there is no such file or folder")
-    opener = Opener()
+    found = find_runs(paths, enters_runs=True)
     entries: list[_Entry] = []
-    for files in find_runs(paths, enters_runs=True):
+    for files, run in zip(found, Opener().open_each([files.attempts[-1] for files in found]), strict=True):
         on_progress(f"Reading run {len(entries) + 1}")
-        entries.append(_entry_of(files, opener, names))
+        entries.append(_entry_of(files, run, names))
     for name in names:
         # A name that is no field and that no run has is likely a typo.
         is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)

@@ -1,27 +1,30 @@
 """Whether runs came to the same results, and what to suspect if they did not and nothing recorded differs."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from .._regex import regex
 from .._storage.facts import Cause, Facts
 
 Results = Literal["equal", "different"]
 
 # Matches the last part of a name in lower case, with `_` for `-`. `resume_lr` and `warm_restart` do not ask.
-_ASKS_TO_RESUME = re.compile(
+_ASKS_TO_RESUME = regex(
     r"""(?x) ((\w+_)?(auto)?resume | (auto_)?(restore|restart|continue))
              (_(from|if|exists?|last|latest|train|training|run|checkpoint|ckpt|state|path|dir|file|step|epoch|id|mode))*
     | (load|(\w+_)?from)_(checkpoint|ckpt) | ckpt_path"""
 )
 _OFF = ("false", "none", "null", "no", "0", "")
-_CHECKPOINT = re.compile(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
+_CHECKPOINT = regex(r"(?i)ckpt|checkpoint|\.(safetensors|distcp)$|(^|/)(last|latest)[^/]*$")
 
 
 def looks_like_checkpoint(name: str) -> bool:
     return bool(_CHECKPOINT.search(name))
 
 
+@functools.lru_cache(maxsize=4096)
 def asks_to_resume(name: str) -> bool:
     """Return whether a flag, a variable or a parameter of this name asks to resume."""
     last_part = re.split(r"[ .]", name)[-1].lstrip("-+~")

@@ -11,7 +11,7 @@ from typing import Any
 from .._code.archive import SITE_PREFIX
 from .._model.document import value_at
 from .._probes.inputs import Budget, Digest, digest_input
-from .._storage.finding import DEFAULT_FILENAME
+from .._storage.numbering import DEFAULT_FILENAME
 from .._storage.run import Run
 from .._storage.writers import Evidence, Origin, Writer, Writers, shown
 from .._system.errors import NshenvError

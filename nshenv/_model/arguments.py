@@ -1,11 +1,11 @@
 """How a record spells a command's arguments, so that two commands compare as `--lr 0.1 -> 0.3`."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from decimal import Context, Decimal
 from typing import Any
 
+from .._regex import regex
 from .._system.arguments import absolute, by_flag
 
 OUTPUT = "(output)"
@@ -13,11 +13,11 @@ OUTPUT = "(output)"
 RUN_FOLDER = "(run folder)"
 """In a recorded argument, stands for the folder of the run's own records."""
 
-_NUMBER = re.compile(r"[-+]?(?=\.?[0-9])(0|[1-9][0-9]{0,39})?(\.[0-9]{0,40})?([eE][-+]?[0-9]{1,3})?")
-_MAY_BE_A_VERSION = re.compile(r"[1-9][0-9]*\.[0-9]*[1-9]0+")
+_NUMBER = regex(r"[-+]?(?=\.?[0-9])(0|[1-9][0-9]{0,39})?(\.[0-9]{0,40})?([eE][-+]?[0-9]{1,3})?")
+_MAY_BE_A_VERSION = regex(r"[1-9][0-9]*\.[0-9]*[1-9]0+")
 _EXACT = Context(prec=80)
-_NAMES_OUTPUT = re.compile(r"(?i)(?<![a-z])(out(put|dir)?|save|(log|run|root)[-_]?dir)(?![a-z])|^-o$")
-_RANK = re.compile(r"--(local|node)[-_]rank")
+_NAMES_OUTPUT = regex(r"(?i)(?<![a-z])(out(put|dir)?|save|(log|run|root)[-_]?dir)(?![a-z])|^-o$")
+_RANK = regex(r"--(local|node)[-_]rank")
 
 
 def number_by_value(value: Any) -> Any:

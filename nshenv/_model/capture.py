@@ -1,53 +1,54 @@
-"""One capture: its state, the walk that runs each field's reader, and the one place where a failure is caught."""
+"""One capture: its state, and the one place where a failure is caught."""
 
 import contextlib
-import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._secrets.redaction import mask_within, own_secrets
 from .._system import time_limit
-from .._system.errors import NshenvError, describe
+from .._system.errors import NshenvError, describe, logger
 from .._system.process import Child
 from .._system.text import encodable, printable
-from .._system.time_limit import TimeLimitError, deadline_in, keep_alive
-from .document import items_of
-from .fields import Field, Fields
-from .markers import ReadBy, ReadFrom
+from .._system.time_limit import DEFAULT_TIMEOUT, TimeLimitError, deadline_in, keep_alive
 from .paths import FieldPath, dotted
 
 T = TypeVar("T")
-DEFAULT_TIMEOUT = 30.0
+Results = dict[Hashable, tuple[Any, Exception | None]]
+"""The value or the failure of each shared source that has been called."""
 _OVERTIME = 3.0
 """Seconds past the deadline in which fields are still read, since most take no time at all."""
 
-_log = logging.getLogger("nshenv")
 _current: ContextVar["Capture | None"] = ContextVar("nshenv_capture", default=None)
 _path: ContextVar[FieldPath] = ContextVar("nshenv_field", default=())
 """The field being read. A reader that has stalled keeps its own."""
 
 
-@dataclass
 class Capture:
     """The state of one call of `from_current_environment`, so that nothing is cached between calls."""
 
-    deadline: float = dataclasses.field(default_factory=lambda: deadline_in(DEFAULT_TIMEOUT))
-    strict: bool = False
-    skip: Collection[str] = ()
-    python: str | None = None
-    """Another interpreter to describe."""
-    run_dirs: dict[str, Path] = dataclasses.field(default_factory=dict)
-    model_source: Path | None = None
-    problems: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    not_recorded: list[str] = dataclasses.field(default_factory=list)
-    children: list[Child] = dataclasses.field(default_factory=list)
-    results: dict[Hashable, tuple[Any, Exception | None]] = dataclasses.field(default_factory=dict)
+    def __init__(
+        self,
+        deadline: float | None = None,
+        strict: bool = False,
+        skip: Collection[str] = (),
+        python: str | None = None,
+        run_dirs: dict[str, Path] | None = None,
+        results: Results | None = None,
+    ) -> None:
+        self.deadline = deadline_in(DEFAULT_TIMEOUT) if deadline is None else deadline
+        self.strict = strict
+        self.skip = skip
+        self.python = python
+        """Another interpreter to describe."""
+        self.run_dirs = run_dirs or {}
+        self.results = {} if results is None else results
+        self.model_source: Path | None = None
+        self.problems: list[dict[str, str]] = []
+        self.not_recorded: list[str] = []
+        self.children: list[Child] = []
 
     def path_of(self, name: str) -> FieldPath:
         """Return the path of a field of the section being read; for "", of that section itself."""
@@ -144,7 +145,7 @@ def join() -> Iterator[Capture]:
     with begin(Capture()) as capture:
         yield capture
     for problem in capture.problems:
-        _log.warning("%s", printable(f"{problem['field'] or 'capture'}: {problem['message']}"))
+        logger().warning("%s", printable(f"{problem['field'] or 'capture'}: {problem['message']}"))
 
 
 def current() -> Capture:
@@ -181,68 +182,3 @@ def already_read(source: Callable[[], T]) -> T | None:
 def not_looked_at() -> None:
     """Say that the field being read cannot be looked at here, which is not the same as absent."""
     current().not_recorded.append(dotted(current().path_of("")))
-
-
-def read_items(fields: Fields, subjects: Mapping[str, object]) -> dict[str, dict[str, Any]]:
-    """Return a section for each of some subjects. One that cannot be read is left out."""
-    sections = {}
-    for key, subject in subjects.items():
-        section = current().read(key, functools.partial(read_section, fields, subject))
-        if section is not None:
-            sections[mask_within(encodable(key), shared(own_secrets))] = section
-    return sections
-
-
-def _fill(field: Field, found: Any) -> Any:
-    """Return a field's JSON, given what its reader found."""
-    if found is None:
-        return None
-    if field.to_json:
-        try:
-            return field.to_json(found)
-        except (TypeError, ValueError) as error:
-            raise NshenvError(f"an unusable value was read: {error}") from None
-    assert field.inner is not None
-    if field.collection is None:
-        return read_section(field.inner, found)
-    if not isinstance(found, field.collection):
-        raise NshenvError(f"an unusable value was read: the field cannot hold a {type(found).__name__}")
-    sections = read_items(field.inner, items_of(found))
-    return sections if field.collection is dict else list(sections.values())
-
-
-def _read_field(field: Field, subject: object) -> Any:
-    if ReadBy in field.markers:
-        return _fill(field, field.markers[ReadBy].reader())
-    if ReadFrom in field.markers:
-        return _fill(field, field.markers[ReadFrom].reader(subject))
-    return read_section(field.inner or {}, subject)
-
-
-def read_section(fields: Fields, subject: object) -> dict[str, Any]:
-    """Return a section as JSON, with a null for each field that is absent or could not be read.
-
-    The subject is what the section describes, such as one repository, and its `ReadFrom` readers get that. The
-    reader of a field that holds a section gives that section's subject, or None if there is none. A subject that
-    is a dict holds the values themselves: a reader per field of each package would slow a capture noticeably.
-    """
-    state = current()
-    if isinstance(subject, dict):
-        values = {}
-        for name, field in fields.items():
-            if subject.get(name) is not None and field.inner:
-                values[name] = state.read(name, functools.partial(_fill, field, subject[name]))
-            elif subject.get(name) is not None:
-                try:
-                    values[name] = _fill(field, subject[name])
-                except NshenvError as error:
-                    state.fail(name, error)
-    else:
-        readers = {name: functools.partial(_read_field, field, subject) for name, field in fields.items()}
-        values = state.read_each({name: readers[name] for name in fields if fields[name].is_read})
-    secrets = shared(own_secrets)
-    section = dict.fromkeys(fields)
-    for name, value in values.items():
-        is_cleaned = fields[name].inner is not None
-        section[name] = value if is_cleaned else mask_within(encodable(value), secrets)
-    return section

@@ -25,7 +25,7 @@ from .markers import (
     Trimmed,
 )
 from .paths import ANY_KEY, FieldPath, dotted, starts_like
-from .types import ToJson, json_form, outline_of
+from .types import ToJson, classes_in, json_form, outline_of
 
 FIRST_FORMAT_WITH_SUBCLASS_FIELDS = 2
 _EMPTY_ITEM = "(null)"
@@ -50,6 +50,8 @@ class Field:
     """`dict` or `list`, if each of its items has a path of its own."""
     to_json: ToJson | None = None
     """For one of our own fields that holds no section."""
+    is_untyped: bool = False
+    """Whether its type lets a value be a number of more than one type."""
     is_set: bool = False
     alias: FieldPath = ()
     """How a saved record spells it: its name, or in a table its whole path."""
@@ -88,7 +90,11 @@ def fields_of(section: type) -> dict[str, Field]:
             else:
                 keyed_by = dict if collection is dict else None
                 to_json = json_form(annotation.__origin__)
-                field = Field(markers[Kind], since, markers, None, keyed_by, to_json, alias=(name,))
+                mentioned = set(classes_in(annotation.__origin__))
+                is_untyped = "Any" in str(annotation.__origin__) or {int, float} <= mentioned
+                field = Field(
+                    markers[Kind], since, markers, None, keyed_by, to_json, is_untyped, alias=(name,)
+                )
             fields[name] = field
     return fields
 

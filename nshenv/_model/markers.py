@@ -68,17 +68,14 @@ class Personal:
     """Whether it names whoever wrote the code. A record that may be uploaded drops those too."""
 
 
-@dataclass(frozen=True)
 class Main:
     """Marks a field without which its kind says little. A record that lacks it cannot vouch for that kind."""
 
 
-@dataclass(frozen=True)
 class Gathered:
     """Marks a field that fills up while a run goes on. Until the run has ended well, what it lacks is unknown."""
 
 
-@dataclass(frozen=True)
 class PlainKeys:
     """Marks a dict whose keys never hold a dot, so that a misspelt path is not taken for a key."""
 

@@ -13,6 +13,8 @@ from datetime import datetime, timedelta
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from .._regex import regex
+
 ToJson = Callable[[Any], Any]
 """Returns a value as JSON has it, or raises `ValueError` or `TypeError` if the field cannot hold it."""
 
@@ -21,7 +23,8 @@ ISO_8601_DURATION = (
     r"^-?P([0-9]+Y)?([0-9]+M)?([0-9]+W)?([0-9]+D)?(T([0-9]+H)?([0-9]+M)?([0-9]+(\.[0-9]+)?S)?)?$"
 )
 
-_ISO_8601_MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?", re.ASCII)
+_ISO_8601_MOMENT = regex(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?", re.ASCII)
+_SEQUENCES = list | tuple
 _UNIONS = (typing.Union, types.UnionType)
 
 
@@ -142,6 +145,11 @@ def _duration(value: Any) -> str:
     return duration_text(_only(timedelta, value))
 
 
+@functools.lru_cache(maxsize=4096)
+def _normal_path(text: str) -> str:
+    return str(Path(text))
+
+
 def _first_that_fits(options: list[ToJson], value: Any) -> Any:
     for to_json in options[:-1]:
         with contextlib.suppress(TypeError, ValueError):
@@ -150,11 +158,11 @@ def _first_that_fits(options: list[ToJson], value: Any) -> Any:
 
 
 _SIMPLE: dict[Any, ToJson] = {
-    str: lambda value: str(_only(str, value)),
+    str: lambda value: value if type(value) is str else str(_only(str, value)),
     bool: lambda value: _only(bool, value),
     int: lambda value: int(_only(numbers.Integral, value)),
     float: _number,
-    Path: lambda value: str(Path(_only(str | PurePath, value))),
+    Path: lambda value: str(value) if isinstance(value, PurePath) else _normal_path(_only(str, value)),
     datetime: _moment,
     timedelta: _duration,
     Any: lambda value: value,
@@ -172,11 +180,11 @@ def json_form(annotation: Any) -> ToJson:
         return lambda value: arguments[1].checked(to_json(value))
     parts = [json_form(argument) for argument in arguments if argument is not type(None)]
     if origin is list:
-        return lambda value: [parts[0](item) for item in _only(list | tuple, value)]
+        return lambda value: list(map(parts[0], _only(_SEQUENCES, value)))
     if origin is tuple:
-        return lambda value: [
-            part(item) for part, item in zip(parts, _only(list | tuple, value), strict=True)
-        ]
+        return lambda value: [part(item) for part, item in zip(parts, _only(_SEQUENCES, value), strict=True)]
+    if origin is dict and arguments[1] is Any:
+        return lambda value: dict(zip(map(parts[0], _only(dict, value)), value.values(), strict=True))
     if origin is dict:
         return lambda value: {parts[0](key): parts[1](item) for key, item in _only(dict, value).items()}
     return parts[0] if len(parts) == 1 else functools.partial(_first_that_fits, parts)

@@ -1,12 +1,11 @@
 """LSF's and PBS's variables and lists of hosts, behind one set of questions."""
 
 import re
-import socket
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._secrets.redaction import redact
-from .._system.environ import integer, text
+from .._system.environ import hostname, integer, text
 from .._system.files import MIB, read_text
 from .._system.time_limit import deadline_in, or_warning
 from . import once, slurm
@@ -40,7 +39,7 @@ def lsf_ranks_here() -> list[int]:
     """Return the lines of LSF's rank file, from 0, that name this host."""
     if not text("LSB_DJOB_RANKFILE"):
         return []
-    own_key = _same_host_key(socket.gethostname())
+    own_key = _same_host_key(hostname())
     # A rank is also asked for outside a capture and its time limit.
     failure = "LSF's rank file cannot be read"
     slots = or_warning(failure, deadline_in(_PATIENCE), lambda: _slots_in_host_file("LSB_DJOB_RANKFILE"))
@@ -89,7 +88,7 @@ class BatchJob(NamedTuple):
 
     def node_index(self) -> str | None:
         keys = [_same_host_key(host) for host in self.hosts() or ()]
-        own_key = _same_host_key(socket.gethostname())
+        own_key = _same_host_key(hostname())
         return str(keys.index(own_key)) if own_key in keys else None
 
 

@@ -1,7 +1,6 @@
 """Which checkout holds the code that runs, and its git section: read from the repository, or from a snapshot of it."""
 
 import contextlib
-import hashlib
 import os
 import sys
 from collections.abc import Callable
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 
 from .._code import commands, frozen, output, worktree
 from .._code.code_rule import CodeRule, is_users_file
-from .._code.patch_builder import kept_code
-from .._code.worktree import Changes, digest_of, read_changes, read_worktree, require_all_read
+from .._code.worktree import Changes, digest_of, kept_code, read_changes, read_worktree, require_all_read
 from .._model.capture import already_read, current, shared
 from .._secrets.redaction import redact, redact_address
 from .._system.errors import NshenvError
-from .._system.files import PathLike
+from .._system.files import PathLike, new_hash
 from .._system.process import Child, Finished, TooMuchOutputError
 from .._system.time_limit import TimeLimitError, each, most_of
 from . import once
@@ -296,7 +294,7 @@ class Repository:
         states = changes.states() if changes else {}
         if not 0 < len(states) <= _MAX_LISTED_FILES:
             return None
-        return {path: hashlib.sha256(state.encode()).hexdigest()[:12] for path, state in states.items()}
+        return {path: new_hash(data=state.encode()).hexdigest()[:12] for path, state in states.items()}
 
     def submodules(self) -> dict[str, str] | None:
         if not worktree.may_have_submodules(self.top_folder()):

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .._model.capture import current, not_looked_at, shared
+from .._regex import regex
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_text
 from . import once
 
 # Not x86's `smep` and `sme`, which are no such thing, and so not Arm's own `sme` without a suffix either.
-_VECTOR_EXTENSION = re.compile(r"(s?sse|avx|fma|f16c|amx|asimd|sve|sme[2fbi]|bf16|i8mm)\w*")
+_VECTOR_EXTENSION = regex(r"(s?sse|avx|fma|f16c|amx|asimd|sve|sme[2fbi]|bf16|i8mm)\w*")
 
 PROC = Path("/proc/self")
 # Version 1 spells "no limit" as the largest multiple of the page size.

@@ -4,7 +4,6 @@ import glob
 import os
 import pwd
 import re
-import socket
 import sys
 import time
 from datetime import timedelta
@@ -15,11 +14,6 @@ from .._system.files import read_text
 from . import once
 
 NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
-
-
-def hostname() -> str:
-    """Return the host's own name, which a scheduler may spell otherwise."""
-    return socket.gethostname()
 
 
 def user_name() -> str | None:
@@ -79,7 +73,7 @@ def is_in_pod() -> bool:
 
 def pod_name() -> str | None:
     """Return the pod's name, which is also its host's unless the pod's spec says otherwise."""
-    return (environ.text("POD_NAME") or hostname()) if is_in_pod() else None
+    return (environ.text("POD_NAME") or environ.hostname()) if is_in_pod() else None
 
 
 def pod_namespace() -> str | None:

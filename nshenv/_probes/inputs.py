@@ -16,6 +16,7 @@ from typing import Any
 
 from .._code.code_rule import CONFIG_SUFFIXES, CodeRule
 from .._model.capture import current, not_looked_at
+from .._regex import regex
 from .._secrets.redaction import redact
 from .._system.errors import NshenvError
 from .._system.files import MIB, PathLike, open_regular, read_text, relative_name, sha256_of
@@ -38,10 +39,10 @@ _MODULUS = 1 << 256
 _MOST_PROJECT_ENTRIES = 200_000
 _MOST_SOURCE_BYTES = 512 * MIB
 _ENTRIES_OF_A_DATA_FOLDER = 5000
-_HUB_PATH = re.compile(
+_HUB_PATH = regex(
     r"(.*/(models|datasets|spaces)--([\w.-]+?))(?:/snapshots/([0-9a-f]{40})(?:/.*)?|/?)", re.DOTALL
 )
-_FILES_OF_SUFFIX = re.compile(r"(.*)/\((\.\w+|other) files\)", re.DOTALL)
+_FILES_OF_SUFFIX = regex(r"(.*)/\((\.\w+|other) files\)", re.DOTALL)
 
 _log = logging.getLogger("nshenv")
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import platform
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +49,11 @@ class KnownPython(str):
         python = cls(executable)
         python.description = Interpreter(executable, version, kind, prefix, path, _without_vendored(path))
         return python
+
+
+def implementation_name(name: str) -> str:
+    """Return `sys.implementation.name` as `platform.python_implementation` spells it."""
+    return {"cpython": "CPython", "pypy": "PyPy"}.get(name, name)
 
 
 def main_script() -> Path | None:
@@ -118,8 +122,9 @@ def interpreter() -> Interpreter:
         return ask(other_python, half_of(current().deadline))
     path = [entry for entry in sys.path if isinstance(entry, str)]
     installed = _without_vendored(_without_startup_folder(path))
-    implementation = platform.python_implementation()
-    return Interpreter(sys.executable, sys.version, implementation, sys.prefix, path, installed)
+    return Interpreter(
+        sys.executable, sys.version, implementation_name(sys.implementation.name), sys.prefix, path, installed
+    )
 
 
 def version_number(python_version: str) -> str:

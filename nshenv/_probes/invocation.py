@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._model.markers import KeyKinds, Kind
 from .._observer.variables import unwatched
+from .._regex import regex
 from .._secrets.redaction import own_secrets, redact_arguments, redact_value
 from .._system import environ
 from .._system.arguments import grouped, values_of
@@ -45,8 +46,8 @@ _ROUNDING = dict.fromkeys((*_NAMES_THAT_CHANGE_ROUNDING, *_SINCE), Kind.ROUNDING
 VARIABLE_KINDS = KeyKinds(dict.fromkeys(_NAMES_THAT_CHANGE_RESULTS, Kind.NUMERICS) | _ROUNDING, _SINCE)
 
 _RUN_DIR = "hydra.run.dir="
-_OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](mode|sweep|sweeper|launcher|run\.dir)\b")
-_NEEDS_NO_QUOTES = re.compile(r"[\w/.+@-]+")
+_OF_THE_SWEEP = regex(r"[+~]*hydra[./](mode|sweep|sweeper|launcher|run\.dir)\b")
+_NEEDS_NO_QUOTES = regex(r"[\w/.+@-]+")
 _FLAGS = {"--multirun": "-m", "--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
 _FLAG_BY_PROVIDER = {"main": "--config-path", "command-line": "--config-dir"}
 

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from packaging.utils import canonicalize_name
 
 from .._model.capture import current
+from .._regex import regex
 from .._secrets.redaction import redact_address
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, hash_file, read_bytes, read_start, read_text
@@ -26,16 +27,16 @@ from .._system.time_limit import LEAST_TIME, most_of, try_each
 from . import once
 from .interpreter import interpreter
 
-_HEADER = re.compile(
+_HEADER = regex(
     r"\n(?=[NVSALRnvsalr])(?i:(name|version|summary|author(?:-email)?|license(?:-expression)?|requires-dist)):"
     r"(.*(?:\n[ \t].*)*)"
 )
-_LICENSE_CLASSIFIER = re.compile(r"\nClassifier: License ::(.+)")
+_LICENSE_CLASSIFIER = regex(r"\nClassifier: License ::(.+)")
 # The marker's variable, and not the same letters in a quoted value or in a URL.
-_EXTRA = re.compile(r"extra(?=[\s=!)]|$)")
+_EXTRA = regex(r"extra(?=[\s=!)]|$)")
 _MAX_LINE = 200
 _SOURCE_FOLDERS = ("src", "lib", "python")
-_CONDA_BUILD_PATH = re.compile(r"/(conda-bld|feedstock_root|croot|rattler-build_[^/]*)/")
+_CONDA_BUILD_PATH = regex(r"/(conda-bld|feedstock_root|croot|rattler-build_[^/]*)/")
 _FIRST_READ_SIZE = 8192
 _MAX_METADATA_SIZE = 4 * MIB
 _MAX_INSTALLER_LENGTH = 100
@@ -44,8 +45,8 @@ _FILES_TO_TELL_THE_WINNER = 50
 _SHARE_WITHOUT_RECORD = 0.99
 
 # What differs between two installs of one wheel.
-_INSTALLERS_OWN = re.compile(rb"[^/]*-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json),")
-_TOP_NAME = re.compile(rb"[^/,]*.?", re.DOTALL)
+_INSTALLERS_OWN = regex(rb"[^/]*-info/(INSTALLER|REQUESTED|RECORD|direct_url\.json|uv_\w+\.json),")
+_TOP_NAME = regex(rb"[^/,]*.?", re.DOTALL)
 
 
 def _end_of_headers(data: bytes) -> int:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import operator
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from .._model.capture import current, shared
+from .._regex import regex
 from .._system.errors import NshenvError
 from . import metadata, once
 from .git import checkout_of_editable, editable_checkout, start_reading
@@ -21,7 +21,7 @@ from .metadata import Distribution, ListedFile, installed
 
 # Careless wheels put these beside their package. Which copy survives is chance, and nobody imports them.
 _STRAY_FOLDERS = (b"tests/", b"test/", b"docs/", b"doc/", b"examples/", b"benchmarks/", b"scripts/")
-_COMPILED_FILES_HASH = re.compile(rb"\.so[0-9.]*,.*")
+_COMPILED_FILES_HASH = regex(rb"\.so[0-9.]*,.*")
 _CODE_SUFFIXES = (".py", ".so", ".pyd")
 _FILES_TO_TELL_THE_WINNER = 3
 

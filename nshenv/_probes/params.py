@@ -6,12 +6,12 @@ import hashlib
 import json
 import math
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from .._model.capture import current, not_looked_at
+from .._regex import regex
 from .._secrets.credentials import holds_secret
 from .._secrets.redaction import MASK, own_secrets, redact, redact_arguments, redact_value
 from .._system.errors import NshenvError
@@ -27,9 +27,9 @@ _MAX_DEPTH = 20
 _MAX_KEY = 200
 _MAX_VALUE = 400
 _SCALARS = (str, int, float, os.PathLike, type(None))
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ADDRESS = regex(r" at 0x[0-9a-fA-F]+")
 # Hydra's run folder and the time differ in every run, and say nothing of it.
-_CHANGES_EVERY_RUN = re.compile(r"\$\{(now|hydra):")
+_CHANGES_EVERY_RUN = regex(r"\$\{(now|hydra):")
 
 
 def _digest(value: Any) -> str:

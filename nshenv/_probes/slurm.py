@@ -3,17 +3,17 @@
 import itertools
 import math
 import re
-import socket
 
+from .._regex import regex
 from .._secrets.redaction import redact
-from .._system.environ import integer, text
+from .._system.environ import hostname, integer, text
 from .._system.errors import NshenvError
 
 MAX_HOSTS = 262_144
 
-_ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
-_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
-_COUNT = re.compile(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?")
+_ENTRY = regex(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
+_RANGE = regex(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_COUNT = regex(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?")
 _MAX_NAME = 255
 
 # Ids from here up, which newer versions print as negative, name the batch, extern and interactive steps.
@@ -93,7 +93,7 @@ def job_name() -> str | None:
 
 def node_name() -> str:
     """Return this node's name as the scheduler knows it, which tells apart several nodes on one host."""
-    return text("SLURMD_NODENAME") or socket.gethostname()
+    return text("SLURMD_NODENAME") or hostname()
 
 
 def job_hosts() -> list[str] | None:

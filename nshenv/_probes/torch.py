@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +10,18 @@ from typing import Any
 
 from .._model.capture import current, not_looked_at
 from .._observer.audit import loaded_libraries
+from .._regex import regex
 from .._system import time_limit
 from .._system.files import read_text
 from . import once
 from .interpreter import interpreter
 from .metadata import installed
 
-_ASSIGNED_STRING = re.compile(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
+_ASSIGNED_STRING = regex(r"""(?m)^(\w+)(?::[^=\n]*)? *= *["']([^"'\n]*)["']""")
 _callers_threads: ContextVar[int | None] = ContextVar("nshenv_torch_threads", default=None)
 
 # MKL loads further libraries of its own at the first call, which would tell only when the process was asked.
-_BLAS = re.compile(r"lib(\w*openblas|mkl_rt|mkl_core|blis|blas\.|flexiblas|armpl|nvpl_blas|satlas|tatlas).*")
+_BLAS = regex(r"lib(\w*openblas|mkl_rt|mkl_core|blis|blas\.|flexiblas|armpl|nvpl_blas|satlas|tatlas).*")
 
 
 def imported_torch() -> Any:

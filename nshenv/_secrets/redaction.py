@@ -10,17 +10,19 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
+from .._regex import regex
 from .credentials import KNOWN_TOKEN, WEBHOOK, holds_secret, is_secret_name, is_surely_secret_name
 
 MASK = "***"
 
-_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_ONE_WORD = regex(r"[^\s=:]*")
+_URL_PASSWORD = regex(r"://[^\s/:@]*:([^\s/@]+)@")
 # Masking `postgres` or `1` wherever it appears would damage paths and arguments, and hide nothing.
-_TOO_COMMON = re.compile(r".{0,5}|[A-Za-z][a-z]{0,11}|[0-9.]{0,7}|[/~](\.?[a-z0-9_.-]+/?)+")
+_TOO_COMMON = regex(r".{0,5}|[A-Za-z][a-z]{0,11}|[0-9.]{0,7}|[/~](\.?[a-z0-9_.-]+/?)+")
 
 # A password may hold an unescaped `@`, and in careless URLs a `/`, `?` or `#`. Where it is
 # unclear which `@` ends it, the last before a `host/` does: a wrong URL is better than a leak.
-_USERINFO = re.compile(
+_USERINFO = regex(
     r"""(?<=://)(?:
         (?!\[)[^\s/:@]{0,256}:(?![0-9]{1,5}(?:[/?#,]|$))
             (?: (?:(?![,;][\w+]{1,16}://)\S){0,512}@(?=[\w.-]{1,256}(?::[0-9]{1,5})?/)
@@ -31,35 +33,35 @@ _USERINFO = re.compile(
 )
 # An ssh login, an Azure container or a model's name is part of the address. Elsewhere a lone name is a token.
 _NAMING_SCHEMES = ("ssh://", "abfs://", "abfss://", "wasb://", "wasbs://", "pkg://")
-_ESCAPED_USERINFO = re.compile(r"(?i)(?<=%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
+_ESCAPED_USERINFO = regex(r"(?i)(?<=%3A%2F%2F)(?:(?!%2F)\S){1,512}(?:%40|@)")
 # A host must follow, so that `ndcg:recall@10` and `image:tag@sha256:...` are none.
-_BARE_USERINFO = re.compile(
+_BARE_USERINFO = regex(
     r"""(?<![^\s=,;'"(])[\w.%+-]{1,256}:(?!//)[^\s/@]{1,512}@(?!sha256:)
     (?= \[ | localhost | tcp\( | [\w-]{1,64}:[0-9/] | [\w.-]{1,256}\.[a-z]{2} | (?:[0-9]{1,3}\.){3} )""",
     re.VERBOSE,
 )
-_CONDA_TOKEN = re.compile(r"(://[^\s/]{1,256}/t/)[^\s/]+")
-_AUTH_SCHEME = re.compile(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
+_CONDA_TOKEN = regex(r"(://[^\s/]{1,256}/t/)[^\s/]+")
+_AUTH_SCHEME = regex(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
 _LOGIN_OPTIONS = ("-u", "--user", "--proxy-user")
-_LOGIN = re.compile(r"""((?<!\S)(?:-u ?|--(?:proxy-)?user[= ])["']?[A-Za-z][\w.@-]{0,256}:)(?!//)[^\s"']+""")
-_PASSWORD_AFTER_COMMAND = re.compile(
+_LOGIN = regex(r"""((?<!\S)(?:-u ?|--(?:proxy-)?user[= ])["']?[A-Za-z][\w.@-]{0,256}:)(?!//)[^\s"']+""")
+_PASSWORD_AFTER_COMMAND = regex(
     r"((?<![\w-])(?:wandb +login(?: +--\w+){0,4} +|sshpass +-p *|(?:docker|podman) +login\b[^\n;&|]{0,256}? -p +))"
     r"(?![-$ ])[^\s;&|]+"
 )
 
-_NAMED = re.compile(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']?\s{0,16}[=:]))""")
-_SEPARATOR = re.compile(r"""\\?["']?\s{0,16}(?:=|:(?!//))\s{0,64}| +(?!--)""")
+_NAMED = regex(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']?\s{0,16}[=:]))""")
+_SEPARATOR = regex(r"""\\?["']?\s{0,16}(?:=|:(?!//))\s{0,64}| +(?!--)""")
 _QUOTED = r"""\\"(?:(?!\\").)*\\"|"(?:[^"\\]|\\.)*"|'[^']*'"""
-_GROUP = re.compile(rf"""{_QUOTED}|\[(?:{_QUOTED}|[^\]"'])*\]|\$?\{{(?:{_QUOTED}|[^}}"'])*\}}""", re.DOTALL)
+_GROUP = regex(rf"""{_QUOTED}|\[(?:{_QUOTED}|[^\]"'])*\]|\$?\{{(?:{_QUOTED}|[^}}"'])*\}}""", re.DOTALL)
 # A value with no quotes runs to white space, or to what can only be the next setting.
-_BARE_VALUE = re.compile(r"""(?:(?![,;] ?["']?\w{1,64}["']?[=:]|[,}\]]+(?:\s|$))\S)+""")
-_QUERY_VALUE = re.compile(r"(?:(?!&[\w.-]{1,64}=)\S)+")
-_REST = re.compile(r".+", re.DOTALL)
+_BARE_VALUE = regex(r"""(?:(?![,;] ?["']?\w{1,64}["']?[=:]|[,}\]]+(?:\s|$))\S)+""")
+_QUERY_VALUE = regex(r"(?:(?!&[\w.-]{1,64}=)\S)+")
+_REST = regex(r".+", re.DOTALL)
 
-_OPTION = re.compile(r"--?[\w.-]+")
+_OPTION = regex(r"--?[\w.-]+")
 # A bare name may take the next argument too, as with yacs.
-_BARE_NAME = re.compile(r"[A-Za-z][\w.]{0,128}")
-_ASSIGNMENT = re.compile(r"(?:--?[\w-]+=)??[-+~]{0,2}([\w./-]+)=")
+_BARE_NAME = regex(r"[A-Za-z][\w.]{0,128}")
+_ASSIGNMENT = regex(r"(?:--?[\w-]+=)??[-+~]{0,2}([\w./-]+)=")
 
 
 def own_secrets() -> list[str]:
@@ -136,6 +138,10 @@ def redact(text: str, secrets: Sequence[str] | None = None) -> str:
     """Return `text` with a mask in place of each credential. `secrets` is `own_secrets()`, if at hand."""
     text = mask_within(text, own_secrets() if secrets is None else secrets)
     text = KNOWN_TOKEN.sub(MASK, _without_userinfo(text, f"{MASK}@"))
+    if _ONE_WORD.fullmatch(text):
+        return WEBHOOK.sub(
+            rf"\1{MASK}", text
+        )  # Most texts are, and the other patterns take a while to compile.
     for pattern in (_CONDA_TOKEN, WEBHOOK, _AUTH_SCHEME, _LOGIN, _PASSWORD_AFTER_COMMAND):
         text = pattern.sub(rf"\1{MASK}", text)
     return _mask_named_values(text)

@@ -27,6 +27,7 @@ from pydantic_core import TzInfo
 from typing_extensions import Self
 
 from .._model import capture, safe_globals
+from .._model.reading import read_items, read_section
 from .._model.types import ISO_8601_DURATION, classes_in
 from .._system.time_limit import within
 from . import schema
@@ -143,9 +144,7 @@ class Section(nshconfig.Config):
     def _describing(cls, subject: object) -> Self:
         """Return the section of a subject, such as one repository."""
         with capture.join():
-            section: Self = within(
-                math.inf, lambda: build(cls, capture.read_section(our_fields(cls), subject))
-            )
+            section: Self = within(math.inf, lambda: build(cls, read_section(our_fields(cls), subject)))
             return section
 
     @classmethod
@@ -160,7 +159,7 @@ class Section(nshconfig.Config):
         """Return the section of each subject that a function finds."""
 
         def read() -> dict[str, Self]:
-            items = capture.read_items(our_fields(cls), find_subjects())
+            items = read_items(our_fields(cls), find_subjects())
             return {key: build(cls, values) for key, values in items.items()}
 
         with capture.join() as state:

@@ -5,13 +5,14 @@ from typing import Annotated
 from typing_extensions import Self
 
 from .._model.markers import Kind, ReadBy, ReadFrom
-from .._probes import batch, host, launcher
+from .._probes import batch, launcher
+from .._system import environ
 from . import checks
 from .base import Section
 
 
 class _BatchJob(Section):
-    hostname: Annotated[str | None, Kind.CONTEXT, ReadBy(host.hostname)] = None
+    hostname: Annotated[str | None, Kind.CONTEXT, ReadBy(environ.hostname)] = None
     """Name of this host."""
 
     hostnames: Annotated[list[str] | None, Kind.CONTEXT, ReadFrom(lambda job: job.hosts())] = None

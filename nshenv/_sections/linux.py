@@ -1,12 +1,13 @@
 """The operating system, the user and the container."""
 
-import platform
+import os
 from typing import Annotated
 
 from typing_extensions import Self
 
 from .._model.markers import Kind, Personal, ReadBy, Since
 from .._probes import hardware, host
+from .._system import environ
 from .base import Count, Duration, Section, Triple
 
 
@@ -40,19 +41,19 @@ class EnvironmentLinuxEnvironmentConfig(Section):
     uid: Annotated[int | None, Kind.CONTEXT, Personal(), ReadBy(host.user_id)] = None
     """Numeric id of the user."""
 
-    hostname: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(host.hostname)] = None
+    hostname: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(environ.hostname)] = None
     """Name of the host."""
 
-    system: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: platform.system())] = None
+    system: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: os.uname().sysname)] = None
     """Operating system, such as `Linux` or `Darwin`."""
 
-    release: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: platform.release())] = None
+    release: Annotated[str | None, Kind.CONTEXT, ReadBy(lambda: os.uname().release)] = None
     """Kernel release."""
 
-    version: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(lambda: platform.version())] = None
+    version: Annotated[str | None, Kind.CONTEXT, Personal(), ReadBy(lambda: os.uname().version)] = None
     """Kernel build string."""
 
-    machine: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: platform.machine())] = None
+    machine: Annotated[str | None, Kind.PLATFORM, ReadBy(lambda: os.uname().machine)] = None
     """Processor architecture, such as `x86_64`."""
 
     processor: Annotated[str | None, Kind.CONTEXT, ReadBy(hardware.cpu_model)] = None

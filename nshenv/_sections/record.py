@@ -8,13 +8,13 @@ from urllib.parse import quote
 from pydantic import BaseModel, GetJsonSchemaHandler, model_validator
 from typing_extensions import Self
 
-from .._model.capture import DEFAULT_TIMEOUT
 from .._model.document import Document, edited
 from .._model.fields import declaration_of
 from .._model.paths import dotted
 from .._model.types import outline_of
 from .._system.errors import NshenvError
 from .._system.files import PathLike
+from .._system.time_limit import DEFAULT_TIMEOUT
 from . import schema
 from .base import Section
 from .boundary import to_document, unsavable_fields

@@ -1,36 +1,29 @@
-"""The attempts in a run's folder: their numbers and files, reading the earlier ones, and adding one."""
+"""The attempts in a run's folder: reading the earlier ones, and adding one."""
 
 import functools
 import logging
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._code.code_rule import EXPORT_HEADER, FROZEN_REQUIREMENTS
 from .._code.patch import Patch, not_uploaded, patch_path_for
 from .._code.saved_code import SavedCode, saved_path_for
 from .._model.document import Document, to_json
 from .._system.errors import NshenvError, warn
-from .._system.files import AlreadyExistsError, Content, write_atomically, write_together
+from .._system.files import Content, write_atomically, write_together
 from .._system.time_limit import LEAST_TIME, half_of, or_warning
-from .finding import REFUSED_SUFFIX, attempt_number
+from .numbering import (
+    NO_REQUIREMENTS,
+    REFUSED_SUFFIX,
+    attempt_numbers,
+    numbered,
+    requirements_beside,
+    reserve,
+)
 from .requirements import as_requirements
 from .run import Opener, Run
 
 _log = logging.getLogger("nshenv")
-
-
-def _numbered(folder: Path, filename: str, number: int) -> Path:
-    """Return an attempt's file: `environment.json`, `environment_v1.json` and so on."""
-    stem, suffix = os.path.splitext(filename)
-    return folder / (f"{stem}_v{number}{suffix}" if number else filename)
-
-
-def _attempt_numbers(folder: Path, filename: str) -> list[int]:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    numbers = (attempt_number(name, filename) for name in names)
-    return sorted(number for number in numbers if number is not None)
 
 
 def _requirements_of(document: Document) -> bytes:
@@ -39,7 +32,7 @@ def _requirements_of(document: Document) -> bytes:
             return as_requirements(document).text.encode()
         except Exception as error:
             warn("The requirements could not be listed", error)
-    return f"{EXPORT_HEADER}. The packages could not be listed; see the record.\n".encode()
+    return NO_REQUIREMENTS
 
 
 def _open_unless_refused(file: Path) -> Run | None:
@@ -52,10 +45,10 @@ def _open_unless_refused(file: Path) -> Run | None:
 
 def accepted_in(folder: Path, filename: str, deadline: float, besides: Path | None) -> Iterator[Run]:
     """Yield a folder's attempts that were allowed to run and can be read in time, newest first."""
-    find = functools.partial(_attempt_numbers, folder, filename)
+    find = functools.partial(attempt_numbers, folder, filename)
     numbers = or_warning("Earlier records cannot be read", half_of(deadline), find)
     for number in reversed(numbers or ()):
-        file = _numbered(folder, filename, number)
+        file = numbered(folder, filename, number)
         if besides and file.name == besides.name:
             continue
         failure = f"An earlier record, {file.name}, is passed over"
@@ -73,24 +66,15 @@ class NewRun(Run):
 
     file: Path
 
-    def __init__(self, folder: Path, filename: str, document: Document, *, may_be_uploaded: bool) -> None:
-        """Reserve the next number by creating its requirements, so that racing writers get different ones."""
+    def __init__(
+        self, folder: Path, filename: str, document: Document, reserved: Path | None, *, may_be_uploaded: bool
+    ) -> None:
+        """Take the next number, or that of a first record which this process has `reserved`."""
+        super().__init__(document, reserved or reserve(folder, filename, _requirements_of(document)))
         self._may_be_uploaded = may_be_uploaded
-        requirements = _requirements_of(document)
-        number = max(_attempt_numbers(folder, filename), default=-1)
-        while True:
-            number += 1
-            self.file = _numbered(folder, filename, number)
-            self._requirements = _numbered(folder, f"{FROZEN_REQUIREMENTS}.txt", number)
-            self._refusal = self.file.with_suffix(REFUSED_SUFFIX)
-            if os.path.lexists(self._code_files()[0]) or os.path.lexists(self._refusal):
-                continue
-            try:
-                write_atomically(self._requirements, requirements)
-            except AlreadyExistsError:
-                continue
-            break
-        super().__init__(document, self.file)
+        self._replaces = reserved is not None
+        self._requirements = requirements_beside(self.file, filename)
+        self._refusal = self.file.with_suffix(REFUSED_SUFFIX)
 
     def _code_files(self) -> tuple[Path, Path]:
         """Return the paths of the patch and of the saved code."""
@@ -106,7 +90,9 @@ class NewRun(Run):
         except NshenvError as error:
             warn("The uncommitted changes were not saved as a patch", error)
         self.save_code(saved)
-        write_atomically(self.file, to_json(self.document).encode())
+        if self._replaces:
+            write_atomically(self._requirements, _requirements_of(self.document), overwrite=True)
+        write_atomically(self.file, to_json(self.document).encode(), overwrite=self._replaces)
 
     def save_code(self, saved: SavedCode | None) -> None:
         """Write the code that no remote has, in place of any that was saved before. A failure is a warning."""

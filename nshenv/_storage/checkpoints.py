@@ -1,9 +1,9 @@
 """The record in a checkpoint, read without torch and without unpickling."""
 
-import re
 from pathlib import Path
 from typing import Any
 
+from .._regex import regex
 from .._system import torch_archive
 from .._system.errors import NshenvError
 from .objects import Object, as_plain_data
@@ -21,8 +21,8 @@ DISTINCTIVE_FIELDS = frozenset(
 """The fields by which a record is known among other data."""
 
 _START_OF_TEXT = CHECKPOINT_TAG.encode() + rb'|\{\s{0,32}"'
-_DUMPED_RECORD = re.compile(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
-_RECORD_KEY = re.compile(r'"(captured_at|python_version)"\s*:')
+_DUMPED_RECORD = regex(r'\{\s*"schema_version": ?[0-9]+,\s*"captured_at"')
+_RECORD_KEY = regex(r'"(captured_at|python_version)"\s*:')
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _EMPTY = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": list, "EMPTY_SET": list}

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from .._regex import regex
 from .._system.errors import NshenvError
 from .._system.files import MIB, open_regular, read_bytes, read_start
 from .checkpoints import CHECKPOINT_KEY, STORAGE, objects_in
@@ -29,8 +30,8 @@ _LARGEST_TABLE_AT_THE_END = 4 * MIB
 _LARGEST_HEADER = 64 * MIB
 _MOST_VALUES = 5_000_000
 """In a pickle, which can refer to one value many times."""
-_MOMENT = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T _][0-9]{2}[:-][0-9]{2}\S*( ?(UTC|[-+][0-9:]{4,5}))?")
-_NUMBER = re.compile(r"((?<![\w.])[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))")
+_MOMENT = regex(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T _][0-9]{2}[:-][0-9]{2}\S*( ?(UTC|[-+][0-9:]{4,5}))?")
+_NUMBER = regex(r"((?<![\w.])[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?(?![\w.]))")
 # As safetensors, numpy and torch name the floating types. Each becomes a format of `struct`, or B for bfloat16.
 _FLOATS = {
     "F64": "d", "F32": "f", "F16": "e", "BF16": "B", "<f8": "d", "<f4": "f", "<f2": "e", "<c8": "f", "<c16": "d",

@@ -5,19 +5,20 @@ import itertools
 import json
 import math
 import os
-import re
 import select
+import stat
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from .._code import archive
+from .._regex import regex
 from .._system import time_limit, torch_archive
 from .._system.errors import NshenvError
-from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of
+from .._system.files import MIB, READ_FLAGS, PathLike, chunks_of, read_bytes
 from .._system.text import encodable, printable
 from .._system.time_limit import TimeLimitError
 from . import checkpoints
@@ -30,19 +31,26 @@ _MAX_CONFIG_SIZE = 4 * MIB
 STANDARD_INPUT = "-"
 PATIENCE = 30.0
 """Seconds after which a file that gives no answer is refused."""
+NO_ANSWER = "it gave no answer within the time limit"
+_LOOKS_PER_THREAD = 50
 _PIPE_MILLISECONDS = 2000
 _OPEN_STREAMS = ("/dev/fd/", "/dev/stdin", "/proc/self/fd/")
 
 _T = TypeVar("_T")
 _deadline: ContextVar[float] = ContextVar("nshenv_reading_deadline", default=math.inf)
 
+_RECORD_START = b'{\n "schema_version":'
+_PACKAGES_START = b'\n "python_packages": {\n'
+_PACKAGES_END = b"\n }"
+_PACKAGES_SET_ASIDE = b'"python_packages": "(set aside)"'
+
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_ESCAPE = re.compile(r"\\.")
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_QUOTING = re.compile(r"(?m)^(> ?)+")
-_FENCED = re.compile(r"(?ms)^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)^[ \t]*\1")
+_ESCAPE = regex(r"\\.")
+_SURROGATE_ESCAPE = regex(r"\\u[dD][89a-fA-F]")
+_COLOUR = regex(r"\x1b\[[0-9;]*m")
+_QUOTING = regex(r"(?m)^(> ?)+")
+_FENCED = regex(r"(?ms)^[ \t]*(`{3,}|~{3,})[^\n`]*\n(.*?)^[ \t]*\1")
 
 
 class UnreadableError(NshenvError):
@@ -92,7 +100,7 @@ def parse(data: bytes) -> Any:
         if (len(text) > MIB and _is_too_deep(text[:MIB])) or _is_too_deep(text):
             raise MalformedError(TOO_DEEP)
         document = json.loads(text)
-        return encodable(document) if _SURROGATE_ESCAPE.search(text) else document
+        return encodable(document) if "\\u" in text and _SURROGATE_ESCAPE.search(text) else document
     except json.JSONDecodeError as error:
         is_cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "the JSON ends early, so the file is truncated" if is_cut else f"it is not JSON: {error.msg}"
@@ -101,6 +109,38 @@ def parse(data: bytes) -> Any:
         raise MalformedError("it holds a number with too many digits") from None
     except MemoryError:
         raise MalformedError("there is not enough memory to read it") from None
+
+
+class RecordReader:
+    """Reads the records that `to_json` wrote, and parses each distinct package only once.
+
+    The packages are three quarters of a record, and the same in nearly all runs of a sweep.
+    """
+
+    def __init__(self) -> None:
+        self._packages: dict[bytes, tuple[str, Any]] = {}
+
+    def _package(self, line: bytes) -> tuple[str, Any]:
+        (item,) = parse(b"{" + line + b"}").items()
+        self._packages[line] = item
+        return self._packages[line]
+
+    def read(self, path: PathLike) -> dict[str, Any] | None:
+        """Return what `read` would, in which records share their equal packages; None for any other file."""
+        with contextlib.suppress(OSError, NshenvError, ValueError):
+            info = os.stat(path)
+            if not stat.S_ISREG(info.st_mode) or info.st_size > MIB:
+                return None
+            before, _, rest = read_bytes(path).partition(_PACKAGES_START)
+            lines, _, after = rest.partition(_PACKAGES_END)
+            if not before.startswith(_RECORD_START) or not after:
+                return None
+            packages = dict([self._packages.get(line) or self._package(line) for line in lines.split(b",\n")])
+            record: dict[str, Any] = parse(before + _PACKAGES_SET_ASIDE + after)
+            if record.get("python_packages") == "(set aside)":
+                record["python_packages"] = packages
+                return record
+        return None
 
 
 def parse_yaml(data: bytes) -> Any:
@@ -223,7 +263,15 @@ def in_time(look: Callable[[], _T]) -> _T:
     try:
         return time_limit.within(min(_deadline.get(), time_limit.deadline_in(PATIENCE)), look)
     except TimeLimitError:
-        raise UnreadableError("it gave no answer within the time limit") from None
+        raise UnreadableError(NO_ANSWER) from None
+
+
+def each_in_time(looks: Sequence[Callable[[], _T]]) -> Iterator[_T | None]:
+    """As `in_time` for many files, with None in place of each that stalls. It spares most of the threads."""
+    for start in range(0, len(looks), _LOOKS_PER_THREAD):
+        deadline = min(_deadline.get(), time_limit.deadline_in(PATIENCE))
+        for result in time_limit.each(deadline, looks[start : start + _LOOKS_PER_THREAD]):
+            yield None if isinstance(result, TimeLimitError) else result
 
 
 def read(path: PathLike) -> Any:

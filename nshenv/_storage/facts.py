@@ -3,9 +3,10 @@
 A record, a lock, another tool's file and this environment all become Facts, and comparisons see nothing else.
 """
 
-import copy
+import collections
 import enum
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -18,15 +19,18 @@ from .._model.fields import Field, FieldTable, declared_in, values_at
 from .._model.markers import Kind, Main
 from .._model.paths import FieldPath, dotted, matcher
 from .._probes.request import RUN_DIRECTORIES
+from .._regex import regex
 from .._secrets.redaction import MASK
 from .._sections.table import FIELDS
 from .._system.arguments import is_users_command
 
 Values = dict[FieldPath, Any]
 
-INEXACT_INPUT = re.compile(r"inputs\.(.+)\.sha256", re.DOTALL)
-_PACKAGES_VERSION = re.compile(r"python_packages\.([\w-]+)\.version")
-_RECENT_KEPT = 8
+INEXACT_INPUT = regex(r"inputs\.(.+)\.sha256", re.DOTALL)
+_PACKAGES_VERSION = regex(r"python_packages\.([\w-]+)\.version")
+_MOST_PARTS_KEPT = 10_000
+_SETTINGS = (("params",), ("run", "arguments"), ("run", "variables"))
+_NOTHING: dict[Any, Any] = {}
 
 
 class Cause(enum.Enum):
@@ -57,31 +61,55 @@ class Unknown:
 
 
 class Recent:
-    """Remembers what a function gave for the last few values of each top field.
+    """Remembers what a function last gave for each top field, and for each key or field in it.
 
-    The runs of a sweep and the nodes of a job have mostly equal sections, which are then worked on and kept once.
+    The runs of a sweep and the nodes of a job are mostly equal, and what is equal is then worked on and kept once.
     """
 
     def __init__(self) -> None:
-        self._seen: dict[str, list[tuple[Any, Any]]] = {}
+        self._wholes: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {}
+        self._parts: dict[str, dict[str, tuple[Any, Any]]] = collections.defaultdict(dict)
 
-    def result(self, name: str, value: Any, work: Callable[[], Any]) -> Any:
-        """Return what `work` gives, or what it gave for an equal value."""
-        if _has_untyped_values(name):
-            return work()  # To Python, 1 equals 1.0 and True.
-        seen = self._seen.setdefault(name, [])
-        for earlier, result in seen:
-            if earlier is value or earlier == value:
-                return result
-        result = work()
-        seen.insert(0, (value, result))
-        del seen[_RECENT_KEPT:]
-        return result
+    def results(self, name: str, parts: Mapping[str, Any], work: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """Return what `work` gives for each key and part of a top field, or what it gave for an equal part."""
+        untyped = _UNTYPED.get(name, ())
+        if "" in untyped:
+            return {key: work(key, part) for key, part in parts.items()}
+        whole = self._wholes.get(name)
+        if whole and not untyped and whole[0] == parts:
+            return whole[1]
+        known = self._parts[name]
+        if len(known) > _MOST_PARTS_KEPT:
+            known.clear()
+        results = {}
+        for key, part in parts.items():
+            last = known.get(key)
+            if last is None or (last[0] is not part and (key in untyped or last[0] != part)):
+                last = known[key] = (part, work(key, part))
+            results[key] = last[1]
+        self._wholes[name] = (parts, results)
+        return results
 
 
-@functools.cache
-def _has_untyped_values(name: str) -> bool:
-    return any(field.kind is Kind.PARAMS for template, field in FIELDS.ours.items() if template[0] == name)
+def _untyped_parts() -> dict[str, set[str]]:
+    """Return the parts of each top field in which 1, 1.0 and true may stand, which Python takes for equal."""
+    found: dict[str, set[str]] = {}
+    for path, field in FIELDS.nested.items():
+        if field.is_untyped:
+            found.setdefault(path[0], set()).add(_part_of(path))
+    return found
+
+
+def _part_of(path: FieldPath) -> str:
+    return path[1] if len(path) > 1 else ""
+
+
+_UNTYPED = _untyped_parts()
+
+
+def parts_of(value: Any, field: Field) -> Mapping[str, Any]:
+    """Return a top field's value by its keys or fields. One that has neither is its only part, under ""."""
+    return items_of(value) if field.collection or field.inner else {"": value}
 
 
 # So that a thousand records hold each path once.
@@ -107,6 +135,14 @@ def _flatten(value: Any, field: Field, path: FieldPath, into: Values) -> Values:
     return into
 
 
+def _flatten_part(name: str, key: str, part: Any) -> Values:
+    """Return the values in one of the parts of a top field."""
+    field = FIELDS.top[name]
+    if field.collection:
+        return _flatten({key: part}, field, (name,), {})
+    return _flatten({key: part} if field.inner else part, field, (name,), {})
+
+
 @functools.lru_cache(maxsize=64)
 def _table_declaring(declarations: str) -> FieldTable:
     return FIELDS.extended(declared_in({"subclass_fields": json.loads(declarations)}))
@@ -128,8 +164,8 @@ class Facts:
 
     def __init__(self, document: Document, recent: Recent | None = None) -> None:
         self.table = _table_of(document)
-        self.sections: dict[str, Values] = {}
-        """The values that are present, by their top field. Records may share these, so none is changed."""
+        self.sections: dict[str, dict[str, Values]] = {}
+        """The values that are present, by their paths' first two steps. Records share these, so none is changed."""
         self.gaps: dict[str, Unknown] = {}
         """What is unknown, by dotted pattern."""
         self.partial: dict[FieldPath, Unknown] = {}
@@ -152,14 +188,31 @@ class Facts:
         for name, field in FIELDS.top.items():
             value = document.get(name)
             if value is not None:
-                flatten = functools.partial(_flatten, value, field, (name,), {})
-                self.sections[name] = recent.result(name, value, flatten)
+                flatten = functools.partial(_flatten_part, name)
+                self.sections[name] = recent.results(name, parts_of(value, field), flatten)
         for template, field in self.table.custom.items():
             if template not in FIELDS.ours:
-                self._put(template[0], values_at(document, template, field))
+                self._put(values_at(document, template, field))
 
-    def _put(self, name: str, values: Values) -> None:
-        self.sections[name] = {**self.sections.get(name, {}), **values}
+    def _put(self, values: Values) -> None:
+        own: dict[FieldPath, Values] = {}
+        for path, value in values.items():
+            if path[:2] not in own:
+                own[path[:2]] = dict(self.values_under(*path[:2]))
+            own[path[:2]][path] = value
+        self._replace_parts(own)
+
+    def _replace_parts(self, parts: Mapping[FieldPath, Values]) -> None:
+        self.sections = dict(self.sections)
+        for name in {above[0] for above in parts}:
+            self.sections[name] = dict(self.sections.get(name, _NOTHING))
+        for above, values in parts.items():
+            self.sections[above[0]][_part_of(above)] = values
+
+    def _copy(self) -> "Facts":
+        other = Facts.__new__(Facts)
+        vars(other).update(vars(self))
+        return other
 
     def _add_gaps(self, document: Document) -> None:
         version = document.get("schema_version") or 1
@@ -192,7 +245,7 @@ class Facts:
             cwd = document.get("cwd") or "."
             folders = [document[name] for name in RUN_DIRECTORIES if document.get(name)]
             arguments = unwatched_arguments(argv, cwd, self.value("git", "root") or cwd, folders)
-            self._put("run", {("run", "arguments", flag): value for flag, value in arguments.items()})
+            self._put({("run", "arguments", flag): value for flag, value in arguments.items()})
             self.gaps.pop("run.arguments", None)
 
     def _add_what_comes_later(self, document: Document) -> None:
@@ -208,7 +261,7 @@ class Facts:
                 self.gaps[dotted(path)] = Unknown(dotted(path), Cause.TOO_EARLY, "the run had not come to it")
 
     def _look_at_arguments(self) -> None:
-        for path, value in (self.values_under("params") | self.values_under("run")).items():
+        for path, value in itertools.chain(*(self.values_under(*above).items() for above in _SETTINGS)):
             if value == OUTPUT:
                 # In another run the same flag may name a folder that it also resumed from.
                 self.gaps[dotted(path)] = Unknown(dotted(path), Cause.IRRELEVANT)
@@ -217,12 +270,15 @@ class Facts:
 
     def value(self, *path: str) -> Any:
         """Return the value that the record holds at a path, whether or not it can be trusted; else None."""
-        return self.sections.get(path[0], {}).get(path)
+        return self.sections.get(path[0], _NOTHING).get(_part_of(path), _NOTHING).get(path)
 
     def values_under(self, *above: str) -> Values:
-        """Return the values at and under a path."""
-        section = self.sections.get(above[0], {})
-        return {path: value for path, value in section.items() if path[: len(above)] == above}
+        """Return the values at and under a top field, or a key or field of one. They must not be changed."""
+        parts = self.sections.get(above[0], _NOTHING)
+        if len(above) == 1:
+            return {path: value for part in parts.values() for path, value in part.items()}
+        part: Values = parts.get(above[1], _NOTHING)
+        return part if len(above) == 2 else {path: part[path] for path in part if path[: len(above)] == above}
 
     def keys(self, *above: str) -> set[str]:
         """Return the keys of a dict, such as the names of the packages."""
@@ -252,8 +308,8 @@ class Facts:
 
     def known(self) -> Iterator[tuple[FieldPath, Field, Any]]:
         """Yield each value that is present and known, with its path and its field."""
-        for section in self.sections.values():
-            for path, value in section.items():
+        for name in self.sections:
+            for path, value in self.values_under(name).items():
                 field = self.table.field_at(path)
                 if field and not self._first_gap(path):
                     yield path, field, value
@@ -262,43 +318,50 @@ class Facts:
         self, *, gaps: Iterable[Unknown] = (), partial: Mapping[FieldPath, Unknown] | None = None
     ) -> "Facts":
         """Return these facts with more gaps, each under its name, or with other partial dicts."""
-        other = copy.copy(self)
-        other.gaps = self.gaps | {gap.name: gap for gap in gaps}
-        other.partial = self.partial if partial is None else dict(partial)
-        other._first_gap = matcher(tuple(other.gaps))
+        other = self._copy()
+        if gaps:
+            other.gaps = self.gaps | {gap.name: gap for gap in gaps}
+            other._first_gap = matcher(tuple(other.gaps))
+        if partial is not None:
+            other.partial = dict(partial)
         return other
 
     def changed(self, values: Values) -> "Facts":
-        """Return these facts with other values at some paths of `run`."""
-        other = copy.copy(self)
-        other.sections = {**self.sections, "run": self.sections.get("run", {}) | values}
+        """Return these facts with other values at some paths."""
+        other = self._copy()
+        other._put(values)
+        return other
+
+    def _with_keys(self, above: FieldPath, new_key: Callable[[str], str | None]) -> "Facts":
+        """Return these facts with each key of a dict under the name that a function gives, or for None left out."""
+        depth = len(above)
+        old = self.values_under(*above)
+        parts: dict[FieldPath, Values] = {path[:2]: {} for path in old}
+        for path, value in old.items():
+            key = new_key(path[depth])
+            if key is not None:
+                path = (*above, key, *path[depth + 1 :])
+                parts.setdefault(path[:2], {})[path] = value
+        other = self._copy()
+        other._replace_parts(parts)
         return other
 
     def without(self, above: FieldPath, keys: Container[str]) -> "Facts":
         """Return these facts without some keys of a dict."""
-        gone = {path for path in self.values_under(*above) if path[len(above)] in keys}
-        other = copy.copy(self)
-        section = {path: value for path, value in self.sections.get(above[0], {}).items() if path not in gone}
-        other.sections = {**self.sections, above[0]: section}
-        return other
+        return self._with_keys(above, lambda key: None if key in keys else key) if keys else self
 
     def renamed(self, above: FieldPath, new_keys: Mapping[str, str]) -> "Facts":
         """Return these facts with some keys of a dict under other names."""
-        depth = len(above)
-        section = {}
-        for path, value in self.sections.get(above[0], {}).items():
-            if path[:depth] == above and path[depth] in new_keys:
-                path = (*above, new_keys[path[depth]], *path[depth + 1 :])
-            section[path] = value
-        other = copy.copy(self)
-        other.sections = {**self.sections, above[0]: section}
+        other = self._with_keys(above, lambda key: new_keys.get(key, key))
         other.gaps = dict(self.gaps)
         for old, new in new_keys.items():
-            start = dotted((*above, old))
-            for pattern in [pattern for pattern in other.gaps if pattern in (start, f"{start}.sha256")]:
-                name = dotted((*above, new)) + pattern.removeprefix(start)
-                other.gaps[name] = replace(other.gaps.pop(pattern), name=name)
-        return other.but()
+            for ending in ("", ".sha256"):
+                gap = other.gaps.pop(dotted((*above, old)) + ending, None)
+                if gap:
+                    name = dotted((*above, new)) + ending
+                    other.gaps[name] = replace(gap, name=name)
+        other._first_gap = matcher(tuple(other.gaps))
+        return other
 
 
 def unlisted(path: str, cause: Cause) -> Unknown:

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._code.archive import RECORD
+from .._regex import regex
 from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
 from .._system.folders import ENVIRONMENT_MARKERS, TOOL_FOLDERS
@@ -16,14 +16,11 @@ from .._system.text import listing, natural_key, printable
 from .._system.time_limit import keep_alive
 from . import documents, formats
 from .checkpoints import is_sharded_checkpoint
+from .numbering import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number
 from .search import find_record
 
-DEFAULT_FILENAME = "environment.json"
-REFUSED_SUFFIX = ".refused"
-"""Of the file that lies beside the record of an attempt which was not allowed to run."""
-
-_COPY_IN_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
-_LATER_ATTEMPT = re.compile(r"_v[0-9]+(?=\.json$)")
+_COPY_IN_CHECKPOINT = regex(r"checkpoint-[0-9]+")
+_LATER_ATTEMPT = regex(r"_v[0-9]+(?=\.json$)")
 _BYTES_TO_RECOGNISE = 256
 _START_OF_A_RECORD = b'{"schema_version":'
 
@@ -45,12 +42,6 @@ class RunFiles:
     def accepted(self) -> tuple[str, ...]:
         """The attempts that were allowed to run; if none was, all."""
         return tuple(file for file in self.attempts if file not in self.refused) or self.attempts
-
-
-def attempt_number(name: str, filename: str = DEFAULT_FILENAME) -> int | None:
-    """Return which attempt a file of this name records, given the first one's `filename`; None if none."""
-    match = re.fullmatch(re.escape(filename.removesuffix(".json")) + r"(?:_v([0-9]{1,9}))?\.json", name)
-    return int(match[1] or 0) if match else None
 
 
 def _start_of(path: str, size: int) -> bytes:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from .._code.code_rule import EXPORT_HEADER
 from .._model.document import NOTES_ON_PACKAGES
 from .._probes.metadata import local_path
+from .._regex import regex
 from .._secrets.redaction import MASK
 from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
@@ -18,12 +19,10 @@ from .._system.text import printable
 OWN_NAME = "nshenv"
 
 _TORCH_INDEX = "https://download.pytorch.org/whl"
-_ON_TORCH_INDEX = re.compile(
-    r"torch(vision|audio|text|data|ao|rec|codec|tune|-tensorrt)?|xformers|fbgemm-gpu.*"
-)
-_ONLY_ON_TORCH_INDEX = re.compile(r"pytorch-triton(-rocm|-xpu)?|triton-(rocm|xpu)")
+_ON_TORCH_INDEX = regex(r"torch(vision|audio|text|data|ao|rec|codec|tune|-tensorrt)?|xformers|fbgemm-gpu.*")
+_ONLY_ON_TORCH_INDEX = regex(r"pytorch-triton(-rocm|-xpu)?|triton-(rocm|xpu)")
 _OF_THE_SYSTEM = "/usr/lib/python3/dist-packages"
-_TORCH_BUILD = re.compile(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$")
+_TORCH_BUILD = regex(r"\+(cpu|cu[0-9]+|rocm[0-9.]+|xpu)$")
 
 
 @dataclass(frozen=True)

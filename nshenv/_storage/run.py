@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,11 +11,13 @@ from .._model.document import Document, edited, items_of, value_at
 from .._model.fields import Field, declared_in
 from .._sections.capture import capture_document
 from .._sections.table import FIELDS, with_own_fields_renamed
+from .._system.errors import NshenvError
 from .._system.files import PathLike
 from .._system.text import printable
 from . import documents, formats
 from .facts import Facts, Recent
-from .finding import REFUSED_SUFFIX, file_of
+from .finding import file_of
+from .numbering import REFUSED_SUFFIX
 from .search import find_record, not_a_record_class
 
 if TYPE_CHECKING:
@@ -152,8 +155,15 @@ class Opener:
         """Without a class, a record keeps the fields that it declares. `strict` refuses all that the schema does."""
         self._class = record_class if _is_subclass(record_class) else None
         self._strict = strict
+        self._reader = documents.RecordReader()
         self._checked = Recent()
         self._flattened = Recent()
+
+    def _checked_top(self, name: str, value: Any) -> Any:
+        field = FIELDS.top[name]
+        if field.inner is None or field.collection is list or not isinstance(value, dict):
+            return _checked(value, field)
+        return self._checked.results(name, value, lambda key, part: _checked({key: part}, field)[key])
 
     def _plainly_sound(self, fields: dict[str, Any]) -> Document | None:
         """Return a record that is sound as it stands; None if pydantic must convert it, or say what is wrong."""
@@ -162,8 +172,7 @@ class Opener:
         document = {}
         try:
             for name in fields.keys() & FIELDS.top.keys():
-                check = functools.partial(_checked, fields[name], FIELDS.top[name])
-                document[name] = self._checked.result(name, fields[name], check)
+                document[name] = self._checked_top(name, fields[name])
         except (LookupError, TypeError, ValueError, OverflowError):
             return None
         declared = {field.alias[0] for field in declared_in(document).values()} - FIELDS.top.keys()
@@ -192,4 +201,21 @@ class Opener:
         path = None if str(file) == documents.STANDARD_INPUT else Path(file)
         name = printable(str(file)) if path else "standard input"
         with documents.naming(name):
-            return self.from_data(formats.read(file), name, path)
+            data = documents.in_time(lambda: self._reader.read(file)) if path else None
+            return self.from_data(data or formats.read(file), name, path)
+
+    def open_each(self, files: Sequence[str]) -> Iterator[Run | NshenvError]:
+        """Yield the run in each file that a search has found, or why it cannot be opened."""
+
+        def attempt(file: str) -> Run | NshenvError:
+            try:
+                return self.open(file)
+            except NshenvError as error:
+                return error
+
+        if len(files) == 1:  # It may be a pipe, which has all the time that it likes.
+            yield attempt(files[0])
+            return
+        results = documents.each_in_time([functools.partial(attempt, file) for file in files])
+        for file, result in zip(files, results, strict=True):
+            yield result or documents.UnreadableError(f"{printable(file)}: {documents.NO_ANSWER}")

@@ -1,6 +1,7 @@
 """The values in a run's outputs, by name: what they say, as against how they are spelled."""
 
 import csv
+import functools
 import io
 import json
 import math
@@ -9,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .._regex import regex
 from .._system.files import MIB, open_regular
 
 Number = int | float | str
@@ -22,7 +24,7 @@ _LARGEST_JSON = 32 * MIB
 _MOST_NUMBERS = 200
 """A file with more names than this holds data, such as a vocabulary, and no metrics."""
 # When, for how long and where: what differs between two equal runs.
-_INCIDENTAL = re.compile(
+_INCIDENTAL = regex(
     r"""(?x) (^|_)( (wall|run|clock|date|total|train|step|epoch|cpu|gpu)?times? | timestamps? | walltime | date
         | duration | elapsed | eta | secs? | seconds | ms | millis | minutes | hours | speed | throughput | latency
         | mfu | tflops | (started|ended|created|updated|finished)_at | dir(path)? | path | cwd | host(name)? | pid
@@ -31,8 +33,8 @@ _INCIDENTAL = re.compile(
 )
 
 # A time or a speed is the program's own only if it is that of some work. A survival time or a wind speed is a result.
-_QUALIFIED = re.compile(r"([a-z0-9]+)_(times?|duration|speed|latency|date|secs?|seconds|ms|minutes|hours)$")
-_WORK = re.compile(
+_QUALIFIED = regex(r"([a-z0-9]+)_(times?|duration|speed|latency|date|secs?|seconds|ms|minutes|hours)$")
+_WORK = regex(
     r"""(?x) (wall|run|clock|date|total|mean|avg|average|max|min|median|p[0-9]+|elapsed|remaining|current|local|utc|unix
         | start|begin|end|finish|stop|creat|updat|sav|load|read|writ|build|compil|setup|init|warmup|preparation|wait
         | train|eval|evaluat|val|valid|validat|test|fit|score|predict|infer|inference|generat|sampl|decod|encod|search
@@ -42,6 +44,7 @@ _WORK = re.compile(
 )
 
 
+@functools.lru_cache(maxsize=4096)
 def is_incidental(name: str) -> bool:
     """Return whether a value of this name is a time, a duration, a speed or a place."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).strip("_").lower()

@@ -27,7 +27,8 @@ from .._system.errors import NshenvError
 from .._system.files import PathLike, read_start
 from .._system.text import listing, printable, with_raw_bytes
 from . import documents, pointers
-from .finding import DEFAULT_FILENAME, attempt_number, find_runs
+from .finding import find_runs
+from .numbering import DEFAULT_FILENAME, attempt_number
 from .run import Opener, Run
 
 _CLOCK_SKEW = 2.0

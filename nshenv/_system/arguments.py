@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+from .._regex import regex
 from .errors import NshenvError
 from .text import printable
 
-_PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
+_PYTHON = regex(r"(python|pypy)[0-9.]*t?")
 _OPTIONS_WITH_VALUES = ("-W", "-X", "--check-hash-based-pycs")
-_NOT_A_RUN = re.compile(r"nshenv|(ipykernel|colab_kernel)_launcher(\.py)?|ipykernel|ipython[0-9]*")
-_FLAG = re.compile(r"--?[A-Za-z_][^\s=]*")
-_OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*")
+_NOT_A_RUN = regex(r"nshenv|(ipykernel|colab_kernel)_launcher(\.py)?|ipykernel|ipython[0-9]*")
+_FLAG = regex(r"--?[A-Za-z_][^\s=]*")
+_OVERRIDE = regex(r"[+~]{0,2}[A-Za-z_][\w./@-]*")
 _PLAIN_FORMS = {
     "name": r"[A-Za-z0-9_][A-Za-z0-9._+-]*",
     "version": r"[A-Za-z0-9][A-Za-z0-9.+!_~*:-]*",

@@ -22,6 +22,13 @@ def integer(*names: str) -> int | None:
     return None
 
 
+def hostname() -> str:
+    """The host's own name, which a scheduler may spell otherwise."""
+    import socket  # `nshenv run` would wait for it.
+
+    return socket.gethostname()
+
+
 def cache_home() -> str:
     """The folder in which this user's programs keep their caches."""
     return text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -1,19 +1,20 @@
 """Errors and messages: one line, no credentials, and no harm from a broken standard error."""
 
 import contextlib
-import logging
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._observer.patches import after_import
 from .._secrets.redaction import redact
 from .text import encodable, printable
 
+if TYPE_CHECKING:
+    import logging
+
 Progress = Callable[[str], None]
 """Is told each step as it begins."""
-
-_log = logging.getLogger("nshenv")
 
 
 class NshenvError(Exception):
@@ -44,9 +45,16 @@ def describe(error: BaseException) -> str:
     return redact(encodable(text))
 
 
+def logger() -> "logging.Logger":
+    """Return nshenv's logger. It is for the modules that `nshenv run` waits for, as `logging` is slow to import."""
+    import logging
+
+    return logging.getLogger("nshenv")
+
+
 def warn(what: str, error: Exception) -> None:
     """Log what went wrong, and why, on one line and without credentials."""
-    _log.warning("%s", printable(f"{what}: {describe(error)}"))
+    logger().warning("%s", printable(f"{what}: {describe(error)}"))
 
 
 @contextlib.contextmanager
@@ -102,8 +110,13 @@ def harmless_writes() -> Iterator[None]:
 
 def log_progress(step: str) -> None:
     """Log a step at INFO level, for callers that have no status line."""
-    _log.info("%s", printable(step))
+    logger().info("%s", printable(step))
 
 
-# Here, since whatever logs has imported this module first. The handlers are the job's, so this goes around them all.
-_log.callHandlers = harmless_writes()(_log.callHandlers)  # type: ignore[method-assign]
+def _guard_handlers(logging: Any) -> None:
+    """The handlers are the job's, so this goes around them all."""
+    log = logging.getLogger("nshenv")
+    log.callHandlers = harmless_writes()(log.callHandlers)
+
+
+after_import("logging", _guard_handlers)

@@ -3,12 +3,11 @@
 import contextlib
 import errno
 import functools
-import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 from .errors import NshenvError
 from .text import encodable
@@ -164,14 +163,21 @@ def relative_name(path: str, folders: Sequence[str]) -> str:
     return str(encodable(path))
 
 
+def new_hash(algorithm: str = "sha256", data: bytes = b"") -> Any:
+    """As `hashlib.new`. That module loads OpenSSL, for which `nshenv run` in a clean checkout need not wait."""
+    import hashlib
+
+    return hashlib.new(algorithm, data, usedforsecurity=False)
+
+
 def hash_file(path: PathLike, algorithm: str, on_chunk: Callable[[], None] = lambda: None) -> bytes:
     """Return the digest of a regular file's content. `on_chunk` may raise to give up."""
-    digest = hashlib.new(algorithm, usedforsecurity=False)
+    digest = new_hash(algorithm)
     with open_regular(path) as file:
         for chunk in chunks_of(file):
             on_chunk()
             digest.update(chunk)
-    return digest.digest()
+    return bytes(digest.digest())
 
 
 def sha256_of(path: PathLike, on_chunk: Callable[[], None] = lambda: None) -> str:

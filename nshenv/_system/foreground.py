@@ -4,7 +4,6 @@ import bisect
 import collections
 import contextlib
 import io
-import logging
 import os
 import re
 import resource
@@ -20,7 +19,7 @@ from typing import IO, NoReturn
 
 from .._observer.variables import unwatched
 from .._secrets.redaction import redact_arguments
-from .errors import NshenvError, describe, signals_blocked
+from .errors import NshenvError, describe, logger, signals_blocked
 from .files import read_start
 from .text import encodable
 from .time_limit import POLL
@@ -64,8 +63,6 @@ while True:
     else:
         os.write(1, b"%d 0\\n" % _signal.sigwait(_signal.valid_signals()))
 """
-
-_log = logging.getLogger("nshenv")
 
 
 def _proc_file(path: str) -> bytes | None:
@@ -166,7 +163,7 @@ class Inherited:
                     os.dup2(nothing.fileno(), number, inheritable=False)
 
 
-class _Listener:
+class Listener:
     """An idle process beside the command, which reports each signal that it gets.
 
     The terminal, SLURM and torchrun signal every process of a job, and so this one too. A watched Python also
@@ -224,7 +221,7 @@ class SignalRelay:
     A second Ctrl-C or SIGTERM would cut short its saving of a checkpoint.
     """
 
-    def __init__(self, inherited: Inherited, listener: _Listener) -> None:
+    def __init__(self, inherited: Inherited, listener: Listener) -> None:
         self.inherited = inherited
         self.listener = listener
         self.is_asked_to_stop = False
@@ -235,6 +232,11 @@ class SignalRelay:
         self._handled: dict[int, list[float]] = collections.defaultdict(list)
         self._unanswered: collections.Counter[int] = collections.Counter()
         """How many of each signal we have passed on that the command has not yet said it has handled."""
+
+    @property
+    def ids(self) -> str:
+        """The process ids of nshenv and of the listener, as `Setting.signal_listener` has them."""
+        return f"{os.getpid()} {self.listener.id}"
 
     def receive(self, number: int, _frame: object) -> None:
         self._received.append((number, time.monotonic()))
@@ -281,10 +283,12 @@ class SignalRelay:
 
 
 @contextlib.contextmanager
-def collecting_signals(inherited: Inherited | None = None) -> Iterator[SignalRelay]:
+def collecting_signals(
+    inherited: Inherited | None = None, listener: Listener | None = None
+) -> Iterator[SignalRelay]:
     """Within the block, signals do not act on this process. They are kept for `run_in_foreground`."""
     with contextlib.ExitStack() as undo:
-        relay = SignalRelay(inherited or Inherited(), _Listener(undo))
+        relay = SignalRelay(inherited or Inherited(), listener or Listener(undo))
         if threading.current_thread() is threading.main_thread():
             # Also those that were ignored or blocked: the command starts so too, but may change that.
             for number in _PASSED_ON:
@@ -339,9 +343,9 @@ def status_if_not_runnable(program: str) -> int | None:
         return None
     name = encodable(redact_arguments([program])[0])
     if "/" in program and os.path.exists(program):
-        _log.error("%s: it is not executable", name)
+        logger().error("%s: it is not executable", name)
         return NOT_EXECUTABLE
-    _log.error("%s: no such command", name)
+    logger().error("%s: no such command", name)
     return NOT_FOUND
 
 
@@ -359,7 +363,7 @@ def run_as_a_shell_would(
     try:
         return run_in_foreground(command, relay, env, on_start)
     except OSError as error:
-        _log.error("%s", describe(error))
+        logger().error("%s", describe(error))
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
 
 

@@ -11,13 +11,13 @@ import selectors
 import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from .._observer.variables import unwatched
+from .._regex import regex
 from .._secrets.redaction import redact
 from .errors import NshenvError
 from .files import MIB, PathLike
@@ -31,7 +31,7 @@ _PIPE_SIZE = 65536
 
 _SHELL = "/bin/sh"
 _PRINT_STATUS = '"$@"; echo "nshenv-exit-status=$?" >&2'
-_PRINTED_STATUS = re.compile(rb"nshenv-exit-status=([0-9]+)\n")
+_PRINTED_STATUS = regex(rb"nshenv-exit-status=([0-9]+)\n")
 _STATUS_LOST = 256
 """Stands for the status of a child that was reaped by someone else. No real one is so high."""
 
@@ -69,7 +69,12 @@ def _file_holding(data: bytes) -> IO[bytes]:
     """Return a child's input as a file. A pipe would never end while a forked process held its other side."""
     if not data:
         return open(os.devnull, "rb")
-    file = open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    if hasattr(os, "memfd_create"):
+        file = open(os.memfd_create("input"), "w+b")  # noqa: SIM115
+    else:
+        import tempfile
+
+        file = tempfile.TemporaryFile()  # noqa: SIM115
     file.write(data)
     file.seek(0)
     return file

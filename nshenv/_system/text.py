@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from .._regex import regex
+
+_SURROGATE = regex("[\ud800-\udfff]")
 
 
 def _escape_surrogate(match: re.Match[str]) -> str:

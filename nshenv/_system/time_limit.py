@@ -12,7 +12,6 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from .._observer.log import OWN_THREADS
@@ -21,6 +20,8 @@ from .errors import NshenvError, warn
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+DEFAULT_TIMEOUT = 30.0
+"""Seconds for a capture."""
 POLL = 0.05
 """Seconds between two looks at something that is awaited."""
 LEAST_TIME = 1.0
@@ -57,7 +58,6 @@ def most_of(deadline: float, least: float = 0.0) -> float:
     return deadline_in(max(0.8 * remaining(deadline), least))
 
 
-@dataclass
 class _Worker:
     """What a thread that does steps, and its waiting caller, know of each other."""
 
@@ -134,10 +134,13 @@ def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading
         finally:
             is_over.release()
 
-    # `Thread.start` turns what a signal handler raises within it into an error of its own. So a bare thread calls
-    # it, since no handler runs there.
+    # `Thread.start` turns what a signal handler raises within it into an error of its own. So in place of the main
+    # thread a bare one calls it, since no handler runs there.
     try:
-        _thread.start_new_thread(start, ())
+        if is_supervised():
+            start()
+        else:
+            _thread.start_new_thread(start, ())
         is_over.acquire()
     except RuntimeError as error:
         is_from_handler = error.__traceback__ is not None and error.__traceback__.tb_next is not None

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from .._model.arguments import OUTPUT, RUN_FOLDER, program_and_flags
 from .._probes.inputs import Project
 from .._probes.invocation import VARIABLE_KINDS
 from .._probes.params import THE_REST, bounded
+from .._regex import regex
 from .._secrets.credentials import holds_secret
 from .._secrets.redaction import redact, redact_arguments
 from .._system.arguments import absolute, is_python
@@ -19,13 +19,11 @@ from .processes import Process, Role
 
 _MOST_ARGUMENTS = 1000
 # `--model resnet` is no output even if the run makes a folder of that name.
-_MAY_NAME_OUTPUT = re.compile(
-    r"(?i)out|dir|path|save|log|ckpt|checkpoint|result|dest|file|folder|root|name|^-o$"
-)
+_MAY_NAME_OUTPUT = regex(r"(?i)out|dir|path|save|log|ckpt|checkpoint|result|dest|file|folder|root|name|^-o$")
 # Nor is `--data_dir`, although a run may keep a cache there.
-_NAMES_INPUT = re.compile(r"(?i)(?!.*(out|save|log)).*(data|input|corpus|pretrained|resume).*")
-_LOOKS_LIKE_PATH = re.compile(r"/|\.[A-Za-z]\w*$")
-CONTEXT_VARIABLE = re.compile(
+_NAMES_INPUT = regex(r"(?i)(?!.*(out|save|log)).*(data|input|corpus|pretrained|resume).*")
+_LOOKS_LIKE_PATH = regex(r"/|\.[A-Za-z]\w*$")
+CONTEXT_VARIABLE = regex(
     r"""(?x) (SLURM|PBS|LSB|OMPI|PMIX?|TORCHELASTIC|MASTER|WANDB|XDG|SSH|CONDA|NCCL|GLOO|NSHENV|PYTEST)_.*
     | (LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE) | .*_(HOME|CACHE|CACHE_DIR|PORT|JOB_?ID|VISIBLE_DEVICES)
     | HOME | USER | LOGNAME | HOSTNAME | (PYTHON|LD_LIBRARY_)?PATH | PWD | TMPDIR | TERM | COLUMNS | DISPLAY | SHELL

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from .._code.code_rule import is_named_like_secret
 from .._probes.inputs import Digest, files_of_suffix, suffix_of
+from .._regex import regex
 from .._system.files import TEMPORARY_SUFFIX
 from .._system.folders import ENVIRONMENT_MARKERS, SITE_FOLDERS, TOOL_FOLDERS
 from .hugging_face import cache_name, hub_entry_of_file
@@ -21,7 +22,7 @@ from .logs import Entry
 from .paths import ancestors, is_within
 from .writes import Writes
 
-PACKAGE_FILE = re.compile(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<within>.+)", re.DOTALL)
+PACKAGE_FILE = regex(rf"(?P<site>.*/(?:{'|'.join(SITE_FOLDERS)}))/(?P<within>.+)", re.DOTALL)
 LOCK_FILES = (".lock", "/lock.mdb", "-shm")
 """Programs write these merely to read something else."""
 
@@ -35,7 +36,7 @@ _SYSTEM_FOLDERS = (
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")),
     *(f"/usr/local/{name}" for name in ("bin", "lib", "lib64", "include", "share", "cuda", "nvidia")),
 )  # fmt: skip
-_OF_THE_SYSTEM = re.compile(
+_OF_THE_SYSTEM = regex(
     r"""(?x) ^/run/(?!media/) | ^/dev/(?!shm/) | ^/dev/shm/(torch_|sem\.|nccl|psm_|pym-|cuda|sm_segment|mpich)
     | ^/usr/local/cuda- | /lib/python3\.[0-9]+t?/ | /(modulefiles|[Ll]mod)/"""
 )
@@ -47,14 +48,14 @@ _MARKERS_OF_SOFTWARE = (*ENVIRONMENT_MARKERS, ".spack", "easybuild")
 
 # A folder is no cache merely because it lies in `.cache` or below HF_HOME. These are the known ones.
 _TOOLS_IN_ANY_FOLDER = "|".join(map(re.escape, TOOL_FOLDERS - {".venv", ".pixi", ".cache"}))
-_OF_A_TOOL = re.compile(
+_OF_A_TOOL = regex(
     rf"""(?x) /( {_TOOLS_IN_ANY_FOLDER} | \.\w*_cache | \.hypothesis | torchinductor_[^/]* | \.python-version
       | \.cache/huggingface/(download|\.gitignore) | [^/]*\.(dist|egg)-info | (models|datasets|spaces)--[^/]*
       | [^/]*-[0-9a-f]{{16}}/[0-9]+\.[0-9]+\.[0-9]+[^/]* | default-[0-9a-f]{{16}}
       | [0-9]+\.[0-9]+\.[0-9]+/[0-9a-f]{{40,64}}[^/]*
       | [^/]*{re.escape(TEMPORARY_SUFFIX)} )(/|$)"""
 )
-_TOOLS_IN_HOME = re.compile(
+_TOOLS_IN_HOME = regex(
     r"""(?x) \.[^/]*$ | \.keras/keras\.json | \.local/(?!share/) | \.local/share/(uv|jupyter|wandb|fonts|lmod)/
     | \.( config | ssh | aws | azure | kube | gnupg | docker | kaggle | pyenv | conda | mamba | pixi | ipython | jupyter
         | nv | triton | cupy | duckdb | matplotlib | fonts? | terminfo | openmpi | pmix | lmod\.d | spack | cargo
@@ -70,11 +71,11 @@ _VARIABLES_OF_CACHES = (
     "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "MPLCONFIGDIR", "UV_CACHE_DIR", "PIP_CACHE_DIR",
     "CUDA_CACHE_PATH", "WANDB_CACHE_DIR", "PYTHONPYCACHEPREFIX", "PYENV_ROOT", "SLURM_CONF",
 )  # fmt: skip
-_MADE_BY_TEMPFILE = re.compile(
+_MADE_BY_TEMPFILE = regex(
     r"/(tmp\w{8}|tmp\.\w{10}|pymp-|torchelastic_|ompi\.|prte|pmix|hf_datasets-|ray$)[^/]*$"
 )
 # These hold times, hosts or paths, and so differ between equal runs.
-_LOG = re.compile(
+_LOG = regex(
     r"""(?x) \.(log|out|err|stdout|stderr)(\.[0-9]+)?$ | /(wandb|mlruns|mlartifacts|\.hydra|\.submitit)/
     | /( (.*[-_])?(logs?|stdout|stderr)([-_][^/]*)?\.txt | log | events\.out\.tfevents[^/]* | mlflow\.db
        | trainer_state\.json | training_args\.bin | hparams\.yaml | multirun\.yaml | \.gitignore )$"""

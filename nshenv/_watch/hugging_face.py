@@ -7,16 +7,17 @@ import os
 import re
 
 from .._probes.inputs import HUB_PREFIX, Digest, hub_entry
+from .._regex import regex
 from .._system.files import MIB, chunks_of, open_regular
 
-_BLOB = re.compile(r"(.*/(?:models|datasets|spaces)--[\w.-]+)/blobs/[0-9a-f]+", re.DOTALL)
-_DATA_SET_ON_HUB = re.compile(r"hf://(datasets/[^@]+)@([0-9a-f]{40}).*")
+_BLOB = regex(r"(.*/(?:models|datasets|spaces)--[\w.-]+)/blobs/[0-9a-f]+", re.DOTALL)
+_DATA_SET_ON_HUB = regex(r"hf://(datasets/[^@]+)@([0-9a-f]{40}).*")
 # `load_dataset` builds NAME/CONFIG/VERSION/[HASH/], and `map` adds files to whichever folder its data came from.
-_BUILT = re.compile(
+_BUILT = regex(
     r"/(?P<name>[^/]+)/[^/]+/[0-9]+\.[0-9]+\.[0-9]+(/[0-9a-f]{16,64})?(\.incomplete)?/([^/]*\.arrow|dataset_info\.json)$"
 )
-_MAPPED = re.compile(r"/(?P<name>[^/]+)/cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow$")
-_BEING_BUILT = re.compile(r"/[0-9]+\.[0-9]+\.[0-9]+(/[0-9a-f]{16,64})?\.incomplete$")
+_MAPPED = regex(r"/(?P<name>[^/]+)/cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow$")
+_BEING_BUILT = regex(r"/[0-9]+\.[0-9]+\.[0-9]+(/[0-9a-f]{16,64})?\.incomplete$")
 _LARGEST_READ_WHOLE = 256 * MIB
 _SAMPLES = 64
 

@@ -1,11 +1,9 @@
 """The folder in which a run's processes write their logs, and through which its watches answer them and each other."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,7 +12,8 @@ from typing import NamedTuple
 from .._observer import log
 from .._observer.variables import Setting
 from .._probes import launcher
-from .._system.files import MIB, TEMPORARY_SUFFIX
+from .._regex import regex
+from .._system.files import MIB, TEMPORARY_SUFFIX, new_hash
 from .._system.time_limit import POLL, deadline_in, keep_alive, remaining
 
 # What the ranks of one launch have in common, and another launch has not.
@@ -26,7 +25,7 @@ _AGE_OF_LEFTOVER = 120.0
 _WAIT_FOR_REFUSED = 2.0
 _BEGUN = ".begun"
 _DONE = ".done"
-_ENTRY = re.compile(rb"([A-Z])([0-9]+)" + 4 * rb" (-?[0-9]+)" + rb" (.*)", re.DOTALL)
+_ENTRY = regex(rb"([A-Z])([0-9]+)" + 4 * rb" (-?[0-9]+)" + rb" (.*)", re.DOTALL)
 
 
 class Ranks(NamedTuple):
@@ -98,11 +97,13 @@ class LogFolder:
         self._enough: set[str] = set()
         self._gate = contextlib.ExitStack()
         launch = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
-        name = hashlib.sha256(launch.encode()).hexdigest()[:8] if ranks.size > 1 else self._tag
+        name = new_hash(data=launch.encode()).hexdigest()[:8] if ranks.size > 1 else self._tag
         self.path = Path(os.path.abspath(parent), f".watch-{name}{TEMPORARY_SUFFIX}")
         try:
             self._prepare()
         except OSError:
+            import tempfile
+
             self.path = Path(tempfile.mkdtemp(prefix=".watch-", suffix=TEMPORARY_SUFFIX))
             self._prepare()
         self.setting = Setting(str(self.path), self._tag, os.urandom(32).hex(), str(record or ""))

@@ -5,18 +5,19 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from .._regex import regex
 from .._storage.values import TABLES, Number, metrics_in
 
 _MOST_FILES = 30
 _MOST_METRICS = 300
 # Their numbers are settings or data.
-_NO_METRICS = re.compile(
+_NO_METRICS = regex(
     r"(?i)conf|cfg|token|vocab|args|param|setting|option|index|meta|manifest|_info|split|label|^environment|mapping"
 )
 _TRAINERS_STATE = "trainer_state.json"
-_TRAINERS_OWN = re.compile(r"(all|train|eval|test|predict)_results\.json")
+_TRAINERS_OWN = regex(r"(all|train|eval|test|predict)_results\.json")
 """`Trainer` writes the same numbers into several of these."""
-_SETTINGS_OF_TRAINER = re.compile(
+_SETTINGS_OF_TRAINER = regex(
     r"stateful_callbacks\.|(eval|logging|save|max)_steps$|num_train_epochs$|train_batch_size$"
 )
 

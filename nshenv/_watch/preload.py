@@ -6,7 +6,6 @@ import os
 import re
 import stat
 import struct
-import tempfile
 from pathlib import Path
 
 from .. import _observer
@@ -23,6 +22,8 @@ _GO_BUILD_NOTE = b"\x04\0\0\0Go\0\0"
 
 def _linked_plainly() -> Path:
     """Return a link to the library's folder whose path can stand in LD_PRELOAD. It stays, as a daemon may need it."""
+    import tempfile
+
     link = Path(tempfile.mkdtemp(prefix="nshenv-"), _FOLDER.name)
     link.symlink_to(_FOLDER)
     return link

@@ -3,55 +3,52 @@
 import contextlib
 import enum
 import os
-import platform
 import re
 import shutil
 import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._observer.variables import is_first_rank
-from .._probes.interpreter import KnownPython
-from .._system.arguments import absolute, is_python, program_in
+from .._probes.interpreter import KnownPython, implementation_name
+from .._regex import regex
+from .._system.arguments import is_python, program_in
 from .._system.files import read_start
-from .._system.folders import is_site_folder
 from .logs import Entry
 from .preload import why_unwatchable
 
 # Python programs that start a job's work. A config that one reads is the run's, but its code is not.
-_PYTHON_LAUNCHER = re.compile(
+_PYTHON_LAUNCHER = regex(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\..*)?|deepspeed(\.launcher\..*)?|composer"
 )
 # Nothing that these programs do is the run's work, and nor is what their children do.
-_HELPER = re.compile(
+_HELPER = regex(
     r"""(?x) git(-.*)? | pip[0-9.]* | venv | virtualenv | ensurepip | _in_process\.py | __pip-runner__\.py
     | wandb(-core)? | gpu_stats | (nvidia|rocm|amd)-smi | lsb_release | ldconfig(\.real)?"""
 )
 # Their own files are not the run's, but they may start its work.
-_MANAGER = re.compile(
+_MANAGER = regex(
     r"""(?x) nshenv | poetry | pdm | hatch | pipenv | conda | (micro)?mamba | uvx? | pixi | tox | nox
     | s(run|batch|control|queue|info|acct|cancel) | mpi(run|exec)(\..*)? | prte(run)? | orterun | [op]rted
     | hydra_pmi_proxy | ssh | singularity | apptainer | starter(-suid)? | nsys"""
 )
-_TOOL = re.compile(
+_TOOL = regex(
     "(?x)" + "|".join(item.pattern.removeprefix("(?x)") for item in (_PYTHON_LAUNCHER, _HELPER, _MANAGER))
 )
 # These have a program started on another host or in a container, which may not get the watch's variables.
-_STARTS_ELSEWHERE = re.compile(r"srun|ssh|docker|podman|enroot|kubectl")
-_STARTS_CONTAINER = re.compile(r"singularity|apptainer")
+_STARTS_ELSEWHERE = regex(r"srun|ssh|docker|podman|enroot|kubectl")
+_STARTS_CONTAINER = regex(r"singularity|apptainer")
 # Programs other than Python that start a job's work, and do none of it.
-_LAUNCHER = re.compile(
+_LAUNCHER = regex(
     r"""(?x) (a|ba|c|da|fi|k|tc|z)?sh
     | env | time | timeout | nohup | nice | setsid | stdbuf | flock | xargs | numactl | taskset | sudo
     | uvx? | pixi | (micro)?mamba | g?make | just | srun | mpi(run|exec)(\..*)? | prterun | orterun | [op]rted
     | hydra_pmi_proxy | singularity | apptainer | (Singularity|Apptainer)\ runtime\ parent.* | nsys"""
 )
-_WORKER_MODULE = re.compile(r"(joblib|loky|multiprocessing|torch\._inductor)\..*")
-_UV_BUILD = re.compile(r"/builds-v[0-9]+/")
-_IMPLEMENTATIONS = {"cpython": "CPython", "pypy": "PyPy"}
+_WORKER_MODULE = regex(r"(joblib|loky|multiprocessing|torch\._inductor)\..*")
+_UV_BUILD = regex(r"/builds-v[0-9]+/")
 
 
 class Role(enum.IntEnum):
@@ -175,7 +172,7 @@ class Process:
     @classmethod
     def from_note(cls, note: dict[str, Any], variables: dict[str, str]) -> "Process":
         executable, version, implementation, prefix, path = note["interpreter"]
-        implementation = _IMPLEMENTATIONS.get(implementation, implementation)
+        implementation = implementation_name(implementation)
         python = KnownPython.of(executable, version, implementation, prefix, path)
         return cls(python=python, variables=variables, **note["process"])
 
@@ -208,23 +205,10 @@ def expected_process(command: list[str]) -> Process | None:
     has_other_path = flags.ignore_environment or flags.no_user_site or getattr(flags, "safe_path", False)
     if is_beside_ours and not has_other_path and os.path.samefile(python, sys.executable):
         # It runs nshenv too, so it need not be started to be asked. The first entry is the folder of nshenv's script.
-        implementation = platform.python_implementation()
+        implementation = implementation_name(sys.implementation.name)
         python = KnownPython.of(python, sys.version, implementation, sys.prefix, sys.path[1:])
     process = Process(as_python, os.getcwd(), python)
     return process if process.role > Role.WORKER else None
-
-
-def checkout_of(command: Sequence[str]) -> Path | None:
-    """Return the folder of the command's first script, if a repository holds it."""
-    for part in command:
-        if not part.endswith((".py", ".sh")):
-            continue
-        path = Path(absolute(part, os.getcwd()))
-        if os.path.isfile(path) and not any(map(is_site_folder, path.parts)):
-            script = path.resolve()
-            is_in_repository = any(os.path.lexists(folder / ".git") for folder in script.parents)
-            return script.parent if is_in_repository else None
-    return None
 
 
 class Programs:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
@@ -46,15 +47,19 @@ def project_of(document: Document) -> Project:
 
 
 def started(
-    document: Document, command: WatchedCommand, main: Process | None, world_size: int | None
+    document: Document,
+    command: WatchedCommand,
+    main: Process | None,
+    world_size: int | None,
+    began: float | None = None,
 ) -> Document:
-    """Return a record as it is when its watch begins."""
+    """Return a record as it is when its watch begins, which by default is now."""
     arguments = Arguments(command.project, document.get("base_dir"))
     run: dict[str, Any] = dict.fromkeys(FIELDS.top["run"].inner or ())
     run.update(
         command=redact_arguments(command.argv),
         cwd=command.cwd,
-        started_at=moment_text(datetime.now(timezone.utc)),
+        started_at=moment_text(datetime.fromtimestamp(began or time.time(), timezone.utc)),
         arguments=arguments.of_run(command.argv, command.cwd, main, ()),
         interpreter_flags=main.flags if main else None,
         world_size=world_size,

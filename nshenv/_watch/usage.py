@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import queue
-import re
 from collections import deque
 from collections.abc import Callable, Container
 
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from .._probes import metadata
 from .._probes.inputs import SMALL_FILE, Budget, Digest, add_hub_entry, digest_input, hub_entry
+from .._regex import regex
 from .._system.errors import NshenvError, describe
 from .._system.files import MIB, read_bytes, read_text, sha256_of
 from .._system.time_limit import LEAST_TIME, deadline_in, in_background, keep_alive
@@ -37,9 +37,9 @@ _LARGEST_OF_A_PACKAGE = 2 * MIB
 _LOOKED_INTO = (".py", ".yaml", ".yml", *SHELL_SCRIPTS)
 _MOST_ONLY_LISTED = 3
 """A run that lists more folders than this, and reads nothing in them, is searching for something."""
-_COMPILED_MODULE = re.compile(r"\.(cpython-[^/]*|abi3)\.so$")
+_COMPILED_MODULE = regex(r"\.(cpython-[^/]*|abi3)\.so$")
 # Python loads these for every process of an environment, whatever it runs.
-_START_UP_FILE = re.compile(r"_distutils_hack/|_virtualenv\.py|__editable__|[^/]*\.pth$")
+_START_UP_FILE = regex(r"_distutils_hack/|_virtualenv\.py|__editable__|[^/]*\.pth$")
 
 
 def digest_or_reason(

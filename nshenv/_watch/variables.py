@@ -2,23 +2,23 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Mapping
 
+from .._regex import regex
 from .._system.files import MIB, read_text
 
-_ASKS_FOR_VARIABLES = re.compile(rb"environ|getenv|expandvars")
-_NAMED_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)["']|oc\.env:(\w+)""")
-_CAPITALS = re.compile(rb"""["']([A-Z][A-Z0-9_]*)["']|\$\{?([A-Z][A-Z0-9_]*)""")
-_READS_STANDARD_INPUT = re.compile(rb"sys\.stdin\b(?!\.isatty|\.fileno)|\bfileinput\b|(?<![\w.])input\(")
+_ASKS_FOR_VARIABLES = regex(rb"environ|getenv|expandvars")
+_NAMED_VARIABLE = regex(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)["']|oc\.env:(\w+)""")
+_CAPITALS = regex(rb"""["']([A-Z][A-Z0-9_]*)["']|\$\{?([A-Z][A-Z0-9_]*)""")
+_READS_STANDARD_INPUT = regex(rb"sys\.stdin\b(?!\.isatty|\.fileno)|\bfileinput\b|(?<![\w.])input\(")
 SHELL_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
-_OF_SHELL = re.compile(rb"\$\{?([A-Z][A-Z0-9_]*)")
-_DOTENV = re.compile(r"(/\.env([._-][^/]*)?|\.env)$")
-_ASSIGNMENT = re.compile(
+_OF_SHELL = regex(rb"\$\{?([A-Z][A-Z0-9_]*)")
+_DOTENV = regex(r"(/\.env([._-][^/]*)?|\.env)$")
+_ASSIGNMENT = regex(
     r"""(?mx) ^ \ufeff? [ \t]* (?:export[ \t]+)? (\w+) [ \t]* = [ \t]*
     (?: "([^"]*)" | '([^']*)' | ([^\r\n]*?) ) (?:[ \t]+\#.*)? [ \t\r]* $"""
 )
-_NUMBER_OR_SWITCH = re.compile(r"(?i)-?[0-9.]{1,6}(e-?[0-9]+)?|true|false|yes|no|on|off")
+_NUMBER_OR_SWITCH = regex(r"(?i)-?[0-9.]{1,6}(e-?[0-9]+)?|true|false|yes|no|on|off")
 
 
 class Variables:

@@ -11,6 +11,7 @@ from typing import Any
 from .._code.secret_check import parts_of
 from .._model.document import Document
 from .._probes.invocation import VARIABLE_KINDS
+from .._regex import regex
 from .._secrets.redaction import MASK
 from .._storage.run import Run
 from .._system.errors import NshenvError
@@ -21,8 +22,8 @@ _NOBODY = "anonymous"
 _OVERLAP = 512
 # These say nothing of a person, and are ordinary words besides.
 _COMMON_NAMES = ("root", "user", "admin", "ubuntu", "runner", "test", "localhost", _NOBODY)
-_HOME = re.compile(r"/(home[0-9]*|Users)/[^/\s:'\"]+")
-_ABSOLUTE_PATH = re.compile(r"(?<![\w.~-])/[^\s:'\"]+")
+_HOME = regex(r"/(home[0-9]*|Users)/[^/\s:'\"]+")
+_ABSOLUTE_PATH = regex(r"(?<![\w.~-])/[^\s:'\"]+")
 _AS_WORD = "(?<![A-Za-z0-9]){}(?![A-Za-z0-9])"
 _WITHIN_FILE = "(?<![A-Za-z]){}(?![A-Za-z(])"
 """There a number may follow a name. `max(` is a call and no name."""

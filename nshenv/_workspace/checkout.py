@@ -6,15 +6,15 @@ import re
 import shutil
 import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._code import commands, output, worktree
 from .._code.archive import is_plain_path
 from .._code.code_rule import CodeRule
-from .._code.patch import Limits, Patch
-from .._code.worktree import Changes, digest_of, read_changes, require_all_read
+from .._code.patch import Patch
+from .._code.worktree import Changes, Limits, digest_of, read_changes, require_all_read
 from .._observer.variables import unwatched
 from .._secrets.redaction import redact, redact_address
 from .._sections.git import GitRepositoryConfig
@@ -355,7 +355,7 @@ def apply_patch(folder: Path, code: Checkout, patch: Patch) -> list[str]:
     for path, commit in code.submodules.items():
         change = changes.found.get(path)
         if change and change.digest != commit:
-            changes.found[path] = replace(change, digest=commit)
+            change.digest = commit
             entries = changes.tree.statuses[change.repository].entries
             if entries[path.removeprefix(change.repository)].head_id == commit:
                 del changes.found[path]

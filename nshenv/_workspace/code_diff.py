@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._code.patch import Limits
-from .._code.patch_builder import keeping_code, save_with_patch
+from .._code.patch_builder import save_with_patch
+from .._code.worktree import KeptCode, Limits, keeping_code
 from .._compare.compare import compare
 from .._compare.rule import Rule
 from .._model.document import to_json
@@ -42,7 +42,7 @@ class CodeDiff(NamedTuple):
 
 def _record_here(file: Path) -> Path:
     """Save the record and the patch of the working directory's checkout."""
-    with keeping_code(Limits()) as kept:
+    with keeping_code(KeptCode(Limits())) as kept:
         document = capture_document(git_root=".", skip=["hardware", "argv", "python_packages"])
     content = Content(file, to_json(document).encode())
     save_with_patch(document, content, kept, False, deadline_in(_TIME_FOR_A_PATCH))

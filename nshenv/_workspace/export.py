@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from .._probes.interpreter import version_number
+from .._regex import regex
 from .._secrets.redaction import MASK, redact_address
 from .._sections.root import EnvironmentConfig
 from .._storage.formats.pylock import parsed
@@ -32,7 +33,7 @@ from .._system.text import listing
 from .._system.toml import loads
 from .installers import run_tool
 
-_PLATFORM_OF_CHANNEL = re.compile(r"/(noarch|(linux|osx|win)-\w+)/?$")
+_PLATFORM_OF_CHANNEL = regex(r"/(noarch|(linux|osx|win)-\w+)/?$")
 
 
 def python_version_of(record: EnvironmentConfig) -> str:

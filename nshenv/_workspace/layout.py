@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from .._code.archive import SITE_PREFIX
 from .._model.arguments import OUTPUT
 from .._model.markers import Kind
 from .._probes.invocation import VARIABLE_KINDS
+from .._regex import regex
 from .._storage.run import Run
 from .._system.arguments import is_python, is_users_command, split_option
 from .._system.files import PathLike
@@ -22,12 +22,12 @@ from .inputs import Copy, RecordedFile, normalized, project_root, recorded_files
 UNPACKED = ".unpacked"
 OWN_PARTS = ("code", "venv", "editable", "outside", "wheels", "run", "environment.yml", UNPACKED)
 """What nshenv builds in a destination."""
-VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+VARIABLE_NAME = regex(r"[A-Za-z_][A-Za-z0-9_]*")
 SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 _MANAGERS = ("uv", "poetry", "pdm", "hatch", "pipenv", "pixi", "conda", "mamba", "micromamba")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "bash", "sh", "make")
-_PATH_IN_SHELL_LINE = re.compile(r"""(?<![^\s=:'"])(/|[\w.]+/bin/)[^\s:;'"&|<>()]*""")
+_PATH_IN_SHELL_LINE = regex(r"""(?<![^\s=:'"])(/|[\w.]+/bin/)[^\s:;'"&|<>()]*""")
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from typing import IO, Any, NamedTuple
 from .._code import commands, patch_builder
 from .._code.archive import MAX_SIZE, RECORD, ArchiveWriter, member_of
 from .._code.code_rule import CodeRule
-from .._code.patch import Limits, Patch
+from .._code.patch import Patch
 from .._code.saved_code import Freezer
 from .._code.secret_check import Candidate, held_back
+from .._code.worktree import Limits
 from .._model.document import to_json
 from .._probes.inputs import Project, as_paths
 from .._probes.metadata import local_path

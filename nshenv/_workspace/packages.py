@@ -1,7 +1,6 @@
 """A workspace's environment: where each recorded package is to come from, and building it."""
 
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from .._probes.interpreter import KnownPython
 from .._probes.metadata import local_path
+from .._regex import regex
 from .._secrets.redaction import redact
 from .._sections.packages import EnvironmentPackageConfig
 from .._storage.requirements import OWN_NAME, Requirement, folder_within, notes_of, requirements_of
@@ -27,7 +27,7 @@ from .project import Project
 
 MAX_PROJECT_FILE = 64 * MIB
 
-_ARCHIVE = re.compile(r"\.(whl|zip|tar\.\w+)$")
+_ARCHIVE = regex(r"\.(whl|zip|tar\.\w+)$")
 
 
 def folder_in_checkout(name: str, layout: Layout) -> Path | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from .._model.document import value_at
+from .._regex import regex
 from .._system.arguments import require_safe_value
 from .._system.errors import NshenvError
 from .._system.toml import loads
@@ -18,9 +18,9 @@ from .inputs import normalized
 Index = tuple[str, ...]
 """The options by which pip and uv ask an index, of which the last is its URL. With none, they ask the user's own."""
 
-_NAME_IN_SETUP = re.compile(r"""\bname *= *["']?([\w.-]+)""")
-_PUBLIC_INDEX = re.compile(r"https://pypi\.(python\.)?org/simple/?")
-_REQUIREMENTS_OPTION = re.compile(r"(?m)^\s*(--index-url|-i|--extra-index-url|--find-links|-f)[ =]+(\S+)")
+_NAME_IN_SETUP = regex(r"""\bname *= *["']?([\w.-]+)""")
+_PUBLIC_INDEX = regex(r"https://pypi\.(python\.)?org/simple/?")
+_REQUIREMENTS_OPTION = regex(r"(?m)^\s*(--index-url|-i|--extra-index-url|--find-links|-f)[ =]+(\S+)")
 
 
 def _tables(value: Any) -> list[dict[str, Any]]:

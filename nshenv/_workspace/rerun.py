@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -21,9 +20,10 @@ from .._compare.report import Diff
 from .._compare.results import suspects
 from .._compare.rule import Rule
 from .._probes.inputs import split_files_of_suffix
+from .._regex import regex
 from .._sections.root import EnvironmentConfig
 from .._storage.facts import Cause, Facts, unlisted
-from .._storage.finding import DEFAULT_FILENAME
+from .._storage.numbering import DEFAULT_FILENAME
 from .._storage.run import Run
 from .._system.errors import NshenvError, log_progress
 from .._system.files import PathLike, require_empty_folder
@@ -53,7 +53,7 @@ _KNOWN_AT_THE_END = (
 _MEASURED = ("run.outputs.", "run.metrics.", "run.steps")
 _NOT_REPEATED = "The run did not repeat."
 _WITHIN_ROUNDING = "The run repeated within rounding"
-_DIGEST_OF_FILE = re.compile(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
+_DIGEST_OF_FILE = regex(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
 _LABELS = ["recorded", "rerun"]
 
 

@@ -19,14 +19,14 @@ from typing_extensions import Self
 
 from .._code import commands, frozen, output, patch_builder, worktree
 from .._code.code_rule import CodeRule, looks_secret
-from .._code.patch import Limits, bulk_data_note, left_out_notes, untracked_notes
-from .._code.patch_builder import keeping_code
-from .._code.worktree import read_changes, require_all_read
+from .._code.patch import bulk_data_note, left_out_notes, untracked_notes
+from .._code.worktree import KeptCode, Limits, keeping_code, read_changes, require_all_read
 from .._model import capture
 from .._model.capture import Capture, shared
 from .._observer import submitted
 from .._probes.git import Repository, locate
 from .._probes.metadata import installed, is_project
+from .._regex import regex
 from .._sections.git import GitRepositoryConfig
 from .._system import environ, files, unfinished
 from .._system.errors import NshenvError, Progress, describe
@@ -40,7 +40,7 @@ _TIME_FOR_GIT = 600
 _TRIES = 3
 _AGE_OF_LEFTOVER = 24 * 3600
 _TEXT_SUFFIXES = ("", ".txt", ".csv", ".tsv", ".jsonl", ".xml", ".env")
-_FOLDER_OF_CONFIGS = re.compile(r"(?i)(conf|config|cfg|setting)s?")
+_FOLDER_OF_CONFIGS = regex(r"(?i)(conf|config|cfg|setting)s?")
 _LONGEST_PATH = 4096
 
 
@@ -246,7 +246,9 @@ class _Copier:
         tree = worktree.read_worktree(self._root, self._deadline)
         after = read_changes(tree, self._rule, self._deadline).found
         changed = {*before.found, *(path for path, change in after.items() if change.is_tracked)}
-        is_same = all(before.found.get(path) == after.get(path) for path in changed - before.contents.keys())
+        old = before.states()
+        new = {path: change.state for path, change in after.items()}
+        is_same = all(old.get(path) == new.get(path) for path in changed - before.contents.keys())
         return is_same and tree.statuses[""].commit == before.tree.statuses[""].commit
 
     def _warn_of_what_is_lacking(self, import_roots: list[str]) -> None:
@@ -323,7 +325,7 @@ def take(
         copy = files.temporary_sibling(dest)
         try:
             state = Capture(deadline_in(_TIME_FOR_GIT), strict=True, run_dirs=run_dirs)
-            with keeping_code(limits), capture.begin(state):
+            with keeping_code(KeptCode(limits)), capture.begin(state):
                 # Read first, so that git does not list the copy if that lies in the checkout.
                 copier = _Copier(root, with_submodules, list(include), list(exclude))
                 with unfinished.filling(copy):

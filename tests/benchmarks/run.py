@@ -23,6 +23,7 @@ from timing import NSHENV, command, medians, peak_mib, repository, row
 
 import nshenv
 from nshenv import cluster
+from nshenv._model.document import to_json
 from nshenv._storage.pointers import leave_pointer
 
 
@@ -99,7 +100,7 @@ def sweep(scratch, start, count):
         package["version"] = f"1.{number % 20}"
         file = project / f"runs/sweep{number // 100}/{number}/environment.json"
         file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(record, indent=1))
+        file.write_text(to_json(record))
         leave_pointer(file, project)
 
 

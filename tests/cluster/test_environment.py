@@ -273,7 +273,7 @@ def test_resuming_imports_no_pydantic_and_its_command_no_model():
     code = """
         import sys, nshenv.cluster
         print(nshenv.cluster.resolve_resume_path("."), "pydantic" in sys.modules)
-        from nshenv._cli.app import app
-        print(app(["resume", "."], standalone_mode=False), "nshconfig" in sys.modules)
+        from nshenv._cli.app import run_program
+        print(run_program(["resume", "."]), "pydantic" in sys.modules)
     """
     assert python(code).splitlines() == ["None False", "1 False"]

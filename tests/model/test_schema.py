@@ -12,22 +12,15 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import nshenv
 from nshenv import EnvironmentConfig
-from nshenv._cli.app import app
 from support import DATA, capture, cli, run, write
 
 SAMPLE = json.loads((DATA / "formats/record-1.json").read_text())
 
 
-def command(*arguments, **options):
-    """In this process, which is quick enough for a property test."""
-    return CliRunner().invoke(app, arguments, **options)
-
-
-FULL, PLAIN = (json.loads(command("schema", *flag).stdout) for flag in ([], ["--plain"]))
+FULL, PLAIN = (json.loads(cli("schema", *flag).stdout) for flag in ([], ["--plain"]))
 VALIDATORS = [jsonschema_rs.validator_for(schema, validate_formats=True) for schema in (FULL, PLAIN)]
 
 
@@ -38,7 +31,9 @@ def verdicts(fields):
         by_pydantic = EnvironmentConfig.model_validate_json(text, strict=True) is not None
     except pydantic.ValidationError:
         by_pydantic = False
-    by_command = [command("validate", *flag, "-", input=text).exit_code == 0 for flag in ([], ["--strict"])]
+    by_command = [
+        cli("validate", *flag, "-", input=text, status=None).returncode == 0 for flag in ([], ["--strict"])
+    ]
     return [by_pydantic, *(validator.is_valid(fields) for validator in VALIDATORS), *by_command]
 
 
@@ -119,7 +114,7 @@ def test_what_all_reject(path, value):
 def test_what_cannot_be_true_loads_with_a_warning_and_only_strict_rejects_it(path, value, named):
     fields = changed(path, value)
     assert verdicts(fields) == [True] * 4 + [False]
-    assert f"warning: {named}" in command("validate", "-", input=json.dumps(fields)).stderr
+    assert f"warning: {named}" in cli("validate", "-", input=json.dumps(fields)).stderr
 
 
 def test_an_empty_object_is_an_empty_record_but_no_file_of_one():

@@ -198,7 +198,7 @@ def test_threads_capture_at_once_without_mixing(repo):
 
 
 def test_a_value_that_its_field_cannot_hold_costs_only_that_field(monkeypatch):
-    monkeypatch.setattr("platform.machine", object)
+    monkeypatch.setattr("socket.gethostname", object)
     record = capture(strict=False)
-    assert list(problems(record)) == ["linux.machine"]
-    assert (record.linux.machine, record.linux.system) == (None, "Linux")
+    assert list(problems(record)) == ["linux.hostname"]
+    assert (record.linux.hostname, record.linux.system) == (None, "Linux")

@@ -35,10 +35,14 @@ def _run_hidden_sitecustomize(entries: list[str]) -> None:
     """Python imports only the first module of this name, and the user, a snapshot or the site may have one."""
     spec = PathFinder.find_spec("sitecustomize", entries)
     if spec and spec.loader:
-        from importlib.util import module_from_spec
-
-        sys.modules["sitecustomize"] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["sitecustomize"])
+        # Importing `importlib.util` for this would take as long as all the rest.
+        module = sys.modules["sitecustomize"] = type(sys)(spec.name)
+        vars(module).update(
+            __spec__=spec, __loader__=spec.loader, __file__=spec.origin, __package__=spec.parent
+        )
+        if spec.submodule_search_locations is not None:
+            module.__path__ = spec.submodule_search_locations
+        spec.loader.exec_module(module)
 
 
 if __name__ == "sitecustomize":

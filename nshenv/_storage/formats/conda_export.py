@@ -2,6 +2,7 @@
 
 import re
 
+from ..._regex import regex
 from ..._secrets.redaction import redact_address
 from ..._system.errors import NshenvError
 from ..documents import Text, parse_yaml
@@ -10,7 +11,7 @@ from .requirements import packages_in
 
 NAME = "conda export"
 
-_PINNED = re.compile(r"(?:(\S+)::)?([\w.+-]+)==?([\w.+!]+)(?:=(\S+))?")
+_PINNED = regex(r"(?:(\S+)::)?([\w.+-]+)==?([\w.+!]+)(?:=(\S+))?")
 # Any environment with Python has one of these, and hardly any list that was written by hand.
 _BENEATH_PYTHON = {"openssl", "ca-certificates", "tzdata"}
 

@@ -4,13 +4,14 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+from ..._regex import regex
 from ..._system.errors import NshenvError
 from ..documents import Text
 from .conversion import Fields, PackageList, with_gaps_named
 
 NAME = "pip list"
 
-_TABLE = re.compile(r"(?m)^(Package +Version\b.*)\n-+ -[- ]*\n((?:[\w.-]+ +[0-9].*\n?)+)")
+_TABLE = regex(r"(?m)^(Package +Version\b.*)\n-+ -[- ]*\n((?:[\w.-]+ +[0-9].*\n?)+)")
 _ONLY_CONDAS = {"channel", "build_string"}
 """`conda list --json` looks alike, and its packages are not Python's."""
 

@@ -10,6 +10,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from ..._code.code_rule import EXPORT_HEADER
 from ..._model.document import NOTES_ON_PACKAGES
 from ..._probes.metadata import local_path
+from ..._regex import regex
 from ..._secrets.redaction import redact
 from ..._system.errors import NshenvError
 from .. import documents
@@ -18,14 +19,14 @@ from .conversion import Fields, PackageList, with_gaps_named
 NAME = "list of requirements"
 
 _LONGEST_LINE = 2000
-_SURELY_A_REQUIREMENT = re.compile(r"(?m)^[ \t]*([\w.-]+(\[[\w, .-]*\])? *(===? *[0-9]|@ *\w[\w+]*:)|-e )")
-_CHATTER = re.compile(r"(WARNING|DEPRECATION|warning): |\[notice\]|Using Python |.*\bpip3? freeze\b")
-_COMMENT = re.compile(r"(^|\s)#.*")
-_VERSION_COMMENT = re.compile(r"# (Editable|Install\b).*\(([\w.-]+)==([^\s()]+)\)")
-_OWN_NOTE = re.compile(r"# (?:([a-z0-9-]+): |python_packages\.([a-z0-9-]+)\S* could not be read)")
-_EDITABLE = re.compile(r"(-e|--editable)[ =]+")
-_BY_LOCATION = re.compile(r"[\w+]+:/|\.|/")
-_FROM_VCS = re.compile(r"(?:git|hg|svn|bzr)\+(.+?)(?:@([0-9a-f]{40,64}))?")
+_SURELY_A_REQUIREMENT = regex(r"(?m)^[ \t]*([\w.-]+(\[[\w, .-]*\])? *(===? *[0-9]|@ *\w[\w+]*:)|-e )")
+_CHATTER = regex(r"(WARNING|DEPRECATION|warning): |\[notice\]|Using Python |.*\bpip3? freeze\b")
+_COMMENT = regex(r"(^|\s)#.*")
+_VERSION_COMMENT = regex(r"# (Editable|Install\b).*\(([\w.-]+)==([^\s()]+)\)")
+_OWN_NOTE = regex(r"# (?:([a-z0-9-]+): |python_packages\.([a-z0-9-]+)\S* could not be read)")
+_EDITABLE = regex(r"(-e|--editable)[ =]+")
+_BY_LOCATION = regex(r"[\w+]+:/|\.|/")
+_FROM_VCS = regex(r"(?:git|hg|svn|bzr)\+(.+?)(?:@([0-9a-f]{40,64}))?")
 
 
 def _project_name(folder: Path) -> str | None:

@@ -3,11 +3,11 @@
 import hashlib
 import logging
 import os
-import re
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from ..._regex import regex
 from ..._secrets.redaction import redact, redact_arguments
 from ..._system.errors import NshenvError
 from ..._system.files import read_start
@@ -30,7 +30,7 @@ NAME = "wandb run"
 METADATA = "wandb-metadata.json"
 FILES = (METADATA, "run-*.wandb", "files")
 
-_PYTHON = re.compile(r"(?:(\w+)\s+)?([0-9]+\.[0-9][\w.+]*)")
+_PYTHON = regex(r"(?:(\w+)\s+)?([0-9]+\.[0-9][\w.+]*)")
 
 _log = logging.getLogger("nshenv")
 

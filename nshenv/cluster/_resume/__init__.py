@@ -8,12 +8,12 @@ import errno
 import functools
 import logging
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..._regex import regex
 from ..._system.errors import NshenvError, describe
 from ..._system.files import PathLike
 from ..._system.text import listing, printable
@@ -29,7 +29,7 @@ PATIENCE = 30.0
 _T = TypeVar("_T")
 _ERRORS_OF_ACCESS = (errno.EACCES, errno.EIO, errno.ESTALE)
 # One rank's. A run that goes on with fewer ranks saves fewer.
-_RANDOM_STATE = re.compile(r"(rng_state|random_states)(_[0-9]+)?\.\w+")
+_RANDOM_STATE = regex(r"(rng_state|random_states)(_[0-9]+)?\.\w+")
 _log = logging.getLogger("nshenv")
 
 

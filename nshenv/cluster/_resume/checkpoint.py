@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ..._regex import regex
 from ..._system.text import natural_key
 from ..._system.time_limit import keep_alive
 from ..._system.torch_archive import SHARDED_META
@@ -14,21 +15,19 @@ from . import formats
 from .formats import IncompleteError, is_cut_off, is_state, keys_in, stored_step
 from .layouts import LAYOUTS, STAGE, CheckpointLayout, contents_of, first_match, layout_of, layouts_named
 
-HAS_A_NUMBER = re.compile(r"(?!\.).*[0-9]")
+HAS_A_NUMBER = regex(r"(?!\.).*[0-9]")
 # Not `loss_step=0.5`, which is a metric.
-_STEP_IN_NAME = re.compile(
+_STEP_IN_NAME = regex(
     r"""(?x) (?: (?:^|-|global_)step[=_-]? | ^iter[_-]? | ^checkpoint- )
     (?P<digits> [0-9]{1,18} (?:,[0-9]{3}(?![0-9]))* ) (?![0-9])
     (?P<rounding> (?:\.[0-9]+)? (?:[eE]\+?[0-9]{1,2})? ) (?P<unit> [kKmM]? )"""
 )
 _UNITS = {"": 1, "k": 1000, "m": 1_000_000}
-_EPOCH_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:epoch|ep)[=_-]?([0-9]{1,18})(?![0-9]|\.[0-9])")
-_NAMED_FOR_RESUMING = re.compile(
+_EPOCH_IN_NAME = regex(r"(?i)(?<![a-z])(?:epoch|ep)[=_-]?([0-9]{1,18})(?![0-9]|\.[0-9])")
+_NAMED_FOR_RESUMING = regex(
     r"(?i)(?<![a-z])(last|latest|current|resume|checkpoint|ckpt|chkpt|snapshot)(?![a-z])"
 )
-_NUMBERED_STATE = re.compile(
-    r"(?i)(model|weights|state|(?<![a-z])(epoch|step|iter|ep))[_=-]?[0-9]+(?![0-9]|-of-)"
-)
+_NUMBERED_STATE = regex(r"(?i)(model|weights|state|(?<![a-z])(epoch|step|iter|ep))[_=-]?[0-9]+(?![0-9]|-of-)")
 # `param_groups` is in every optimizer's state, and `_metadata` in every module's.
 _OPTIMIZER_KEYS = frozenset({"param_groups", "optimizer", "optimizer_states", "optimizer_state_dict"})
 TRAINING_KEYS = _OPTIMIZER_KEYS | {"_metadata", "state_dict", "model_state_dict", "model"}

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from ..._regex import regex
 from ..._system import torch_archive
 from ..._system.errors import NshenvError
 from ..._system.files import MIB, open_regular, read_bytes
@@ -29,7 +30,7 @@ _SAVED_STATE_START = rb"PK\x03\x04.{22}(.{4}[^/]*/data\.pkl|\x04\x00..data)|" + 
 _START_SIZE = 512
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp")
 _MAX_SAFETENSORS_HEADER = 100 * MIB
-_WEIGHTS_SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-[0-9]{5}(?P<suffix>\.safetensors|\.bin)")
+_WEIGHTS_SHARD = regex(r"(?P<stem>.+)-[0-9]{5}-of-[0-9]{5}(?P<suffix>\.safetensors|\.bin)")
 _INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 _LIGHTNING_KEYS = frozenset({"pytorch-lightning_version", "loops", "optimizer_states"})
@@ -37,7 +38,7 @@ _CLOSES_A_MARK = frozenset({"TUPLE", "SETITEMS", "APPENDS", "ADDITEMS", "FROZENS
 _LONGEST_NAME = 255
 
 SHARD = r"__([0-9]+)_[0-9]+\.distcp"
-DCP_FILE = re.compile(rf"{SHARD}|(__[0-9]+)?\.metadata(\.tmp)?")
+DCP_FILE = regex(rf"{SHARD}|(__[0-9]+)?\.metadata(\.tmp)?")
 
 _CLOCK_SKEW = 2.0
 """Seconds by which a shard may be newer than its marker, as another node's clock may have stamped it."""

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._regex import regex
 from ..._system.files import read_text
 from ..._system.time_limit import keep_alive
 from .formats import DCP_FILE, SHARD, IncompleteError, json_field
 
 _MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
-_ZERO_FILE = re.compile(r".*zero_pp_rank_([0-9]{1,9})_?(mp_rank_[0-9]+)_optim_states\.pt")
-STAGE = re.compile(r"pp[0-9]{1,5}")
+_ZERO_FILE = regex(r".*zero_pp_rank_([0-9]{1,9})_?(mp_rank_[0-9]+)_optim_states\.pt")
+STAGE = regex(r"pp[0-9]{1,5}")
 _STEP = r"(?P<step>[0-9]{1,18})"
 _COUNT = r"(?P<count>[0-9]{1,18})"
 _WEIGHTS = r".*\.(safetensors|distcp)|(.*/)?[^/]*(model|weights)[^/]*\.(bin|pt)"
@@ -225,7 +226,7 @@ LAYOUTS = (
     CheckpointLayout("torch.save", name=rf"((global_)?step|iter)[_-]?{_STEP}\.pth?"),
 )
 
-SECONDARY = re.compile("|".join(layout.secondary for layout in LAYOUTS if layout.secondary))
+SECONDARY = regex("|".join(layout.secondary for layout in LAYOUTS if layout.secondary))
 _NAMES = [(layout, re.compile(layout.name)) for layout in LAYOUTS]
 _ENOUGH_TO_SHOW_SIGNS = 1000
 

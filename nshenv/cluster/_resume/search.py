@@ -2,12 +2,12 @@
 
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._regex import regex
 from ..._system.files import read_text
 from ..._system.folders import TOOL_FOLDERS
 from ..._system.time_limit import keep_alive
@@ -16,41 +16,41 @@ from .formats import begins_as, keys_in
 from .layouts import SECONDARY, apparent_layout, layouts_named
 
 # Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
-_BEFORE_A_SLASH = re.compile(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
+_BEFORE_A_SLASH = regex(r"(.*[-_])?(epoch|step)=[0-9]+[-_].*[A-Za-z].*|val|valid|validation|train|eval")
 _MOST_SLASHES = 4
 
 # Other layouts are not guessed at, but a job must not start over in silence beside them.
-_NUMBERED_SAVE = re.compile(r"(?i)(checkpoint|ckpt|epoch|snapshot)[_-]?[0-9]+|.*\.orbax-checkpoint-tmp.*")
-_CHECKPOINT_FILE = re.compile(
+_NUMBERED_SAVE = regex(r"(?i)(checkpoint|ckpt|epoch|snapshot)[_-]?[0-9]+|.*\.orbax-checkpoint-tmp.*")
+_CHECKPOINT_FILE = regex(
     r"""(?ix) .* \.(ckpt|chkpt|nemo) | .* \.ckpt \.(part|tmp) | ep[0-9]+-ba[0-9]+.*
     | .* (ckpt|checkpoint) .* \.(index | data-[0-9]+-of-[0-9]+)"""
 )
-_STATE_FILE = re.compile(
+_STATE_FILE = regex(
     r"""(?ix) (?P<stem> .+? )
     \. ( (?P<of_tensors> pth? | th | pyth | torch | safetensors )
        | bin | pkl | pickle | joblib | h5 | hdf5 | keras | msgpack | eqx | npz | pdparams | tar )
     ( \.(tar|gz|lz4|zst|tmp) )*"""
 )
-_WORD_FOR_STATE = re.compile(
+_WORD_FOR_STATE = regex(
     r"""(?ix) checkpoint | ckpt | snapshot | model | weights | optim | (?<![a-z]) (epoch|step|iter|ep) [_=-]? [0-9]
     | ^ ( (last|latest|best|final|train|training|random|states?|dict|ema|net|params) [_-]? )+ [0-9]* $"""
 )
-_NUMBER_AS_A_WORD = re.compile(r"(^|[_=-])[0-9]+($|[_.-])")
-_WEAKER_WORD_FOR_STATE = re.compile(r"(?i)chkpt|[0-9][_-]?(steps|epochs)")
-_STARTING_WEIGHTS = re.compile(r"(?i)(pretrained|teacher)[^0-9]*")
-_FOLDER_OF_SAVES = re.compile(
+_NUMBER_AS_A_WORD = regex(r"(^|[_=-])[0-9]+($|[_.-])")
+_WEAKER_WORD_FOR_STATE = regex(r"(?i)chkpt|[0-9][_-]?(steps|epochs)")
+_STARTING_WEIGHTS = regex(r"(?i)(pretrained|teacher)[^0-9]*")
+_FOLDER_OF_SAVES = regex(
     r"(?i)(.*[_-])?(checkpoint|ckpt|save|saved_model|snapshot|weight)s?|(checkpoint|ckpt|save|step|epoch|iter)[_=-]?[0-9]+"
 )
-_SUBMITITS_FILE = re.compile(r"[0-9_]+(submitted|result)\.pkl")
+_SUBMITITS_FILE = regex(r"[0-9_]+(submitted|result)\.pkl")
 # A run may write these by the thousand, and none is worth opening.
-_NEVER_STATE = re.compile(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
+_NEVER_STATE = regex(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
 
 MOST_ENTRIES = 200_000
 
 # The folders that frameworks put between a run's root and its checkpoints.
-_USUAL_FOLDER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
-_SAYS_CHECKPOINT = re.compile(r"(?i)checkpoint|ckpt")
-_MAY_HOLD_CHECKPOINTS = re.compile(
+_USUAL_FOLDER = regex(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
+_SAYS_CHECKPOINT = regex(r"(?i)checkpoint|ckpt")
+_MAY_HOLD_CHECKPOINTS = regex(
     rf"(?is){_USUAL_FOLDER.pattern}|.*(checkpoint|ckpt).*|(output|run|save|experiment)s?"
 )
 
