@@ -131,9 +131,9 @@ class OwnAttempt(Attempt):
 
     def _await_privacy(self, file: Path) -> None:
         """Wait until the enclosing watch has taken its code and the authors out of what may be uploaded."""
+        left_out = set(FIELDS.without_personal({}, authors_only=True)["not_recorded"])
         while remaining(self.deadline):
-            saved = json.loads(file.read_bytes())
-            if FIELDS.without_personal(saved, authors_only=True) == saved:
+            if left_out.issubset(json.loads(file.read_bytes()).get("not_recorded") or ()):
                 return
             time.sleep(POLL)
         _log.warning("The enclosing watch has yet to take its patch out of what push_to_hub uploads")

@@ -50,7 +50,7 @@ def train_and_push(folder, hub):
         trainer.push_to_hub()
 
 
-def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tmp_path, monkeypatch):
+def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.syspath_prepend(dist_info(tmp_path / "site", "own", "1", f"Author-email: {ADDRESS}").parent)
     commit(repo, {"old.py": "a deleted idea"})
@@ -67,6 +67,7 @@ def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tm
     assert {"environment.json", "environment_v1.json", "last-checkpoint/environment.json"} < set(
         tree("../hub")
     )
+    assert "enclosing watch" not in caplog.text and "time limit" not in caplog.text
     assert found_in([" idea", ADDRESS], "../hub") == []
     differences = cli("diff", "../first", "../out/environment.json", status=1).stdout
     assert "train.py" in differences and "same.py" not in differences
