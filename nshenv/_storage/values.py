@@ -29,18 +29,22 @@ _INCIDENTAL = regex(
         | duration | elapsed | eta | secs? | seconds | ms | millis | minutes | hours | speed | throughput | latency
         | mfu | tflops | (started|ended|created|updated|finished)_at | dir(path)? | path | cwd | host(name)? | pid
         | uuid | run_(id|name) | job_id | mem(ory)? )($|_(s|ms|ns|mb|gb|sec|secs|seconds|total|used|peak)$)
-    | _per_s(ec|econd)?$ | (^|_)(time|timing|perf|mem)_(?!series)"""
+    | _per_s(ec|econd)?$ | (^|_)(time|timing|perf|mem)_"""
 )
 
-# A time or a speed is the program's own only if it is that of some work. A survival time or a wind speed is a result.
-_QUALIFIED = regex(r"([a-z0-9]+)_(times?|duration|speed|latency|date|secs?|seconds|ms|minutes|hours)$")
+# A time or a speed is the program's own only if it is that of some work. A time to event or a wind speed is a result.
+_QUALIFIED = regex(
+    r"""(?x) ([a-z0-9]+)_(?:times?|duration|speed|latency|date|secs?|seconds|ms|minutes|hours)$
+    | (?:^|_)time_(?:(?:to|per|since|this|in|of|for)_)?([a-z0-9]+)"""
+)
 _WORK = regex(
     r"""(?x) (wall|run|clock|date|total|mean|avg|average|max|min|median|p[0-9]+|elapsed|remaining|current|local|utc|unix
         | start|begin|end|finish|stop|creat|updat|sav|load|read|writ|build|compil|setup|init|warmup|preparation|wait
         | train|eval|evaluat|val|valid|validat|test|fit|score|predict|infer|inference|generat|sampl|decod|encod|search
         | step|iter|iterat|epoch|batch|data|dataload|forward|backward|fwd|bwd|optim|optimizer|checkpoint|log|logg|job
         | cpu|gpu|cuda|io|user|sys|system|process|preprocess|comput|exec|execut|runn|time|runtime|duration|latency|eta
-        | at | first | last | [0-9]+ )(e|ed|er|ing|ion|s)?"""
+        | at | first | last | taken | spent | used | left | restor | token | stamp
+        | s | ms | ns | sec | second | [0-9]+ )(e|ed|er|ing|ion|s)?"""
 )
 
 
@@ -52,7 +56,7 @@ def is_incidental(name: str) -> bool:
         return False
     # What stands before a dot or a slash only says where the value lies.
     qualified = _QUALIFIED.search(re.split(r"[./]", name)[-1].lower())
-    return not qualified or bool(_WORK.fullmatch(qualified[1]))
+    return not qualified or bool(_WORK.fullmatch(qualified[1] or qualified[2]))
 
 
 def as_number(value: Any) -> Number | None:

@@ -47,6 +47,9 @@ def test_times_and_places_are_told_from_results():
         "data_loading_time",
         "resnet.time",
         "training_time_seconds",
+        "time_this_iter_s",
+        "time_per_step",
+        "time/fps",
     ]
     results = [
         "loss",
@@ -58,6 +61,8 @@ def test_times_and_places_are_told_from_results():
         "date_accuracy",
         "path_length",
         "mean_survival_time",
+        "time_to_event",
+        "val/mean_time_to_collision",
         "test/wind_speed",
     ]
     assert list(filter(is_incidental, times + results)) == times
