@@ -194,11 +194,8 @@ def divergence_of(first: Sequence[Track] | None, second: Sequence[Track] | None)
         return None
     earliest = min(item.step for item in found)
     # What one optimizer's rounding does to another's later steps is no cause.
-    early = [
-        item
-        for item in found
-        if item.step <= max(earliest, _EARLY) and (item.step == earliest or item.after_rounding)
-    ]
+    last_telling = 2 * earliest if earliest <= _EARLY else earliest
+    early = [item for item in found if item.step <= (last_telling if item.after_rounding else earliest)]
     return min(early, key=lambda item: (item.is_rounding, item.step, item.part != WEIGHTS))
 
 
