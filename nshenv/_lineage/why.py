@@ -1,7 +1,6 @@
 """`why`: the tree of runs and files that led to a file, with all that has changed since."""
 
 import functools
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -165,7 +164,7 @@ class Tracer:
     @staticmethod
     def _present_digest(path: str, is_exact: bool) -> Digest:
         try:
-            return digest_input(path, Budget(math.inf, 1 << 62 if is_exact else -1))
+            return digest_input(path, Budget.unhurried(is_exact=is_exact))
         except (OSError, NshenvError):
             return Digest("missing")
 

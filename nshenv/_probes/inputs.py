@@ -9,6 +9,7 @@ import math
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,11 @@ class Budget:
 
     deadline: float
     size: int = _BUDGET_BYTES
+
+    @classmethod
+    def unhurried(cls, *, is_exact: bool) -> "Budget":
+        """Return the budget for checking a recorded digest. What is known by its samples alone is not read whole."""
+        return cls(math.inf, sys.maxsize if is_exact else -1)
 
     def take(self, size: int) -> bool:
         """Reserve room for this many bytes, if there is any."""

@@ -123,8 +123,7 @@ class Copy:
         """Return whether it has a file's recorded digest."""
         if not file.has_digest:
             return False
-        # A file that is known by its samples alone is not read whole.
-        budget = Budget(math.inf, 1 << 62 if file.sha256 else -1)
+        budget = Budget.unhurried(is_exact=bool(file.sha256))
         try:
             if file.size and self.path.is_file() and self.path.stat().st_size != file.size:
                 return False

@@ -35,7 +35,7 @@ def output_in_place(plan: Plan, name: str) -> Path | None:
     path = plan.original(name)
     if not path.is_file() and not path.is_dir():
         return None
-    found = digest_input(str(path), Budget(math.inf, -1 if digest.startswith("inexact") else 1 << 62))
+    found = digest_input(str(path), Budget.unhurried(is_exact=not digest.startswith("inexact")))
     return path if digest in (found.sha256, f"inexact:{found.sample_sha256}") else None
 
 
