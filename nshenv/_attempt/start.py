@@ -163,10 +163,11 @@ class Start:
     def _first_record(self) -> bytes:
         """Return the record that stays if everything is killed in the command's first moment."""
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.began))
+        run = {"command": redact_arguments(self.argv), "cwd": os.getcwd(), "started_at": now}
         document = {
             "schema_version": _FORMAT_OF_FIRST_RECORD,
             "captured_at": now,
-            "run": {"command": redact_arguments(self.argv), "cwd": os.getcwd(), "started_at": now},
+            "run": run,
             "problems": [{"field": "*", "message": _NOT_DESCRIBED}],
         }
         return json.dumps(encodable(document), indent=1).encode()

@@ -124,3 +124,19 @@ def test_what_an_older_record_never_held_is_no_column():
         ["new.json", "recorded"],
         ["old.json", "recorded"],
     ]
+
+
+def test_outputs_share_a_column_although_a_run_has_none_or_each_has_names_of_its_own():
+    for number in range(60):
+        best = {f"out/{number}/epoch={epoch}-loss={number}.ckpt": f"{number:064}" for epoch in (1, 2)}
+        outputs = {f"out/{number}/model.pt": f"{number:064}", **best} if number else {}
+        record = {"schema_version": 3, "run": {"command": ["train"], "exit_code": 0, "outputs": outputs}}
+        nshenv.save(nshenv.EnvironmentConfig.model_validate(record), f"runs/{number}/environment.json")
+    columns = [name for name in nshenv.list_runs("runs")[0] if name.startswith("run.outputs.")]
+    assert columns == ["run.outputs.(own file 1)", "run.outputs.(own file 2)", "run.outputs.model.pt"]
+
+
+def test_one_and_true_differ_although_records_share_what_is_equal():
+    for name, value in {"a": 1, "b": True, "c": 1.0}.items():
+        save(f"runs/{name}", arguments={"--x": value}, params={"x": value})
+    assert [repr(row["params.x"]) for row in nshenv.list_runs("runs")] == ["1", "True", "1.0"]

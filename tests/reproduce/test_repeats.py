@@ -18,9 +18,13 @@ from nshenv._storage.contents import UnknownFormatError, digest_of_values
 from support import BIN, Venv, cli, commit, run, write
 
 TRAIN = """
-    import json, os, subprocess, sys, time
+    import json, os, subprocess, sys, time, types
     sys.path.append({site!r})
     import torch
+    # An optimizer imports the compiler only to stay out of its way, and that is half of each run's time.
+    torch._dynamo = sys.modules["torch._dynamo"] = types.SimpleNamespace(
+        disable=lambda function, *_, **__: function, graph_break=lambda: None
+    )
     from settings import RATE
     if "--unseeded" not in sys.argv:
         torch.manual_seed(0)

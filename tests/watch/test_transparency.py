@@ -127,7 +127,7 @@ def test_when_nshenv_is_killed_too_the_first_record_is_whole_and_nothing_left_ho
     with subprocess.Popen(
         command, start_new_session=True, env={**os.environ, "HF_TOKEN": "planted2x"}
     ) as process:
-        wait_for(Path("../ready").exists)
+        wait_for(lambda: Path("../ready").exists() and nshenv.load("../run/environment.json").python_version)
         os.killpg(process.pid, signal.SIGKILL)
     run_section = nshenv.load("../run/environment.json").run
     assert (run_section.exit_code, run_section.ended_at, run_section.unseen) == (
