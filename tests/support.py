@@ -20,6 +20,7 @@ from pathlib import Path
 
 import pytest
 
+from fork_server import run_forked
 from nshenv import EnvironmentConfig
 from nshenv._cli import main
 
@@ -48,11 +49,19 @@ def run(*command, status=0, env=None, timeout=300, **options):
 def cli(*arguments, status=0, input="", **options):
     """Run an `nshenv` command, and assert its exit status unless that is None.
 
-    It runs in this process, which spares the imports, unless it starts the user's programs or is given options for
-    a process. Use `cli_process` where the process itself is the subject.
+    It runs in this process, which spares the imports. One that starts the user's programs, or is given its own
+    variables or folder, runs in a fork of a server. Use `cli_process` where the process itself is the subject.
     """
-    if options or (arguments[0] in ("run", "snapshot", "rerun", "bisect") and arguments[1:] != ("--help",)):
+    starts_programs = arguments[0] in ("run", "snapshot", "rerun", "bisect") and arguments[1:] != ("--help",)
+    if options.keys() - {"env", "cwd"}:
         return cli_process(*arguments, status=status, input=input, **options)
+    if options or starts_programs:
+        env = {**os.environ, **{name: str(value) for name, value in (options.get("env") or {}).items()}}
+        argv = [str(BIN / "nshenv"), *map(str, arguments)]
+        finished = run_forked(argv, env, options.get("cwd") or ".", input, timeout=300)
+        assert status is None or finished.returncode == status, finished.stdout + finished.stderr
+        assert "Traceback" not in finished.stderr
+        return finished
     command = ["nshenv", *map(str, arguments)]
     with _as_a_new_process(command) as (stdout, stderr):
         sys.stdin.write(input)

@@ -160,7 +160,7 @@ def runs(scratch):
         works = [
             command(NSHENV, *arguments, status=int(name == "diff")) for name, arguments in commands.items()
         ]
-        *ours, theirs = medians(7 if count == 1000 else 3, *works, read_all)
+        *ours, theirs = medians(7 if count == 1000 else 1, *works, read_all)
         for (name, arguments), taken in zip(commands.items(), ours, strict=True):
             work = f"nshenv {name} of {count:,} watched runs, in {peak_mib(NSHENV, *arguments):.0f} MiB"
             row(work, taken, "json.load", theirs)

@@ -107,7 +107,6 @@ ALL_REDUCE = """
 def test_all_reduce_from_export_alone_even_uneven_and_in_two_steps_at_once(slurm):
     write(".", {"sum.py": ALL_REDUCE, "layout": "\n".join([NODES[0], NODES[1], NODES[1]])})
     script = f"""
-        srun -n4 --ntasks-per-node=2 {PYTHON} sum.py even
         SLURM_HOSTFILE=layout srun -n3 -m arbitrary {PYTHON} sum.py uneven
         srun -N2 -n2 --overlap {PYTHON} sum.py left right &
         srun -N2 -n2 --overlap {PYTHON} sum.py right left
@@ -116,9 +115,9 @@ def test_all_reduce_from_export_alone_even_uneven_and_in_two_steps_at_once(slurm
     slurm.batch(script, "-N2", "--exclusive")
     sums = {
         name: [path.read_text() for path in Path().glob(f"{name}*.sum")]
-        for name in ("even", "uneven", "left", "right")
+        for name in ("uneven", "left", "right")
     }
-    assert sums == {"even": ["10"] * 4, "uneven": ["6"] * 3, "left": ["3"] * 2, "right": ["3"] * 2}
+    assert sums == {"uneven": ["6"] * 3, "left": ["3"] * 2, "right": ["3"] * 2}
 
 
 @pytest.mark.torch

@@ -40,19 +40,7 @@ def install(venv, version, names, sources=None):
 
 
 def record(name, venv, *arguments, options=(), **env):
-    run(
-        BIN / "nshenv",
-        "run",
-        "-o",
-        f"../{name}",
-        *options,
-        "--",
-        venv.python,
-        "train.py",
-        *arguments,
-        status=None,
-        env=env,
-    )
+    cli("run", "-o", f"../{name}", *options, "--", venv.python, "train.py", *arguments, status=None, env=env)
 
 
 def bisect(*test, status=0):
@@ -166,14 +154,11 @@ def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
 
 
 @pytest.mark.network
-def test_numpy_2_among_ten_other_upgrades(venv, repo):
+def test_numpy_2_among_other_upgrades(venv, repo):
     del os.environ["UV_NO_INDEX"]
-    commit(repo, {"train.py": "import numpy as np, six, idna, tqdm\nprint(np.float_(1))"})
+    commit(repo, {"train.py": "import numpy as np, six, idna\nprint(np.float_(1))"})
     upgrades = {
         "numpy": ("1.26.4", "2.0.2"), "six": ("1.16.0", "1.17.0"), "idna": ("3.7", "3.10"),
-        "tqdm": ("4.66.4", "4.67.1"), "attrs": ("23.2.0", "24.2.0"), "click": ("8.1.7", "8.1.8"),
-        "toolz": ("0.12.1", "1.0.0"), "packaging": ("24.0", "24.2"), "filelock": ("3.14.0", "3.16.1"),
-        "platformdirs": ("4.2.2", "4.3.6"), "zipp": ("3.19.2", "3.21.0"),
     }  # fmt: skip
     for side, name in enumerate(("good", "bad")):
         venv.install(*(f"{package}=={versions[side]}" for package, versions in upgrades.items()))

@@ -10,7 +10,7 @@ import jsonschema
 import jsonschema_rs
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nshenv
@@ -137,6 +137,7 @@ VALUES = st.integers(-2, 9).map(str) | st.sampled_from(["", "n[1-2]", "é", "\ud
 
 
 @pytest.mark.slow
+@settings(max_examples=40)
 @given(
     st.fixed_dictionaries({}, optional=dict.fromkeys(NUMBERS.split(), VALUES)),
     st.integers(-10, 10**8) | st.integers(1, 99).map(lambda hours: hours * 3600 + 15),

@@ -195,7 +195,8 @@ SCRIPT = """
             pathlib.Path(f"rank{os.environ.get('RANK', 0)}.txt").read_text()
             return {"input_ids": torch.arange(8), "labels": torch.arange(8)}
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", n_layer=1, local_files_only=True)
+    small = {"n_layer": 1, "n_embd": 12, "vocab_size": 16, "ignore_mismatched_sizes": True}
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", local_files_only=True, **small)
     steps = int(sys.argv[1])
     arguments = TrainingArguments(
         "../out", max_steps=steps, save_steps=1, report_to=[], optim="sgd", use_cpu=True,

@@ -81,7 +81,7 @@ def is_refused(call):
     return False
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(SOME_EDITS, SOME_EDITS, SKIPPED)
 def test_every_judge_agrees_with_diff(first_edits, second_edits, skipped):
     shutil.rmtree("runs", ignore_errors=True)

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from support import BIN, Venv, cli, commit, dist_info, git, problems, python, run, write
+from support import BIN, Venv, cli, cli_process, commit, dist_info, git, problems, python, run, write
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_kill_in_the_first_moment_leaves_a_record_that_says_so(repo):
     command = ["sh", "-c", "kill -9 $PPID", "--token=hf_" + "a1" * 17]
-    cli("run", "-o", "../killed", "--", *command, status=-9)
+    cli_process("run", "-o", "../killed", "--", *command, status=-9)
     record = nshenv.load("../killed")
     assert record.run.command == [*command[:3], "--token=***"]
     assert nshenv.list_runs("../killed")[0]["status"] == "unfinished"
@@ -54,7 +54,7 @@ def test_a_package_that_is_installed_or_removed_in_the_first_moment_is_named(rep
     script = f"import os; os.rename({str(new)!r}, {str(venv.site / new.name)!r}); os.rename({str(old)!r}, '../gone')"
     commit(repo, {"train.py": script})
     # The interpreter is asked to describe itself only after nshenv's imports, so the script comes first.
-    cli("run", "-o", "../a", "--", venv.python, "train.py")
+    cli_process("run", "-o", "../a", "--", venv.python, "train.py")
     record = nshenv.load("../a")
     assert problems(record).keys() == {"python_packages.new-one", "python_packages.old"}
     assert record.python_packages["kept"].version == "1.0"
@@ -62,7 +62,7 @@ def test_a_package_that_is_installed_or_removed_in_the_first_moment_is_named(rep
 
 def test_a_command_may_clear_the_runs_folder_and_make_it_anew(repo):
     write(repo, {"train.py": "edited"})
-    cli("run", "-o", "../out", "--", "sh", "-c", "rm -r ../out; sleep 2; mkdir ../out")
+    cli_process("run", "-o", "../out", "--", "sh", "-c", "rm -r ../out; sleep 2; mkdir ../out")
     assert nshenv.load("../out").run.exit_code == 0
     assert "+edited" in Path("../out/environment.patch").read_text()
 

@@ -32,13 +32,16 @@ def test_each_change_is_placed_and_the_weights_are_those_of_the_bare_run(ways):
     shutil.copy(Path(__file__).with_name("trainings.py"), "train.py")
     python = TORCHRUN if "ddp" in ways else [sys.executable]
     bare, marked = (run(*python, "train.py", folder, *ways.split()).stdout for folder in ("-", "runs"))
-    assert marked == bare and len(bare.splitlines()) == 8 * len(ways.split())
+    assert marked == bare and {line.split()[0] for line in bare.splitlines()} == set(ways.split())
     for way in ways.split():
-        found = {name: nshenv.diff(f"runs/{way}/none", f"runs/{way}/{name}").divergence for name in EXPECTED}
-        assert {name: (item.step, item.part) for name, item in found.items()} == EXPECTED, way
+        expected = {
+            name: EXPECTED[name] for name in (EXPECTED if way == "plain" else ("order", "rate", "label"))
+        }
+        found = {name: nshenv.diff(f"runs/{way}/none", f"runs/{way}/{name}").divergence for name in expected}
+        assert {name: (item.step, item.part) for name, item in found.items()} == expected, way
         assert not any(item.is_rounding for item in found.values()), way
         assert "head.weight" in found["rate"].tensors or "net.head.weight" in found["rate"].tensors
-        assert nshenv.diff(f"runs/{way}/none", f"runs/{way}/again").divergence is None
+        assert way != "plain" or nshenv.diff("runs/plain/none", "runs/plain/again").divergence is None
         assert nshenv.diff(f"runs/{way}/none", f"runs/{way}/summation").divergence.is_rounding, way
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import nshenv
 from nshenv._watch.data_sets import data_sets_among
-from support import UV, Venv, capture, changed, cli, commit, other_python, problems, write
+from support import UV, Venv, capture, changed, cli, commit, other_python, problems, run, write
 from watching import watched
 
 pytestmark = pytest.mark.slow
@@ -229,3 +229,21 @@ def test_the_same_config_in_each_runs_own_folder_is_no_difference(repo):
         watched(f"runs/{name}/config.yaml", script=script, folder=f"runs/{name}")[0] for name in "ab"
     )
     assert not nshenv.diff(first, second, ignore="unused")
+
+
+def test_an_edit_in_site_packages_that_keeps_the_time_and_a_rebuilt_library_are_the_causes(repo, tmp_path):
+    venv = Venv(tmp_path / "venv").add("augment", "1.0")
+    commit(repo, {"train.py": "import augment, ctypes; ctypes.CDLL('../libkernel.so')"})
+
+    def train(name, value):
+        write("..", {"kernel.c": f"int value = {value};"})
+        run("cc", "-shared", "-o", "../libkernel.so", "../kernel.c")
+        return watched(venv.python, "-B", "train.py", folder=f"../{name}")[0]
+
+    before = train("before", 1)
+    module = venv.site / "augment.py"
+    info = module.stat()
+    module.write_text(module.read_text().replace("1.0", "2.0"))
+    os.utime(module, ns=(info.st_atime_ns, info.st_mtime_ns))
+    causes = [change.path for change in nshenv.diff(before, train("after", 2)).significant]
+    assert causes == ["run.edited_files.augment.py", "run.libraries.libkernel.so"]

@@ -131,6 +131,8 @@ if __name__ == "__main__":
     rank = torch.distributed.get_rank() if "ddp" in ways else 0
     for way in ways:
         for name, change in CHANGES.items():
+            if way != "plain" and name in ("again", "seed", "dropout"):
+                continue  # These show in the same place whichever way the model is trained.
             watch = contextlib.nullcontext()
             if folder != "-":
                 import nshenv
