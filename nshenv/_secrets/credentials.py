@@ -101,6 +101,7 @@ KNOWN_TOKEN = regex(
         rf"{re.escape(start)}(?<![A-Za-z0-9]{re.escape(start)}){rest}" for start, rest in _TOKEN_FORMS.items()
     )
 )
+TOKEN_STARTS = tuple(_TOKEN_FORMS)
 WEBHOOK = regex(
     r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/"
     r"|telegram\.org/bot(?=[0-9]{1,16}:))[\w/@:-]+"

@@ -11,7 +11,14 @@ from typing import Any
 from urllib.parse import quote
 
 from .._regex import regex
-from .credentials import KNOWN_TOKEN, WEBHOOK, holds_secret, is_secret_name, is_surely_secret_name
+from .credentials import (
+    KNOWN_TOKEN,
+    TOKEN_STARTS,
+    WEBHOOK,
+    holds_secret,
+    is_secret_name,
+    is_surely_secret_name,
+)
 
 MASK = "***"
 
@@ -137,11 +144,12 @@ def _mask_named_values(text: str) -> str:
 def redact(text: str, secrets: Sequence[str] | None = None) -> str:
     """Return `text` with a mask in place of each credential. `secrets` is `own_secrets()`, if at hand."""
     text = mask_within(text, own_secrets() if secrets is None else secrets)
-    text = KNOWN_TOKEN.sub(MASK, _without_userinfo(text, f"{MASK}@"))
+    text = _without_userinfo(text, f"{MASK}@")
+    # Most texts need few of the patterns, which take a while to compile.
+    if any(start in text for start in TOKEN_STARTS):
+        text = KNOWN_TOKEN.sub(MASK, text)
     if _ONE_WORD.fullmatch(text):
-        return WEBHOOK.sub(
-            rf"\1{MASK}", text
-        )  # Most texts are, and the other patterns take a while to compile.
+        return WEBHOOK.sub(rf"\1{MASK}", text)
     for pattern in (_CONDA_TOKEN, WEBHOOK, _AUTH_SCHEME, _LOGIN, _PASSWORD_AFTER_COMMAND):
         text = pattern.sub(rf"\1{MASK}", text)
     return _mask_named_values(text)
@@ -172,7 +180,7 @@ def _takes_secret(argument: str) -> bool:
 
 def _redact_argument(argument: str, before: Sequence[str], secrets: Sequence[str]) -> str:
     """Return an argument that is no secret option's value, given the two before it."""
-    assignment = _ASSIGNMENT.match(argument)
+    assignment = _ASSIGNMENT.match(argument) if "=" in argument else None
     inner = _ASSIGNMENT.match(argument, assignment.end()) if assignment else None
     for setting in (assignment, inner):
         if setting and holds_secret(setting[1], argument[setting.end() :].strip("\"'")):
