@@ -1,6 +1,7 @@
 """Reading JSON, YAML, TOML, other text or a checkpoint into plain data, within limits."""
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -39,6 +40,7 @@ _OPEN_STREAMS = ("/dev/fd/", "/dev/stdin", "/proc/self/fd/")
 _T = TypeVar("_T")
 _deadline: ContextVar[float] = ContextVar("nshenv_reading_deadline", default=math.inf)
 
+_MOST_ENVIRONMENTS = 64
 _RECORD_START = b'{\n "schema_version":'
 _PACKAGES_START = b'\n "python_packages": {\n'
 _PACKAGES_END = b"\n }"
@@ -118,12 +120,11 @@ class RecordReader:
     """
 
     def __init__(self) -> None:
-        self._packages: dict[bytes, tuple[str, Any]] = {}
+        self._packages = functools.lru_cache(maxsize=_MOST_ENVIRONMENTS)(self._parse_packages)
+        self._package = functools.cache(lambda line: parse(b"{" + line + b"}").items())
 
-    def _package(self, line: bytes) -> tuple[str, Any]:
-        (item,) = parse(b"{" + line + b"}").items()
-        self._packages[line] = item
-        return self._packages[line]
+    def _parse_packages(self, lines: bytes) -> dict[str, Any]:
+        return {name: fields for ((name, fields),) in map(self._package, lines.split(b",\n"))}
 
     def read(self, path: PathLike) -> dict[str, Any] | None:
         """Return what `read` would, in which records share their equal packages; None for any other file."""
@@ -131,12 +132,15 @@ class RecordReader:
             info = os.stat(path)
             if not stat.S_ISREG(info.st_mode) or info.st_size > MIB:
                 return None
-            before, _, rest = read_bytes(path).partition(_PACKAGES_START)
-            lines, _, after = rest.partition(_PACKAGES_END)
-            if not before.startswith(_RECORD_START) or not after:
+            data = read_bytes(path)
+            start = data.index(_PACKAGES_START)
+            end = data.index(_PACKAGES_END, start)
+            if not data.startswith(_RECORD_START):
                 return None
-            packages = dict([self._packages.get(line) or self._package(line) for line in lines.split(b",\n")])
-            record: dict[str, Any] = parse(before + _PACKAGES_SET_ASIDE + after)
+            packages = self._packages(data[start + len(_PACKAGES_START) : end])
+            record: dict[str, Any] = parse(
+                data[:start] + _PACKAGES_SET_ASIDE + data[end + len(_PACKAGES_END) :]
+            )
             if record.get("python_packages") == "(set aside)":
                 record["python_packages"] = packages
                 return record

@@ -28,6 +28,7 @@ Values = dict[FieldPath, Any]
 
 INEXACT_INPUT = regex(r"inputs\.(.+)\.sha256", re.DOTALL)
 _PACKAGES_VERSION = regex(r"python_packages\.([\w-]+)\.version")
+_MOST_WHOLES_KEPT = 64
 _MOST_PARTS_KEPT = 10_000
 _SETTINGS = (("params",), ("run", "arguments"), ("run", "variables"))
 _NOTHING: dict[Any, Any] = {}
@@ -67,7 +68,10 @@ class Recent:
     """
 
     def __init__(self) -> None:
-        self._wholes: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {}
+        self._wholes: dict[str, dict[int, tuple[Mapping[str, Any], dict[str, Any]]]] = (
+            collections.defaultdict(dict)
+        )
+        """By top field, and by the id of its value; the last one under 0 too."""
         self._parts: dict[str, dict[str, tuple[Any, Any]]] = collections.defaultdict(dict)
 
     def results(self, name: str, parts: Mapping[str, Any], work: Callable[[str, Any], Any]) -> dict[str, Any]:
@@ -75,8 +79,9 @@ class Recent:
         untyped = _UNTYPED.get(name, ())
         if "" in untyped:
             return {key: work(key, part) for key, part in parts.items()}
-        whole = self._wholes.get(name)
-        if whole and not untyped and whole[0] == parts:
+        wholes = self._wholes[name]
+        whole = wholes.get(id(parts)) or wholes.get(0)
+        if whole and not untyped and (whole[0] is parts or whole[0] == parts):
             return whole[1]
         known = self._parts[name]
         if len(known) > _MOST_PARTS_KEPT:
@@ -87,7 +92,9 @@ class Recent:
             if last is None or (last[0] is not part and (key in untyped or last[0] != part)):
                 last = known[key] = (part, work(key, part))
             results[key] = last[1]
-        self._wholes[name] = (parts, results)
+        if len(wholes) > _MOST_WHOLES_KEPT:
+            wholes.clear()
+        wholes[0] = wholes[id(parts)] = (parts, results)
         return results
 
 

@@ -65,11 +65,12 @@ def snapshot(scratch):
 def scale(scratch):
     def with_packages(count):
         folder = str(packages(scratch / f"packages{count}", count))
+        read = nshenv.EnvironmentPackageConfig.from_current_environment
 
         def work():
             path, sys.path[:] = sys.path[:], [folder]
             try:
-                assert len(nshenv.EnvironmentPackageConfig.from_current_environment()) == count
+                assert len(read()) == count
             finally:
                 sys.path[:] = path
 
