@@ -1,5 +1,6 @@
 """Runs nshenv's commands in forks of a process that has imported them, which spares each over half of its time."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -19,13 +20,14 @@ _one_at_a_time = threading.Lock()
 def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        return ours, subprocess.Popen(
-            [sys.executable, __file__], stdin=theirs, cwd="/", start_new_session=True
-        )
+        server = subprocess.Popen([sys.executable, __file__], stdin=theirs, cwd="/", start_new_session=True)
+    atexit.register(server.wait)
+    atexit.register(ours.close)
+    return ours
 
 
 def run_forked(argv, env, cwd, input, timeout):
-    connection, _ = _server()
+    connection = _server()
     options = {"mode": "w+", "encoding": "utf-8", "errors": "surrogateescape"}
     with (
         tempfile.TemporaryFile(**options) as stdout,

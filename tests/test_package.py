@@ -48,6 +48,7 @@ LAYERS = [
     "_workspace",
     "_lineage",
     "_bisect",
+    "_report",
     "lightning",
     "transformers",
     "submitit",

@@ -16,6 +16,7 @@ COMMANDS = {
     "ls": "comparing",
     "diff": "comparing",
     "why": "comparing",
+    "report": "comparing",
     "bisect": "reproducing",
     "lock": "comparing",
     "check": "comparing",

@@ -8,7 +8,7 @@ from pathlib import Path
 from .._system.errors import NshenvError
 from . import options
 from .options import here
-from .output import progress
+from .output import progress, say
 from .parsing import argument, command, one_of, repeated, switch
 
 
@@ -30,7 +30,7 @@ from .parsing import argument, command, one_of, repeated, switch
 )
 def ls(folders: list[Path], where: list[str], sort: list[str], column: list[str], format: str) -> None:
     """List runs, with their metrics and the parameters that differ among them."""
-    from .._compare.listing import Condition, table_of_runs
+    from .._compare.listing import Condition, open_all, table_of
     from .runs_view import print_runs
 
     matches = [re.fullmatch(r"(.+?)\s*(!=|<=|>=|=|<|>)(.*)", item, re.DOTALL) for item in where]
@@ -38,7 +38,7 @@ def ls(folders: list[Path], where: list[str], sort: list[str], column: list[str]
         raise NshenvError("--where takes a field, then =, then its value, as in status=failed")
     conditions = [Condition(*match.groups()) for match in matches if match]
     with progress() as step:
-        rows = table_of_runs(folders or [Path()], conditions, column, sort, step)
+        rows = table_of(open_all(folders or [Path()], step), conditions, column, sort)
     print_runs(rows, format, [*(name.lstrip("-") for name in sort), *column])
 
 
@@ -111,6 +111,40 @@ def why(files: list[Path], within: list[Path], format: str) -> int:
     result = lineage.why(*files, within=within)
     print(json.dumps(result.to_dict(), indent=1) if format == "json" else result)
     return int(not result.is_current)
+
+
+@command(
+    "runs -o report.html --baseline runs/monday",
+    argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="Runs, folders of runs, or files that runs have written.",
+    ),
+    argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help="The page to write; by default report.html.",
+    ),
+    argument(
+        "--baseline", type=Path, metavar="RUN", help="Compare each run with this one; by default the oldest."
+    ),
+    switch("--force", help="Replace the file even if it is not an earlier report."),
+)
+def report(paths: list[Path], output: Path, baseline: Path | None, force: bool) -> None:
+    """Write one HTML page of some runs: a table, their differences, a plot and a graph."""
+    from .._report.page import MARKER, report_of
+    from .._system.files import read_start, write_atomically
+
+    with progress() as step:
+        page = report_of(paths, baseline, step)
+    is_report = output.is_file() and read_start(output, len(MARKER)) == MARKER
+    write_atomically(output, page, overwrite=force or is_report)
+    say(f"Wrote {output}")
 
 
 @command(

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -43,10 +42,6 @@ def say_traceback(error: Exception) -> None:
             for line in redact(encodable(part)).splitlines():
                 print(printable(line), file=sys.stderr)
     say("This is a bug in nshenv. Please report it, with the command and the lines above.")
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def markdown_text(text: str) -> str:

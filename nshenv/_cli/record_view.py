@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from datetime import timedelta
 from itertools import chain
 
+from .._compare.listing import outcome_of
 from .._model.document import UNLISTED_PACKAGES, value_at
 from .._model.paths import dotted
+from .._model.types import parse_moment
 from .._probes.interpreter import version_number
-from .._sections.root import EnvironmentConfig
-from .._sections.run import EnvironmentRunConfig
 from .._storage.facts import Values
 from .._storage.run import Run
 from .._storage.values import is_incidental
 from .._system.arguments import is_users_command
-from .._system.text import listing, printable
-from ..cluster._job import describe_job
-from .output import GAP, as_text, print_markdown, print_row, terminal_width
+from .._system.text import as_text, listing, printable, size_text
+from ..cluster._description import SCHEDULERS, describe_job
+from .output import GAP, print_markdown, print_row, terminal_width
 
 Line = tuple[str, str]
 """A name and its text."""
@@ -29,14 +29,6 @@ _MAX_COMMAND = 400
 _MAX_PROBLEMS = 6
 _MAX_CUSTOM_FIELDS = 6
 _WARNINGS = ("Problem", "May not repeat")
-
-
-def _size(count: int | None) -> str:
-    """Return a number of bytes in the unit that suits it."""
-    if count is None:
-        return ""
-    power = min(max(count.bit_length() - 1, 0) // 10, 5)
-    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
 
 
 def _joined(*parts: object) -> str:
@@ -55,22 +47,22 @@ def _filled(run: Run, section: str, *templates: str) -> str:
 
 
 def _code(run: Run) -> str:
-    git = run.record.git
-    if git is None or git.is_git_repo is None:
+    git = run.document.get("git") or {}
+    if git.get("is_git_repo") is None:
         return ""
-    if not git.is_git_repo:
+    if not git["is_git_repo"]:
         return "not in a git repository"
     place = "no commit" if run.facts.knows("git", "commit_hash") else "commit unknown"
-    if git.commit_hash:
-        place = git.commit_hash[:12]
-    if git.branch:
-        place += f" on {git.branch}"
+    if git.get("commit_hash"):
+        place = git["commit_hash"][:12]
+    if git.get("branch"):
+        place += f" on {git['branch']}"
     elif run.facts.knows("git", "branch"):
         place += ", detached"
-    lists = {"changed": git.changed_files, "untracked": git.untracked_files}
+    lists = {"changed": git.get("changed_files"), "untracked": git.get("untracked_files")}
     counts = ", ".join(f"{len(files)} {word}" for word, files in lists.items() if files)
     states = {True: f"dirty ({counts})" if counts else "dirty", False: "clean", None: "state unknown"}
-    return _joined(place, states[git.is_dirty], git.is_pushed is False and "not pushed")
+    return _joined(place, states[git.get("is_dirty")], git.get("is_pushed") is False and "not pushed")
 
 
 def _torch(run: Run) -> str:
@@ -84,14 +76,14 @@ def _torch(run: Run) -> str:
 def _machine(run: Run) -> dict[str, str]:
     hardware = run.document.get("hardware") or {}
     gpus = hardware.get("gpus") or ()
-    models = Counter(_joined(gpu.get("name"), _size(gpu.get("total_memory"))) for gpu in gpus)
+    models = Counter(_joined(gpu.get("name"), size_text(gpu.get("total_memory"))) for gpu in gpus)
     listed = "; ".join(f"{count} x {model}" for model, count in models.items())
     is_unusable = listed and value_at(hardware, "cuda", "is_available") is False
     cpus = _share(hardware.get("cpu_count_available"), hardware.get("cpu_count_logical"))
     limit = hardware.get("ram_limit")
     total = hardware.get("ram_total")
-    memory = _share(_size(limit) if limit and limit < (total or math.inf) else "", _size(total))
-    free = _size(hardware.get("ram_available"))
+    memory = _share(size_text(limit) if limit and limit < (total or math.inf) else "", size_text(total))
+    free = size_text(hardware.get("ram_available"))
     return {
         "GPUs": _joined(
             listed or (hardware.get("gpu_count") == 0 and "none"),
@@ -104,14 +96,13 @@ def _machine(run: Run) -> dict[str, str]:
 
 
 def _packages(run: Run) -> str:
-    packages = run.record.python_packages or {}
+    packages = run.document.get("python_packages") or {}
     editable = []
     for name, package in packages.items():
-        if package.editable:
-            is_edited = package.git is not None and package.git.changes_sha256
-            editable.append(f"{name} (edited)" if is_edited else name)
-    shadowed = listing((name for name, package in packages.items() if package.shadowed), 3)
-    is_partial = UNLISTED_PACKAGES in (run.record.not_recorded or ())
+        if package.get("editable"):
+            editable.append(f"{name} (edited)" if value_at(package, "git", "changes_sha256") else name)
+    shadowed = listing((name for name, package in packages.items() if package.get("shadowed")), 3)
+    is_partial = UNLISTED_PACKAGES in (run.document.get("not_recorded") or ())
     from_conda = value_at(run.document, "conda", "packages")
     return _joined(
         packages and f"{len(packages)} {'listed, which is not all' if is_partial else 'installed'}",
@@ -122,76 +113,80 @@ def _packages(run: Run) -> str:
     )
 
 
-def _outcome(run: EnvironmentRunConfig) -> str:
-    if run.exit_code is None:
+def _outcome(run: Run) -> str:
+    outcome = outcome_of(run.document)
+    code = outcome["exit_code"]
+    if code is None:
         return "did not end before this was written: it was refused, ran on, or was killed with nshenv"
     names = {-number.value: number.name for number in signal.Signals}
-    text = f"killed by {names[run.exit_code]}" if run.exit_code in names else f"exit {run.exit_code}"
-    if run.started_at and run.ended_at:
-        text += f" after {timedelta(seconds=round(run.ended_at.timestamp() - run.started_at.timestamp()))}"
-    return text + (f", {_size(run.peak_memory)} at most" if run.peak_memory else "")
+    text = f"killed by {names[code]}" if code in names else f"exit {code}"
+    if outcome["duration"] is not None:
+        text += f" after {timedelta(seconds=round(outcome['duration']))}"
+    peak = run.facts.value("run", "peak_memory")
+    return text + (f", {size_text(peak)} at most" if peak else "")
 
 
-def _obstacles(record: EnvironmentConfig) -> Iterator[str]:
+def _obstacles(run: Run) -> Iterator[str]:
     """Yield what would keep the run from repeating."""
-    run = record.run
-    inexact = listing((name for name, item in (record.inputs or {}).items() if not item.is_exact), 3)
+    inputs = run.document.get("inputs") or {}
+    inexact = listing((name for name, fields in inputs.items() if not fields.get("is_exact")), 3)
     if inexact:
         yield f"these inputs are inexact: {inexact}"
-    if run is None:
+    watched = run.document.get("run")
+    if watched is None:
         return
-    if run.is_torch_seeded is False:
+    if watched.get("is_torch_seeded") is False:
         yield "torch was never seeded"
-    yield from run.unseeded or ()
-    variables = record.environment_variables
+    yield from watched.get("unseeded") or ()
+    variables = run.document.get("environment_variables")
     if variables is not None and variables.get("PYTHONHASHSEED", "random") == "random":
         yield "PYTHONHASHSEED was unset, so the order of sets varies"
-    if record.git is not None and record.git.is_pushed is False:
+    if run.facts.value("git", "is_pushed") is False:
         yield "the commit was not pushed"
-    if run.edited_files:
-        yield f"installed files were edited: {listing(run.edited_files, 3)}"
-    if run.exit_code is not None:
-        yield from (f"the watch missed some of the run: {reason}" for reason in run.unseen or ())
+    if watched.get("edited_files"):
+        yield f"installed files were edited: {listing(watched['edited_files'], 3)}"
+    if watched.get("exit_code") is not None:
+        yield from (f"the watch missed some of the run: {reason}" for reason in watched.get("unseen") or ())
 
 
-def _what_ran(record: EnvironmentConfig) -> dict[str, str | None]:
-    run = EnvironmentRunConfig() if record.run is None else record.run
-    argv = record.argv if not run.command and is_users_command(record.argv) else run.command
-    command = shlex.join(argv or ())
-    inputs = (record.inputs or {}).items()
-    metrics = {name: value for name, value in (run.metrics or {}).items() if not is_incidental(name)}
+def _what_ran(run: Run) -> dict[str, str | None]:
+    watched = run.document.get("run") or {}
+    argv = run.document.get("argv")
+    command = shlex.join(watched.get("command") or (argv if argv and is_users_command(argv) else ()))
+    inputs = []
+    for name, fields in (run.document.get("inputs") or {}).items():
+        inputs.append(f"{name}@{fields['revision'][:12]}" if fields.get("revision") else name)
+    metrics = []
+    for name, value in (watched.get("metrics") or {}).items():
+        if not is_incidental(name):
+            metrics.append(f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}")
+    params = run.document.get("params") or {}
     return {
         "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",
-        "Outcome": _outcome(run) if run.started_at or run.command else None,
-        "Error": run.error,
-        "Params": listing((f"{key}={value}"[:60] for key, value in (record.params or {}).items()), 6),
-        "Inputs": listing(f"{name}@{item.revision[:12]}" if item.revision else name for name, item in inputs),
-        "Sources": listing(run.sources or ()),
-        "Outputs": listing(run.outputs or ()),
-        "Metrics": listing(
-            (
-                f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
-                for name, value in metrics.items()
-            ),
-            6,
-        ),
+        "Outcome": _outcome(run) if watched.get("started_at") or watched.get("command") else None,
+        "Error": watched.get("error"),
+        "Params": listing((f"{key}={value}"[:60] for key, value in params.items()), 6),
+        "Inputs": listing(inputs),
+        "Sources": listing(watched.get("sources") or ()),
+        "Outputs": listing(watched.get("outputs") or ()),
+        "Metrics": listing(metrics, 6),
     }
 
 
 def summary(run: Run) -> list[Line]:
     """Return the lines that describe a record on one screen."""
-    record = run.record
-    version = version_number(record.python_version or "")
-    python = _joined(version, record.python_implementation, record.python_executable)
+    record = run.document
+    version = version_number(record.get("python_version") or "")
+    python = _joined(version, record.get("python_implementation"), record.get("python_executable"))
     leading = {"Code": _code(run), "Python": python, "torch": _torch(run), **_machine(run)}
-    job = next((job for job in (record.slurm, record.lsf, record.pbs) if job is not None), None)
+    jobs = [describe_job(name, record[name]) for name in SCHEDULERS if record.get(name) is not None]
     system = "{distribution}" if run.facts.value("linux", "distribution") else "{system}"
     host = _filled(run, "linux", "{hostname}", system, "{machine}", "{libc}")
-    disk = _size(run.facts.value("hardware", "disk_free"))
+    disk = size_text(run.facts.value("hardware", "disk_free"))
     texts = {
-        **_what_ran(record),
+        **_what_ran(run),
         **{name: text or "unknown" for name, text in leading.items()},
-        "Job": job is not None and describe_job(job),
+        "Job": jobs and jobs[0],
         "Launcher": _filled(run, "launcher", "{name}", "rank {rank}", "world size {world_size}"),
         "Host": _joined(host, _filled(run, "linux.container", "in {kind}")),
         "Disk": _joined(disk and f"{disk} free", _filled(run, "hardware", "at {disk_path}")),
@@ -199,17 +194,18 @@ def summary(run: Run) -> list[Line]:
         "Remote": _filled(run, "git", "{remote_url}"),
         "Snapshot": _filled(run, "snapshot", "{snapshot_dir}"),
         "Model": _filled(run, "model", "{full_name}"),
-        "Seed": record.seed is not None and str(record.seed),
-        "Captured": record.captured_at and f"{record.captured_at:%Y-%m-%d %H:%M:%S %Z}",
+        "Seed": record.get("seed") is not None and str(record["seed"]),
+        "Captured": record.get("captured_at")
+        and f"{parse_moment(record['captured_at']):%Y-%m-%d %H:%M:%S %Z}",
     }
     lines = [(name, str(text)) for name, text in texts.items() if text]
     own = run.facts.table.custom.values()
     custom = {path: value for path, field, value in run.facts.known() if field in own}
     lines += _at_most(_MAX_CUSTOM_FIELDS, _as_lines(custom), "...")
-    lines += (("May not repeat", text) for text in _obstacles(record))
+    lines += (("May not repeat", text) for text in _obstacles(run))
     fields: dict[str | None, list[str]] = {}
-    for problem in record.problems or ():
-        fields.setdefault(problem.message, []).append(str(problem.field))
+    for problem in record.get("problems") or ():
+        fields.setdefault(problem.get("message"), []).append(str(problem.get("field")))
     problems = [("Problem", f"{listing(names, 2)}: {message}") for message, names in fields.items()]
     return lines + _at_most(_MAX_PROBLEMS, problems, "Problem")
 

@@ -38,11 +38,35 @@ def _newest_run(path: Path) -> "Run":
     return newest
 
 
+def _print_appendix(paths: list[Path]) -> None:
+    from .._storage.finding import RunFiles, runs_at
+    from .._storage.run import Opener
+    from .appendix_view import print_appendix
+
+    opener = Opener()
+    opened = []
+    attempts = []
+    for files in {files.name: files for path in paths for files in runs_at(path)}.values():
+        ran = [file for file in files.attempts if file not in files.refused]
+        sound = []
+        for run in opener.open_each(ran):
+            if isinstance(run, NshenvError):
+                say(f"Left out {run}")
+            else:
+                sound.append(run)
+        attempts += sound
+        if sound:
+            opened.append((RunFiles(files.name, tuple(ran)), sound[-1]))
+    if not opened:
+        raise NshenvError("none of these runs has an attempt that ran and can be read")
+    print_appendix(opened, attempts)
+
+
 @command(
     "runs/monday",
     argument(
-        "record",
-        nargs="?",
+        "records",
+        nargs="*",
         type=Path,
         metavar="RECORD",
         help="A record, a run's folder, a file that a run wrote, or - for standard input.",
@@ -52,12 +76,24 @@ def _newest_run(path: Path) -> "Run":
     options.PYTHON,
     options.TIMEOUT,
 )
-def show(record: Path | None, all_fields: bool, format: str, python: str | None, timeout: float) -> None:
-    """Describe this environment, or a saved one, on one screen."""
-    from .._model.document import to_json
+def show(records: list[Path], all_fields: bool, format: str, python: str | None, timeout: float) -> None:
+    """Describe this environment, or a saved one, on one screen.
 
-    if record and python:
+    With --format markdown, several runs or a folder of them give an appendix for a paper.
+    """
+    from .._model.document import to_json
+    from .._storage.finding import find_runs
+
+    if records and python:
         raise NshenvError("give a record or --python, not both")
+    if format == "markdown" and not all_fields and len(find_runs(records)) > 1:
+        _print_appendix(records)
+        return
+    if len(records) > 1:
+        raise NshenvError(
+            "show takes one record. For several, use --format markdown, `nshenv ls` or `nshenv diff`"
+        )
+    record = records[0] if records else None
     try:
         run = _newest_run(record) if record else here(python, timeout)
     except NshenvError as error:

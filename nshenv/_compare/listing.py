@@ -30,6 +30,8 @@ from .report import causes
 from .rule import Rule, Terms, split_terms
 
 Row = dict[str, Any]
+Opened = tuple[RunFiles, Run | NshenvError]
+"""A run's files, and its newest attempt or why that cannot be read."""
 
 UNKNOWN: Any = object()
 """The cell of a run whose record says nothing about that column."""
@@ -85,7 +87,7 @@ def _value_named(value: Any, path: str) -> Any:
     return None
 
 
-def _outcome_of(document: Document) -> Row:
+def outcome_of(document: Document) -> Row:
     """Return a run's status, start, duration in seconds, commit, exit code and error."""
     run = document.get("run") or {}
     exit_code = run.get("exit_code")
@@ -113,7 +115,7 @@ def _entry_of(files: RunFiles, run: Run | NshenvError, names: Iterable[str]) -> 
     row: Row = {"run": files.name, "attempts": len(files.attempts)}
     if isinstance(run, NshenvError):
         return _Entry(row | {"status": "damaged", "error": str(run)}, None)
-    row |= _outcome_of(run.document)
+    row |= outcome_of(run.document)
     if files.attempts[-1] in files.refused:
         row["status"] = "refused"
     # An unwatched run's arguments are in its facts alone.
@@ -156,7 +158,7 @@ def _metric_columns(entries: Sequence[_Entry]) -> dict[str, list[Any]]:
     return {dotted(path): [table.get(path) for table in tables] for path in paths}
 
 
-def _order_of(name: str, value: Any) -> tuple[int, Any] | None:
+def order_of(name: str, value: Any) -> tuple[int, Any] | None:
     """Return by what a cell sorts, with numbers before text; None for what is absent or not a number."""
     if value is None or value is UNKNOWN:
         return None
@@ -170,7 +172,7 @@ def _sort(entries: list[_Entry], keys: Sequence[str]) -> list[_Entry]:
     """Return the runs in order of some columns. Those that lack a value come last."""
     for key in reversed(keys):
         name = key.removeprefix("-")
-        ordered = [(_order_of(name, entry.row.get(name)), entry) for entry in entries]
+        ordered = [(order_of(name, entry.row.get(name)), entry) for entry in entries]
         known = [(order, entry) for order, entry in ordered if order]
         known.sort(key=operator.itemgetter(0), reverse=name != key)
         entries = [entry for _, entry in known] + [entry for order, entry in ordered if not order]
@@ -193,15 +195,28 @@ def _matches(name: str, value: Any, wanted: object) -> bool:
 def _passes(row: Row, condition: Condition) -> bool:
     name, sign, wanted = condition
     if sign in _ORDERINGS:
-        found = _order_of(name, row.get(name))
-        bound = _order_of(name, wanted)
+        found = order_of(name, row.get(name))
+        bound = order_of(name, wanted)
         return bool(found and bound and found[0] == bound[0] and _ORDERINGS[sign](found, bound))
     choices = str(wanted).split(",") if name == "status" else [wanted]
     return any(_matches(name, row.get(name), choice) for choice in choices) == (sign == "=")
 
 
-def table_of_runs(
-    paths: Sequence[PathLike], where: Sequence[Condition], columns: Terms, sort: Terms, on_progress: Progress
+def open_all(paths: Sequence[PathLike], on_progress: Progress) -> list[Opened]:
+    """Return the runs beneath some folders."""
+    for path in paths:
+        if not os.path.exists(path):
+            raise NshenvError(f"{path}: there is no such file or folder")
+    found = find_runs(paths, enters_runs=True)
+    opened: list[Opened] = []
+    for files, run in zip(found, Opener().open_each([files.attempts[-1] for files in found]), strict=True):
+        on_progress(f"Reading run {len(opened) + 1}")
+        opened.append((files, run))
+    return opened
+
+
+def table_of(
+    opened: Sequence[Opened], where: Sequence[Condition] = (), columns: Terms = (), sort: Terms = ()
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
     keys = split_terms(sort)
@@ -211,14 +226,7 @@ def table_of_runs(
         for choice in str(wanted).split(",") if name == "status" else ():
             if not fnmatch.filter(_STATUSES, choice):
                 raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
-    for path in paths:
-        if not os.path.exists(path):
-            raise NshenvError(f"{path}: there is no such file or folder")
-    found = find_runs(paths, enters_runs=True)
-    entries: list[_Entry] = []
-    for files, run in zip(found, Opener().open_each([files.attempts[-1] for files in found]), strict=True):
-        on_progress(f"Reading run {len(entries) + 1}")
-        entries.append(_entry_of(files, run, names))
+    entries = [_entry_of(files, run, names) for files, run in opened]
     for name in names:
         # A name that is no field and that no run has is likely a typo.
         is_field = name in (*ALWAYS, *_IF_ANY) or FIELDS.beneath(name)
@@ -257,10 +265,13 @@ def list_runs(
             A name may end with `!`, `<`, `<=`, `>` or `>=`, as in `{"eval_loss<": 0.5}`.
         columns: More columns, named likewise.
         sort: The columns to sort by; `-NAME` puts the greatest first.
+
+    Example:
+        best = nshenv.list_runs("runs", where={"status": "ok"}, sort="eval_loss")[0]
     """
     conditions = []
     for key, value in (where or {}).items():
         name = re.sub(r"(!|[<>]=?)$", "", key)
         sign = key.removeprefix(name)
         conditions.append(Condition(name, sign if sign in _ORDERINGS else f"{sign}=", value))
-    return with_nulls(table_of_runs(paths or ["."], conditions, columns, sort, lambda _: None))
+    return with_nulls(table_of(open_all(paths or ["."], lambda _: None), conditions, columns, sort))

@@ -24,7 +24,7 @@ ISO_8601_DURATION = (
 )
 
 _ISO_8601_MOMENT = regex(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?", re.ASCII)
-_SEQUENCES = list | tuple
+_SEQUENCES = (list, tuple)
 _UNIONS = (typing.Union, types.UnionType)
 
 
@@ -121,7 +121,7 @@ def duration_text(duration: timedelta) -> str:
     return f"P{date}T{time}" if time else f"P{date}"
 
 
-def _only(expected: type | types.UnionType, value: Any) -> Any:
+def _only(expected: type | tuple[type, ...], value: Any) -> Any:
     if not isinstance(value, expected) or (isinstance(value, bool) and expected is not bool):
         raise TypeError(f"the field cannot hold a {type(value).__name__}")
     return value

@@ -1,5 +1,6 @@
 """Text that is safe to encode, to print and to sort."""
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -34,6 +35,19 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def as_text(value: object) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def size_text(count: int | None) -> str:
+    """Return a number of bytes in the unit that suits it."""
+    if count is None:
+        return ""
+    power = min(max(count.bit_length() - 1, 0) // 10, 5)
+    return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if 0 < count < 1 << 70 and power else f"{count} B"
 
 
 def natural_key(text: str) -> list[tuple[int, str]]:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from .._sections.batch import EnvironmentLSFInformationConfig, EnvironmentPBSInformationConfig
 from .._sections.slurm import EnvironmentSLURMInformationConfig
 from .._system import environ
-from .._system.text import as_list, listing, printable
+from .._system.text import as_list
+from ._description import describe_job
 
 _SchedulerJob = (
     EnvironmentSLURMInformationConfig | EnvironmentLSFInformationConfig | EnvironmentPBSInformationConfig
@@ -46,37 +47,39 @@ _CLIENT_PREFIXES = ("LSB_DEFAULT", "OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_MCA_mtl
 
 
 def current_job() -> _SchedulerJob | None:
-    """Return the SLURM, LSF or PBS job, in that order; None outside a job."""
+    """Return the SLURM, LSF or PBS job, in that order; None outside a job.
+
+    Example:
+        if job := nshenv.cluster.current_job():
+            print(job.job_id)
+    """
     jobs = (scheduler.from_current_environment() for scheduler in _SCHEDULERS)
     return next((job for job in jobs if job is not None), None)
 
 
 def is_requeued() -> bool:
-    """Return whether the scheduler says that this is a later attempt. PBS never does."""
+    """Return whether the scheduler says that this is a later attempt. PBS never does.
+
+    Example:
+        if not nshenv.cluster.is_requeued():
+            prepare_data()
+    """
     job = current_job()
     return job is not None and bool(job.is_requeued)
 
 
-def describe_job(job: _SchedulerJob) -> str:
-    """Return one line about a job."""
-    facts: dict[str, object] = {
-        "name": job.job_name,
-        "nodes": f"{job.num_nodes} ({listing(job.hostnames, 3)})" if job.hostnames else job.num_nodes,
-        "tasks": job.num_tasks,
-    }
-    if isinstance(job, EnvironmentSLURMInformationConfig):
-        tasks = job.num_tasks or sum(job.tasks_per_node or ()) or None
-        facts |= {"tasks": tasks, "partition": job.partition, "restarts": job.restart_count}
-    else:
-        facts |= {"queue": job.queue, "restarts": "some" if job.is_requeued else "unknown"}
-    known = " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
-    return printable(f"{_SCHEDULERS[type(job)]} job {job.job_id}: {known}")
-
-
 def log_job_info() -> None:
-    """Log one line about the job, at INFO level on the `nshenv` logger."""
+    """Log one line about the job, at INFO level on the `nshenv` logger.
+
+    Example:
+        logging.basicConfig(level=logging.INFO)
+        nshenv.cluster.log_job_info()
+    """
     job = current_job()
-    _log.info("%s", "Not in a SLURM, LSF or PBS job" if job is None else describe_job(job))
+    if job is None:
+        _log.info("Not in a SLURM, LSF or PBS job")
+    else:
+        _log.info("%s", describe_job(_SCHEDULERS[type(job)].lower(), vars(job)))
 
 
 def _is_job_state(name: str) -> bool:
@@ -90,6 +93,10 @@ def clean_env(extra_names: str | Iterable[str] = ()) -> Iterator[None]:
     """Hide job and launcher variables, and `extra_names`, for a block. Client settings stay.
 
     Afterwards each of them is as it was before, even if the block set it or raised.
+
+    Example:
+        with nshenv.cluster.clean_env():
+            subprocess.run(["sbatch", "next.sh"], check=True)
     """
     hidden = {*filter(_is_job_state, os.environ), *as_list(extra_names)}
     if environ.text("SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"):

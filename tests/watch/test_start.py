@@ -88,6 +88,8 @@ def test_the_command_waits_for_no_slow_import(repo):
         "run -o ../b true",
         "capture",
         "resume .",
+        "show ../a",
+        "report ../a",
         "ls ..",
         "diff ../a",
         "lock ../lock",
