@@ -56,7 +56,12 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("module", PUBLIC)
+NEED_TORCH = ("nshenv.lightning", "nshenv.transformers")
+
+
+@pytest.mark.parametrize(
+    "module", [pytest.param(name, marks=[pytest.mark.torch] * (name in NEED_TORCH)) for name in PUBLIC]
+)
 def test_the_public_names(module):
     imported = importlib.import_module(module)
     assert sorted(imported.__all__) == sorted(PUBLIC[module].split())

@@ -4,6 +4,7 @@ import copy
 import shutil
 from typing import ClassVar
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,6 +82,7 @@ def is_refused(call):
     return False
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(SOME_EDITS, SOME_EDITS, SKIPPED)
 def test_every_judge_agrees_with_diff(first_edits, second_edits, skipped):
