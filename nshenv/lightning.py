@@ -45,6 +45,9 @@ class EnvironmentDumpCallback(pl.Callback):
         on_drift: What to do when the environment differs from that of the checkpoint being resumed.
         watch: Also record what the fit reads and loads, and how it ends, as `nshenv.watch` does.
         options: The rest is as for `nshenv.record_run`, such as `ignore`, `patch` or `root_config`.
+
+    Example:
+        trainer = lightning.Trainer(callbacks=[EnvironmentDumpCallback(on_drift="error")])
     """
 
     def __init__(

@@ -152,6 +152,9 @@ def submit(
         on_drift: "warn", "error" or "ignore", for differences between the job's attempts.
         ignore: Kinds and path patterns that may differ.
         root, include, exclude: As for `CodeSnapshot`. The job may read edits to an excluded file.
+
+    Example:
+        job = submit(submitit.AutoExecutor("logs"), train, config)
     """
     with _submitting(executor, fn, args, options) as guarded:
         return executor.submit(guarded.around(DelayedSubmission(fn, *args)))
@@ -164,7 +167,11 @@ def map_array(
     *iterables: Iterable[Any],
     **options: Unpack[_Options],
 ) -> "list[submitit.Job[_Result]]":
-    """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`."""
+    """`executor.map_array(fn, *iterables)`, with one snapshot for the whole array. See `submit`.
+
+    Example:
+        jobs = map_array(submitit.AutoExecutor("logs"), train, [0.1, 0.3])
+    """
     calls = [DelayedSubmission(fn, *args) for args in zip(*iterables, strict=False)]
     with _submitting(executor, fn, [call.args for call in calls], options) as guarded:
         return executor.submit_array([guarded.around(call) for call in calls])

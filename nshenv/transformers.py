@@ -51,6 +51,9 @@ class EnvironmentDumpCallback(TrainerCallback):
         on_drift: What to do when the environment differs from that of the checkpoint being resumed.
         watch: Also record what the training reads and loads, and how it ends.
         options: Passed to the capture; `params` and `inputs` add to the trainer's. The rest is as for `record_run`.
+
+    Example:
+        trainer = transformers.Trainer(model, arguments, callbacks=[EnvironmentDumpCallback()])
     """
 
     def __init__(

@@ -293,6 +293,9 @@ def record_run(
         cls: The subclass that captures the record.
         options: The rest go to `EnvironmentConfig.from_current_environment`, such as `model` or `seed`.
             Its `timeout` covers this whole call.
+
+    Example:
+        nshenv.record_run("runs/monday", params={"lr": 0.1}, inputs=["data/"], on_drift="error")
     """
     chosen = Options.of_keywords(options, filename, cls)
     attempt = OwnAttempt(chosen, os.path.expanduser(run_dir), Ranks.find(rank))
@@ -316,6 +319,10 @@ def watch(
 
     Args:
         outputs: Files and folders whose digests are taken at the end. The rest is as for `record_run`.
+
+    Example:
+        with nshenv.watch("runs/monday", params={"lr": 0.1}):
+            train()
     """
     chosen = Options.of_keywords(options, filename, cls, outputs)
     attempt = OwnAttempt(chosen, os.path.expanduser(run_dir), Ranks.find(rank))

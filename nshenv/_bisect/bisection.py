@@ -304,6 +304,10 @@ def bisect(
         test: A command that exits with 0 for good and 125 if it cannot tell. By default the run's own command is
             run, and its exit code and outputs are compared with the good run's.
         folder: For the scratch restore and the logs; by default one in the user's cache. The rest is as for `restore`.
+
+    Example:
+        if found := nshenv.bisect("runs/monday", "runs/friday"):
+            print(found.cause)
     """
     command = shlex.split(test) if isinstance(test, str) else list(map(str, test))
     result = run_task(Task([open_run(good), open_run(bad)], command, folder, repo, python, installer))

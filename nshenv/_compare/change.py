@@ -28,7 +28,12 @@ def parsed_version(version: Any) -> Version | None:
 
 @dataclass(frozen=True)
 class Change:
-    """One path whose value is not the same in all records."""
+    """One path whose value is not the same in all records.
+
+    Example:
+        for change in nshenv.diff("runs/monday", "runs/friday").significant:
+            print(change.kind, change.path, change.values)
+    """
 
     path: str
     kind: Kind

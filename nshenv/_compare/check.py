@@ -39,7 +39,14 @@ _TIME_FOR_ALL_FILES = 3600
 
 
 class MismatchError(NshenvError):
-    """The environment is not the one expected, or cannot be shown to be."""
+    """The environment is not the one expected, or cannot be shown to be.
+
+    Example:
+        try:
+            nshenv.check("env.lock")
+        except nshenv.MismatchError as error:
+            print(error.diff)
+    """
 
     diff: Diff
     """Each way in which it differs."""
@@ -273,6 +280,9 @@ def check(
     Args:
         cls: The subclass that captures this environment; by default, that of a record which was given.
         files: Also check each installed file against its package's RECORD.
+
+    Example:
+        nshenv.check("env.lock", ignore="accelerator")
     """
     require_record_class(cls)
     cls = cls or class_to_capture_with(record, path)

@@ -149,6 +149,10 @@ def diff(
         volatile: List the volatile fields as well.
         cls: The subclass that reads the files and captures "here"; by default, that of a lone record.
         latest: Let each run's folder stand for its newest attempt, and not for all of them.
+
+    Example:
+        if differences := nshenv.diff("runs/monday", "runs/friday", ignore="context"):
+            print(differences)
     """
     require_record_class(cls)
     runs = open_runs(records, lambda _: None, cls, latest=latest)

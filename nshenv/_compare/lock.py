@@ -215,6 +215,9 @@ def write_lock(
 
     Python, packages and their builds, platform and accelerator are locked unless `only` names other kinds or
     paths. `include` adds to them (`"code"`, `"inputs"`), and `ignore` takes away. `cls` captures the environment.
+
+    Example:
+        nshenv.write_lock("env.lock", ignore="accelerator")
     """
     require_record_class(cls)
     terms = [split_terms(given) for given in (only, ignore, include)]

@@ -36,7 +36,12 @@ class Upstream(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """What differs between records. It is false only if they are known to be the same, and prints as a report."""
+    """What differs between records. It is false only if they are known to be the same, and prints as a report.
+
+    Example:
+        differences = nshenv.diff("runs/monday", "runs/friday")
+        print(differences.verdict, len(differences.significant))
+    """
 
     labels: list[str]
     """A name for each record."""

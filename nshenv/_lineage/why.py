@@ -280,10 +280,11 @@ def why(*files: PathLike, within: PathLike | Iterable[PathLike] = ()) -> Lineage
 
     The result prints as a tree, and has `is_current` and `to_dict()`. Raises `NshenvError` if no run is known.
 
-        print(nshenv.why("results/metrics.json"))
-
     Args:
         within: More folders in which to look for records, such as those copied from another machine.
+
+    Example:
+        print(nshenv.why("results/metrics.json"))
     """
     if not files:
         raise NshenvError("why needs at least one file")

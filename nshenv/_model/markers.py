@@ -9,7 +9,12 @@ from .._system.errors import NshenvError
 
 
 class Kind(str, enum.Enum):
-    """Marks what a difference in a field means. Diff, locks, fingerprints and the schema read it."""
+    """Marks what a difference in a field means. Diff, locks, fingerprints and the schema read it.
+
+    Example:
+        class Lab(nshenv.EnvironmentConfig):
+            dataset: Annotated[str | None, nshenv.Kind.INPUTS] = None
+    """
 
     RESULTS = "results"
     PYTHON = "python"
@@ -123,6 +128,10 @@ class ReadBy:
 
     If it raises, or returns what the field cannot hold, the field stays at its default and the record
     gains a problem that says why.
+
+    Example:
+        class Lab(nshenv.EnvironmentConfig):
+            folder: Annotated[str | None, nshenv.ReadBy(os.getcwd)] = None
     """
 
     reader: Callable[[], Any]

@@ -110,6 +110,10 @@ class Section(nshconfig.Config):
     """A group of fields, each with a default, and each filled by a reader that may fail alone.
 
     Derive from it to give a subclass of `EnvironmentConfig` a nested group of your own.
+
+    Example:
+        class Data(nshenv.Section):
+            split: Annotated[str | None, nshenv.ReadBy(lambda: "train")] = None
     """
 
     model_config: ClassVar[nshconfig.ConfigDict] = {

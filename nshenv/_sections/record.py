@@ -102,6 +102,9 @@ class Record(Section):
             params: The hyperparameters: a mapping, pydantic model, dataclass, Namespace or OmegaConf object.
             inputs: Files and folders that the run reads.
             builds: Record which build of each package is installed.
+
+        Example:
+            record = nshenv.EnvironmentConfig.from_current_environment(seed=7, params={"lr": 0.1})
         """
         options: Any = {name: value for name, value in locals().items() if name != "cls"}
         return capture_with(options, FIELDS.extended(custom_templates_of(cls)), cls._from_captured)
@@ -123,13 +126,21 @@ class Record(Section):
         )
 
     def fingerprint(self, only: Terms = (), ignore: Terms = ()) -> str:
-        """Return the SHA-256 of all that counts in a diff, but for the results; or of the kinds and paths chosen."""
+        """Return the SHA-256 of all that counts in a diff, but for the results; or of the kinds and paths chosen.
+
+        Example:
+            key = record.fingerprint(only=["python", "packages"])
+        """
         from .._compare.fingerprint import fingerprint_of  # The models lie below the comparison.
 
         return fingerprint_of(to_document(self), only, ignore)
 
     def to_nshtrainer(self) -> Any:
-        """Return nshtrainer's own `EnvironmentConfig`, for a `TrainerConfig`, with the fields that it has."""
+        """Return nshtrainer's own `EnvironmentConfig`, for a `TrainerConfig`, with the fields that it has.
+
+        Example:
+            config = nshtrainer.TrainerConfig(environment=record.to_nshtrainer())
+        """
         try:
             from nshtrainer.util._environment_info import EnvironmentConfig as Theirs
         except ModuleNotFoundError as error:

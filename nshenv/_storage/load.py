@@ -162,6 +162,9 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
     """Read a record from its own file, a config in JSON, YAML or TOML, a checkpoint or another tool's file.
 
     Pass a subclass as `cls` to keep its fields. Raises `NshenvError`, naming the file, field and cause.
+
+    Example:
+        record = nshenv.load("runs/monday/environment.json")
     """
     if not isinstance(path, str | os.PathLike):
         raise NshenvError(
@@ -176,7 +179,11 @@ def load(path: PathLike, *, cls: type[EnvironmentConfig] = EnvironmentConfig) ->
 
 
 def save(record: EnvironmentConfig, path: PathLike, *, overwrite: bool = False) -> None:
-    """Write a record as JSON. The file appears whole or not at all, and its folder is created."""
+    """Write a record as JSON. The file appears whole or not at all, and its folder is created.
+
+    Example:
+        nshenv.save(nshenv.EnvironmentConfig.from_current_environment(), "environment.json")
+    """
     if not isinstance(record, EnvironmentConfig):
         raise NshenvError(f"save takes an EnvironmentConfig and then a path, not a {type(record).__name__}")
     try:

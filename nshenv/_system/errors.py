@@ -18,7 +18,14 @@ Progress = Callable[[str], None]
 
 
 class NshenvError(Exception):
-    """Something nshenv was asked to do cannot be done. The message says why."""
+    """Something nshenv was asked to do cannot be done. The message says why.
+
+    Example:
+        try:
+            record = nshenv.load("model.pt")
+        except nshenv.NshenvError as error:
+            sys.exit(str(error))
+    """
 
     diff: Any = None
     """The differences, if the error is a `MismatchError`; otherwise None."""

@@ -401,6 +401,9 @@ def declare(
         inputs: Files and folders that the run reads, such as those that only a static program opens.
         outputs: Files and folders whose digests are taken when the run ends.
         metrics: Numbers, or tensors of one number, by name. A later value replaces an earlier one.
+
+    Example:
+        nshenv.declare(params={"lr": 0.1}, metrics={"loss": loss})
     """
     for observer in observers() if metrics else ():
         observer.carefully(observer.add_metrics, metrics)

@@ -428,6 +428,9 @@ def pack(
         anonymous: Drop the user, host, author, remote, history and home paths. Raise if a name is left.
         max_input_size: The most bytes of inputs to include.
         inputs: More files and folders, of any size. A file that is named itself goes in even if it holds a credential.
+
+    Example:
+        left_out = nshenv.pack("runs/monday", "monday.zip")
     """
     return write_pack(
         record, Path(path), inputs, max_input_size, anonymous, overwrite, log_progress

@@ -431,6 +431,9 @@ def rerun(
         inputs: New places of the run's inputs, by their recorded names.
         steps: Stop after this many optimizer steps, and compare the marks up to there.
         tolerance: The greatest relative difference that counts as rounding. The rest is as for `restore`.
+
+    Example:
+        assert nshenv.rerun("monday.zip", "../again", steps=8).matches
     """
     with tempfile.TemporaryDirectory(prefix="nshenv-") as scratch:
         result = Reruns(steps_to(record, Path(scratch)), dest, inputs or {}, repo, python, installer).run(

@@ -55,6 +55,10 @@ class CodeSnapshot:
         include: Patterns of more files to copy, such as ignored build outputs.
         exclude: Patterns of files not to copy.
         chdir: Whether `with` also moves to the snapshot's copy of the working directory.
+
+    Example:
+        with nshenv.CodeSnapshot("../frozen"):
+            subprocess.run(["sbatch", "job.sh"], check=True)
     """
 
     path: Path

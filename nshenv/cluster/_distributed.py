@@ -18,7 +18,13 @@ _DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DE
 
 
 class TorchDistributedEnvironment:
-    """This process's place among those of a job. A lone process or a bare batch script is a world of one."""
+    """This process's place among those of a job. A lone process or a bare batch script is a world of one.
+
+    Example:
+        world = nshenv.cluster.TorchDistributedEnvironment().export()
+        torch.cuda.set_device(world.device_index)
+        torch.distributed.init_process_group("nccl")
+    """
 
     master_addr: str
     master_port: int

@@ -67,6 +67,10 @@ def gather(
     """Return one record per node, in rank order, on every rank: `nshenv.diff(*gather())`.
 
     Every rank must call it; one per node captures. `options` go to `cls.from_current_environment`.
+
+    Example:
+        if odd_nodes := nshenv.diff(*nshenv.cluster.gather(), ignore="context"):
+            print(odd_nodes)
     """
     require_record_class(cls)
     require_known_options(cls, options)

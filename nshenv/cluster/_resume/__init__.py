@@ -292,6 +292,9 @@ def resolve_resume_path(
 
     Raises:
         NshenvError: If none is usable, another may be newer, or there are several runs.
+
+    Example:
+        trainer.fit(model, ckpt_path=nshenv.cluster.resolve_resume_path("runs/monday"))
     """
     path = Path(dir)
     if _in_time(path, begins_as, path):
