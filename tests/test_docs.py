@@ -1,20 +1,31 @@
 """Runs the examples of each page in order, in a fresh repository.
 
-A block whose first or second line is `# name.py` or `# name.sh` is saved under that name. Other Python is run.
+A block whose first or second line is `# name.py` or `# name.sh` is saved under that name. Other Python is run;
+neighbouring blocks share a process, which spares their imports, and the type checkers see each alone.
 In a console block, `...` stands for any output; a command shown without output must succeed.
 """
 
+import ast
+import importlib
+import inspect
+import itertools
 import os
 import re
 import shutil
 import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 
+import nshenv
 import regenerate
-from support import BIN, PROJECT, UV, commit, run, write
+from support import BIN, PROJECT, UV, commit, git, run, write
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+README = PROJECT / "README.md"
+TUTORIAL = PROJECT / "docs" / "tutorial.md"
+PAGES = [README, *sorted((PROJECT / "docs").glob("*.md"))]
+INSTALL = 'pip install "git+<URL of this repository>"'
 # Missing imports are ignored, as the manual advises: nshconfig and nshtrainer have no `py.typed`.
 # mypy would spend a minute on the frameworks' own source. pyright reads only what it needs, and checks those calls.
 MYPY_SETTINGS = """
@@ -55,8 +66,41 @@ def run_console(block):
         assert not shown or re.fullmatch(pattern, " ".join(finished.stdout.split())), finished.stdout
 
 
+def is_run_as_python(example):
+    language, block = example
+    return language == "python" and not saved_name(block)
+
+
+def run_examples(examples):
+    for is_python, group in itertools.groupby(examples, is_run_as_python):
+        if is_python:
+            program = "\n".join(block for _, block in group)
+            run(
+                sys.executable,
+                write(Path.cwd().parent, {"example.py": program}) / "example.py",
+                env={"PYTHONPATH": Path.cwd()},
+            )
+            continue
+        for language, block in group:
+            if name := saved_name(block):
+                write(Path.cwd(), {name: block})
+            elif language == "console":
+                run_console(block)
+            else:
+                assert language == "text"
+
+
+def run_set_up(block):
+    """Run some lines in one shell, and go on in the folder and with the PATH that they leave."""
+    finished = run("bash", "-ec", f'{block}printf "\\n%s\\n%s" "$PWD" "$PATH"')
+    folder, os.environ["PATH"] = finished.stdout.splitlines()[-2:]
+    os.chdir(folder)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_examples(page, repo, request):
     if "sbatch --wait" in page.read_text():
         request.getfixturevalue("slurm")
@@ -64,20 +108,32 @@ def test_the_examples(page, repo, request):
     os.environ.update(PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}", LC_COLLATE="C")
     os.environ["UV_CACHE_DIR"] = run(UV, "cache", "dir").stdout.strip()
     os.environ |= {"XDG_CACHE_HOME": str(repo.parent / "cache")} if "bisect " in page.read_text() else {}
-    for language, block in blocks(page):
-        if name := saved_name(block):
-            write(repo, {name: block})
-        elif language == "python":
-            run(
-                sys.executable,
-                write(repo.parent, {"example.py": block}) / "example.py",
-                env={"PYTHONPATH": repo},
-            )
-        elif language == "console":
-            run_console(block)
+    examples = blocks(page)
+    if page == README:
+        # Its story is run with steps.md, its first command with the tutorial, and its test command by .ci/run.
+        story = blocks(PROJECT / "docs" / "steps.md")
+        examples = [example for example in examples if example not in story and example[0] != "sh"]
+    run_examples(examples)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_the_tutorial_from_an_empty_virtualenv(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.so", "tests", "docs")
+    clone = shutil.copytree(PROJECT, tmp_path / "clone", ignore=ignored)
+    git(clone, "init")
+    git(clone, "add", ".")
+    git(clone, "commit", "-m", "nshenv")
+    os.environ.update(PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}", PIP_COMPILE="false")
+    assert blocks(README)[0][1].startswith(INSTALL)
+    assert INSTALL in blocks(TUTORIAL)[0][1]
+
+    for language, block in blocks(TUTORIAL):
+        if language == "sh":
+            run_set_up(block.replace("<URL of this repository>", clone.as_uri()))
         else:
-            # The test below runs the README's first command, and .ci/run its second.
-            assert language == "text" or (page.name == "README.md" and "pip install" in block)
+            run_examples([(language, block)])
+    assert f"{tmp_path}/tutorial/venv/bin/python" in run("nshenv", "show").stdout
 
 
 def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_tools, tmp_path):
@@ -114,30 +170,41 @@ def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_too
         assert places == ["mistakes.py:2", "mistakes.py:3"], finished.stdout
 
 
-@pytest.mark.slow
-def test_the_readmes_install_command(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests")
-    clone = shutil.copytree(PROJECT, tmp_path / "clone", ignore=ignored)
-    run(sys.executable, "-m", "venv", "fresh")
-    path = f"{tmp_path}/fresh/bin{os.pathsep}{os.environ['PATH']}"
-    assert (
-        f"{tmp_path}/fresh/bin/python"
-        in run(
-            "bash", "-c", blocks(PAGES[0])[0][1], cwd=clone, env={"PATH": path, "PIP_COMPILE": "false"}
-        ).stdout
-    )
+def public_docstrings():
+    """Those of public functions and classes. A model's own goes into the schema, so its methods stand in."""
+    for module in (nshenv, importlib.import_module("nshenv.cluster")):
+        for name in module.__all__:
+            if not name.endswith("Config"):
+                yield name, inspect.getdoc(getattr(module, name))
+    for name in ("from_current_environment", "fingerprint", "to_nshtrainer"):
+        yield name, inspect.getdoc(getattr(nshenv.EnvironmentConfig, name))
+    # These are read as text, since to import them is to import their frameworks.
+    for module in ("lightning", "transformers", "submitit"):
+        for node in ast.parse((PROJECT / "nshenv" / f"{module}.py").read_text()).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+                yield node.name, ast.get_docstring(node)
+
+
+def test_each_public_function_has_an_example():
+    for name, docstring in public_docstrings():
+        _, heading, example = docstring.partition("\nExample:\n")
+        assert heading, name
+        ast.parse(textwrap.dedent(example))
 
 
 def test_the_field_reference_is_current():
     assert regenerate.PAGE.read_text() == regenerate.page()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, PROJECT / "CONTRIBUTING.md", PROJECT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text())
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
     assert links
     for file, anchor in links:
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file if file else page).read_text())
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
-        ]
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
