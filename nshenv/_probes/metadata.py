@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -162,6 +162,18 @@ class ListedFile(NamedTuple):
         # A few wheels have it in hexadecimal.
         spellings = (base64.urlsafe_b64encode(digest).decode().rstrip("="), digest.hex())
         return expected.rstrip("=") in spellings
+
+
+def the_one_on_disk(rivals: Sequence[ListedFile], site: Path) -> ListedFile | None:
+    """Return which of several packages' entries for one path the file is. A large library is known by its size."""
+    try:
+        size = os.path.getsize(site / rivals[0].path)
+    except OSError:
+        return None
+    fitting = [file for file in rivals if file.size in (size, 0)]
+    if len(fitting) == 1 and fitting[0].size > MIB:
+        return fitting[0]
+    return next((file for file in fitting if file.is_on_disk(site)), None)
 
 
 def lines_of(metadata_folder: str) -> list[bytes] | None:

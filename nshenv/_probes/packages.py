@@ -22,7 +22,7 @@ from .metadata import Distribution, ListedFile, installed
 # Careless wheels put these beside their package. Which copy survives is chance, and nobody imports them.
 _STRAY_FOLDERS = (b"tests/", b"test/", b"docs/", b"doc/", b"examples/", b"benchmarks/", b"scripts/")
 _COMPILED_FILES_HASH = regex(rb"\.so[0-9.]*,.*")
-_CODE_SUFFIXES = (".py", ".so", ".pyd")
+_CODE_FILE = regex(r"\.(py|pyd|so[0-9.]*)$")
 _FILES_TO_TELL_THE_WINNER = 3
 
 
@@ -53,7 +53,7 @@ def _disputed(first: list[bytes], second: list[bytes]) -> list[tuple[ListedFile,
     theirs = {file.path: file for file in metadata.parsed(second)}
     disputed = []
     for file in metadata.parsed(first):
-        if file.path.endswith(_CODE_SUFFIXES) and theirs.get(file.path, file).hash != file.hash:
+        if _CODE_FILE.search(file.path) and theirs.get(file.path, file).hash != file.hash:
             disputed.append((file, theirs[file.path]))
     return sorted(disputed, key=lambda pair: pair[0].size + pair[1].size)
 
@@ -77,9 +77,10 @@ def _overwriters() -> dict[Distribution, set[str]]:
             if paths[first].isdisjoint(paths[second]):
                 continue
             for of_first, of_second in _disputed(lines[first], lines[second])[:_FILES_TO_TELL_THE_WINNER]:
-                if of_first.is_on_disk(site):
+                winner = metadata.the_one_on_disk([of_first, of_second], site)
+                if winner is of_first:
                     found.setdefault(second, set()).add(canonicalize_name(first.headers.name))
-                elif of_second.is_on_disk(site):
+                elif winner is of_second:
                     found.setdefault(first, set()).add(canonicalize_name(second.headers.name))
     return found
 

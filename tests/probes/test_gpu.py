@@ -1,9 +1,11 @@
 """The GPU path, through the real ctypes and pynvml, with a compiled stand-in for the driver."""
 
+import importlib.util
 import json
 import os
 import shutil
 import signal
+import sys
 import zipfile
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from support import (
     DATA,
     PROJECT,
     Venv,
+    capture,
     capture_in_child,
     changed,
     cli_process,
@@ -22,6 +25,7 @@ from support import (
     problems,
     python,
     run,
+    wheel,
     write,
 )
 
@@ -324,3 +328,30 @@ def test_a_capture_leaves_torchs_one_check_of_cudnn_to_the_job(driver, call):
             print(error)
     """
     assert python(code, env={"STANDIN_TORCH": "cudnn"}) == "90100\ncuDNN version incompatibility"
+
+
+@pytest.mark.parametrize("on_disk", ["2.21.5", "2.28.9"])
+def test_of_two_wheels_with_one_library_the_one_on_disk_gives_the_version(site, on_disk):
+    shutil.rmtree(site / "nvidia_nccl_cu12-2.21.5.dist-info")
+    releases = {"nvidia_nccl_cu12": "2.21.5", "nvidia_nccl_cu13": "2.28.9"}
+    for name, release in sorted(releases.items(), key=lambda item: item[1] == on_disk):
+        with zipfile.ZipFile(wheel(".", name, release, {"nvidia/nccl/lib/libnccl.so.2": release})) as archive:
+            archive.extractall(site)
+    record = capture(python=sys.executable, builds=True, skip=["git", "linux"])
+    assert record.hardware.cuda.nccl_version == on_disk
+    lost = [name for name, item in record.python_packages.items() if item.overwritten_by and "nccl" in name]
+    assert lost == ["nvidia-nccl-cu13" if on_disk == "2.21.5" else "nvidia-nccl-cu12"]
+
+
+@pytest.mark.slow
+def test_an_old_pynvml_that_gives_bytes_and_knows_no_mig(driver, site):
+    old = f"""
+        exec(open({importlib.util.find_spec("pynvml").origin!r}).read())
+        for name in ("nvmlSystemGetDriverVersion", "nvmlDeviceGetName", "nvmlDeviceGetUUID"):
+            globals()[name] = lambda *handle, new=globals()[name]: new(*handle).encode()
+        del nvmlDeviceGetMaxMigDeviceCount, nvmlDeviceGetCudaComputeCapability
+    """
+    write(site, {"pynvml.py": old})
+    hardware, failed = read(STANDIN_CUDA="803")
+    assert (hardware.cuda.driver_version, failed) == ("580.65.06", {})
+    assert (hardware.gpus[0].name, hardware.gpus[0].uuid) == ("NVIDIA H100", H100)

@@ -16,9 +16,9 @@ from ..._model.capture import current, not_looked_at, shared
 from ..._system import environ, process
 from ..._system.errors import NshenvError
 from ..._system.time_limit import half_of, most_of, remaining
-from .. import once
+from .. import metadata, once
 from ..interpreter import interpreter
-from ..metadata import installed
+from ..metadata import Distribution, installed
 from ..torch import build_fact, build_facts, imported_torch, package_folders
 from . import probe
 
@@ -233,11 +233,34 @@ def _has_rival(wheel: str, library: str, major: int) -> bool:
     return is_on_path or f"lib{library}.so" in (environ.text("LD_PRELOAD") or "")
 
 
+def _owner_of_library(wheel: str, library: str) -> Distribution | None:
+    """Return the wheel whose library is on disk. Those for CUDA 12 and 13 install it at the same path."""
+    packages = installed().copies
+    if wheel not in packages:
+        return None
+    own = packages[wheel][0]
+    siblings = [copies[0] for name, copies in packages.items() if name.startswith(f"nvidia-{library}-cu")]
+    if len(siblings) == 1:
+        return own
+    entries = {}
+    for copy in siblings:
+        for file in metadata.parsed(metadata.lines_of(copy.metadata_folder) or ()):
+            if copy.location == own.location and os.path.basename(file.path).startswith(f"lib{library}.so"):
+                entries[copy] = file
+    owners = {
+        file: copy for copy, file in entries.items() if own in entries and file.path == entries[own].path
+    }
+    if len(owners) < 2:
+        return own
+    winner = metadata.the_one_on_disk(list(owners), own.location)
+    return owners[winner] if winner else None
+
+
 def _library_version(library: str, spell: Callable[[int, int, int], object]) -> Any:
     """Return the version that NVIDIA's wheel tells. torch is asked only if it may load another copy."""
     wheel = f"nvidia-{library}-cu{(build_fact('cuda') or '').partition('.')[0]}"
-    copies = installed().copies.get(wheel)
-    release = re.match(r"(\d+)\.(\d+)\.(\d+)", copies[0].version) if copies else None
+    owner = _owner_of_library(wheel, library)
+    release = re.match(r"(\d+)\.(\d+)\.(\d+)", owner.version) if owner else None
     # With no driver, torch loads nothing.
     is_loaded = build_fact("cuda") and _has_nvidia_driver()
     if _uses_rocm() or (is_loaded and (not release or _has_rival(wheel, library, int(release[1])))):

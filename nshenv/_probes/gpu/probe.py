@@ -82,14 +82,18 @@ def ask_cuda() -> dict[str, Any]:
 
 def _text_from(function: Any, *arguments: Any) -> str:
     try:
-        return str(function(*arguments))
+        text = function(*arguments)
     except UnicodeDecodeError as error:
-        return error.object.decode(errors="replace")  # pynvml decodes strictly.
+        text = error.object  # pynvml decodes strictly.
+    # An older package with a module of the same name may shadow nvidia-ml-py, and gives bytes.
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
 
 
 def _nvml_device(nvml: Any, handle: Any, parent: Any) -> dict[str, Any]:
     """Return the facts of a GPU or a MIG instance. `parent` is the instance's GPU, or the GPU itself."""
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(parent)
+    major = minor = None
+    if hasattr(nvml, "nvmlDeviceGetCudaComputeCapability"):  # nvidia-ml-py3 lacks it.
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(parent)
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
     except nvml.NVMLError:
@@ -108,7 +112,7 @@ def _mig_instances(nvml: Any, parent: Any) -> dict[str, dict[str, Any]]:
     """Return a GPU's MIG instances by their older names: `MIG-<GPU's UUID>/<GPU instance>/<compute instance>`."""
     try:
         slots = nvml.nvmlDeviceGetMaxMigDeviceCount(parent)
-    except nvml.NVMLError:
+    except (nvml.NVMLError, AttributeError):  # A pynvml from before MIG lacks the function.
         return {}
     instances = {}
     for slot in range(slots):
