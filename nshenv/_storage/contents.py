@@ -19,6 +19,7 @@ from typing import IO, Any, NamedTuple
 from .._regex import regex
 from .._system.errors import NshenvError
 from .._system.files import MIB, open_regular, read_bytes, read_start
+from .._system.torch_archive import open_member
 from .checkpoints import CHECKPOINT_KEY, STORAGE, objects_in
 from .objects import MAX_DEPTH, Object
 from .search import looks_like_record
@@ -106,7 +107,7 @@ def _file_at(path: str, offset: int) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _member_at(archive: zipfile.ZipFile, name: str, offset: int = 0) -> Iterator[IO[bytes]]:
-    with archive.open(name) as member:
+    with open_member(archive, archive.getinfo(name)) as member:
         member.read(offset)
         yield member
 

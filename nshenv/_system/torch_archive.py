@@ -1,6 +1,7 @@
 """Plain values out of a `torch.save` archive, without torch and without unpickling."""
 
 import contextlib
+import copy
 import io
 import pickletools
 import re
@@ -31,6 +32,14 @@ _BOOKKEEPING = frozenset({"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME"})
 _BOOKKEEPING_BYTES = rb"(?:q.|r....|\x94)?(?:\x95.{8})?"
 
 
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """Open a member, and check its checksum unless that is 0, as torch can be told to leave it."""
+    if member.CRC == 0:
+        member = copy.copy(member)
+        del member.CRC  # zipfile checks only a member that has one.
+    return archive.open(member)
+
+
 @contextlib.contextmanager
 def _pickle_in(path: Path) -> Iterator[IO[bytes]]:
     """Give the archive's `data.pkl` as a stream. What goes wrong within is taken for damage."""
@@ -42,7 +51,7 @@ def _pickle_in(path: Path) -> Iterator[IO[bytes]]:
                 raise NshenvError("a zip archive, but not a checkpoint: it has no data.pkl")
             if member.file_size > max(_MAX_INFLATED, 2 * member.compress_size):
                 raise NshenvError(f"its compressed data.pkl is larger than {_MAX_INFLATED // MIB} MiB")
-            with archive.open(member) as stream:
+            with open_member(archive, member) as stream:
                 yield stream
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, OverflowError) as error:
         raise NshenvError("a truncated or damaged checkpoint") from error

@@ -203,3 +203,21 @@ def test_in_a_folder_without_attempts_any_file_may_be_a_record():
     assert json.loads(cli("show", "nodes", "--format", "json").stdout)["seed"] == 99
     write("nodes", {"c.json": TEXT[:100]})
     assert "c.json" in cli("validate", "nodes", status=1).stderr
+
+
+@pytest.mark.torch
+def test_a_checkpoint_without_checksums_is_read():
+    import torch
+
+    record = nshenv.EnvironmentConfig(schema_version=3, python_version="3.11.7", seed=7)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"weights": torch.ones(3), "environment": record.model_dump_json()}, "text.pt")
+        torch.save({"weights": torch.ones(3), "environment": record.model_dump(mode="json")}, "dict.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert nshenv.load("text.pt") == nshenv.load("dict.pt") == record
+    torch.save({"environment": record.model_dump_json()}, "checked.pt")
+    write(".", {"checked.pt": Path("checked.pt").read_bytes().replace(b"3.11.7", b"3.11.8")})
+    with pytest.raises(nshenv.NshenvError, match="truncated or damaged"):
+        nshenv.load("checked.pt")
