@@ -23,6 +23,8 @@ _SETTINGS = (
     "status.showUntrackedFiles=all",
 )
 _OPTIONS = ("--no-pager", "--literal-pathspecs")
+NEW_REPOSITORIES = {"GIT_DEFAULT_HASH": "sha1"}
+"""A new repository can fetch only commits of its own hash, so the user's default must not choose that."""
 _VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LANGUAGE": "C", "LC_ALL": "C"}
 # Git sets these for its hooks. Inherited, they would aim every command at the hook's repository.
 _LOCATION_VARIABLES = (
@@ -48,7 +50,7 @@ def command_line(folder: PathLike, arguments: Sequence[str], settings: Sequence[
 
 def variables() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _LOCATION_VARIABLES}
-    return inherited | _VARIABLES
+    return inherited | _VARIABLES | NEW_REPOSITORIES
 
 
 def start(

@@ -113,6 +113,8 @@ class Checkout:
     remote: str | None
     submodules: dict[str, str]
     advice: str = "Push it from a clone that has it"
+    patch_ids_are_sha256: bool = False
+    """With no commit, only the patch tells the repository's hash, and git applies a binary one under no other."""
 
     @classmethod
     def of(cls, section: GitRepositoryConfig, path: str, repo: PathLike | None = None) -> "Checkout":
@@ -230,7 +232,8 @@ def _fetch(folder: Path, source: str, commit: str) -> None:
 def _make_repository(folder: Path, code: Checkout, saved: _Saved | None, say: Progress) -> list[str]:
     """Check out a commit from the first source that has it, or else from the zip. Return the files that it lacks."""
     folder.mkdir(parents=True, exist_ok=True)
-    options = ["--object-format=sha256"] if len(code.commit or "") == 64 else []
+    is_sha256 = len(code.commit) == 64 if code.commit else code.patch_ids_are_sha256
+    options = ["--object-format=sha256"] if is_sha256 else []
     git(folder, "init", "--quiet", *options)
     if not code.commit:
         return []

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._code.commands import NEW_REPOSITORIES
 from .._probes import interpreter
 from .._probes.interpreter import KnownPython, version_number
 from .._secrets.redaction import redact
@@ -46,7 +47,7 @@ def clean_variables() -> dict[str, str]:
 
 def run_tool(command: Sequence[str], label: str, cwd: Path, variables: Mapping[str, str] = {}) -> str | None:
     """Run an installer, and return its complaint; None if it succeeded."""
-    env = clean_variables() | dict(variables)
+    env = clean_variables() | NEW_REPOSITORIES | dict(variables)  # uv fetches into a new repository.
     try:
         process.run(command, deadline_in(_TIME_FOR_AN_INSTALL), label=label, env=env, cwd=cwd).output()
     except NshenvError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -123,6 +124,8 @@ class Plan(Layout):
         if not unfinished.is_abandoned(self.dest):
             require_empty_folder(self.dest)
         self.patch = self._find_patch(patch)
+        if self.checkout and self.patch and re.search(rb"(?m)^index 0{64}\.\.", self.patch.body):
+            self.checkout = replace(self.checkout, patch_ids_are_sha256=True)
         self.left_out = self.patch.left_out if self.patch else {}
         """The changed files that the patch lacks."""
         self.stand_ins: dict[str, list[str]] = {}
