@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from .._code.archive import is_plain_path
 from .._probes import metadata
+from .._regex import regex
 from .._sections.packages import EnvironmentPackageConfig
 from .._storage.requirements import OWN_NAME
 from .._system.errors import NshenvError
@@ -20,6 +21,12 @@ from .._system.files import read_bytes, read_text
 
 _OWN_PACKAGE = Path(__file__).parents[1]
 _PURE_WHEEL = b"Wheel-Version: 1.0\nGenerator: nshenv\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+_UPWARDS = regex(r"^(\.\./)+")
+_HEADER = regex(r"include/(?:site/)?python[^/]+/[^/]+/(.+)")
+# An installer puts its own Python in place of `#!python`, by way of sh if the path is long or has spaces.
+_INSTALLED_SHEBANG = regex(
+    rb"\A#!(/bin/sh\n'''exec' .*\n' '''|/(?!usr/bin/env )[^\n]*/(python|pypy)[0-9.t]*(?=\s))"
+)
 
 Files = dict[str, tuple[bytes, bool]]
 """The content of each file by its path in a wheel, and whether it is executable."""
@@ -84,6 +91,36 @@ def is_published_binary(name: str, package: EnvironmentPackageConfig) -> bool:
     return bool(folder and re.search(r"(?m)^Tag:.*(many|musl)linux", read_text(folder / "WHEEL") or ""))
 
 
+def _content_of(file: Path) -> tuple[bytes, bool]:
+    return read_bytes(file), bool(file.stat().st_mode & 0o100)
+
+
+def _files_outside(folder: Path) -> Files | None:
+    """Return the scripts, headers and data that a `.dist-info` lists beyond site-packages; None if one has changed."""
+    entry_points = importlib.metadata.PathDistribution(folder).entry_points
+    generated = {f"bin/{item.name}" for item in entry_points if item.group.endswith("_scripts")}
+    files = {}
+    for listed in metadata.parsed(read_bytes(folder / "RECORD").splitlines()):
+        within_prefix = _UPWARDS.sub("", listed.path)
+        if within_prefix == listed.path or within_prefix in generated or within_prefix.endswith(".pyc"):
+            continue
+        # `pip install --target` moves them into its folder after it has listed them.
+        places = (listed._replace(path=path) for path in (listed.path, within_prefix))
+        found = next((place for place in places if place.is_on_disk(folder.parent)), None)
+        if found is None or not is_plain_path(within_prefix):
+            return None
+        content, is_executable = _content_of(folder.parent / found.path)
+        if within_prefix.startswith("bin/"):
+            member = "scripts/" + within_prefix.removeprefix("bin/")
+            content = _INSTALLED_SHEBANG.sub(b"#!python", content)
+        elif header := _HEADER.fullmatch(within_prefix):
+            member = f"headers/{header[1]}"
+        else:
+            member = f"data/{within_prefix}"
+        files[f"{folder.stem}.data/{member}"] = (content, is_executable)
+    return files
+
+
 def installed_files(name: str, package: EnvironmentPackageConfig) -> Files | None:
     """Return the files of a recorded package; None unless that very build is still installed, and unedited."""
     folder = _metadata_folder_of(name, package)
@@ -94,4 +131,7 @@ def installed_files(name: str, package: EnvironmentPackageConfig) -> Files | Non
     if not (folder / "WHEEL").is_file() or not all(file.is_on_disk(folder.parent) for file in listed):
         return None
     paths = {file.path: folder.parent / file.path for file in listed if is_plain_path(file.path)}
-    return {path: (read_bytes(file), bool(file.stat().st_mode & 0o100)) for path, file in paths.items()}
+    outside = _files_outside(folder)
+    if outside is None:
+        return None
+    return {path: _content_of(file) for path, file in paths.items()} | outside

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import nshenv
-from support import DATA, UV, Venv, cli, commit, fake_git, git, skip_for_want_of, tree, wheel, write
+from support import DATA, UV, Venv, cli, commit, fake_git, git, run, skip_for_want_of, tree, wheel, write
 
 
 @pytest.fixture(scope="module")
@@ -207,3 +207,45 @@ def test_a_submodule_keeps_a_folder_that_is_named_as_its_neighbour(repo):
     commit(repo)
     nshenv.pack(nshenv.record_run("../run", skip="python_packages"), "../run.zip")
     assert tree(nshenv.restore("../run.zip", "../again", code_only=True).code) == tree(repo)
+
+
+@pytest.mark.slow
+def test_a_local_wheel_keeps_its_scripts_data_and_headers(repo, tmp_path):
+    os.environ["PATH"] += os.pathsep + os.path.dirname(UV)
+    files = {
+        "tool.py": "def main(): print('entry point')",
+        "tool-1.0.dist-info/entry_points.txt": "[console_scripts]\ntool = tool:main\n",
+        "tool-1.0.data/scripts/prepare": "#!python\nimport sys; print(sys.prefix)\n",
+        "tool-1.0.data/scripts/launch.sh": "#!/bin/sh\necho launched\n",
+        "tool-1.0.data/data/share/tool/table.txt": "1 2 3",
+        "tool-1.0.data/headers/tool.h": "int tool;",
+    }
+    # With a space in its path, a script starts its Python by way of sh.
+    venv = Venv(tmp_path / "the venv").install("--no-cache", wheel(tmp_path / "dist", "tool", "1.0", files))
+    record = nshenv.record_run("../run", python=venv.python)
+    shutil.rmtree(tmp_path / "dist")
+    assert nshenv.pack(record, "../run.zip") == []
+    write(venv.folder, {"share/tool/table.txt": "edited"})
+    assert "the package tool" in nshenv.pack(record, "../edited.zip")[0]
+    shutil.rmtree(venv.folder)
+    restored = nshenv.restore("../run.zip", "../again")
+    assert restored.matches and (restored.venv / "share/tool/table.txt").read_text() == "1 2 3"
+    printed = [run(restored.venv / "bin" / name).stdout.strip() for name in ("tool", "prepare", "launch.sh")]
+    assert printed == ["entry point", str(restored.venv), "launched"]
+    assert [file.read_text() for file in restored.venv.glob("include/**/tool/tool.h")] == ["int tool;"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "has_commit"), [("sha1", True), ("sha256", True), ("sha256", False)])
+def test_a_repository_of_either_hash_comes_back_where_sha256_is_gits_default(tmp_path, algorithm, has_commit):
+    project = tmp_path / "project"
+    git(tmp_path, "init", f"--object-format={algorithm}", project)
+    if has_commit:
+        commit(project, {"train.py": "one"})
+    files = tree(write(project, {"train.py": "two", "table.py": b"\0binary"}))
+    os.environ["GIT_DEFAULT_HASH"] = "sha256"
+    nshenv.record_run("run", git_root=project, skip="python_packages")
+    nshenv.pack("run", "run.zip")
+    for source in ("run", "run.zip"):
+        restored = nshenv.restore(source, f"from-{source}", code_only=True)
+        assert restored.matches and tree(restored.code) == files
