@@ -103,7 +103,7 @@ def _flags_as_given() -> dict[str, object]:
 
 def _flags_from_config(config: Any) -> dict[str, object]:
     flags = {}
-    for source in config.runtime.config_sources:
+    for source in getattr(config.runtime, "config_sources", ()):  # Since Hydra 1.1.
         if source.schema == "file" and source.provider in _FLAG_BY_PROVIDER:
             flags[_FLAG_BY_PROVIDER[source.provider]] = source.path
     return flags | ({"--config-name": config.job.config_name} if config.job.config_name else {})
@@ -117,14 +117,22 @@ def _current_job() -> _HydraJob | None:
         return None
     config = holder.get()
     cwd = config.runtime.cwd
-    output_dir = os.path.normpath(os.path.join(cwd, config.runtime.output_dir))
-    if getattr(config.mode, "name", None) != "MULTIRUN":
+    has_modes = hasattr(config, "mode")
+    if has_modes:
+        output_dir = os.path.normpath(os.path.join(cwd, config.runtime.output_dir))
+        is_sweep = getattr(config.mode, "name", None) == "MULTIRUN"
+    else:
+        # Before Hydra 1.2, every job runs within its folder, and only a sweep's has a number.
+        output_dir = os.getcwd()
+        is_sweep = "num" in config.job
+    if not is_sweep:
         return _HydraJob(None, None, cwd, output_dir)
     is_in_app = config.launcher._target_.endswith(".BasicLauncher")
     flags = _flags_as_given() if is_in_app else _flags_from_config(config)
     overrides = [*config.overrides.task, *itertools.filterfalse(_OF_THE_SWEEP.match, config.overrides.hydra)]
     # The config itself may ask for a sweep.
-    if not flags.pop("--multirun", False) or config.sweeper.get("params"):
+    has_flag = flags.pop("--multirun", False)
+    if has_modes and (not has_flag or config.sweeper.get("params")):
         overrides.append("hydra.mode=RUN")
     arguments = [f"{name}={value}" for name, value in flags.items()] + overrides
     return _HydraJob(None if is_in_app else script, arguments, cwd, output_dir)
