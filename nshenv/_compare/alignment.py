@@ -1,5 +1,6 @@
 """Lining records up before they are compared: the same file under another name, and what only some could know."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -7,10 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from .._model.fields import FieldTable
 from .._model.markers import Kind
 from .._model.paths import FieldPath, dotted
+from .._probes.packages import version_by_value
+from .._regex import regex
 from .._storage.facts import Cause, Facts, Unknown, unlisted
+from .._storage.formats.conversion import CONDITIONAL_PIN
 from .._storage.values import APPENDED, is_incidental
 from .divergence import comparable_digests
 from .results import is_told_to_resume, looks_like_checkpoint
@@ -26,6 +32,15 @@ _OTHER_TOOLS_PATCH: FieldPath = ("git", "partial_changes_sha256")
 _IS_DIRTY: FieldPath = ("git", "is_dirty")
 _SHARE_OF_RARE = 0.1
 _MOST_RARE_FILES = 50
+_BUILT_FOR_PYTHON = regex(r"(^|_|[0-9])py([0-9_]|h[0-9a-f])")
+_ENDING = regex(r"(\.post[0-9]+|\+).*")
+_PIP_NAMES = {
+    "pytorch": "torch", "torchtriton": "triton", "pytorch_geometric": "torch-geometric", "pyg": "torch-geometric",
+    "matplotlib-base": "matplotlib", "msgpack-python": "msgpack", "py-xgboost": "xgboost", "pytables": "tables",
+    "python-graphviz": "graphviz", "python-tzdata": "tzdata", "python-xxhash": "xxhash", "brotli-python": "brotli",
+    "numpy": "numpy", "scipy": "scipy", "torchaudio": "torchaudio", "torchvision": "torchvision",
+}  # fmt: skip
+"""By conda's name, the packages that pip calls otherwise, and the main ones, for an export without builds."""
 
 
 def _paired(records: Sequence[Facts], above: FieldPath, roles: Sequence[Mapping[str, object]]) -> list[Facts]:
@@ -282,6 +297,76 @@ def _conda_exports(records: Sequence[Facts]) -> list[Facts]:
     ]
 
 
+def _with_versions(facts: Facts, versions: Mapping[str, str], records: Sequence[Facts]) -> Facts:
+    """Return facts that know the versions of some more packages, and nothing else that the records have of those."""
+    if not versions:
+        return facts
+    other = facts.changed({(*_PACKAGES, name, "version"): version for name, version in versions.items()})
+    settled = {dotted((*_PACKAGES, name, *field)) for name in versions for field in ((), ("version",))}
+    # A record that knew no version at all says so in one pattern, beside what it says of each package.
+    settled |= {dotted(_PACKAGES), dotted((*_PACKAGES, "*", "version"))}
+    other.gaps = {pattern: gap for pattern, gap in facts.gaps.items() if pattern not in settled}
+    rest = {(*_PACKAGES, name, "commit") for name in versions}
+    for record, name in itertools.product(records, versions):
+        rest.update(path[:3] for path in record.values_under(*_PACKAGES, name) if path[2] != "version")
+    return other.but(gaps=[Unknown(dotted(path), Cause.IRRELEVANT) for path in sorted(rest)])
+
+
+def _conditional_pins(records: Sequence[Facts]) -> list[Facts]:
+    """Compare the versions that a list pins under markers, unless a marker that failed explains the difference."""
+    pins: dict[str, dict[int, list[str]]] = {}
+    for index, facts in enumerate(records):
+        for match in filter(None, map(CONDITIONAL_PIN.fullmatch, facts.gaps)):
+            pins.setdefault(match[1], {})[index] = match[2].split()
+    versions: list[dict[str, str]] = [{} for _ in records]
+    for name, choices in pins.items():
+        others = (facts for index, facts in enumerate(records) if index not in choices)
+        installed = [facts.value(*_PACKAGES, name, "version") for facts in others]
+        spelled = {}
+        for index, allowed in choices.items():
+            by_value = set(map(version_by_value, allowed))
+            fitting = (version for version in installed if version and version_by_value(version) in by_value)
+            spelled[index] = next(fitting, " or ".join(allowed))
+        # Where the marker fails, a whole list still rules out any other version. A partial one does not.
+        is_whole = all(_PACKAGES not in records[index].partial for index in choices)
+        is_decided = all(installed) and (is_whole or not installed or set(spelled.values()) <= set(installed))
+        if is_decided or len(set(spelled.values())) > 1:
+            for index, version in spelled.items():
+                versions[index][name] = version
+    return [_with_versions(facts, own, records) for facts, own in zip(records, versions, strict=True)]
+
+
+def _python_packages_of_conda(facts: Facts) -> dict[str, str]:
+    """Return the version of each Python package that conda installed, by the name that pip knows it by."""
+    versions = {}
+    for name in sorted(facts.keys("conda", "packages")):
+        version, build = (facts.value("conda", "packages", name, field) for field in ("version", "build"))
+        # conda's `tzdata` or `zstd` is not the Python package of that name.
+        if version and (name in _PIP_NAMES or _BUILT_FOR_PYTHON.search(build or "")):
+            versions[_PIP_NAMES.get(name) or str(canonicalize_name(name))] = version
+    return versions
+
+
+def _conda_beside_pip(records: Sequence[Facts]) -> list[Facts]:
+    """Compare a conda export's Python packages with those of records that have no conda packages to compare."""
+    if not any(_PACKAGES in facts.partial for facts in records):
+        return list(records)
+    without_conda = [facts for facts in records if not facts.values_under("conda", "packages")]
+    aligned = []
+    for facts in records:
+        versions = {}
+        of_conda = _python_packages_of_conda(facts) if _PACKAGES in facts.partial else {}
+        for name in of_conda.keys() - facts.keys(*_PACKAGES):
+            listed = list(filter(None, (other.value(*_PACKAGES, name, "version") for other in without_conda)))
+            # conda's version lacks an ending such as `+cu121` or `.post300`.
+            own = version_by_value(of_conda[name])
+            fitting = (item for item in listed if own in map(version_by_value, (item, _ENDING.sub("", item))))
+            if listed:
+                versions[name] = next(fitting, of_conda[name])
+        aligned.append(_with_versions(facts, versions, records))
+    return aligned
+
+
 def aligned(records: Sequence[Facts]) -> list[Facts]:
     """Return the records as they are to be compared with each other."""
     for step in (
@@ -297,6 +382,8 @@ def aligned(records: Sequence[Facts]) -> list[Facts]:
         _inputs_that_others_could_miss,
         _steps_of_a_script,
         _conda_exports,
+        _conda_beside_pip,
+        _conditional_pins,
     ):
         records = step(records)
     return list(records)

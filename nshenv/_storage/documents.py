@@ -147,10 +147,10 @@ class RecordReader:
         return None
 
 
-def parse_yaml(data: bytes) -> Any:
+def parse_yaml(data: bytes, *, has_bare_exponents: bool = False) -> Any:
     from . import yaml_text  # PyYAML is slow to import, and most commands never need it.
 
-    return yaml_text.parse(_decoded(data, "YAML", _MAX_CONFIG_SIZE))
+    return yaml_text.parse(_decoded(data, "YAML", _MAX_CONFIG_SIZE), has_bare_exponents)
 
 
 def parse_toml(data: bytes) -> Any:

@@ -16,6 +16,7 @@ from .._system.text import listing, natural_key, printable
 from .._system.time_limit import keep_alive
 from . import documents, formats
 from .checkpoints import is_sharded_checkpoint
+from .formats import hydra, mlflow_database
 from .numbering import DEFAULT_FILENAME, REFUSED_SUFFIX, attempt_number
 from .search import find_record
 
@@ -37,6 +38,8 @@ class RunFiles:
     """The files, oldest first. For another tool's run or a sharded checkpoint, its folder."""
     refused: tuple[str, ...] = ()
     """Those of them that were not allowed to run."""
+    is_config_only: bool = False
+    """Whether it is an output folder of Hydra's, which stands for a run only if nothing else there does."""
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -102,6 +105,29 @@ def _runs_in(folder: str, files: dict[str, os.DirEntry[str]], was_named: bool) -
         yield RunFiles(name, tuple(paths.values()), tuple(refused))
 
 
+def _runs_in_file(path: str, was_named: bool) -> list[RunFiles]:
+    """Return the runs in mlflow's database. Any other file that the user named is one run, or says why it is not."""
+    itself = [RunFiles(path, (path,))]
+    if not mlflow_database.is_database(Path(path)):
+        return itself if was_named else []
+    try:
+        names = [os.path.join(path, run) for run in mlflow_database.run_ids(Path(path))]
+    except documents.NoRecordError:
+        names = []
+    except NshenvError:
+        return itself if was_named or "mlflow" in os.path.basename(path) else []
+    return [RunFiles(name, (name,)) for name in names] or (itself if was_named else [])
+
+
+def _without_stand_ins(runs: list[RunFiles]) -> list[RunFiles]:
+    """Leave out each Hydra folder that has a fuller record in it or beneath it."""
+    if not any(run.is_config_only for run in runs):
+        return runs
+    recorded = [Path(run.name) for run in runs if not run.is_config_only]
+    taken = {folder for path in recorded for folder in (path, *path.parents)}
+    return [run for run in runs if not (run.is_config_only and Path(run.name) in taken)]
+
+
 def _walk(
     top: str, was_named: bool, enters_runs: bool, walked: set[str], links: list[str]
 ) -> Iterator[RunFiles]:
@@ -122,8 +148,10 @@ def _walk(
         if not is_top and not entries.keys().isdisjoint(ENVIRONMENT_MARKERS):
             continue
         has_attempts = any(attempt_number(name) is not None for name in entries)
-        is_tracked_run = not has_attempts and formats.tracker_of(Path(folder), list(entries))
-        if is_tracked_run or (is_top and is_sharded_checkpoint(Path(folder))):
+        tracker = None if has_attempts else formats.tracker_of(Path(folder), list(entries))
+        if tracker is hydra:
+            yield RunFiles(folder, (folder,), is_config_only=True)
+        elif tracker or (is_top and is_sharded_checkpoint(Path(folder))):
             yield RunFiles(folder, (folder,))
             continue
         files = {name: entry for name, entry in entries.items() if not entry.is_dir(follow_symlinks=False)}
@@ -142,10 +170,12 @@ def _walk(
                 waiting.append((os.path.normpath(entry.path), os.path.join(real, name), is_in_run))
             elif entry.is_symlink() and os.path.isdir(entry.path):
                 links.append(os.path.normpath(entry.path))
+            elif name.endswith(mlflow_database.SUFFIXES):
+                yield from _runs_in_file(os.path.normpath(entry.path), was_named=False)
 
 
 def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[RunFiles]:
-    """Return each run at or beneath some paths, once, in order of name. A path that is no folder is a record.
+    """Return each run at or beneath some paths, once, in order of name. A file is a record, or a store of them.
 
     A run's own folder stands for that run alone, unless `enters_runs` asks for those beneath it too.
     """
@@ -156,14 +186,13 @@ def find_runs(paths: Iterable[PathLike], *, enters_runs: bool = False) -> list[R
         links: list[str] = []
         runs: list[RunFiles] = []
         for path in texts:
-            runs += (
-                _walk(path, True, enters_runs, walked, links)
-                if os.path.isdir(path)
-                else [RunFiles(path, (path,))]
-            )
+            if os.path.isdir(path):
+                runs += _walk(path, True, enters_runs, walked, links)
+            else:
+                runs += _runs_in_file(path, was_named=True)
         while links:
             runs += _walk(links.pop(0), False, enters_runs, walked, links)
-        return sorted(runs, key=lambda run: natural_key(run.name.removesuffix(".json")))
+        return sorted(_without_stand_ins(runs), key=lambda run: natural_key(run.name.removesuffix(".json")))
 
     with documents.naming(", ".join(texts[:3])):
         return documents.in_time(find)

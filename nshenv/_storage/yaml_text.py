@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from .._regex import regex
 from .._system.errors import NshenvError
 from .objects import TOO_DEEP, Object, as_plain_data
 
@@ -50,10 +51,19 @@ _Loader.add_constructor("tag:yaml.org,2002:bool", _boolean)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
 
 
-def parse(text: str) -> Any:
+class _ExponentLoader(_Loader):
+    """Also takes `1e-05` for a number, as YAML 1.2 does. PyYAML writes the text "1e-05" in the same way."""
+
+
+_ExponentLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", regex(r"[-+]?[0-9]+[eE][-+][0-9]+\Z"), list("-+0123456789")
+)
+
+
+def parse(text: str, has_bare_exponents: bool) -> Any:
     """Return a YAML document as JSON's types."""
     try:
-        return as_plain_data(yaml.load(text, _Loader))
+        return as_plain_data(yaml.load(text, _ExponentLoader if has_bare_exponents else _Loader))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""

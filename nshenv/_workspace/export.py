@@ -16,6 +16,7 @@ from .._probes.interpreter import version_number
 from .._regex import regex
 from .._secrets.redaction import MASK, redact_address
 from .._sections.root import EnvironmentConfig
+from .._storage.formats.conda_export import channels_in
 from .._storage.formats.pylock import parsed
 from .._storage.requirements import (
     OWN_NAME,
@@ -50,11 +51,14 @@ def is_from_conda(record: EnvironmentConfig, name: str) -> bool:
     return name in packages
 
 
-def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
+def conda_specs(run: Run) -> tuple[list[str], list[str]]:
     """Return the channels and the exact packages of a record's conda environment; with none, its Python."""
+    record = run.record
     packages = {} if record.conda is None else record.conda.packages or {}
     specs = []
     channels = []
+    if run.file and not all(package.channel for package in packages.values()):
+        channels = [require_safe_value(name, "channel", "a conda channel") for name in channels_in(run.file)]
     for name, package in packages.items():
         parts = ((name, "name"), (package.version, "version"), (package.build, "name"))
         field = f"conda.packages.{name}"
@@ -66,9 +70,9 @@ def conda_specs(record: EnvironmentConfig) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(channels)) or ["conda-forge"], sorted(specs) or [python]
 
 
-def token_notes(record: EnvironmentConfig) -> list[str]:
+def token_notes(run: Run) -> list[str]:
     """Return a note on each of a record's conda channels whose token was masked."""
-    channels, _ = conda_specs(record)
+    channels, _ = conda_specs(run)
     return [f"the channel {url} needs its token" for url in channels if MASK in url]
 
 
@@ -81,7 +85,7 @@ def as_conda(run: Run, restored: Mapping[str, str] | None = None) -> Export:
             by_pip.append(Requirement(item.name, restored[item.name]))
         elif not is_from_conda(record, item.name):
             by_pip.append(item)
-    channels, specs = conda_specs(record)
+    channels, specs = conda_specs(run)
     if by_pip and not any(spec.startswith("pip=") for spec in specs):
         specs.append("pip")
     name = None if record.conda is None else record.conda.name
@@ -91,7 +95,7 @@ def as_conda(run: Run, restored: Mapping[str, str] | None = None) -> Export:
     lines += ["dependencies:", *(f"  - {json.dumps(spec)}" for spec in specs)]
     if by_pip:
         lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in pip_lines(by_pip))]
-    notes = notes_of(run.document, by_pip) + token_notes(record)
+    notes = notes_of(run.document, by_pip) + token_notes(run)
     return exported_file("Install with: conda env create -p PREFIX -f FILE", notes, lines)
 
 

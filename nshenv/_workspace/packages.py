@@ -92,7 +92,7 @@ class Packages:
             self._requirements.append(item)
             if self._recorded[name].editable and self._recorded[name].git is None:
                 self.notes.append(f"git did not hold the code of {name}, so it is installed as it is now")
-        self.notes += notes_of(self._run.document, lacking) + export.token_notes(self._run.record)
+        self.notes += notes_of(self._run.document, lacking) + export.token_notes(self._run)
         if self._has_lost_origins:
             self.notes.append("The record gives no source of its packages, so they are asked of your index")
 
@@ -230,7 +230,7 @@ class Packages:
         layout = self._layout
         complaint: str | None = "neither micromamba, mamba nor conda is installed"
         if self._conda:
-            channels, specs = export.conda_specs(layout.record)
+            channels, specs = export.conda_specs(layout.run)
             log_progress(f"Installing {len(specs)} conda packages")
             command = [self._conda, "create", "--yes", "--quiet", "--prefix", str(layout.venv)]
             command += ["--override-channels", *(f"--channel={channel}" for channel in channels), *specs]

@@ -13,7 +13,14 @@ from support import DATA, UV, Venv, changed, cli, commit, pyproject, run, wheel,
 
 TOOLS = DATA / "tools"
 LISTS = ["pip-freeze.txt", "pip-list.json", "requirements_frozen.txt", "requirements_frozen-1.txt"]
-TEXTS = ["pip-freeze.txt", "requirements_frozen.txt", "collect_env.txt", "conda-export.yml", "pylock.toml"]
+TEXTS = [
+    "pip-freeze.txt",
+    "requirements_frozen.txt",
+    "collect_env.txt",
+    "conda-export.yml",
+    "pylock.toml",
+    "uv.lock",
+]
 FROM_GIT = "96df86d77957c46e668604df7cfc6a798070c09a"
 
 
@@ -155,6 +162,7 @@ def test_a_table_that_was_cut_or_is_of_outdated_packages_is_partial():
     ("text", "message"),
     [
         ("six==1.16.0\nnumpy 2.0 please\n", "this line is not a valid requirement: 'numpy 2.0 please'"),
+        ("torch>=2\nnumpy\n", "what to ask pip for"),
         ("Dear all,\nit broke.\n", "nor is it the output of pip freeze"),
         ("name: x\ndependencies:\n  - python=3.11\n  - numpy=1.26\n", "what to ask conda for"),
         ('lock-version = "9.0"\ncreated-by = "x"\npackages = []\n', "not a valid pylock"),
@@ -229,3 +237,111 @@ def test_a_collect_env_report_lists_only_some_packages_and_the_systems_cuda():
         "hardware.gpus.0.name": ["NVIDIA A100", "NVIDIA H100"],
     }
     assert "hardware.gpu_count (record 1)" in found.not_compared
+
+
+def report(*replacements):
+    text = (TOOLS / "collect_env.txt").read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+def test_a_collect_env_report_of_a_cpu_with_two_sorts_of_core():
+    text = report(("Model name: ", "Model name: Cortex-X925\nModel name: "))
+    assert text_as_record(text).hardware.cpu_model == "Cortex-X925"
+    with pytest.raises(nshenv.NshenvError, match="several reports"):
+        text_as_record(text + report())
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "ROCM used to build PyTorch: {}",
+        "ROCm SDK used to build PyTorch: 7.2.0\nHIP used to build PyTorch: {}",
+    ],
+)
+def test_a_collect_env_report_gives_hips_version_under_either_label(lines):
+    gpu = ("configuration: Could not collect", "configuration: AMD Instinct MI300X (gfx942:sramecc+:xnack-)")
+    with_hip, without = (
+        text_as_record(report(("ROCM used to build PyTorch: N/A", lines.format(version)), gpu))
+        for version in ("7.2.26015", "N/A")
+    )
+    assert changed(nshenv.diff(with_hip, without)) == {"hardware.cuda.hip_version": ["7.2.26015", None]}
+    assert with_hip.hardware.gpus[0].name == "AMD Instinct MI300X"
+
+
+def conda_export(*specs):
+    lines = "".join(
+        f"  - {spec}\n" for spec in ("python=3.11.7=h955ad1f_0", "tzdata=2024a=h04d1e81_0", *specs)
+    )
+    return (
+        write(".", {"env.yml": f"name: x\nchannels: [pytorch, nvidia, defaults]\ndependencies:\n{lines}"})
+        / "env.yml"
+    )
+
+
+def test_an_export_of_a_conda_export_keeps_its_channels():
+    exported = cli("export", conda_export("pytorch=2.1.0=py3.11_cuda12.1_0"), "--format", "conda").stdout
+    assert 'channels:\n  - "pytorch"\n  - "nvidia"\n  - "defaults"\ndependencies' in exported
+
+
+@pytest.mark.parametrize("more", [[], ["pip: [six==1.16.0]"]])
+def test_condas_python_packages_are_compared_with_pips(more):
+    theirs = text_as_record(report(("[conda]", "[pip3] tzdata==2025.2\n[conda]")))
+    same = conda_export("pytorch=2.13.0=cpu_mkl_py311h1_100", "torchmetrics=1.9.0=pyhd8ed1ab_0", *more)
+    assert changed(nshenv.diff(same, theirs)) == {}
+    other = conda_export("pytorch=2.1.0=py3.11_cuda12.1_0", "torchmetrics=1.0.0=pyhd8ed1ab_0", *more)
+    assert changed(nshenv.diff(other, theirs)) == {
+        "python_packages.torch.version": ["2.1.0", "2.13.0+cpu"],
+        "python_packages.torchmetrics.version": ["1.0.0", "1.9.0"],
+    }
+
+
+@pytest.mark.parametrize("start", ["", "six==1.16.0\n", "-e .\nsix==1.16.0\n"])
+def test_pins_under_a_marker_are_compared(start):
+    def pinned(*versions):
+        lines = (
+            f"nvidia-cudnn-cu12=={version} ; sys_platform == 'os{n}'\n" for n, version in enumerate(versions)
+        )
+        return text_as_record(start + "".join(lines))
+
+    path = "python_packages.nvidia-cudnn-cu12.version"
+    assert changed(nshenv.diff(pinned("9.1.0.70"), pinned("9.5.1.17"))) == {path: ["9.1.0.70", "9.5.1.17"]}
+    assert changed(nshenv.diff(pinned("8", "9.1"), pinned("8", "9.5"))) == {path: ["8 or 9.1", "8 or 9.5"]}
+    assert not nshenv.diff(pinned("8", "9.1"), pinned("8", "9.1"))
+    assert path not in changed(nshenv.diff(pinned("9.1"), ours()))
+
+
+def test_a_marker_that_may_have_failed_makes_no_difference_to_a_partial_list():
+    assert not nshenv.diff(text_as_record("pip>=20\nsix==1.0; python_version < '3'"), ours())
+
+
+def test_a_uv_lock_is_compared_with_any_environment_that_it_may_give():
+    def differences(**versions):
+        versions = {"demo": "1.0", "six": "1.16.0", "python-dateutil": "2.9.0.post0"} | versions
+        packages = {name: {"version": version} for name, version in versions.items() if version}
+        return changed(
+            nshenv.diff(TOOLS / "uv.lock", EnvironmentConfig(schema_version=3, python_packages=packages))
+        )
+
+    assert differences(idna="3.6") == differences(idna="3.7", colorama="0.4.6", iniconfig="2.0") == {}
+    assert differences(idna="3.8", iniconfig="2.1", six=None, late="1") == {
+        "python_packages.idna.version": ["3.6 or 3.7", "3.8"],
+        "python_packages.iniconfig.version": ["2.0.0", "2.1"],
+        "python_packages.late.version": [None, "1"],
+        "python_packages.six.version": ["1.16.0", None],
+    }
+
+
+def test_the_two_forms_of_conda_list():
+    header = "# $ conda create --name <env> --file <this file>\n# platform: linux-64\n"
+    listed = text_as_record(header + "python=3.11.7=h955ad1f_0\nsix=1.16.0=pypi_0\n")
+    assert (listed.python_version, list(listed.conda.packages)) == ("3.11.7", ["python"])
+    assert listed.python_packages["six"].version == "1.16.0"
+    channel = "https://example.invalid/main/linux-64"
+    explicit = text_as_record(f"{header}@EXPLICIT\n{channel}/python-3.11.7-h955ad1f_1.conda#0a1b\n")
+    assert explicit.conda.packages["python"].channel == channel
+    assert changed(nshenv.diff(listed, explicit)) == {
+        "conda.packages.python.build": ["h955ad1f_0", "h955ad1f_1"]
+    }

@@ -135,3 +135,30 @@ def test_restore_takes_a_wandb_run_and_asks_no_index_for_the_project(repo, tmp_p
     assert (
         "may have had uncommitted" in cli("restore", "../run", "../c", "-y", "--code-only", status=1).stderr
     )
+
+
+def test_an_older_wandb_names_one_gpu_and_counts_them():
+    metadata = json.loads((TOOLS / "wandb-0.19/files/wandb-metadata.json").read_text())
+    for name in ("TITAN RTX", "Tesla T4"):
+        write(name, {"wandb-metadata.json": json.dumps(metadata | {"gpu": name, "gpu_count": 4})})
+    assert nshenv.load("TITAN RTX").hardware.gpu_count == 4
+    assert changed(nshenv.diff("TITAN RTX", "Tesla T4")) == {
+        "hardware.gpus.0.name": ["TITAN RTX", "Tesla T4"]
+    }
+
+
+def test_wandbs_numbers_without_a_point_are_numbers():
+    config = 'lr: {value: 1e-05}\nsteps: {value: [1e+06]}\ntext: {value: "1e-05"}\nid: {value: 12e45678}\n'
+    write(shutil.copytree(TOOLS / "wandb-0.19", "run"), {"files/config.yaml": config})
+    assert nshenv.load("run").params == {"lr": 1e-5, "steps": [1e6], "text": "1e-05", "id": "12e45678"}
+
+
+def test_a_wandb_run_that_ended_before_its_metadata_gives_its_config():
+    write("run", {"run-a.wandb": "", "files/config.yaml": "lr: {value: 0.1}"})
+    assert nshenv.load("run").params == {"lr": 0.1}
+
+
+def test_a_run_whose_main_file_was_left_empty_is_listed_as_damaged():
+    write(shutil.copytree(MLFLOW, "mlflow"), {"meta.yaml": ""})
+    write(shutil.copytree(TOOLS / "sacred/1", "sacred"), {"run.json": "", "cout.txt": ""})
+    assert [row["status"] for row in nshenv.list_runs(".")] == ["damaged", "damaged"]

@@ -22,6 +22,13 @@ def _value(text: str, label: str) -> str | None:
     return next((value for value in values if value not in _NOT_COLLECTED), None)
 
 
+def _cpu_model(text: str) -> str | None:
+    """Return the first model that a report names. lscpu names one for each sort of core."""
+    reports = re.split("Is debug build", text)[1:]
+    firsts = (re.search(rf"{_START}Model name *:.*", report) for report in reports)
+    return _value("\n".join(match[0] for match in firsts if match), "Model name")
+
+
 def _version(text: str, label: str) -> str | None:
     """Return the version after a label, without a remark that someone has put beside it."""
     match = re.match(r"[0-9][\w.+-]*", _value(text, label) or "")
@@ -44,11 +51,17 @@ def convert(document: Text) -> Fields:
         found.add(name, version)
     torch, python = _version(text, "PyTorch version"), _value(text, "Python version") or ""
     names = re.findall(r"GPU [0-9]+: *(.*\S)", text)
+    # Newer reports give HIP's version under its own name, beside that of the ROCm SDK, which may differ.
+    hip_label = "HIP used to build" if "HIP used to build" in text else "ROCM used to build"
+    hip = _version(text, f"{hip_label} PyTorch")
+    if hip and not names:
+        # With ROCm, it names only the first GPU, as in `AMD Instinct MI300X (gfx942:sramecc+:xnack-)`.
+        names = re.findall(r"^(.+?) \(gfx", _value(text, "GPU models and configuration") or "")
     hardware, unusable = host_gpus([{"name": name} for name in names])
-    hardware["cpu_model"] = _value(text, "Model name")
+    hardware["cpu_model"] = _cpu_model(text)
     hardware["cuda"] = {
         "version": _version(text, "CUDA used to build PyTorch"),
-        "hip_version": _version(text, "ROCM used to build PyTorch"),
+        "hip_version": hip,
         "is_available": {"True": True, "Yes": True, "False": False, "No": False}.get(
             _value(text, "Is CUDA available") or ""
         ),
@@ -66,7 +79,7 @@ def convert(document: Text) -> Fields:
     }
     builds = {
         "CUDA used to build": "hardware.cuda.version",
-        "ROCM used to build": "hardware.cuda.hip_version",
+        hip_label: "hardware.cuda.hip_version",
     }
     absent = [path for label, path in builds.items() if torch and label in text]
     return with_gaps_named(fields, absent=absent, unusable=[*unusable, *found.unusable()])

@@ -11,11 +11,15 @@ from packaging.utils import canonicalize_name
 from ..._model.document import UNLISTED_PACKAGES
 from ..._model.paths import FieldPath, dotted
 from ..._probes.params import flatten
+from ..._regex import regex
 from ..._secrets.redaction import redact_address
 from ..._sections.table import FIELDS
 from ..values import last_numbers
 
 Fields = dict[str, Any]
+
+CONDITIONAL_PIN = regex(r"python_packages\.([\w-]+)\.\(one of (.+)\)")
+"""In `not_recorded`, the versions that a list allows a package which need not be installed."""
 
 
 def with_gaps_named(fields: Fields, *, absent: Collection[str] = (), unusable: Iterable[str] = ()) -> Fields:
@@ -46,6 +50,8 @@ class PackageList:
     is_partial: bool = False
     packages: dict[str, Fields] = field(default_factory=dict)
     _unknown: set[str] = field(default_factory=set)
+    _versions: dict[str, set[str | None]] = field(default_factory=dict)
+    _conditional: set[str] = field(default_factory=set)
 
     def add(self, name: str, version: str | None = None, url: str | None = None, **more: object) -> None:
         """Add a package. One that is listed with two versions has no known one."""
@@ -53,6 +59,16 @@ class PackageList:
         fields = {"version": version, "url": url and redact_address(url), **more}
         if self.packages.setdefault(key, fields) != fields:
             self.packages[key] = {}
+        self._versions.setdefault(key, set()).add(version)
+
+    def add_conditional(self, name: str, version: str | None) -> None:
+        """Add a package that only some environments get, as under a marker. Others may get another version."""
+        key = str(canonicalize_name(name))
+        if self.packages.setdefault(key, {"version": None}).get("version"):
+            self.packages[key] = {}
+        self._conditional.add(key)
+        self._unknown.add(key)
+        self._versions.setdefault(key, set()).add(version)
 
     def leave_open(self, paths: Iterable[str]) -> None:
         """Note packages, or fields of them, of which the list says nothing."""
@@ -67,6 +83,11 @@ class PackageList:
         versionless = (f"{name}.version" for name, item in self.packages.items() if not item.get("version"))
         unread = (f"{name}.commit" for name, item in self.packages.items() if not item)
         paths = [f"python_packages.{path}" for path in (*self._unknown, *versionless, *unread)]
+        for name in self._conditional:
+            if None not in self._versions[name]:
+                paths.append(
+                    f"python_packages.{name}.(one of {' '.join(sorted(map(str, self._versions[name])))})"
+                )
         # No tool spells a URL as a record does.
         return [*paths, "python_packages.*.url", *([UNLISTED_PACKAGES] if self.is_partial else [])]
 

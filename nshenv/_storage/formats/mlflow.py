@@ -15,13 +15,19 @@ from .requirements import packages_in
 NAME = "mlflow run"
 FILES = ("meta.yaml",)
 
-_FAILURES = {4: "mlflow's status is FAILED", 5: "mlflow's status is KILLED"}
+_FAILURES: dict[object, str] = {4: "FAILED", 5: "KILLED"}
+"""The file store has a status by its number, and a database by its name."""
 
 
 def is_run(folder: Path) -> bool:
     """Return whether a folder is a run's. Experiments and models have a `meta.yaml` too."""
     meta = folder / "meta.yaml"
-    return meta.is_file() and bool(re.search(rb"(?m)^run_(id|uuid): ", read_start(meta) or b""))
+    if not meta.is_file():
+        return False
+    start = read_start(meta)
+    if not start:  # The job was killed, or the disk was full, while mlflow wrote it anew.
+        return (folder / "tags" / "mlflow.runName").is_file()
+    return bool(re.search(rb"(?m)^run_(id|uuid): ", start))
 
 
 def _as_logged(text: str) -> Any:
@@ -37,13 +43,14 @@ def _moment(milliseconds: int | None) -> datetime | None:
     return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
 
 
-def _model_folders(folder: Path) -> list[Path]:
-    """Return the folders of the models that a run logged: beside the runs in mlflow 3, and within it before."""
-    beside = (
-        folder.absolute().parent / "models" / output.name / "artifacts" for output in folder.glob("outputs/*")
-    )
-    within = (file.parent for file in folder.glob("artifacts/*/MLmodel"))
-    return sorted(path for path in (*beside, *within) if (path / "requirements.txt").is_file())
+def models_within(artifacts: Path) -> list[Path]:
+    """Return the folders of the models among a run's artifacts, where they lay before mlflow 3."""
+    return [file.parent for file in artifacts.glob("*/MLmodel")]
+
+
+def _texts_in(folder: Path, pattern: str) -> dict[str, str]:
+    files = filter(Path.is_file, sorted(folder.glob(pattern)))
+    return {file.relative_to(folder).as_posix(): read_text(file) or "" for file in files}
 
 
 def _metrics(folder: Path) -> Fields:
@@ -57,36 +64,43 @@ def _metrics(folder: Path) -> Fields:
     return metrics
 
 
-def convert_run(folder: Path) -> Fields:
-    """Return the fields of a record."""
-    meta, models = documents.read(folder / "meta.yaml"), _model_folders(folder)
+def fields_of(
+    meta: Fields, tags: dict[str, str], params: dict[str, str], metrics: Fields, models: list[Path]
+) -> Fields:
+    """Return the fields of a record, from what either store has of a run, and the folders of its models."""
+    models = sorted(model for model in models if (model / "requirements.txt").is_file())
 
     def tag(name: str) -> str | None:
-        return read_text(folder / "tags" / f"mlflow.{name}") or None
+        return tags.get(f"mlflow.{name}") or None
 
     found = packages_in("\n".join(read_text(model / "requirements.txt") or "" for model in models))
     found.is_partial = True  # A few, which mlflow inferred from loading the model.
     found.leave_open(["mlflow"])  # It is listed also where mlflow-skinny was installed.
     settings = [documents.read(file) for model in models for file in model.glob("python_env.yaml")]
-    files = (file for file in sorted(folder.glob("params/**/*")) if file.is_file())
-    logged = {
-        file.relative_to(folder / "params").as_posix(): _as_logged(read_text(file) or "") for file in files
-    }
     started = _moment(meta.get("start_time"))
+    status = _FAILURES.get(meta.get("status"), meta.get("status"))
+    failure = f"mlflow's status is {status}" if status in _FAILURES.values() else None
     fields = {
         "captured_at": started,
         "python_version": str(settings[0]["python"]) if settings else None,
         "git": checkout(tag("source.git.commit"), tag("source.git.repoURL"), branch=tag("source.git.branch")),
         "linux": {"user": tag("user")},
         "python_packages": found.packages or None,
-        "params": parameters(logged),
-        "run": outcome(
-            "mlflow",
-            started,
-            _moment(meta.get("end_time")),
-            _FAILURES.get(meta.get("status")),
-            _metrics(folder / "metrics"),
-        ),
+        "params": parameters({name: _as_logged(text) for name, text in params.items()}),
+        "run": outcome("mlflow", started, _moment(meta.get("end_time")), failure, metrics),
     }
     # mlflow drops a version's local part, such as `+cu121`.
     return with_gaps_named(fields, unusable=[*found.unusable(), VERSION_SUFFIXES] if found.packages else [])
+
+
+def convert_run(folder: Path) -> Fields:
+    """Return the fields of a record."""
+    experiment = folder.absolute().parent
+    beside = (experiment / "models" / output.name / "artifacts" for output in folder.glob("outputs/*"))
+    return fields_of(
+        documents.read(folder / "meta.yaml"),
+        _texts_in(folder / "tags", "mlflow.*"),
+        _texts_in(folder / "params", "**/*"),
+        _metrics(folder / "metrics"),
+        [*beside, *models_within(folder / "artifacts")],
+    )

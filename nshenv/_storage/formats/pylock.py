@@ -44,8 +44,7 @@ def convert(document: Fields | Text) -> Fields:
         source = item.vcs or item.archive
         # A lock serves many environments, and a marker need not have held in the one that was meant.
         if item.marker:
-            found.add(item.name)
-            found.leave_open([item.name])
+            found.add_conditional(item.name, item.version and str(item.version))
         else:
             version, commit = item.version and str(item.version), item.vcs and item.vcs.commit_id
             found.add(item.name, version, source and source.url, commit=commit)

@@ -92,11 +92,12 @@ class _Reader:
         ]
         if item.url:
             self._add_by_url(item.name, item.url, False)
-        else:
-            self.found.is_partial |= not pins  # A range is written by hand, and so without the dependencies.
-            self.found.add(item.name, pins[0] if pins and not item.marker else None)
-        if item.marker:  # It may not have held.
-            self.found.leave_open([canonicalize_name(item.name)])
+            if item.marker:  # It may not have held.
+                self.found.leave_open([canonicalize_name(item.name)])
+            return
+        self.found.is_partial |= not pins  # A range is written by hand, and so without the dependencies.
+        add = self.found.add_conditional if item.marker else self.found.add
+        add(item.name, pins[0] if pins else None)
 
     def read(self, whole: str) -> None:
         """Take one line. Raise `ValueError` if it is no requirement."""
@@ -126,6 +127,13 @@ def packages_in(text: str) -> PackageList:
 def recognises(document: documents.Text) -> bool:
     """Return whether some line pins a package."""
     return EXPORT_HEADER in document.whole or bool(_SURELY_A_REQUIREMENT.search(document.content))
+
+
+def pins_nothing(document: documents.Text) -> bool:
+    """Return whether text that `recognises` passed over is a list of several names and ranges."""
+    with contextlib.suppress(NshenvError):
+        return len(packages_in(document.content).packages) > 1
+    return False
 
 
 def convert(document: documents.Text) -> Fields:

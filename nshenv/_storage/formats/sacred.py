@@ -28,6 +28,8 @@ def is_run(folder: Path) -> bool:
     if not (folder / "run.json").is_file():
         return False
     start = read_start(folder / "run.json") or b""
+    if not start:  # The job was killed, or the disk was full, while sacred wrote it anew.
+        return (folder / "cout.txt").is_file()
     return b'"experiment"' in start and b'"mainfile"' in start
 
 

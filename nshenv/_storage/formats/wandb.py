@@ -31,6 +31,7 @@ METADATA = "wandb-metadata.json"
 FILES = (METADATA, "run-*.wandb", "files")
 
 _PYTHON = regex(r"(?:(\w+)\s+)?([0-9]+\.[0-9][\w.+]*)")
+_MOST_GPUS = 1024
 
 _log = logging.getLogger("nshenv")
 
@@ -85,6 +86,8 @@ def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
     for item in metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ():
         size = int(item.get("memoryTotal") or item.get("memory_total") or 0)
         gpus.append({"name": item["name"], "total_memory": size or None})
+    if not gpus and metadata.get("gpu"):  # Older versions name only the first.
+        gpus = [{"name": metadata["gpu"]}] * min(metadata.get("gpu_count") or 1, _MOST_GPUS)
     hardware, unusable = host_gpus(gpus)
     memory = (metadata.get("memory") or {}).get("total")
     hardware |= {
@@ -143,7 +146,8 @@ def _config_and_metrics(files: Path) -> tuple[Fields | None, Fields]:
     elif os.path.getsize(summary_file):
         metrics = {name: value for name, value in documents.read(summary_file).items() if name[:1] != "_"}
     if config_file.is_file():
-        table = documents.read(config_file) if os.path.getsize(config_file) else {}
+        data = read_start(config_file, documents.MAX_SIZE)
+        table = documents.parse_yaml(data, has_bare_exponents=True) if data else {}
         config = {
             key: item.get("value")
             for key, item in table.items()
@@ -160,9 +164,10 @@ def convert_run(folder: Path) -> Fields:
     """Return the fields of a record, from all that a run's folder holds as text."""
     files = _files_of(folder)
     found, patch = _packages(files), patch_of(folder)
+    config, metrics = _config_and_metrics(files)
     if (files / METADATA).is_file():
         fields, unusable = _from_metadata(documents.read(files / METADATA))
-    elif found.packages:
+    elif found.packages or config or metrics:
         fields, unusable = {"git": None}, []
         _log.warning(
             "%s has no %s, which newer wandb does not write offline: its Python, commit and host are unknown",
@@ -170,14 +175,13 @@ def convert_run(folder: Path) -> Fields:
             METADATA,
         )
     else:
-        raise NshenvError(f"a {NAME} with neither {METADATA} nor requirements.txt")
+        raise NshenvError(f"a {NAME} with no {METADATA}, requirements, config or metrics")
     if fields["git"] and patch is not None:
         # The patch lacks untracked files, so an empty one does not show that the checkout was clean.
         fields["git"] |= {
             "partial_changes_sha256": hashlib.sha256(patch).hexdigest(),
             "is_dirty": bool(patch) or None,
         }
-    config, metrics = _config_and_metrics(files)
     fields |= {"python_packages": found.packages or None, "params": parameters(config)}
     fields["run"] = {"metrics": metrics} if metrics else None
     if config is None:
