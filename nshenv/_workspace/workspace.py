@@ -39,7 +39,13 @@ _MACHINE = ("platform", "accelerator")
 
 @dataclass(frozen=True)
 class Restored:
-    """What a restore built, and how close that is to the record."""
+    """What a restore built, and how close that is to the record.
+
+    Example:
+        restored = nshenv.restore("runs/monday", "../restored")
+        if not restored.matches:
+            print(restored.diff, *restored.notes)
+    """
 
     code: Path
     venv: Path | None
@@ -289,6 +295,10 @@ def restore(
         python: The interpreter to build on, in place of one of the recorded version.
         patch: The patch, if it is not beside the record; False restores the commit alone.
         installer: `"uv"` or `"pip"`, in place of the one that installed each package.
+
+    Example:
+        restored = nshenv.restore("runs/monday", "../restored")
+        print(restored.command)
     """
     workspace = Workspace(open_run(path), dest, repo, python, installer, patch=patch, code_only=code_only)
     workspace.sync()
