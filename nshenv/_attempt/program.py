@@ -136,7 +136,9 @@ class OwnAttempt(Attempt):
             if left_out.issubset(json.loads(file.read_bytes()).get("not_recorded") or ()):
                 return
             time.sleep(POLL)
-        _log.warning("The enclosing watch has yet to take its patch out of what push_to_hub uploads")
+        _log.warning(
+            "The enclosing watch's patch is still in the output folder, so push_to_hub may upload it"
+        )
 
     def _as_started(self, document: Document) -> tuple[WatchedCommand, Document]:
         command = WatchedCommand(*python_command(), project_of(document))

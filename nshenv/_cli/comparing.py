@@ -53,8 +53,16 @@ def ls(folders: list[Path], where: list[str], sort: list[str], column: list[str]
     ),
     options.ONLY,
     options.IGNORE,
-    repeated("--include", metavar="WHAT", help="Count these too: unused, or a path of context."),
-    switch("--all", dest="all_fields", help="Show volatile fields too, and rows that repeat a cause."),
+    repeated(
+        "--include",
+        metavar="WHAT",
+        help="Also count these: `unused` for the packages and commits that no run loaded, or a context field.",
+    ),
+    switch(
+        "--all",
+        dest="all_fields",
+        help="Also show volatile fields, and differences that follow from another.",
+    ),
     switch("--latest", help="Take only the newest attempt of each run's folder."),
     switch("--code", help="Show the commits and source lines between two runs."),
     options.FORMAT,
@@ -88,7 +96,7 @@ def diff(
     with progress() as step:
         runs = open_runs(records, step, latest=latest)
     if python and len(runs) > 1:
-        raise NshenvError("--python stands for this environment, which is compared with one record only")
+        raise NshenvError("--python can be used with only one record")
     capture = functools.partial(here, python, timeout, skip=["argv"])
     result = diff_runs(runs, capture, only=only, ignore=ignore, include=include, shows_all=all_fields)
     print_diff(result, format)
@@ -152,8 +160,8 @@ def report(paths: list[Path], output: Path, baseline: Path | None, force: bool) 
     argument("file", type=Path, metavar="FILE", help="Where to write the lock."),
     options.ONLY,
     options.IGNORE,
-    options.INCLUDE,
-    options.INPUTS,
+    repeated("--include", metavar="WHAT", help="Also lock these kinds or paths, such as code or numerics."),
+    repeated("--input", dest="inputs", metavar="PATH", help="Lock this file or folder too; repeat it."),
     options.FORCE,
     options.PYTHON,
     options.TIMEOUT,
@@ -184,7 +192,7 @@ def lock(
     argument("file", type=Path, metavar="FILE", help="A lock, a record or a checkpoint."),
     options.ONLY,
     options.IGNORE,
-    options.INCLUDE,
+    repeated("--include", metavar="WHAT", help="Also check these kinds or paths."),
     switch("--files", help="Check each installed file against its RECORD too."),
     options.FORMAT,
     options.PYTHON,

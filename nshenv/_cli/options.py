@@ -30,11 +30,8 @@ PYTHON = argument(
     "--python", metavar="PATH", help="Describe this interpreter or virtualenv; it needs no nshenv."
 )
 TIMEOUT = _above_zero("--timeout", DEFAULT_TIMEOUT, "SECONDS", "Time limit for reading the environment.")
-ONLY = repeated("--only", metavar="WHAT", help=f"Fields to take, and no others. {_TERM}")
-IGNORE = repeated("--ignore", metavar="WHAT", help=f"Fields to leave out. {_TERM}")
-INCLUDE = repeated(
-    "--include", metavar="WHAT", help="Fields to add to the default kinds, such as code or numerics."
-)
+ONLY = repeated("--only", metavar="WHAT", help=f"Use only these fields. {_TERM}")
+IGNORE = repeated("--ignore", metavar="WHAT", help=f"Leave these fields out. {_TERM}")
 INPUTS = repeated(
     "--input", dest="inputs", metavar="PATH", help="A file or folder that the run reads; repeat it."
 )

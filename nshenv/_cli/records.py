@@ -177,7 +177,7 @@ def capture(
     switch("--strict", help="Also reject what cannot be true, such as rank 9 of 2."),
 )
 def validate(files: list[Path], strict: bool) -> int:
-    """Check that saved records are sound."""
+    """Check that saved records are valid."""
     from .._sections.table import FIELDS
     from .._storage.documents import UnreadableError
     from .._storage.finding import files_at

@@ -32,7 +32,11 @@ _DRY_RUN = switch("--dry-run", help="Print the plan and stop.")
 _REPO = argument("--repo", metavar="PATH|URL", help="Fetch the commit from here.")
 _PYTHON = argument("--python", metavar="PATH", help="Build on this interpreter.")
 _INSTALLER = one_of(
-    "--installer", "uv", "pip", default=None, help="Install with this, whichever installed each package."
+    "--installer",
+    "uv",
+    "pip",
+    default=None,
+    help="Install every package with this tool, and not with the one that first installed it.",
 )
 
 
@@ -133,7 +137,7 @@ def snapshot(
         dest="inputs",
         type=Path,
         metavar="PATH",
-        help="Add this too: a folder, or a file even if it holds a credential.",
+        help="Add this file or folder. A file that you name goes in even if it holds a credential.",
     ),
     options.FORCE,
 )
@@ -247,7 +251,7 @@ def _last_step(plan: "Plan") -> str:
         "--tolerance",
         type=number(float, math.isfinite, "a number"),
         metavar="SIZE",
-        help="The greatest relative difference that is rounding.",
+        help="Count relative differences up to this size as rounding.",
     ),
     _YES,
     _DRY_RUN,

@@ -32,16 +32,21 @@ if TYPE_CHECKING:
         metavar="PATH",
         help="Count only this file or folder as a result; repeat it.",
     ),
-    argument("--lock", type=Path, metavar="FILE", help="Refuse to run unless this lock or record holds."),
+    argument(
+        "--lock",
+        type=Path,
+        metavar="FILE",
+        help="Do not start unless the environment matches this lock or record.",
+    ),
     one_of(
         "--on-drift",
         "warn",
         "error",
         "ignore",
-        help="What to do if this attempt differs from the one before in DIR.",
+        help="What to do if this attempt differs from the one before in DIR. The default is warn.",
     ),
     options.IGNORE,
-    repeated("--include", metavar="WHAT", help="Count drift in this too, such as rounding."),
+    repeated("--include", metavar="WHAT", help="Count drift in these kinds or paths too, such as rounding."),
     options.VARIABLES,
     switch("--patch", default=True, help="Write uncommitted changes beside the record. On by default."),
     options.MAX_FILE_SIZE,
@@ -137,7 +142,7 @@ def run(
         "--pipeline-stages",
         type=options.ONE_OR_MORE,
         metavar="N",
-        help="Number of pp<k> folders; by default the most that any has.",
+        help="How many pp<k> folders a complete checkpoint has; by default the most that any has.",
     ),
 )
 def resume(folder: Path, pipeline_stages: int | None) -> int:

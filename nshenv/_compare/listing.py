@@ -225,7 +225,7 @@ def table_of(
     for name, _, wanted in where:
         for choice in str(wanted).split(",") if name == "status" else ():
             if not fnmatch.filter(_STATUSES, choice):
-                raise NshenvError(f"{choice!r} is no status; those are {', '.join(_STATUSES)}")
+                raise NshenvError(f"{choice!r} is not a status; choose one of {', '.join(_STATUSES)}")
     entries = [_entry_of(files, run, names) for files, run in opened]
     for name in names:
         # A name that is no field and that no run has is likely a typo.

@@ -57,7 +57,7 @@ def accepted_in(folder: Path, filename: str, deadline: float, besides: Path | No
         if run:
             yield run
         elif time.monotonic() > deadline + LEAST_TIME:
-            _log.warning("The records before %s are passed over, as the time limit was reached", file.name)
+            _log.warning("Time ran out, so the attempts before %s were not read", file.name)
             return
 
 
@@ -71,7 +71,10 @@ class NewRun(Run):
     ) -> None:
         """Take the next number, or that of a first record which this process has `reserved`."""
         super().__init__(document, reserved or reserve(folder, filename, _requirements_of(document)))
-        self._may_be_uploaded = may_be_uploaded
+        self._filename = filename
+        self._may_be_uploaded = False
+        if may_be_uploaded:
+            self.keep_code_from_upload()
         self._replaces = reserved is not None
         self._requirements = requirements_beside(self.file, filename)
         self._refusal = self.file.with_suffix(REFUSED_SUFFIX)
@@ -110,9 +113,10 @@ class NewRun(Run):
         self.document = document
 
     def keep_code_from_upload(self) -> None:
-        """Give the patch and the saved code names that `Trainer.push_to_hub` leaves out."""
-        files = self._code_files()
+        """Give the patches and the saved code of all attempts names that `Trainer.push_to_hub` leaves out."""
         self._may_be_uploaded = True
-        for old, new in zip(files, self._code_files(), strict=True):
-            if old.exists():
-                old.replace(new)
+        for number in attempt_numbers(self.file.parent, self._filename):
+            record = numbered(self.file.parent, self._filename, number)
+            for path_for in (patch_path_for, saved_path_for):
+                if path_for(record).exists():
+                    path_for(record).replace(path_for(not_uploaded(record)))

@@ -124,6 +124,8 @@ def split_option(argument: str) -> tuple[str, str]:
 def require_safe_value(value: object, what: str, field: str) -> str:
     """Return a record's text for a command, a requirements file or a path, if it has the plain form of a `what`."""
     text = value if isinstance(value, str) else str(value)
+    if what == "remote" and text.startswith("/"):
+        text = os.path.normpath(text)  # `git clone ../repo` keeps the `..`.
     parts = PurePosixPath(re.sub(r"[\\:]", "/", re.sub("(?i)%2e", ".", text))).parts
     escapes = ".." in parts or (what == "subdirectory" and ".git" in map(str.lower, parts))
     if escapes or " -" in text or not text.isprintable() or not re.fullmatch(_PLAIN_FORMS[what], text):

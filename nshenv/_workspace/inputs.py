@@ -50,6 +50,7 @@ class RecordedFile:
     sample_sha256: str | None = None
     size: int = 0
     count: int = 1
+    """0 for a folder that was empty."""
 
     @property
     def has_digest(self) -> bool:
@@ -101,7 +102,7 @@ def recorded_files(record: EnvironmentConfig) -> list[RecordedFile]:
                 files.append(RecordedFile(start + name, is_source=prefix != "inputs."))
     for name, item in inputs.items():
         if item.type not in ("hub", "missing"):
-            count = item.file_count or 1
+            count = 1 if item.file_count is None else item.file_count
             files.append(RecordedFile(name, False, item.sha256, item.sample_sha256, item.size or 0, count))
     for file in files:
         member_of(file.name)  # Refuses a name that leads outside.

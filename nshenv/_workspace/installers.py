@@ -232,7 +232,7 @@ class Installer:
             # Some import a package, such as torch, while they are built.
             others.append((*first, "--no-build-isolation"))
         for way in others:
-            log_progress(f"Trying {install.name} again with {redact(' '.join(way))}")
+            log_progress(f"Installing {install.name} again, with {redact(' '.join(way))}")
             if self._install([install], *way, again=True):
                 continue
             if install.is_local or not is_other_build(install.name, install.recorded, self.read_installed()):

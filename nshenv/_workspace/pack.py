@@ -260,8 +260,10 @@ class _Packer:
         plan = self._plan
         for file in sorted(plan.files, key=lambda file: file.size):
             is_in_checkout = plan.checkout and not file.is_in_package
-            if file.name in plan.provided or (
-                is_in_checkout and plan.find_copy(file, plan.place_of(file.name))
+            if (
+                not file.count
+                or file.name in plan.provided
+                or (is_in_checkout and plan.find_copy(file, plan.place_of(file.name)))
             ):
                 continue
             is_given = any(map(plan.original(file.name).is_relative_to, self._given))

@@ -29,6 +29,9 @@ MAX_PROJECT_FILE = 64 * MIB
 
 _ARCHIVE = regex(r"\.(whl|zip|tar\.\w+)$")
 
+_SEEDED = ("pip", "setuptools")
+"""`python -m venv` installs these from copies that Debian and others have patched, and that no index has."""
+
 
 def folder_in_checkout(name: str, layout: Layout) -> Path | None:
     """Return the new folder of a package that was installed from one of the run's checkout; else None."""
@@ -304,18 +307,26 @@ class Packages:
         result = capture_of(layout)
         fetched = [install for install in self.installs.values() if not install.is_local]
         other_builds = [item for item in fetched if is_other_build(item.name, item.recorded, result)]
+        seeded = [item.name for item in other_builds if item.name in _SEEDED]
+        other_builds = [item for item in other_builds if item.name not in seeded]
+        if seeded:
+            self.notes.append(
+                f"The index has the recorded version of {' and '.join(seeded)}, in another build"
+            )
         if other_builds:
             for install in other_builds:
                 self.installer.try_other_ways(install)
             result = capture_of(layout)
         for name, package in self._recorded.items():
-            if not is_other_build(name, package, result):
+            if name in seeded or not is_other_build(name, package, result):
                 self.unrestorable.append(f"python_packages.{name}.build")
         found = result.record.python_packages or {}
         if self._needs_nshenv and OWN_NAME in found:
             self.unrestorable.append(f"python_packages.{OWN_NAME}")
             if found[OWN_NAME].code_build != self._recorded[OWN_NAME].code_build:
-                self.notes.append("nshenv is the copy that made this restore")
+                self.notes.append(
+                    "The restored environment has this copy of nshenv, and not the recorded one"
+                )
         for name, complaint in self.installer.failures.items():
             self.notes.append(f"{name} would not install; install it into {layout.venv}. {complaint}")
         self.installer.installed = dict.fromkeys(found) | self.installer.installed

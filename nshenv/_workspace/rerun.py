@@ -369,7 +369,7 @@ class Reruns:
         if steps and not any(plan.watched.steps for plan in self.plans):
             raise NshenvError(
                 "the record has no marks to compare after some steps: the run took no step of a torch optimizer "
-                "outside compiled code, or was recorded with --no-steps or by an earlier release"
+                "outside compiled code, or was recorded with --no-steps"
             )
 
     def run(self, steps: int | None = None, tolerance: float | None = None) -> Rerun:

@@ -178,6 +178,10 @@ class Workspace(Plan):
             if not self.site_folders:
                 return None
             target = self.site_folders[0] / file.name.removeprefix(SITE_PREFIX)
+        if not file.count and not os.path.lexists(target):
+            self.make_way_to(target)
+            target.mkdir()
+            return None
         if not file.has_digest:
             if self.checkout and target.is_file():
                 return None  # The run edited it at once. The commit and the patch have it as it was.

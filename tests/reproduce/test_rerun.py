@@ -218,3 +218,14 @@ def test_a_script_is_saved_though_its_folder_is_named_like_an_editable_install(t
     folder = write(tmp_path / "net-trials", {"train.py": script})
     run(sys.executable, "train.py", cwd=folder, env={"PYTHONPATH": site})
     assert tree(nshenv.restore(tmp_path / "run", tmp_path / "again", code_only=True).code) == tree(folder)
+
+
+def test_a_clone_by_a_relative_path_and_an_empty_folder_that_was_listed_come_back(repo, tmp_path):
+    commit(repo, {"train.py": "import os; open('out.txt', 'w').write(str(os.listdir('empty')))"})
+    run("git", "clone", "-q", "../project", "../clone")
+    os.chdir("../clone")
+    os.mkdir("empty")
+    cli("run", "-o", "../run", "--", Venv(tmp_path / "venv").python, "train.py")
+    cli("pack", "../run", "-o", "../run.zip")
+    os.rmdir("empty")
+    assert cli("rerun", "../run.zip", "../again", "--yes").stdout.startswith("The run repeated exactly.")

@@ -61,6 +61,8 @@ def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tm
     write(repo, {"train.py": "an uncommitted idea", "same.py": "an untracked idea"})
     train_and_push("../first", "../hub")
     write(repo, {"train.py": "another uncommitted idea"})
+    cli("run", "-o", "../out", "--", "false", status=1)  # It ends before any training, and leaves its patch.
+    Path("../out/environment.json").write_text(Path("../first/environment.json").read_text())
     train_and_push("../out", "../hub")
     with nshenv.watch("../out"):
         train_and_push("../out", "../hub")
@@ -69,7 +71,7 @@ def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tm
     )
     assert "enclosing watch" not in caplog.text and "time limit" not in caplog.text
     assert found_in([" idea", ADDRESS], "../hub") == []
-    differences = cli("diff", "../first", "../out/environment.json", status=1).stdout
+    differences = cli("diff", "../first", "../out/environment_v1.json", status=1).stdout
     assert "train.py" in differences and "same.py" not in differences
     files = tree(repo)
     os.chdir(tmp_path)
