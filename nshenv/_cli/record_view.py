@@ -146,7 +146,9 @@ def _obstacles(run: Run) -> Iterator[str]:
     if watched.get("edited_files"):
         yield f"installed files were edited: {listing(watched['edited_files'], 3)}"
     if watched.get("exit_code") is not None:
-        yield from (f"the watch missed some of the run: {reason}" for reason in watched.get("unseen") or ())
+        yield from (
+            f"some of what the run used is unknown: {reason}" for reason in watched.get("unseen") or ()
+        )
 
 
 def _what_ran(run: Run) -> dict[str, str | None]:

@@ -181,7 +181,11 @@ def _unpushed_commits(document: Mapping[str, Any], limits: Limits, deadline: flo
     if buffer.tell() > limits.patch:
         raise NshenvError(f"the unpushed commits of {root} take over {limits.patch / MIB:g} MiB; {advice}")
     if freezer.too_large:
-        _log.warning("Too large to save of the unpushed commits (%s): %s", advice, listing(freezer.too_large))
+        _log.warning(
+            "These files of unpushed commits are too large to save (%s): %s",
+            advice,
+            listing(freezer.too_large),
+        )
     if freezer.held_back:
         _log.warning("%s", held_back_note(freezer.held_back))
     folders = [folder for folder in (root, root / ".git") if folder.exists()]

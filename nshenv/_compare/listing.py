@@ -205,7 +205,7 @@ def _passes(row: Row, condition: Condition) -> bool:
 def open_all(paths: Sequence[PathLike], on_progress: Progress) -> list[Opened]:
     """Return the runs beneath some folders."""
     for path in paths:
-        if not os.path.exists(path):
+        if not os.path.exists(path) and not os.path.isfile(os.path.dirname(path)):  # As in `mlflow.db/RUN`.
             raise NshenvError(f"{path}: there is no such file or folder")
     found = find_runs(paths, enters_runs=True)
     opened: list[Opened] = []

@@ -114,7 +114,7 @@ def _steps_to(file: str) -> list[Opened]:
 
 
 def _is_same_file(run: Run, other: Run) -> bool:
-    return bool(run.file and other.file and os.path.samefile(run.file, other.file))
+    return bool(run.file and other.file and run.file.resolve() == other.file.resolve())
 
 
 def _start_of(run: Run) -> float:

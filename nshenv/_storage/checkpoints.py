@@ -141,7 +141,7 @@ def objects_in(archive: Path) -> Any:
             machine.step(opcode, argument)
         return machine.stack[-1]
     except (IndexError, KeyError, TypeError, AttributeError, ValueError) as error:
-        raise NshenvError("a truncated or damaged checkpoint") from error
+        raise NshenvError("the checkpoint is truncated or damaged") from error
 
 
 def plain_data_in(archive: Path) -> Any:

@@ -120,11 +120,11 @@ class Writers:
         run = document.get("run")
         if not run or not run.get("command"):
             return None
-        root = with_raw_bytes((document.get("git") or {}).get("root") or run["cwd"])
+        root = with_raw_bytes((document.get("git") or {}).get("root") or run.get("cwd") or "/")
         if checkout and not os.path.isdir(root):
             root = checkout  # It has been moved.
         digests = {**(run.get("other_outputs") or {}), **(run.get("outputs") or {})}
-        writer = Writer(file, root, _seconds(run["started_at"]), _seconds(run.get("ended_at")), digests)
+        writer = Writer(file, root, _seconds(run.get("started_at")), _seconds(run.get("ended_at")), digests)
         for name, digest in digests.items():
             self._by_digest[digest].append((writer, name))
         for name in dict.fromkeys([*digests, *(run.get("written_paths") or ())]):

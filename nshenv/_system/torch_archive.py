@@ -54,7 +54,7 @@ def _pickle_in(path: Path) -> Iterator[IO[bytes]]:
             with open_member(archive, member) as stream:
                 yield stream
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, OverflowError) as error:
-        raise NshenvError("a truncated or damaged checkpoint") from error
+        raise NshenvError("the checkpoint is truncated or damaged") from error
 
 
 def _sized_value(stream: IO[bytes], name: str) -> str | bytes | None:

@@ -154,7 +154,7 @@ class _Copier:
             raise NshenvError(f"this process already runs from the snapshot {checkout.folder}; use that one")
         repository = shared(Repository, checkout.folder) if checkout else None
         if repository is None or not shared(repository.root):
-            raise NshenvError(f"{root or Path.cwd()} is not in a git repository, which tells code from data")
+            raise NshenvError(f"{root or Path.cwd()} is not in a git repository; a snapshot needs one")
         self._changes = shared(repository.changes)
         require_all_read(self._changes)
         self._rule = self._changes.rule

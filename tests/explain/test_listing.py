@@ -65,7 +65,7 @@ def test_where_and_column_take_paths_and_short_names(sweep):
     assert found("--where", "status=failed", "--where", "commit=abcd") == ["runs/a/10"]
     assert found("--where", "linux.hostname=nowhere") == []
     assert found("--where", "status!=ok,damaged") == ["runs/a/10", "runs/b"]
-    assert "'crashed' is no status" in cli("ls", "runs", "--where", "status=crashed", status=2).stderr
+    assert "'crashed' is not a status" in cli("ls", "runs", "--where", "status=crashed", status=2).stderr
     assert [row["linux.hostname"] for row in nshenv.list_runs("runs/a", columns="linux.hostname")] == [
         "runs/a/2",
         "runs/a/10",

@@ -43,9 +43,9 @@ def _converted(name: str, convert: Callable[[Any], Fields], source: Any) -> Fiel
     try:
         return convert(source)
     except KeyError as error:
-        raise NshenvError(f"a {name} that lacks the field {error}") from None
+        raise NshenvError(f"this {name} lacks the field {error}") from None
     except (TypeError, AttributeError, ValueError, IndexError, OverflowError) as error:
-        raise NshenvError(f"a {name} with a value of the wrong type ({describe(error)})") from None
+        raise NshenvError(f"this {name} has a value of the wrong type ({describe(error)})") from None
     except OSError as error:
         raise documents.UnreadableError(describe(error)) from None
 

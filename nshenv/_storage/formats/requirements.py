@@ -146,6 +146,6 @@ def convert(document: documents.Text) -> Fields:
     elif "pip" not in found.packages:
         found.may_omit_installers()
     if not found.packages:
-        raise NshenvError(f"a {NAME} that names no package")
+        raise NshenvError(f"this {NAME} names no package")
     fields = {"python_packages": found.packages}
     return with_gaps_named(fields, absent=["python_packages.*.commit"], unusable=[*found.unusable(), *marks])

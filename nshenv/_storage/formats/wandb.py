@@ -81,7 +81,7 @@ def _from_metadata(metadata: Fields) -> tuple[Fields, list[str]]:
     slurm = metadata.get("slurm") or {}
     python = _PYTHON.fullmatch(metadata["python"].strip())
     if python is None:
-        raise NshenvError(f"a {NAME} whose field 'python' is no version")
+        raise NshenvError(f"the field 'python' of this {NAME} is not a version")
     gpus = []
     for item in metadata.get("gpu_nvidia") or metadata.get("gpu_devices") or ():
         size = int(item.get("memoryTotal") or item.get("memory_total") or 0)
@@ -175,7 +175,7 @@ def convert_run(folder: Path) -> Fields:
             METADATA,
         )
     else:
-        raise NshenvError(f"a {NAME} with no {METADATA}, requirements, config or metrics")
+        raise NshenvError(f"this {NAME} has no {METADATA}, requirements, config or metrics")
     if fields["git"] and patch is not None:
         # The patch lacks untracked files, so an empty one does not show that the checkout was clean.
         fields["git"] |= {
