@@ -71,8 +71,8 @@ def require_guard_holds(plan: Plan) -> None:
     in_reach = [path for path in (plan.root, *plan.written_outside) if _holds_files(path)]
     if in_reach:
         raise NshenvError(
-            f"{cause} from changing {listing(map(str, in_reach))}. To go on, rerun a pack on a machine without those files; "
-            "or use `nshenv restore`, and run the command that it prints"
+            f"{cause} from changing {listing(map(str, in_reach))}. To go on, rerun a pack on a machine "
+            "without those files; or use `nshenv restore`, and run the command that it prints"
         )
 
 
