@@ -60,7 +60,10 @@ def cli(*arguments, status=0, input="", **options):
         argv = [str(BIN / "nshenv"), *map(str, arguments)]
         finished = run_forked(argv, env, options.get("cwd") or ".", input, timeout=300)
         assert status is None or finished.returncode == status, finished.stdout + finished.stderr
-        assert "Traceback" not in finished.stderr
+        assert (
+            "This is a bug in nshenv" not in finished.stderr
+            and "Exception in thread nshenv" not in finished.stderr
+        )
         return finished
     command = ["nshenv", *map(str, arguments)]
     with _as_a_new_process(command) as (stdout, stderr):

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +121,7 @@ class Attempt:
         self._captured: Any = None
         self._kept: KeptCode | None = None
         self._read_ahead: Results = {}
+        self._write_again: Callable[[], None] = lambda: None
         self._writer: threading.Thread | None = None
         self._saved_sources: dict[str, bytes] = {}
 
@@ -223,6 +224,7 @@ class Attempt:
         )
         run.write(patch, saved, str(self.refusal) if self.refusal else None)
         self.run = run
+        self._write_again = lambda: None  # It holds the patch.
         self._own_file = run.file
 
     def write(self, document: Document, *, with_unpushed: bool = True, is_async: bool = False) -> None:
@@ -249,6 +251,8 @@ class Attempt:
             for warning in live_code_warnings(document):
                 _log.warning("%s", printable(f"In this run, {warning}"))
             self._add_to_folder(patch, saved[-1])
+
+        self._write_again = add
 
         def add_or_warn() -> None:
             or_warning("The run goes on without its environment record", self.deadline, add)
@@ -279,6 +283,8 @@ class Attempt:
     def save(self) -> None:
         """Replace the attempt's record by one with all that its watch knows now."""
         watch = self.watch
+        if watch and self.run is None and self._own_file:
+            self._write_again()  # The command may have filled the disk before the first record was completed.
         if watch is None or self.run is None:
             return
         main = watch.main_process()

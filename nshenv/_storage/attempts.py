@@ -89,7 +89,7 @@ class NewRun(Run):
         if refusal:
             write_atomically(self._refusal, f"{refusal}\n".encode())
         try:
-            write_together([patch.as_file(self._code_files()[0])] if patch else [])
+            write_together([patch.as_file(self._code_files()[0])] if patch else [], overwrite=self._replaces)
         except NshenvError as error:
             warn("The uncommitted changes were not saved as a patch", error)
         self.save_code(saved)

@@ -115,7 +115,7 @@ UNUSABLE = {
         {"environment": FIELDS | {"hardware": {"ram_total": "x"}}}
     ).encode(),
     "git.typo: the record has no such field": json.dumps(FIELDS | {"git": {"typo": 1}}).encode(),
-    "damaged checkpoint": b"PK\x03\x04 and no more",
+    "checkpoint is truncated or damaged": b"PK\x03\x04 and no more",
 }
 
 
