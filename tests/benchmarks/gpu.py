@@ -1,14 +1,13 @@
-"""Times a capture on a GPU node beside the first release. It needs a CUDA build of torch; the driver is a stand-in."""
+"""Times a capture on a GPU node. It needs a CUDA build of torch; the driver is a stand-in."""
 
 import json
 import os
 import statistics
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
-from timing import command, repository, row
+from timing import command, repository
 
 TESTS = Path(__file__).parents[1]
 CAPTURES = """
@@ -28,12 +27,7 @@ print(json.dumps([times[1:], record.hardware.cuda.model_dump()]))
 def gpu(scratch):
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         command("gcc", "-shared", "-fPIC", "-o", scratch / name, TESTS / "standins/driver.c")()
-    zipfile.ZipFile(TESTS / "data/releases/first.zip").extractall(scratch / "first")
     os.chdir(repository(scratch / "project", 200))
     driver = {**os.environ, "LD_LIBRARY_PATH": str(scratch), "STANDIN_LOG": str(scratch / "log")}
-    seconds = []
-    for variables in (driver, {**driver, "PYTHONPATH": str(scratch / "first")}):
-        times, cuda = json.loads(subprocess.check_output([sys.executable, "-c", CAPTURES], env=variables))
-        seconds.append(statistics.median(times))
-        print(cuda)
-    row("Capture with a driver, in-process", seconds[0], "the first release", seconds[1])
+    times, cuda = json.loads(subprocess.check_output([sys.executable, "-c", CAPTURES], env=driver))
+    print(f"Capture with a driver, in-process: {1000 * statistics.median(times):.0f} ms; {cuda}")
