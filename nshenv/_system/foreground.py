@@ -111,7 +111,9 @@ class Inherited:
         # Python ignores two signals before any of our code runs, and keeps no note of what they were. A shell hands on
         # what it ignores. Other parents, such as Python and uv, ignore SIGPIPE for themselves alone.
         mask = re.search(rb"\nSigIgn:\s*(\w+)", _proc_file(f"{os.getppid()}/status") or b"")
-        parent = os.path.basename(os.path.realpath(f"/proc/{os.getppid()}/exe"))
+        parent = ""
+        with contextlib.suppress(OSError):  # It may be another user's, as under `srun` and `sudo`.
+            parent = os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe"))
         by_shell = int(mask[1], 16) if mask and parent in _PLAIN_SHELLS else 0
         self.ignored = {number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
         self.ignored -= {number for number in _IGNORED_BY_PYTHON if not by_shell >> (number - 1) & 1}
