@@ -224,7 +224,6 @@ class Attempt:
         )
         run.write(patch, saved, str(self.refusal) if self.refusal else None)
         self.run = run
-        self._write_again = lambda: None  # It holds the patch.
         self._own_file = run.file
 
     def write(self, document: Document, *, with_unpushed: bool = True, is_async: bool = False) -> None:
@@ -283,8 +282,10 @@ class Attempt:
     def save(self) -> None:
         """Replace the attempt's record by one with all that its watch knows now."""
         watch = self.watch
-        if watch and self.run is None and self._own_file:
-            self._write_again()  # The command may have filled the disk before the first record was completed.
+        if watch and self._own_file and (self.run is None or not self._own_file.exists()):
+            # The run has cleared its folder, or filled the disk before the first record was completed.
+            self._write_again()
+            self._saved_sources = {}
         if watch is None or self.run is None:
             return
         main = watch.main_process()

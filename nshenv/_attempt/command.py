@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from packaging.utils import canonicalize_name
@@ -33,7 +33,7 @@ from .._watch.report import project_of, started
 from .attempt import TOO_LATE, Attempt
 from .drift import EVERY_KIND, KNOWN_WITHOUT_PYTHON
 from .options import Options
-from .start import Start
+from .start import Redirect, Start
 
 _MOST_INTERPRETERS = 20
 _OF_INTERPRETER = FIELDS.top_names(Scope.INTERPRETER, Scope.NODE)
@@ -117,12 +117,15 @@ class CommandAttempt(Attempt):
             for path in filter(os.path.isfile, paths_named_by(start.argv, self._command.cwd)):
                 watch.usage.add_named(path, Use.ARGUMENT)
         watch.standard_input = start.standard_input
-        for descriptor, path, info in start.redirects:
-            with contextlib.suppress(OSError):
-                is_input = watch.usage.add(Used.of(path, Use.OPEN, info)) is Category.INPUT
-                if descriptor == 0 and is_input:
-                    watch.redirected_file = path
+        self._add_redirects(start.redirects)
         return self
+
+    def _add_redirects(self, redirects: Iterable[Redirect]) -> None:
+        for descriptor, path, info in redirects:
+            with contextlib.suppress(OSError):
+                is_input = self.watch.usage.add(Used.of(path, Use.OPEN, info)) is Category.INPUT
+                if descriptor == 0 and is_input:
+                    self.watch.redirected_file = path
 
     def on_start(self, child: "subprocess.Popen[bytes]") -> None:
         self._child = child
@@ -130,7 +133,7 @@ class CommandAttempt(Attempt):
 
     def end(self, status: int) -> None:
         """Complete the record of a command that has ended."""
-        self.watch.finish(Ending(status))
+        self.watch.finish(Ending(status), lambda: self._add_redirects(self._start.redirects_read_further()))
         if self.options.explains and self.writes and not self.refusal:
             with harmless_writes():
                 print(*map(printable, explanation(self.watch)), sep="\n", file=sys.stderr)
@@ -140,6 +143,12 @@ class CommandAttempt(Attempt):
         if self.run and self._limits:
             deadline = deadline_in(self.options.timeout)
             self.run.save_code(saved_or_warning(self.document, self._limits, deadline))
+
+    def save(self) -> None:
+        was_cleared = self.run is not None and not self.run.file.exists()
+        super().save()
+        if was_cleared:
+            self._save_unpushed()
 
     # Describing
 

@@ -90,6 +90,8 @@ class Start:
         self.logs_in = run_dir or _DEFAULT_FOLDER
         self.git_root = _checkout_of(argv)
         self.redirects: list[Redirect] = []
+        self._partly_read: list[tuple[Redirect, int, int]] = []
+        """Those that the caller has begun to read, as in `while read lr`; each with a copy and its position."""
         self.standard_input: os.stat_result | None = None
         """The command's, unless it is a file."""
         self.file: Path | None = None
@@ -108,9 +110,19 @@ class Start:
         info = os.fstat(descriptor)
         is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
         if is_read and stat.S_ISREG(info.st_mode) and info.st_nlink:
-            self.redirects.append(Redirect(descriptor, os.readlink(f"/proc/self/fd/{descriptor}"), info))
+            redirect = Redirect(descriptor, os.readlink(f"/proc/self/fd/{descriptor}"), info)
+            if position := os.lseek(descriptor, 0, os.SEEK_CUR):
+                self._partly_read.append((redirect, os.dup(descriptor), position))
+            else:
+                self.redirects.append(redirect)
         if descriptor == 0 and not stat.S_ISREG(info.st_mode):
             self.standard_input = info
+
+    def redirects_read_further(self) -> list[Redirect]:
+        """Return the files that the caller had begun to read, and of which the command has read more."""
+        return [
+            item for item, copy, position in self._partly_read if os.lseek(copy, 0, os.SEEK_CUR) != position
+        ]
 
     def read_ahead(self, limits: Limits | None, timeout: float) -> None:
         """Read what the command could spoil at once, and leave a first record, so that the rest can wait.

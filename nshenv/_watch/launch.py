@@ -354,7 +354,7 @@ class Watch:
         self._stop_observing.enter_context(environ.replaced(self.variables()))
         self.start()
 
-    def _save_last(self, ending: Ending | None) -> None:
+    def _save_last(self, ending: Ending | None, last_step: Callable[[], object]) -> None:
         if self._thread:
             self._thread.join()
         if not self._writes:
@@ -363,9 +363,11 @@ class Watch:
         size = self.logs.ranks.size
         if watched < size:
             self.usage.unseen.add(f"only {watched} of its {size} ranks were watched to their end")
+        self._carefully(last_step)
         self._carefully(self._read_logs)
         if not self.logs.is_whole():
-            self.usage.unseen.add("a process could not write to the watch's log, as when the disk is full")
+            cause = "as when the disk is full or the run deletes its own folder"
+            self.usage.unseen.add(f"a process could not write to the watch's log, {cause}")
         # A killed process has not told its own peak. Each child's begins at that of its parent, which is ours.
         largest, own = (
             resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)
@@ -377,7 +379,7 @@ class Watch:
         self.ending = ending
         self.save()
 
-    def finish(self, ending: Ending | None) -> None:
+    def finish(self, ending: Ending | None, last_step: Callable[[], object] = lambda: None) -> None:
         """Complete the record, and remove the logs. With no `ending`, the record says that the run did not end."""
         if os.getpid() != self._process_id:
             return  # This process was forked meanwhile.
@@ -385,7 +387,7 @@ class Watch:
         self._stopping.set()
         try:
             failure = "The run's record could not be completed"
-            or_warning(failure, deadline_in(_TIME_TO_FINISH), lambda: self._save_last(ending))
+            or_warning(failure, deadline_in(_TIME_TO_FINISH), lambda: self._save_last(ending, last_step))
         finally:
             self.usage.hasher.finish(0)
             or_warning("The watch's logs could not be removed", deadline_in(0), self.logs.close)

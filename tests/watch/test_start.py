@@ -1,6 +1,7 @@
 """`nshenv run` starts its command before it has described the run. Nothing may be lost by that."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -132,3 +133,29 @@ def test_a_damaged_record_is_refused_beside_sound_ones_that_it_resembles(repo, o
     write("../runs", {"c/environment.json": text.encode()})
     assert named in cli("diff", "../runs", status=2).stderr
     assert [row["status"] for row in nshenv.list_runs("../runs")] == ["ok", "damaged", "ok"]
+
+
+def test_a_folder_that_is_cleared_later_gets_its_record_and_code_again(repo):
+    write(repo, {"train.py": "edited"})
+    wait = "until test -e ../out/environment.code.zip; do sleep 0.1; done; sleep 0.5"
+    cli("run", "-o", "../out", "--", "sh", "-c", f"{wait}; rm -r ../out; mkdir ../out")
+    assert "deletes its own folder" in nshenv.load("../out").run.unseen[0]
+    assert {path.suffix for path in Path("../out").iterdir()} == {".json", ".patch", ".txt", ".zip"}
+
+
+def test_a_list_that_the_calling_loop_reads_is_an_input_only_if_the_command_reads_on(repo):
+    write(repo, {"list.txt": "true\ncat\nmore\n"})
+    run("bash", "-c", 'while read name; do "$0" run -o ../$name -- $name; done < list.txt', BIN / "nshenv")
+    assert (list(nshenv.load("../true").inputs), list(nshenv.load("../cat").inputs)) == ([], ["list.txt"])
+
+
+def test_the_command_runs_if_nshenvs_parent_is_another_users():
+    if os.getuid():
+        pytest.skip("only root can become another user")
+    code = """
+        import os, nshenv._attempt.running, nshenv._cli.app, nshenv._cli.running
+        os.setuid(65534)
+        os.chdir("/")
+        nshenv._cli.main()
+    """
+    assert python(code, "run", "-o", "/dev/null/run", "echo", "ran") == "ran"
