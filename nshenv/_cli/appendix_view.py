@@ -7,15 +7,17 @@ from typing import Any
 
 from .._compare import columns
 from .._compare.listing import Opened, outcome_of, table_of
+from .._model.arguments import OUTPUT
 from .._model.document import value_at
 from .._probes.interpreter import version_number
 from .._storage.finding import RunFiles
 from .._storage.run import Run
-from .._system.text import listing, natural_key, size_text
+from .._system.text import as_text, listing, natural_key, size_text
 from .output import markdown_text, print_markdown
 
 _MOST_ROWS = 200
 _MOST_SEEDS = 30
+_MOST_SETTINGS = 60
 _SECONDS_PER_HOUR = 3600
 
 
@@ -158,6 +160,21 @@ def _print_compute(attempts: Sequence[Run]) -> None:
     _paragraph(text if untimed < len(attempts) else "The runs' durations were not recorded.")
 
 
+def _cell(name: str, value: Any) -> str:
+    """As `columns.shown`, but no text is cut short."""
+    return value if isinstance(value, str) else columns.shown(name, value)
+
+
+def _print_shared_settings(runs: Sequence[Run]) -> None:
+    tables = [run.facts.values_under("run", "arguments") | run.facts.values_under("params") for run in runs]
+    texts = []
+    for path, value in tables[0].items():
+        if value != OUTPUT and all(table.get(path) == value for table in tables):
+            texts.append(f"{path[-1].lstrip('-+')} = {_without_home(as_text(value))}")
+    if texts:
+        _paragraph(f"All runs had {listing(texts, _MOST_SETTINGS)}.")
+
+
 def _print_runs(opened: Sequence[Opened]) -> None:
     rows = table_of(opened)
     headers = columns.headers_of(rows)
@@ -165,7 +182,7 @@ def _print_runs(opened: Sequence[Opened]) -> None:
     lines = []
     for row in rows:
         cells = (_without_home(row[name]) if isinstance(row[name], str) else row[name] for name in names)
-        texts = map(columns.shown, names, cells)
+        texts = map(_cell, names, cells)
         lines.append(
             [
                 _without_home(row["run"]),
@@ -193,9 +210,13 @@ def print_appendix(opened: Sequence[tuple[RunFiles, Run]], attempts: Sequence[Ru
     _counted(["Commit", "Uncommitted changes"], map(_code_of, runs))
     print("\n### Data")
     _counted(["Input", "Size", "SHA-256"], (row for run in runs for row in dict.fromkeys(_inputs_of(run))))
+    if partial := sum(bool(run.facts.unseen) or not run.facts.is_watched for run in runs):
+        _paragraph(f"The inputs of {_runs(partial)} were not all recorded.")
     print("\n### Seeds")
     _print_seeds(runs)
     print("\n### Compute")
     _print_compute(attempts)
     print("\n### Runs")
+    _print_shared_settings(runs)
     _print_runs(opened)
+    _paragraph("Metrics are each run's last values, rounded to four significant digits.")

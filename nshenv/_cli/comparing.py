@@ -30,7 +30,7 @@ from .parsing import argument, command, one_of, repeated, switch
 )
 def ls(folders: list[Path], where: list[str], sort: list[str], column: list[str], format: str) -> None:
     """List runs, with their metrics and the parameters that differ among them."""
-    from .._compare.listing import Condition, open_all, table_of
+    from .._compare.listing import Condition, open_all, sorted_by, table_of
     from .runs_view import print_runs
 
     matches = [re.fullmatch(r"(.+?)\s*(!=|<=|>=|=|<|>)(.*)", item, re.DOTALL) for item in where]
@@ -39,7 +39,7 @@ def ls(folders: list[Path], where: list[str], sort: list[str], column: list[str]
     conditions = [Condition(*match.groups()) for match in matches if match]
     with progress() as step:
         rows = table_of(open_all(folders or [Path()], step), conditions, column, sort)
-    print_runs(rows, format, [*(name.lstrip("-") for name in sort), *column])
+    print_runs(rows, format, [*map(sorted_by, sort), *column])
 
 
 @command(

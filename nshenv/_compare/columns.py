@@ -27,11 +27,10 @@ def shown(name: str, value: Any) -> str:
         return "-" if value is None else "?"
     if name == "duration":
         return str(timedelta(seconds=round(value)))
-    text = (
-        f"{value:.4g}"
-        if isinstance(value, float) and not name.startswith("params.")
-        else printable(as_text(value))
-    )
+    text = printable(as_text(value))
+    if isinstance(value, float) and not name.startswith("params."):
+        # 0.99999 is not 1.
+        text = f"{value:.4g}" if float(f"{value:.4g}") != 1 or value == 1 else f"{value:.8g}"
     if name == "start":
         return text[:16].replace("T", " ")
     if _DIGEST.fullmatch(text):

@@ -168,10 +168,15 @@ def order_of(name: str, value: Any) -> tuple[int, Any] | None:
     return 1, natural_key(str(value))
 
 
+def sorted_by(key: str) -> str:
+    """Return the column in a key such as `-accuracy`. The two dashes of `--lr` are part of its name."""
+    return key if re.match(r"--[^-]", key) else key.removeprefix("-")
+
+
 def _sort(entries: list[_Entry], keys: Sequence[str]) -> list[_Entry]:
     """Return the runs in order of some columns. Those that lack a value come last."""
     for key in reversed(keys):
-        name = key.removeprefix("-")
+        name = sorted_by(key)
         ordered = [(order_of(name, entry.row.get(name)), entry) for entry in entries]
         known = [(order, entry) for order, entry in ordered if order]
         known.sort(key=operator.itemgetter(0), reverse=name != key)
@@ -220,7 +225,7 @@ def table_of(
 ) -> list[Row]:
     """As `list_runs`, with `UNKNOWN` in the cells of which a record says nothing."""
     keys = split_terms(sort)
-    asked = [*(key.removeprefix("-") for key in keys), *split_terms(columns)]
+    asked = [*map(sorted_by, keys), *split_terms(columns)]
     names = [*asked, *(condition.name for condition in where)]
     for name, _, wanted in where:
         for choice in str(wanted).split(",") if name == "status" else ():

@@ -59,6 +59,11 @@ def results_of(records: Sequence[Facts]) -> Results | None:
 
 def suspects(records: Sequence[Facts]) -> Iterator[str]:
     """Yield what may have made the results differ, although no record shows it."""
+    for name in sorted(
+        {name for facts in records for name, gap in facts.gaps.items() if gap.cause is Cause.FAILED}
+    ):
+        if name.startswith("inputs."):
+            yield f"the input {name.removeprefix('inputs.').removesuffix('.sha256')}, whose content is unknown"
     if any(facts.value("run", "is_torch_seeded") is False for facts in records):
         yield "torch was never seeded"
     yield from sorted({item for facts in records for item in facts.value("run", "unseeded") or ()})

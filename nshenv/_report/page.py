@@ -26,7 +26,7 @@ from .._storage.finding import RunFiles
 from .._storage.run import Run
 from .._storage.writers import open_run
 from .._system.errors import NshenvError, Progress
-from .._system.text import as_text, printable
+from .._system.text import as_text, listing, printable
 from . import graph, plot
 
 MARKER = b'<!doctype html>\n<html lang="en" data-nshenv="report">'
@@ -203,7 +203,7 @@ def report_of(paths: Sequence[Path], baseline_path: Path | None, on_progress: Pr
     chosen = _in_order(columns.by_interest(rows, ()))
     curves = _curves(items, baseline) if baseline else []
     page = _rendered(
-        title=", ".join(map(str, paths)) if list(paths) != [Path()] else Path.cwd().name,
+        title=listing(map(str, paths), 3) if list(paths) != [Path()] else Path.cwd().name,
         made=datetime.now(timezone.utc),
         items=items,
         statuses=Counter(row["status"] for row in rows),

@@ -140,3 +140,12 @@ def test_one_and_true_differ_although_records_share_what_is_equal():
     for name, value in {"a": 1, "b": True, "c": 1.0}.items():
         save(f"runs/{name}", arguments={"--x": value}, params={"x": value})
     assert [repr(row["params.x"]) for row in nshenv.list_runs("runs")] == ["1", "True", "1.0"]
+
+
+def test_a_flag_sorts_by_its_own_name_and_nearly_one_is_not_one():
+    for name, rate in {"a": "0.3", "b": "0.1"}.items():
+        run = {"arguments": {"--lr": rate}, "metrics": {"accuracy": 0.99999}}
+        nshenv.save(nshenv.EnvironmentConfig(schema_version=3, run=run), f"runs/{name}/environment.json")
+    for key, first in (("--lr", "runs/b"), ("---lr", "runs/a")):
+        line = cli("ls", "runs", "--sort", key).stdout.splitlines()[1]
+        assert line.startswith(first) and "0.99999" in line
