@@ -1,8 +1,10 @@
 """With no option given, "same" is true, and what cannot be known is said."""
 
+import base64
 import json
 import os
 import pickle
+import struct
 from pathlib import Path
 
 import pytest
@@ -223,3 +225,25 @@ def test_a_lock_holds_builds_and_fails_where_they_were_not_read(tmp_path):
 def test_a_fields_description_is_its_docstring():
     description = EnvironmentConfig.model_fields["seed"].description
     assert description == "The global random seed: as given, else `PL_GLOBAL_SEED`."
+
+
+def test_one_optimizers_rounding_does_not_hide_anothers_real_change():
+    def track(gradient_at_2, weight_at_4):
+        def packed(value):
+            return base64.b64encode(struct.pack("<4f", *[value] * 4)).decode()
+
+        values = {"1": (1.0, 0.5), "2": (0.9, gradient_at_2), "4": (weight_at_4, 0.5)}
+        marks = {step: {"weights": packed(w), "gradients": packed(g)} for step, (w, g) in values.items()}
+        return {
+            "tensors": ["w"],
+            "sizes": [4],
+            "dtype": "float32",
+            "precision": "float32",
+            "start": 0,
+            "marks": marks,
+        }
+
+    steps = [track(0.5, 0.7), track(0.5, 0.7)], [track(0.5000001, 0.7), track(0.5000001, 0.6)]
+    records = (nshenv.EnvironmentConfig(schema_version=3, run={"steps": tracks}) for tracks in steps)
+    found = nshenv.diff(*records).divergence
+    assert (found.step, found.optimizer, found.is_rounding) == (4, 1, False)
