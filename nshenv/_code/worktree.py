@@ -185,6 +185,11 @@ class FileChange:
         self.permissions = 0o777
         self.modified_ns = 0
 
+    def __eq__(self, other: object) -> bool:
+        """All counts but the time: a file that was only touched is the same."""
+        timeless = {"modified_ns": 0}
+        return isinstance(other, FileChange) and vars(self) | timeless == vars(other) | timeless
+
     @property
     def state(self) -> str:
         """The mode and the digest, in the form that `digest_of` hashes and a patch's header keeps."""

@@ -250,9 +250,7 @@ class _Copier:
         tree = worktree.read_worktree(self._root, self._deadline)
         after = read_changes(tree, self._rule, self._deadline).found
         changed = {*before.found, *(path for path, change in after.items() if change.is_tracked)}
-        old = before.states()
-        new = {path: change.state for path, change in after.items()}
-        is_same = all(old.get(path) == new.get(path) for path in changed - before.contents.keys())
+        is_same = all(before.found.get(path) == after.get(path) for path in changed - before.contents.keys())
         return is_same and tree.statuses[""].commit == before.tree.statuses[""].commit
 
     def _warn_of_what_is_lacking(self, import_roots: list[str]) -> None:

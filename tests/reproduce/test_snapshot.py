@@ -71,6 +71,20 @@ def test_an_edit_or_a_commit_during_the_copy_starts_it_again(repo, monkeypatch, 
     assert capture(git_root=snapshot).git == capture().git
 
 
+def test_a_large_new_file_that_is_made_private_during_the_copy_is_private_in_it(repo, monkeypatch):
+    write(repo, {"large.py": "x = 1\n" * 1_000_000})
+    os.chmod("large.py", 0o644)
+    copy = _Copier._copy
+
+    def copy_then_close(*arguments):
+        copied = copy(*arguments)
+        os.chmod("large.py", 0o600)
+        return copied
+
+    monkeypatch.setattr(_Copier, "_copy", copy_then_close)
+    assert (CodeSnapshot("../frozen").path / "large.py").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.network
 @pytest.mark.parametrize("chdir", [True, False])
 @pytest.mark.parametrize("layout", ["", "src/"])
