@@ -194,6 +194,10 @@ def causes(diff: Diff) -> list[Change]:
     return [change for change in diff.changes if change.path not in diff._repeats and not change.is_unused]
 
 
+def significant_causes(diff: Diff) -> list[Change]:
+    return [change for change in causes(diff) if change.is_significant]
+
+
 def _detail(change: Change, diff: Diff) -> str:
     """Return why a change is unverifiable, or the files behind a change of code, with the loaded ones first."""
     if change.reason:
@@ -267,7 +271,7 @@ def headline(diff: Diff) -> str:
     who = f"{labels[0]} and {labels[1]}" if is_pair else f"{len(labels)} {diff.noun}"
     if diff.verdict == "unknown":
         return printable(_cannot_tell(diff, who))
-    count = sum(change.is_significant for change in causes(diff))
+    count = len(significant_causes(diff))
     verdict = f"{count or 'No'} significant difference{'' if count == 1 else 's'}"
     return printable(f"{_RESULTS[diff.results]}{verdict} {'between' if is_pair else 'among'} {who}.")
 

@@ -10,7 +10,7 @@ from .._storage.run import Run
 from .._storage.writers import Evidence, Writers
 from .change import Change
 from .compare import compare
-from .report import Diff, Upstream, causes
+from .report import Diff, Upstream, significant_causes
 from .rule import Rule
 
 _MOST_STEPS = 50
@@ -51,7 +51,7 @@ def with_upstream(diff: Diff, runs: Sequence[Run], rule: Rule) -> Diff:
     waiting = [(diff, runs, 0, "")]
     while waiting and len(seen) < _MOST_STEPS:
         own, pair, steps_up, output = waiting.pop(0)
-        left = [change for change in causes(own) if change.is_significant and change.kind is not Kind.RESULTS]
+        left = [change for change in significant_causes(own) if change.kind is not Kind.RESULTS]
         readers = list(map(writers.writer_of, pair))
         for names in _differing_inputs(pair) if all(readers) else ():
             origins = []

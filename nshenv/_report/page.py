@@ -69,7 +69,7 @@ class Item(NamedTuple):
     def summary(self) -> str:
         if self.diff is None:
             return "baseline" if self.run else "not compared"
-        count = sum(change.is_significant for change in report.causes(self.diff))
+        count = len(report.significant_causes(self.diff))
         verdicts = {
             "same": "same",
             "unknown": "cannot tell",
