@@ -147,10 +147,12 @@ def _print_compute(attempts: Sequence[Run]) -> None:
         seconds += duration or 0
         # The record is of one node, and a rank may see only its own GPU.
         gpu_seconds += (duration or 0) * (gpus and max(gpus, run.facts.value("run", "world_size") or 0))
-    hours = seconds / _SECONDS_PER_HOUR
-    total = f"{hours:,.1f} hours" if hours >= 1 else f"{seconds / 60:.1f} minutes"
     if seconds < 60:
         total = f"{seconds:.1f} seconds"
+    elif seconds < _SECONDS_PER_HOUR:
+        total = f"{seconds / 60:.1f} minutes"
+    else:
+        total = f"{seconds / _SECONDS_PER_HOUR:,.1f} hours"
     text = f"In all, the runs took {total} of wall-clock time, including any failed or resumed attempts."
     if gpu_seconds:
         text += f" That is {gpu_seconds / _SECONDS_PER_HOUR:,.1f} GPU-hours, counting for each run the GPUs"
@@ -161,8 +163,8 @@ def _print_compute(attempts: Sequence[Run]) -> None:
 
 
 def _cell(name: str, value: Any) -> str:
-    """As `columns.shown`, but no text is cut short."""
-    return value if isinstance(value, str) else columns.shown(name, value)
+    """As `columns.shown`, but no text is cut short, and a path outside the checkout is only its last name."""
+    return _without_home(value) if isinstance(value, str) else columns.shown(name, value)
 
 
 def _print_shared_settings(runs: Sequence[Run]) -> None:
@@ -181,8 +183,7 @@ def _print_runs(opened: Sequence[Opened]) -> None:
     names = [name for name in columns.by_interest(rows, ()) if columns.is_setting_or_metric(name)]
     lines = []
     for row in rows:
-        cells = (_without_home(row[name]) if isinstance(row[name], str) else row[name] for name in names)
-        texts = map(_cell, names, cells)
+        texts = (_cell(name, row[name]) for name in names)
         lines.append(
             [
                 _without_home(row["run"]),
