@@ -25,6 +25,7 @@ from .._system.time_limit import deadline_in
 from .._workspace import rerun
 from .._workspace.layout import Command
 from .._workspace.originals import held_back
+from .._workspace.verdict import at_original_paths, describe_change, ran_under_other_python
 from .mixer import Mixer, Tree
 from .task import JOURNAL, LABELS, Difference, Part, Task, names_of
 
@@ -213,7 +214,7 @@ class Trials:
         run = again.record.run if again else None
         if again is None or run is None or run.exit_code is None:
             return Trial(str(log), "it could not be started")
-        if python := rerun.ran_under_other_python(again, good.dest):
+        if python := ran_under_other_python(again, good.dest):
             advice = "write plain `python`, and activate no virtualenv"
             return Trial(str(log), printable(f"it ran under {python}, and not the scratch Python; {advice}"))
         loaded = self._packages
@@ -224,10 +225,10 @@ class Trials:
         has_failed = run.exit_code and not (self.divergence and run.steps)
         if self._packages & self.used and (has_failed or self.of_good is None):
             failures += self._import_failures(command)
-        outcome: Document = {"uncaught_errors": []} | outcome_of(rerun.at_original_paths(good, again))
+        outcome: Document = {"uncaught_errors": []} | outcome_of(at_original_paths(good, again))
         if self.divergence:
             outcome = {"exit_code": run.exit_code, "steps": marks_of(again.facts)}
-        outputs = map(rerun.describe_change, changes_between(self._expected, outcome, OUTPUTS)[:2])
+        outputs = map(describe_change, changes_between(self._expected, outcome, OUTPUTS)[:2])
         parts = [f"exit {run.exit_code}", run.error, *(text[0].lower() + text[1:] for text in outputs)]
         return Trial(str(log), printable(", ".join(filter(None, parts))), outcome, failures, sorted(loaded))
 

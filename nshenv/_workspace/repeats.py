@@ -1,4 +1,4 @@
-"""Whether a rerun's results are those of the original: exactly, within rounding, or not."""
+"""Measuring how far a rerun's differing results lie from the original's: within rounding, or beyond."""
 
 import filecmp
 import math
