@@ -1,5 +1,6 @@
 """Where the plain choice may be the wrong one: it is put right, or is an error."""
 
+import errno
 import io
 import os
 import zipfile
@@ -105,12 +106,45 @@ def test_an_archive_named_latest_is_resumed_quietly(caplog):
     assert (newest(), caplog.messages) == ("latest", [])
 
 
-def test_a_stalled_mount_does_not_cost_the_checkpoint_in_hand(dead_mount, monkeypatch, caplog):
-    monkeypatch.setattr("nshenv.cluster._resume.PATIENCE", 0.5)
+def test_a_stalled_link_to_data_costs_no_checkpoint_and_hides_none(dead_mount, monkeypatch, caplog):
+    monkeypatch.setattr(search, "PATIENCE_WITH_LINK", 0.5)
     write("run", {"step_5.pt": PT})
     os.symlink(dead_mount / "x", "run/data")
     assert newest("run") == "run/step_5.pt"
-    assert "the search for newer checkpoints failed" in caplog.text
+    assert "run/data gives no answer" in caplog.text
+    write("run/phase2", {"step_900.pt": PT})
+    with pytest.raises(NshenvError, match=r"phase2/step_900\.pt may be newer"):
+        newest("run")
+    os.rename("run/data", "run/outputs")
+    with pytest.raises(NshenvError, match="outputs gives no answer"):
+        newest("run")
+
+
+@pytest.mark.parametrize("folder", [".", "checkpoints"])
+def test_an_unreadable_folder_may_hold_a_newer_one_unless_it_is_another_users(folder, monkeypatch, caplog):
+    write(".", {f"{folder}/step_5.pt": PT, "phase2/step_900.pt": PT})
+    scandir = os.scandir
+
+    def failing(path):  # No permission stops root.
+        if Path(path).name == "phase2":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", failing)
+    with pytest.raises(NshenvError, match="phase2 cannot be read, and may hold newer ones"):
+        newest()
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert Path(newest()) == Path(folder, "step_5.pt") and "phase2 cannot be read" in caplog.text
+
+
+@pytest.mark.parametrize("newer", ["phase2/step_900.pt", "phase2/checkpoints/step_900.pt"])
+def test_a_large_folder_of_samples_hides_no_newer_one(monkeypatch, newer):
+    monkeypatch.setattr(search, "MOST_ENTRIES", 3)
+    write(".", {"step_5.pt": PT, **{f"images/{name}/a.png": "" for name in "abcd"}})
+    assert newest() == "step_5.pt"
+    write(".", {newer: PT})
+    with pytest.raises(NshenvError, match=f"{newer} may be newer"):
+        newest()
 
 
 def test_files_without_a_step_are_ordered_by_epoch_and_a_later_last_still_wins():

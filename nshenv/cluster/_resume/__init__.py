@@ -174,13 +174,20 @@ class _Chooser:
                 rivals.append(nested)
         self._note_rivals(rivals)
         chosen = _in_time(folder.path, self.weigh_lookalikes, chosen, found.lookalikes)
-        self.ambiguities += found.dangling[:1]
-        if reasons := listing(found.unsearched, 3):
-            _warn(f"Resuming from {chosen.path}, though {reasons}, and may hold newer ones")
+        self.note_gaps(chosen, found)
         return chosen
 
+    def note_gaps(self, chosen: Checkpoint, found: SearchResult) -> None:
+        """Note what a search could not see. Linked data and other users' folders get only a warning."""
+        self.ambiguities += found.dangling[:1]
+        reasons = listing(found.unsearched, 3)
+        if found.may_have_missed:
+            self.ambiguities.append(f"{reasons}, and may hold newer ones")
+        elif reasons:
+            _warn(f"Resuming from {chosen.path}, though {reasons}, and may hold newer ones")
+
     def newest(self, folder: Folder) -> Checkpoint | None:
-        """As `_choose`, with all else that is there. An unreadable folder does not cost the checkpoint in hand."""
+        """As `_choose`, with all else that is there."""
         self.visited.add(folder.real_path)
         chosen = self._choose(folder)
         if chosen is None:
@@ -190,9 +197,7 @@ class _Chooser:
         try:
             return self._look_beneath(chosen, folder)
         except (NshenvError, OSError) as error:
-            _warn(
-                f"Resuming from {chosen.path}, though the search for newer checkpoints failed: {describe(error)}"
-            )
+            self.ambiguities.append(f"the search for newer ones failed: {describe(error)}")
             return chosen
 
 
@@ -232,6 +237,7 @@ def _answer_in(folder: Folder, chooser: _Chooser, elsewhere: SearchResult) -> Ch
     """Answer for the folder that holds a run's checkpoints. `elsewhere` is what else lies beneath the run's root."""
     chosen = chooser.newest(folder)
     if chosen:
+        chooser.note_gaps(chosen, elsewhere)
         return _in_time(folder.path, chooser.weigh_lookalikes, chosen, elsewhere.lookalikes)
     is_alone = elsewhere == SearchResult() and not chooser.is_complete
     if is_alone and _in_time(folder.path, _is_interrupted_first_save, folder):

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..._regex import regex
 from ..._system.files import read_text
 from ..._system.folders import TOOL_FOLDERS
-from ..._system.time_limit import keep_alive
+from ..._system.time_limit import TimeLimitError, deadline_in, keep_alive, within
 from .checkpoint import HAS_A_NUMBER, TRAINING_KEYS
 from .formats import begins_as, keys_in
 from .layouts import SECONDARY, apparent_layout, layouts_named
@@ -46,6 +46,9 @@ _SUBMITITS_FILE = regex(r"[0-9_]+(submitted|result)\.pkl")
 _NEVER_STATE = regex(r"(?i)\.(py|json|jsonl|ya?ml|txt|log|out|err|csv|png|jpe?g|gif|mp4|wav|npy)")
 
 MOST_ENTRIES = 200_000
+"""Past this many, only the root's own subfolders and those that are named for checkpoints are searched."""
+PATIENCE_WITH_LINK = 10.0
+"""Seconds to wait for where a link leads, such as a disk of data."""
 
 # The folders that frameworks put between a run's root and its checkpoints.
 _USUAL_FOLDER = regex(r"checkpoints?|ckpts?|lightning_logs|version_[0-9]+")
@@ -174,6 +177,8 @@ class SearchResult:
     """A message for each link to nothing that is named as a folder of checkpoints is."""
     unsearched: list[str] = field(default_factory=list)
     """The reasons why the search is not complete."""
+    may_have_missed: bool = False
+    """Whether it lacks a folder in which this user's run could have saved."""
 
 
 def is_usual_place(folder: Path, root: Path) -> bool:
@@ -187,6 +192,20 @@ def dangling_among(*paths: Path) -> list[str]:
     return [f"{path} {advice}" for path in paths if os.path.islink(path) and not os.path.exists(path)]
 
 
+def _real_folder(path: Path) -> Path | None:
+    """Return where a folder really lies; None if it is no folder. Raise `TimeLimitError` for a link that stalls."""
+
+    def follow() -> Path | None:
+        return Path(os.path.realpath(path)) if os.path.isdir(path) else None
+
+    return within(deadline_in(PATIENCE_WITH_LINK), follow) if path.is_symlink() else follow()
+
+
+def _is_someone_elses(folder: Path) -> bool:
+    """Return whether a folder is another user's, as `lost+found` is."""
+    return folder.stat().st_uid != os.geteuid()
+
+
 def search_beneath(root: Folder, left_out: Collection[Path] = ()) -> SearchResult:
     """Look through the folders beneath `root` but those `left_out`, level by level, following each link once."""
     found = SearchResult()
@@ -194,13 +213,23 @@ def search_beneath(root: Folder, left_out: Collection[Path] = ()) -> SearchResul
     visited = {root.real_path, *root.real_path.parents}
     waiting = deque(path for path in root.subfolders if path not in left_out)
     entries_seen = 0
-    while waiting and entries_seen < MOST_ENTRIES:
+    is_cut_short = False
+    while waiting:
         keep_alive()
         path = waiting.popleft()
-        if _MAY_HOLD_CHECKPOINTS.fullmatch(path.name):
+        is_named_for_saves = bool(_MAY_HOLD_CHECKPOINTS.fullmatch(path.name))
+        if entries_seen >= MOST_ENTRIES and path.parent != root.path and not is_named_for_saves:
+            is_cut_short = True
+            continue
+        try:
+            real_path = _real_folder(path)
+        except TimeLimitError:
+            found.unsearched.append(f"{path} gives no answer")
+            found.may_have_missed |= is_named_for_saves
+            continue
+        if is_named_for_saves:
             found.dangling += dangling_among(path)
-        real_path = Path(os.path.realpath(path))
-        if real_path in visited or not os.path.isdir(path):
+        if real_path is None or real_path in visited:
             continue
         visited.add(real_path)
         try:
@@ -209,6 +238,7 @@ def search_beneath(root: Folder, left_out: Collection[Path] = ()) -> SearchResul
             if is_usual_place(path, root.path):
                 raise
             found.unsearched.append(f"{path} cannot be read")
+            found.may_have_missed |= is_named_for_saves or not _is_someone_elses(path)
             continue
         entries_seen += 1 + len(folder.names)
         if folder.holds_saves(root.path):
@@ -219,7 +249,7 @@ def search_beneath(root: Folder, left_out: Collection[Path] = ()) -> SearchResul
             if _SAYS_CHECKPOINT.search(item.name) or not os.path.isdir(item):
                 found.lookalikes.append(item)
         waiting.extend(folder.subfolders)
-    if waiting:
+    if is_cut_short:
         found.unsearched.append(f"{root.path} is too large to search")
     return found
 
