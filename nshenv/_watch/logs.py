@@ -25,6 +25,8 @@ _AGE_OF_LEFTOVER = 120.0
 _WAIT_FOR_REFUSED = 2.0
 _BEGUN = ".begun"
 _DONE = ".done"
+_INNER_FOLDER = ".git"
+"""The logs name every file that was read. Under this name neither git nor an upload to the model hub takes them."""
 _ENTRY = regex(rb"([A-Z])([0-9]+)" + 4 * rb" (-?[0-9]+)" + rb" (.*)", re.DOTALL)
 
 
@@ -79,7 +81,7 @@ def entries_in(path: str | Path, offset: int = 0) -> Iterator[tuple[Entry, int]]
 
 def writes_left_in(run_dir: Path) -> Iterator[str]:
     """Yield the written files and new folders in the logs that killed watches have left in a run's folder."""
-    for path in run_dir.glob(f".watch-*{TEMPORARY_SUFFIX}/*.log"):
+    for path in run_dir.glob(f".watch-*{TEMPORARY_SUFFIX}/{_INNER_FOLDER}/*.log"):
         with contextlib.suppress(OSError):
             for entry, _ in entries_in(path):
                 if entry.kind in (log.WRITTEN, log.MADE, log.MOVED):
@@ -98,13 +100,13 @@ class LogFolder:
         self._gate = contextlib.ExitStack()
         launch = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
         name = new_hash(data=launch.encode()).hexdigest()[:8] if ranks.size > 1 else self._tag
-        self.path = Path(os.path.abspath(parent), f".watch-{name}{TEMPORARY_SUFFIX}")
+        self.path = Path(os.path.abspath(parent), f".watch-{name}{TEMPORARY_SUFFIX}", _INNER_FOLDER)
         try:
             self._prepare()
         except OSError:
             import tempfile
 
-            self.path = Path(tempfile.mkdtemp(prefix=".watch-", suffix=TEMPORARY_SUFFIX))
+            self.path = Path(tempfile.mkdtemp(prefix=".watch-", suffix=TEMPORARY_SUFFIX), _INNER_FOLDER)
             self._prepare()
         self.setting = Setting(str(self.path), self._tag, os.urandom(32).hex(), str(record or ""))
         self.started_ns = (self.path / (self._tag + _BEGUN)).stat().st_mtime_ns
@@ -117,7 +119,6 @@ class LogFolder:
             for file in self.path.iterdir():
                 if file.stat().st_mtime < time.time() - _AGE_OF_LEFTOVER:
                     file.unlink(missing_ok=True)
-        (self.path / ".gitignore").write_text("*\n")
         (self.path / log.WHOLE).touch()
         (self.path / (self._tag + _BEGUN)).touch()
 
@@ -183,7 +184,7 @@ class LogFolder:
             keep_alive()
             time.sleep(POLL)
         if self.ranks.own == 0:
-            shutil.rmtree(self.path, ignore_errors=True)
+            shutil.rmtree(self.path.parent, ignore_errors=True)
             return
         with contextlib.suppress(OSError):
             (self.path / (self._tag + _DONE)).touch()

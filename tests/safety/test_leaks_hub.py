@@ -20,14 +20,16 @@ def train_and_push(folder, hub):
     """Train with the real `Trainer`. What it uploads, checkpoints too, is copied into the folder `hub`."""
     import torch
     from huggingface_hub import HfApi
-    from huggingface_hub.utils import filter_repo_objects
+    from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     from nshenv.transformers import EnvironmentDumpCallback
 
     def upload_folder(_, *, folder_path, path_in_repo="", ignore_patterns=None, **options):
         files = tree(folder_path, skip=())
-        names = filter_repo_objects(files, ignore_patterns=ignore_patterns)
+        names = filter_repo_objects(
+            files, ignore_patterns=[*(ignore_patterns or ()), *DEFAULT_IGNORE_PATTERNS]
+        )
         write(Path(hub, path_in_repo), {name: files[name][0] for name in names})
         return mock.Mock()
 
@@ -71,6 +73,9 @@ def test_the_hub_gets_no_code_and_no_address_and_the_run_still_restores(repo, tm
     )
     assert "enclosing watch" not in caplog.text and "time limit" not in caplog.text
     assert found_in([" idea", ADDRESS], "../hub") == []
+    assert [
+        name for name in tree("../hub", skip=()) if name.startswith(".")
+    ] == []  # Such as the watch's logs.
     differences = cli("diff", "../first", "../out/environment_v1.json", status=1).stdout
     assert "train.py" in differences and "same.py" not in differences
     files = tree(repo)
