@@ -5,26 +5,23 @@ keeps it encrypted. The content is read once, a piece at a time.
 """
 
 import functools
-import gzip
 import os
 import posixpath
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from .._regex import regex
 from .._secrets.credentials import is_secret_name
 from .._secrets.file_contents import has_credential, has_known_token, has_possible_credential
 from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
-from .._system.files import MIB, chunks_of, read_start
+from .._system.files import MIB, read_start
 from .._system.text import listing
 from .._system.time_limit import keep_alive
 from . import commands
-from .archive import open_content
+from .nested import parts_of
 
 # These are held back whatever they hold, since a password can look like any word.
 _CREDENTIAL_STORE = regex(
@@ -49,9 +46,6 @@ _ENCRYPTION = regex(r"(?i)crypt|cipher|secret|vault|sops|strongbox|gpg|openssl|(
 
 _LARGEST_SETTINGS_FILE = 16 * 1024
 _LONGEST_CREDENTIAL = 8192
-_MOST_INFLATED = 256 * MIB
-"""How much of one archive's content is searched."""
-_ARCHIVE_ERRORS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, ValueError)
 _MOST_NAMES = 50
 
 
@@ -87,38 +81,6 @@ def held_back(candidates: Iterable[Candidate], deadline: float) -> list[str]:
 def held_back_note(names: Iterable[str]) -> str:
     shown = listing(names, _MOST_NAMES)
     return f"Left out, as they hold credentials or are encrypted in git (`pack --input` takes one): {shown}"
-
-
-def parts_of(name: str, content: bytes | Path) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Yield the name and the pieces of a file and then, if it is a zip or a gzip, of each file in it."""
-    with open_content(content) as stream:
-        signature = stream.read(2)
-        stream.seek(0)
-        yield name, chunks_of(stream)
-        stream.seek(0)
-        room = _MOST_INFLATED
-
-        def inflated(member: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
-            nonlocal room
-            try:
-                while room > 0 and (chunk := member.read(MIB)):
-                    keep_alive()
-                    room -= len(chunk)
-                    yield chunk
-            except _ARCHIVE_ERRORS:
-                return
-
-        try:
-            if signature == b"\x1f\x8b":
-                yield name.removesuffix(".gz"), inflated(gzip.GzipFile(fileobj=stream))
-            elif signature == b"PK":
-                with zipfile.ZipFile(stream) as archive:
-                    for entry in archive.infolist():
-                        if not entry.is_dir():
-                            with archive.open(entry) as member:
-                                yield f"{name}/{entry.filename}", inflated(member)
-        except _ARCHIVE_ERRORS:
-            return  # It is no archive after all, or has a password. Its own bytes were searched above.
 
 
 def _is_store(path: str) -> bool:

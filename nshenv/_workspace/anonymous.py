@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .._code.secret_check import parts_of
+from .._code.nested import parts_of
 from .._model.document import Document
 from .._probes.invocation import VARIABLE_KINDS
 from .._regex import regex
