@@ -37,6 +37,16 @@ _REACH_OF_GROUP = 200
 """How far before a setting the name of its group is sought, in characters."""
 _SETTING = regex(r"""(?m)^[ \t]*(?:export +)?["']?([\w.-]{1,128})["']? *[=:] *["']?([^\s"',]+)""")
 _LONG_WORD = regex(r"[A-Za-z0-9]{20,}")
+# A password may be any word, so it is known by how it is set: to a whole literal, which is no sum or call.
+_PASSWORD_NAME = regex(r"(?i).*pass(word|wd|phrase)")
+_SET_TO_QUOTED = regex(r"""(?:\\?["'])?\]? *[=:] *\\?["']([^\s"'\\]{6,512})\\?["'] *(?![ +%.])""")
+_SET_TO_BARE = regex(r"""(?m)(?: *= *|: +|>)([^\s"'<\\,;(){}\[\]`]{6,512})(?:</|[ \t]+#|[ \t\r]*$)""")
+# What samples, schemas and local servers have in a password's place.
+_STOCK_PASSWORD = regex(
+    r"""(?ix) .* (pass|pwd|secret|admin|test|default|redacted|hidden) .* | [*&!].* | \W+
+    | drowssap | postgres | mariadb | mongodb | airflow | mlflow | grafana
+    | string\?? | required | optional | prompt | anonymous@?"""
+)
 
 
 def _looks_chosen(value: str) -> bool:
@@ -49,6 +59,21 @@ def _looks_chosen(value: str) -> bool:
 def _looks_random(value: str) -> bool:
     is_long = len(value) >= _LONG_PASSPHRASE
     return is_long and len(_CHANGE_OF_CLASS.findall(value)) >= 4 and _looks_chosen(value)
+
+
+def _sets_password(text: str, name: re.Match[str], is_source: bool) -> bool:
+    """Return whether a name such as `db_password` is set to a literal, even one with no digit in it."""
+    if not _PASSWORD_NAME.fullmatch(name[0]):
+        return False
+    literal = _SET_TO_QUOTED.match(text, name.end())
+    if literal is None and not is_source:
+        literal = _SET_TO_BARE.match(text, name.end())
+    if literal is None or not holds_secret(name[0], literal[1]):
+        return False
+    value = literal[1]
+    return not (
+        _PLACEHOLDER.search(value) or _NAME_IN_CODE.fullmatch(value) or _STOCK_PASSWORD.fullmatch(value)
+    )
 
 
 def _is_secret_setting(text: str, name: re.Match[str], is_source: bool) -> bool:
@@ -84,7 +109,7 @@ def _has_secret_setting(text: str, is_source: bool) -> bool:
         name = _NAME.match(text, word.start() - len(before) + len(before.rstrip(_NAME_CHARACTERS)))
         if name:
             end_of_name = name.end()
-            if _is_secret_setting(text, name, is_source):
+            if _is_secret_setting(text, name, is_source) or _sets_password(text, name, is_source):
                 return True
     return False
 

@@ -1,12 +1,15 @@
 """No file with a credential is saved with a run or packed, unless its owner asks for that."""
 
+import bz2
 import gzip
 import hashlib
 import io
 import json
+import lzma
 import os
 import shutil
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -57,6 +60,64 @@ def zipped(name, content):
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name, content)
     return buffer.getvalue()
+
+
+def tarred(name, content):
+    buffer = io.BytesIO()
+    entry = tarfile.TarInfo(name)
+    entry.size = len(content)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def names_held_back_of(files):
+    """Record some files as a run's inputs, and return those that its pack leaves out."""
+    commit(".", {".gitignore": "local"})
+    write("local", files)
+    record(inputs=[f"local/{name}" for name in files])
+    return {name.removeprefix("local/") for name in held_back(nshenv.pack("../run", "../run.zip"))}
+
+
+@pytest.mark.slow
+def test_a_credential_is_found_in_any_archive_at_any_depth(repo):
+    def archives(content):
+        tar = tarred("conf/db.yaml", content)
+        return {
+            "a.tar": tar,
+            "a.tgz": gzip.compress(tar),
+            "a.tar.bz2": bz2.compress(tar),
+            "a.tar.xz": lzma.compress(tar),
+            "a.zip": zipped("b.zip", zipped("c.tar.gz", gzip.compress(tar))),
+            "cut.tar.gz": gzip.compress(tar, compresslevel=0)[:-600],
+        }
+
+    secret = {f"secret/{name}": data for name, data in archives(f"password: {PASSWORD}".encode()).items()}
+    plain = {f"plain/{name}": data for name, data in archives(b"layers: 2").items()}
+    plain |= {"BZh.txt": b"BZh is no archive", "broken.xz": b"\xfd7zXZ\0 nor is this"}
+    assert names_held_back_of(secret | plain) == set(secret)
+
+
+@pytest.mark.slow
+def test_a_password_with_no_digit_is_held_back_and_what_stands_in_for_one_is_not(repo):
+    secret = {
+        "a.yaml": "db:\n  password: hunter\n",
+        "b.yaml": "password: opensesame  # of the lab\r\n",
+        "c.json": '{"smtpPassword": "Rosebud!", "port": 25}',
+        "d.py": 'connect(user="lab", password="MyDogSpot")',
+        "e.sh": "export PGPASSWORD=swordfish\npsql\n",
+        "f.xml": "<db><password>marmalade</password></db>",
+        "g.ini": "[db]\npasswd = marmalade\n",
+    }
+    plain = {
+        "compose.yaml": "POSTGRES_PASSWORD: postgres\nDB_PASSWORD: ${DB_PASSWORD}\npassword: *common\n",
+        "schema.json": '{"password": "string", "new_password": "Password", "password_file": "private"}',
+        "vocab.json": '{"password": 21201, "passwd": 1234567}',
+        "client.py": 'connect(password=entered)\npassword = "prefix" + rest\nask("password: ", "silent")',
+        "notes.txt": "Your password: something that you will remember\n",
+        "job.sh": 'PASSWORD=$1\nPASSWORD="$entered"\npassword=$(cat file)\n',
+    }
+    assert names_held_back_of(secret | plain) == set(secret)
 
 
 @pytest.mark.slow
