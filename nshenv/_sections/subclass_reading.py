@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -19,24 +19,28 @@ from .._system.text import encodable
 from .subclass import by_alias, is_ours, is_section, users_readers
 
 
-def _masked(name: str, value: Any) -> Any:
-    """Return what a user's reader gave with its credentials masked, as they are in parameters."""
+def masked(name: str, value: Any, secrets: Sequence[str]) -> Any:
+    """Return a field's value with its credentials masked at any depth, as they are in parameters."""
     if isinstance(value, str | PurePath | AnyUrl) and not isinstance(value, Enum):
-        masked = redact_value(name, str(value), capture.shared(own_secrets))
-        if masked == str(value):
+        text = redact_value(name, str(value), secrets)
+        if text == str(value):
             return value
-        return masked if isinstance(value, str) else type(value)(masked)
+        return text if isinstance(value, str) else type(value)(text)
     if isinstance(value, BaseModel):
         if is_ours(type(value)):
             return value
-        return value.model_copy(update={key: _masked(key, item) for key, item in vars(value).items()})
+        return value.model_copy(update={key: masked(key, item, secrets) for key, item in vars(value).items()})
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{key: _masked(key, getattr(value, key)) for key in fields})
+        return dataclasses.replace(
+            value, **{key: masked(key, getattr(value, key), secrets) for key in fields}
+        )
     if isinstance(value, Mapping):
-        return {_masked("", key): _masked(f"{name}.{key}", item) for key, item in value.items()}
+        return {
+            masked("", key, secrets): masked(f"{name}.{key}", item, secrets) for key, item in value.items()
+        }
     if type(value) in (list, tuple, set, frozenset):
-        items = [_masked(name, item) for item in value]
+        items = [masked(name, item, secrets) for item in value]
         # A list of strings may be a command line.
         is_command = isinstance(value, list | tuple) and all(type(item) is str for item in items)
         return type(value)(redact_arguments(items) if is_command else items)
@@ -44,7 +48,7 @@ def _masked(name: str, value: Any) -> Any:
 
 
 def _read_masked(name: str, reader: Callable[[], Any]) -> Any:
-    return _masked(name, reader())
+    return masked(name, reader(), capture.shared(own_secrets))
 
 
 def _read_users_fields(model: Any) -> dict[str, Any]:

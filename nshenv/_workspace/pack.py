@@ -19,11 +19,14 @@ from .._code.patch import Patch
 from .._code.saved_code import Freezer
 from .._code.secret_check import Candidate, held_back
 from .._code.worktree import Limits
-from .._model.document import to_json
+from .._model.document import Document, to_json
 from .._probes.inputs import Project, as_paths
 from .._probes.metadata import local_path
+from .._secrets.redaction import own_secrets
 from .._sections.git import GitRepositoryConfig
 from .._sections.root import EnvironmentConfig
+from .._sections.subclass_reading import masked
+from .._sections.table import FIELDS
 from .._storage.requirements import OWN_NAME, folder_within
 from .._storage.run import Source
 from .._system.errors import NshenvError, Progress, log_progress
@@ -42,6 +45,8 @@ from .workspace import Workspace
 
 _MAX_PROJECT_FILE = 10 * MIB
 _ROOM_FOR_OUTPUTS = 16 * MIB
+_FORMAT_WITH_PRESENT_MASKS = 3
+_GIVEN_TO_RUN = ("command", "arguments", "variables")
 _NOT_SAVED = "it was not saved with the run"
 _HELD_BACK = "it holds a credential, or is encrypted in git; --input takes it"
 
@@ -54,6 +59,20 @@ class LeftOut(NamedTuple):
     with_reasons: list[str]
     needed: list[str]
     """The names of those without which it cannot be rerun."""
+
+
+def _masked_again(document: Document) -> Document:
+    """Return a record without the credentials that earlier releases let through, such as that of `--token_hf`."""
+    if (document.get("schema_version") or 0) >= _FORMAT_WITH_PRESENT_MASKS:
+        return document
+    secrets = own_secrets()
+    users_fields = document.keys() - set(FIELDS.top)
+    result = dict(document)
+    for name in document.keys() & {"argv", "params", "environment_variables", *users_fields}:
+        result[name] = masked(name, document[name], secrets)
+    if run := document.get("run"):
+        result["run"] = run | {name: masked(name, run[name], secrets) for name in run.keys() & _GIVEN_TO_RUN}
+    return result
 
 
 def _project_as_recorded(name: str, folder: Path, plan: Plan) -> Path | None:
@@ -172,7 +191,7 @@ class _Packer:
         document = plan.run.document
         if self._author:
             document = self._author.without_author(plan.run, self._squash() if plan.checkout else None)
-        self._zip.add(RECORD, to_json(document).encode())
+        self._zip.add(RECORD, to_json(_masked_again(document)).encode())
         if plan.checkout is None:
             sources = plan.saved_sources() if not plan.run.facts.is_watched else {}
             self._incomplete |= sources.keys() - self._add_checked(sources)

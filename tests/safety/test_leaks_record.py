@@ -2,7 +2,9 @@
 
 import dataclasses
 import gzip
+import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +15,7 @@ import pytest
 import nshenv
 from leak_search import found_in, hub_token, made_up
 from nshenv import Kind, ReadBy
-from support import cli, commit, write
+from support import DATA, cli, commit, write
 
 SECRET = made_up("record")
 URL = f"postgres://lab:{SECRET}@db.example.invalid/runs"
@@ -59,6 +61,23 @@ def test_what_a_users_reader_returns_is_masked_at_any_depth():
     assert (record.hub, record.api_key) == ("***", "***")
     assert record.database == str(record.address) == "postgres://***@db.example.invalid/runs"
     assert (record.service.name, record.revision, record.folder) == ("logs", "3f" * 20, Path("/data/rows"))
+
+
+@pytest.mark.slow
+def test_what_an_earlier_release_left_unmasked_is_masked_in_a_pack():
+    file = shutil.copytree(DATA / "releases/second/attempt", Path("run")) / "environment.json"
+    stored = json.loads(file.read_text())
+    for command in (stored["argv"], stored["run"]["command"]):
+        command += ["--token_hf", SECRET]
+    stored["run"]["arguments"]["--token_hf"] = SECRET
+    stored["run"]["variables"] = {"KEY_WANDB": SECRET}
+    stored["params"] = {"token_hf": SECRET, "lr": 0.1}
+    stored["not_recorded"].remove("params")
+    file.write_text(json.dumps(stored))
+    nshenv.pack("run", "run.zip")
+    assert found_in([SECRET], "run") and not found_in([SECRET], "run.zip")
+    packed = nshenv.load("run.zip")
+    assert (packed.argv, packed.params) == ([*stored["argv"][:-1], "***"], {"token_hf": "***", "lr": 0.1})
 
 
 @pytest.fixture
