@@ -209,7 +209,7 @@ class Trials:
             _run_to_log(argv, self.mixer.variables_for(command), command.cwd, file)
             tail = os.pread(file.fileno(), MIB, max(log.stat().st_size - MIB, 0))
         if kept := held_back(good):
-            raise NshenvError(f"a trial was kept from changing {listing(kept)}. To go on, move that aside")
+            raise NshenvError(f"a trial was {kept}")
         again = rerun.new_run(good)
         run = again.record.run if again else None
         if again is None or run is None or run.exit_code is None:

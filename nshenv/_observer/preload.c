@@ -12,6 +12,7 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
+#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -436,11 +437,11 @@ static bool is_of_original(char kind, const char *path) {
     return S_ISREG(info.st_mode) && ((since <= modified && modified < until) || (since <= changed && changed < until));
 }
 
-static void tell_guard(const char *refused) {
+static void tell_guard(char kind, const char *refused) {
     char file[1024] = "";
     size_t length;
     const char *rule = next_rule(NULL, 'L', &length);
-    if (rule && length < sizeof file) append_to(memcpy(file, rule, length), O_CREAT, WRITTEN, (long long[4]){0}, refused);
+    if (rule && length < sizeof file) append_to(memcpy(file, rule, length), O_CREAT, kind, (long long[4]){0}, refused);
 }
 
 /* Return whether a call must fail, since it would change a file of the original run. If so, errno is set. */
@@ -449,9 +450,37 @@ static NOINLINE bool is_refused(char kind, int folder, const char *given) {
     int error = errno;
     char path[PATH_MAX];
     bool refuses = make_real(folder, given, kind == WRITTEN || kind == UPDATED, path) && is_of_original(kind, path);
-    if (refuses) tell_guard(path);
+    if (refuses) tell_guard(WRITTEN, path);
     errno = refuses ? EACCES : error;
     return refuses;
+}
+
+/* Return whether a program would run without us, as a static or a Go one does. preload.py asks the same. */
+static bool would_escape(const char *program) {
+    int descriptor = open_own(AT_FDCWD, program, O_RDONLY | O_NONBLOCK);
+    if (descriptor < 0) return false;
+    Elf64_Ehdr head = {0};
+    syscall(SYS_pread64, descriptor, &head, sizeof head, 0L);
+    bool is_binary = !memcmp(head.e_ident, ELFMAG, SELFMAG), has_loader = false, is_go = false;
+    for (size_t index = 0; is_binary && head.e_ident[EI_CLASS] == ELFCLASS64 && index < head.e_phnum; index++) {
+        Elf64_Phdr part = {0};
+        char owner[4] = "";
+        syscall(SYS_pread64, descriptor, &part, sizeof part, head.e_phoff + index * sizeof part);
+        if (part.p_type == PT_NOTE) syscall(SYS_pread64, descriptor, owner, sizeof owner, part.p_offset + sizeof(Elf64_Nhdr));
+        has_loader |= part.p_type == PT_INTERP;
+        is_go |= !memcmp(owner, "Go\0", sizeof owner);
+    }
+    syscall(SYS_close, descriptor);
+    return is_binary && (!has_loader || is_go);
+}
+
+/* Return whether a program must not start, since nothing would keep it from the original's files. */
+static bool is_start_refused(const char *program) {
+    size_t length;
+    const char *name = strrchr(program, '/') ? strrchr(program, '/') + 1 : program;
+    if (!next_rule(NULL, 'T', &length) || is_within_rule('T', name) || is_own_thread() || !would_escape(program)) return false;
+    tell_guard(EXECUTED, program);
+    return true;
 }
 
 /* Opening files */
@@ -581,9 +610,10 @@ EXPORT int linkat(int from_folder, const char *from, int to_folder, const char *
 
 /* Starting programs */
 
-/* Log a program before it starts. If it turns out to be static, this is all that the watch hears of it. */
-static NOINLINE void log_program(const char *name, bool searches) {
-    if (!watch_count || !name) return;
+/* Log a program before it starts. If it turns out to be static, this is all that the watch hears of it.
+ * Return whether it may start. */
+static NOINLINE bool admit_program(const char *name, bool searches) {
+    if ((!watch_count && !guard_variable[0]) || !name) return true;
     int error = errno;
     char given[PATH_MAX / 4] = "";
     const char *folders = searches && !strchr(name, '/') ? getenv("PATH") : NULL;
@@ -594,8 +624,11 @@ static NOINLINE void log_program(const char *name, bool searches) {
         strcpy(given + length, length ? "/" : "");
         if (!syscall(SYS_faccessat, AT_FDCWD, strcat(given, name), X_OK)) break;
     }
-    log_given(EXECUTED, AT_FDCWD, given[0] ? given : name, -1);
-    errno = error;
+    const char *program = given[0] ? given : name;
+    bool refuses = is_start_refused(program);
+    if (!refuses) log_given(EXECUTED, AT_FDCWD, program, -1);
+    errno = refuses ? EACCES : error;
+    return !refuses;
 }
 
 /* Return whether a program that is started with these variables is watched and guarded as this one is. */
@@ -629,7 +662,8 @@ static int start_with(const struct start *how, char *const *variables) {
 
 /* Start a program, with our variables put back if `env -i` or a new LD_PRELOAD has dropped them. */
 static int start(const struct start *how, char *const *variables) {
-    log_program(how->program, how->call == EXECVPE || how->call == SPAWNP);
+    if (!admit_program(how->program, how->call == EXECVPE || how->call == SPAWNP))
+        return how->call == SPAWN || how->call == SPAWNP ? EACCES : -1;
     if (passes_us_on(variables) || is_own_thread()) return start_with(how, variables);
 
     size_t count = 0;
@@ -696,7 +730,7 @@ static bool may_start_shell(void) {
     if (passes_us_on(environ) || is_own_thread()) return true;
     int error = errno;
     tell_missed("a shell was started by system() or popen() without the watch's variables");
-    if (guard_variable[0]) tell_guard("anything, by a shell that was started without the guard's variables");
+    if (guard_variable[0]) tell_guard(EXECUTED, "a shell without the guard's variables");
     errno = guard_variable[0] ? EACCES : error;
     return !guard_variable[0];
 }

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from .._observer import log
 from .._observer.variables import GUARD_VARIABLE, preloading
 from .._system.errors import NshenvError
 from .._system.text import listing
@@ -37,6 +38,14 @@ _HOUSEKEEPING = (
     "/.nv/",
     "/.config/",
 )
+# These are often static or written in Go, and change no result.
+_HARMLESS_TOOLS = (
+    "ldconfig", "ldconfig.real", "git-lfs", "wandb-core", "gpu_stats", "uv", "uvx", "micromamba", "pixi",
+)  # fmt: skip
+_WITHOUT_GUARD = (
+    "To go on, rerun a pack on a machine without those files; "
+    "or use `nshenv restore`, and run the command that it prints"
+)
 
 
 def _start_ns(plan: Plan) -> int:
@@ -60,6 +69,11 @@ def outputs_in_the_way(plan: Plan) -> list[Path]:
     return [path for path in plan.written_outside if _holds_files(path) and not plan.is_redirected(path)]
 
 
+def _in_reach(plan: Plan) -> list[str]:
+    """Return the original's checkout and outputs, as far as they are on this machine."""
+    return [str(path) for path in (plan.root, *plan.written_outside) if _holds_files(path)]
+
+
 def require_guard_holds(plan: Plan) -> None:
     """Raise if the original's files are here, and some program of the run could not be kept from them."""
     if not preload.library():
@@ -68,12 +82,8 @@ def require_guard_holds(plan: Plan) -> None:
         cause = f"the run starts {listing(plan.watched.escaped)}, which cannot be held back"
     else:
         return
-    in_reach = [path for path in (plan.root, *plan.written_outside) if _holds_files(path)]
-    if in_reach:
-        raise NshenvError(
-            f"{cause} from changing {listing(map(str, in_reach))}. To go on, rerun a pack on a machine "
-            "without those files; or use `nshenv restore`, and run the command that it prints"
-        )
+    if in_reach := _in_reach(plan):
+        raise NshenvError(f"{cause} from changing {listing(in_reach)}. {_WITHOUT_GUARD}")
 
 
 def _rules(letter: str, paths: Iterable[Path | str]) -> str:
@@ -87,6 +97,7 @@ def guarded(
 
     The guard's has a rule on each line, after a letter: O for the rerun's own folder, P for a protected path, A for
     text that any path may have and be changed, S and U for the times since and until which, and L for its log.
+    If there are T rules, they name the only programs that may start although the library cannot enter them.
     """
     library = preload.library()
     if library is None:
@@ -103,14 +114,23 @@ def guarded(
     rules = f"\nS{max(min(map(_start_ns, plans), default=until_ns), 0)}\nU{until_ns}"
     rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG]) + protected
     rules += _rules("A", tools_caches(variables)) + "".join(f"\nA{text}" for text in _HOUSEKEEPING)
+    knows_its_programs = workspace.watched.watched_by == "library" and workspace.watched.exit_code == 0
+    if not knows_its_programs and _in_reach(workspace):
+        rules += "".join(f"\nT{name}" for name in _HARMLESS_TOOLS)
     return {**variables, GUARD_VARIABLE: rules, **preloading(library, variables)}
 
 
-def held_back(workspace: Plan) -> list[str]:
-    """Return the paths that the guard has kept a command in a workspace from changing, and forget them."""
+def held_back(workspace: Plan) -> str | None:
+    """Return what the guard has kept a command from, and what to do, as the end of a sentence. Then forget it."""
     file = workspace.dest / _GUARDS_LOG
     if not file.is_file():
-        return []
-    paths = sorted({entry.text for entry, _ in entries_in(file) if "/__pycache__" not in entry.text})
+        return None
+    entries = [entry for entry, _ in entries_in(file) if "/__pycache__" not in entry.text]
     file.unlink()
-    return paths
+    if programs := sorted({entry.text for entry in entries if entry.kind == log.EXECUTED}):
+        danger = "which cannot be held back from changing the original's files"
+        return f"kept from starting {listing(programs)}, {danger}. {_WITHOUT_GUARD}"
+    if paths := sorted({entry.text for entry in entries}):
+        advice = "Move that aside, or take the absolute path out of the code that writes there"
+        return f"kept from changing {listing(paths)}, which may be the original's. {advice}"
+    return None

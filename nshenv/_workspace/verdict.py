@@ -198,11 +198,8 @@ def verdict(plan: Workspace, restored: Restored, again: Run, how: How, is_fed_ro
     if python := ran_under_other_python(again, plan.dest):
         found.append(f"It ran under {python}, and not under the restored Python")
     if kept := held_back(plan):
-        advice = "Move that aside, or take the absolute path out of the code that writes there"
-        reason = f"It was kept from changing {listing(kept)}, which may be the original's. {advice}"
-        return Rerun(
-            False, restored, again.record, [reason], [], "The run was held back, and so could not repeat."
-        )
+        headline = "The run was held back, and so could not repeat."
+        return Rerun(False, restored, again.record, [f"It was {kept}"], [], headline)
     others = [change for change in diff.significant if not change.path.startswith(_MEASURED)]
     found += dict.fromkeys(describe_change(change, ending.error) for change in others)
     # Of the outputs that only one run has, a comparison says nothing.

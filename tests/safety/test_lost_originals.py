@@ -119,6 +119,21 @@ def test_a_run_that_was_killed_with_nshenv_keeps_its_results(project, tmp_path):
     assert str(result) in finished.stdout + finished.stderr and result.read_text() == before
 
 
+@pytest.mark.parametrize(
+    "start",
+    ["../writer", "PATH=.. writer", """python -c 'import os; os.posix_spawn("../writer", ["w"], {})'"""],
+)
+def test_a_static_program_that_the_original_never_came_to_is_not_started(project, tmp_path, start):
+    result = tmp_path / "scratch/loss.txt"
+    source = f'#include <stdio.h>\nint main(void) {{ return !fopen("{result}", "w"); }}'
+    run("gcc", "-static", "-x", "c", "-o", tmp_path / "writer", "-", input=source)
+    first_time = f"if [ ! -e {result} ]; then echo 1 > {result}; exit 9; fi"
+    commit(".", {"job.sh": f"{first_time}\n/sbin/ldconfig -p > libraries.txt; cd {project}; {start}"})
+    cli("run", "-o", "../run", "--", "sh", "job.sh", status=9)
+    assert "kept from starting ../writer, which" in str(nshenv.rerun("../run", "../again"))
+    assert result.read_text() == "1\n" and "libc.so" in Path("../again/code/libraries.txt").read_text()
+
+
 @pytest.mark.parametrize("series", ["3.10", None])
 def test_python_is_held_back_however_it_is_started(repo, tmp_path, series):
     activate(tmp_path / "venv", other_python(series) if series else sys.executable)
