@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._code import frozen
 from .._code.archive import SITE_PREFIX, member_of
 from .._code.code_rule import CodeRule
 from .._code.patch import untracked_notes
@@ -92,6 +93,7 @@ class Workspace(Plan):
                     raise
                 self._add_code_that_git_lacks()
                 self._captured = self.packages.build() if self.packages else capture_of(self)
+                self._add_included_files()
                 self._sync_recorded_files(say)
                 self._link_old_virtualenv()
         except OSError as error:
@@ -141,6 +143,14 @@ class Workspace(Plan):
         if self.checkout is None and not any(file.is_source for file in self.files):
             # A run with no repository and no watch has no digests of its sources.
             self._add_from_pack(self.saved_sources())
+
+    def _add_included_files(self) -> None:
+        """Add what the run's snapshot has by `include` alone, such as an ignored build, if that is still here."""
+        if self.run.pack or not self.snapshot or not frozen.is_snapshot(self.snapshot):
+            return
+        for name in frozen.read_manifest(self.snapshot).included:
+            if (self.snapshot / name).is_file() and not os.path.lexists(self.code / name):
+                self.copy_in(self.snapshot / name, self.code / name)
 
     def _link_old_virtualenv(self) -> None:
         """Link the new environment to where the old one lay in or beside the checkout, for scripts that name that."""

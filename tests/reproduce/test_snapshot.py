@@ -120,6 +120,17 @@ def test_children_import_the_frozen_code_over_an_editable_install(repo, tmp_path
     assert nshenv.restore(tmp_path / "inside.json", tmp_path / "again", code_only=True).matches
 
 
+@pytest.mark.slow
+def test_a_restore_brings_back_what_was_included(repo):
+    commit(repo, {".gitignore": "build"})
+    write(repo, {"build/fast.so": "as submitted"})
+    with CodeSnapshot("../frozen", include="*.so"):
+        cli("capture", "-o", "../record.json")
+    write(repo, {"build/fast.so": "built again"})
+    restored = nshenv.restore("../record.json", "../again", code_only=True)
+    assert restored.matches and (restored.code / "build/fast.so").read_text() == "as submitted"
+
+
 def test_a_record_in_a_snapshot_needs_no_checkout_and_shows_a_later_edit(repo, tmp_path):
     expected = capture().git
     os.chdir(shutil.copytree(CodeSnapshot("../frozen"), tmp_path / "moved", copy_function=shutil.copyfile))
