@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from itertools import chain
 
+from .._compare.columns import rounded
 from .._compare.listing import outcome_of
 from .._model.document import UNLISTED_PACKAGES, value_at
 from .._model.paths import dotted
@@ -161,7 +162,7 @@ def _what_ran(run: Run) -> dict[str, str | None]:
     metrics = []
     for name, value in (watched.get("metrics") or {}).items():
         if not is_incidental(name):
-            metrics.append(f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}")
+            metrics.append(f"{name}={rounded(value) if isinstance(value, float) else value}")
     params = run.document.get("params") or {}
     return {
         "Command": command if len(command) <= _MAX_COMMAND else f"{command[:_MAX_COMMAND]}...",

@@ -21,6 +21,12 @@ _COUNTER = regex(
 )
 
 
+def rounded(number: float) -> str:
+    """Return a measured number in four digits, or in more where 0.99999 would become 1."""
+    short = f"{number:.4g}"
+    return f"{number:.8g}" if float(short) == 1 else short
+
+
 def shown(name: str, value: Any) -> str:
     """Return a cell as a person reads it."""
     if value is UNKNOWN or value is None:
@@ -29,8 +35,7 @@ def shown(name: str, value: Any) -> str:
         return str(timedelta(seconds=round(value)))
     text = printable(as_text(value))
     if isinstance(value, float) and not name.startswith("params."):
-        # 0.99999 is not 1.
-        text = f"{value:.4g}" if float(f"{value:.4g}") != 1 or value == 1 else f"{value:.8g}"
+        text = rounded(value)
     if name == "start":
         return text[:16].replace("T", " ")
     if _DIGEST.fullmatch(text):

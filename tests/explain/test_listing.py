@@ -149,3 +149,4 @@ def test_a_flag_sorts_by_its_own_name_and_nearly_one_is_not_one():
     for key, first in (("--lr", "runs/b"), ("---lr", "runs/a")):
         line = cli("ls", "runs", "--sort", key).stdout.splitlines()[1]
         assert line.startswith(first) and "0.99999" in line
+    assert "accuracy=0.99999" in cli("show", "runs/a").stdout
