@@ -6,6 +6,7 @@ out of every `except` within the work: it arises in the waiting caller, and goes
 """
 
 import _thread
+import collections
 import contextlib
 import contextvars
 import functools
@@ -111,6 +112,11 @@ def _supervise(steps: Sequence[Callable[[], T]], is_stalled: Callable[[float], b
     return results
 
 
+_recent_threads: collections.deque[threading.Thread] = collections.deque(maxlen=32)
+"""Keeps a `Thread` from being freed in the main thread. That runs a callback, and Python drops what a signal handler
+raises within a callback. Here a later thread frees it."""
+
+
 def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading.Thread | None:
     """Start `work` in a thread that does not keep the process alive.
 
@@ -118,6 +124,7 @@ def in_background(work: Callable[[], None], *, or_now: bool = True) -> threading
     """
 
     def work_as_ours() -> None:
+        _recent_threads.append(threading.current_thread())
         # A watch's native library tells our threads by the name that the system has for them.
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as name:
             name.write(OWN_THREADS.encode())

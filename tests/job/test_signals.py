@@ -80,6 +80,22 @@ def test_a_signal_at_any_moment_of_record_run_is_never_swallowed(repo):
     assert python(code) == "True 0 []"
 
 
+@pytest.mark.slow
+def test_record_run_runs_no_finalizer_in_which_python_would_drop_a_handlers_exception(repo):
+    write(repo, {"train.py": "edited"})
+    code = """
+        import gc, sys, nshenv
+        nshenv.record_run("../warm")
+        gc.disable()
+        called = set()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+        nshenv.record_run("../warm")
+        sys.setprofile(None)
+        print(sorted(called & {"record_run", "__del__", "_remove", "remove"}))
+    """
+    assert python(code) == "['record_run']"
+
+
 COUNTING_COMMAND = """
 import pathlib, signal, sys, time
 seen = []
