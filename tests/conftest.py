@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -33,8 +34,13 @@ _FOREIGN = (
 
 
 def pytest_configure(config):
-    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile its imports anew."""
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    """Undo what would pass from pytest's own launcher to the tests' child processes."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of hundreds would compile its imports anew.
+    # `perf` blocks and ignores some signals, as do `nohup` and a script's `&`. Tests would wait for them in vain.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def pytest_ignore_collect(collection_path, config):
