@@ -1,6 +1,7 @@
 """The one rule for which untracked files are code. The digest, the patch and the snapshot all ask it."""
 
 import contextlib
+import functools
 import glob
 import itertools
 import json
@@ -201,16 +202,19 @@ def _is_own_output(path: PathLike) -> bool:
     return False
 
 
+@functools.cache
+def _foreign_folders() -> tuple[str, ...]:
+    folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), os.path.join(sys.prefix, "bin"))
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
+
+
 def is_users_file(path: Path) -> bool:
     """Return whether a file is the user's own code.
 
     An installed module is not, nor a launcher such as `torchrun`, nor a file of Python's own, which may
     well lie in a checkout: pyenv is a repository.
     """
-    scripts = os.path.join(sys.prefix, "bin")
-    folders = (_OWN_PACKAGE, os.path.dirname(os.__file__), scripts)
-    is_foreign = str(path).startswith(tuple(os.path.realpath(folder) + os.sep for folder in folders))
-    return not is_foreign and not any(map(is_site_folder, path.parts))
+    return not str(path).startswith(_foreign_folders()) and not any(map(is_site_folder, path.parts))
 
 
 def _are_many(paths: Iterable[str], rule: CodeRule) -> bool:
