@@ -1,5 +1,7 @@
 """Has the frameworks write an older and a newer checkpoint each, in a folder per framework."""
 
+import gc
+
 import accelerate
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,6 +21,7 @@ def with_hugging_face(folder, shard_size="1GB", **options):
         folder, max_steps=2, save_steps=1, report_to=[], use_cpu=True, disable_tqdm=True, **options
     )
     rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 2
+    gc.freeze()  # Accelerate collects garbage in each training.
     transformers.Trainer(model, arguments, train_dataset=rows).train()
 
 

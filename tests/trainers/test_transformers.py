@@ -1,6 +1,7 @@
 """The callback in Hugging Face's real `Trainer`."""
 
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -49,6 +50,7 @@ def tiny():
 
 
 def train(callback, folder="out", *, model=None, resume=None, rows=ROWS, optimizers=(None, None), **options):
+    gc.freeze()  # Accelerate collects garbage in each training.
     arguments = TrainingArguments(folder, **{**QUICK, "max_steps": 1, **options})
     trainer = Trainer(
         model or tiny(), arguments, train_dataset=rows, callbacks=[callback], optimizers=optimizers
@@ -195,33 +197,34 @@ SCRIPT = """
             pathlib.Path(f"rank{os.environ.get('RANK', 0)}.txt").read_text()
             return {"input_ids": torch.arange(8), "labels": torch.arange(8)}
 
-    small = {"n_layer": 1, "n_embd": 12, "vocab_size": 16, "ignore_mismatched_sizes": True}
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", local_files_only=True, **small)
-    steps = int(sys.argv[1])
-    arguments = TrainingArguments(
-        "../out", max_steps=steps, save_steps=1, report_to=[], optim="sgd", use_cpu=True,
-        per_device_train_batch_size=1,
-    )
-    callback = EnvironmentDumpCallback(on_drift="error")
-    try:
+    def train(steps):
+        small = {"n_layer": 1, "n_embd": 12, "vocab_size": 16, "ignore_mismatched_sizes": True}
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", local_files_only=True, **small)
+        arguments = TrainingArguments(
+            "../out", max_steps=steps, save_steps=1, report_to=[], optim="sgd", use_cpu=True,
+            per_device_train_batch_size=1,
+        )
+        callback = EnvironmentDumpCallback(on_drift="error")
         Trainer(model, arguments, train_dataset=Rows(), callbacks=[callback]).train(steps > 1)
+
+    train(1)
+    sys.path.append(os.path.abspath("../site"))
+    try:
+        train(2)
     except Exception as error:
-        pathlib.Path(f"../stopped{os.environ.get('RANK', 0)}").write_text(f"{type(error).__name__}: {error}")
-        if "RANK" not in os.environ:
-            raise
+        pathlib.Path(f"../stopped{os.environ['RANK']}").write_text(f"{type(error).__name__}: {error}")
 """
 
 
 def test_two_processes_write_one_record_and_stop_together(repo, tmp_path, snapshot):
     write(repo, {"train.py": SCRIPT, "rank0.txt": "", "rank1.txt": ""})
-    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=19641"]
-    run(*torchrun, "train.py", 1)
-    assert [path.name for path in Path("../out").glob("*.json")] == ["environment.json"]
+    dist_info(tmp_path / "site", "late", "1.0")
+    run(BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=19641", "train.py")
+    written = sorted(path.name for path in Path("../out").glob("environment*"))
+    assert written == ["environment.json", "environment_v1.json", "environment_v1.refused"]
     record = nshenv.load("../out/environment.json")
     assert (record.run.world_size, record.run.exit_code, len(record.run.unseen)) == (2, 0, 1)
     assert list(record.inputs) == [f"hf://{MODEL}", "rank0.txt", "rank1.txt"]
-    site = dist_info(tmp_path / "site", "late", "1.0").parent
-    run(*torchrun, "train.py", 2, env={"PYTHONPATH": site})
     for rank in range(2):
         message = Path(f"../stopped{rank}").read_text()
         assert message.startswith("MismatchError") and "python_packages.late.version" in message
@@ -230,7 +233,7 @@ def test_two_processes_write_one_record_and_stop_together(repo, tmp_path, snapsh
 
 def test_an_exception_that_ends_the_program_is_in_the_record(repo, snapshot):
     write(repo, {"train.py": SCRIPT})
-    run(sys.executable, "train.py", 1, status=1)
+    run(sys.executable, "train.py", status=1)
     record = json.loads(cli("show", "../out", "--format", "json").stdout)
     assert (record["run"]["exit_code"], record["run"]["error"][:17]) == (1, "FileNotFoundError")
     assert not [path for path in Path("../out").iterdir() if path.name.startswith(".")]

@@ -1,6 +1,7 @@
 """Marks say at which step two runs part, and change nothing for the training."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -31,8 +32,9 @@ TORCHRUN = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "
 def test_each_change_is_placed_and_the_weights_are_those_of_the_bare_run(ways):
     shutil.copy(Path(__file__).with_name("trainings.py"), "train.py")
     python = TORCHRUN if "ddp" in ways else [sys.executable]
-    bare, marked = (run(*python, "train.py", folder, *ways.split()).stdout for folder in ("-", "runs"))
-    assert marked == bare and {line.split()[0] for line in bare.splitlines()} == set(ways.split())
+    printed = run(*python, "train.py", *ways.split()).stdout
+    bare, marked = (re.findall(rf"(?m)^{label} (.*)", printed) for label in ("bare", "marked"))
+    assert marked == bare and {line.split()[0] for line in bare} == set(ways.split())
     for way in ways.split():
         expected = {
             name: EXPECTED[name] for name in (EXPECTED if way == "plain" else ("order", "rate", "label"))

@@ -1,9 +1,10 @@
 """Trains a small model in several ways within one process, and prints a digest of each one's weights and random state.
 
-Each training has a `nshenv.watch` block of its own if the first argument is a folder; with `-` there is none.
+All are trained bare, before nshenv is imported, and then again, each in a `nshenv.watch` block of its own.
 """
 
 import contextlib
+import gc
 import hashlib
 import sys
 
@@ -124,31 +125,35 @@ CHANGES = {
     "label": {"label": 9 * 16},
 }
 
-if __name__ == "__main__":
-    folder, *ways = sys.argv[1:]
-    if "ddp" in ways:
-        torch.distributed.init_process_group("gloo")
-    rank = torch.distributed.get_rank() if "ddp" in ways else 0
+
+def train_all(ways, rank, label, watch):
     for way in ways:
         for name, change in CHANGES.items():
             if way != "plain" and name in ("again", "seed", "dropout"):
                 continue  # These show in the same place whichever way the model is trained.
-            watch = contextlib.nullcontext()
-            if folder != "-":
-                import nshenv
-                from nshenv._observer.observer import Observer
-
-                Observer.add_loaded_modules = lambda _: None  # Each block would check thousands of files.
-
-                skipped = ["python_packages", "git", "hardware"]
-                watch = nshenv.watch(f"{folder}/{way}/{name}", skip=skipped, patch=False, rank=rank)
-            with watch:
+            gc.freeze()  # Accelerate collects garbage in each training.
+            with watch(f"runs/{way}/{name}"):
                 torch.manual_seed(change.get("seed", 0))
                 model = Net(change.get("dropout", 0.0))
                 globals()[way](model, batches(**change), change.get("lr", 1e-3))
             state = [getattr(item, "_local_tensor", item).detach() for item in model.parameters()]
             data = b"".join(item.numpy().tobytes() for item in (*state, torch.get_rng_state()))
             if rank == 0:
-                print(way, name, hashlib.sha256(data).hexdigest(), flush=True)
+                print(label, way, name, hashlib.sha256(data).hexdigest(), flush=True)
+
+
+if __name__ == "__main__":
+    ways = sys.argv[1:]
+    if "ddp" in ways:
+        torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank() if "ddp" in ways else 0
+    train_all(ways, rank, "bare", contextlib.nullcontext)
+
+    import nshenv
+    from nshenv._observer.observer import Observer
+
+    Observer.add_loaded_modules = lambda _: None  # Each block would check thousands of files.
+    options = {"skip": ["python_packages", "git", "hardware"], "patch": False, "rank": rank}
+    train_all(ways, rank, "marked", lambda folder: nshenv.watch(folder, **options))
     if "ddp" in ways:
         torch.distributed.destroy_process_group()
