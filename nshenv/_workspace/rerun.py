@@ -24,7 +24,7 @@ from .layout import Command
 from .originals import guarded, now_ns, require_guard_holds
 from .pipeline import Step, steps_to
 from .plan import Plan
-from .verdict import NOT_REPEATED, WITHIN_ROUNDING, How, Rerun, verdict
+from .verdict import NOT_REPEATED, How, Rerun, verdict
 from .workspace import Workspace
 
 # The recorded PYTHONPATH is the command's. nshenv itself must import what it does here.
@@ -159,7 +159,7 @@ class Reruns:
             made = self._made_for(index)
             if not all(map(Path.exists, made.values())):
                 break
-            is_fed_rounding = any(result._headline.startswith(WITHIN_ROUNDING) for result in results)
+            is_fed_rounding = any(result._is_within_rounding for result in results)
             results.append(_rerun_step(plan, made, self.plans, How(steps, tolerance), is_fed_rounding))
             if results[-1].record is None or watched(results[-1].record).exit_code:
                 break
@@ -171,7 +171,7 @@ class Reruns:
             differences += (f"Step {number}: {text}" for text in result.differences)
             command = " ".join(plan.watched.command or ())
             basis.append(f"Step {number}, {command}: {result._headline} {' '.join(result.basis)}")
-        rounded = [result for result in results if result._headline.startswith(WITHIN_ROUNDING)]
+        rounded = [result for result in results if result._is_within_rounding]
         is_stopped = bool(steps and results[-1].record and watched(results[-1].record).steps)
         worst = next(
             (result for result in results if not result.matches),

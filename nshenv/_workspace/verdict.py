@@ -35,7 +35,6 @@ _KNOWN_AT_THE_END = (
 )  # fmt: skip
 _MEASURED = ("run.outputs.", "run.metrics.", "run.steps")
 NOT_REPEATED = "The run did not repeat."
-WITHIN_ROUNDING = "The run repeated within rounding"
 _DIGEST_OF_FILE = regex(r"inputs\.(?P<input>.+)\.(sample_)?sha256|run\.sources\.(?P<source>.+)")
 _LABELS = ["recorded", "rerun"]
 
@@ -53,6 +52,7 @@ class Rerun:
     basis: list[str]
     """What was compared, and what was not."""
     _headline: str = "The run was not started."
+    _is_within_rounding: bool = False
 
     def __bool__(self) -> bool:
         return self.matches
@@ -227,11 +227,13 @@ def verdict(plan: Workspace, restored: Restored, again: Run, how: How, is_fed_ro
             f"These could not be compared: {listing(diff.not_compared) or 'the steps'}"
         ]
     elif findings.rounded:
-        headline = f"{WITHIN_ROUNDING}{extent * bool(reach)}."
+        headline = f"The run repeated within rounding{extent * bool(reach)}."
     elif is_cut_short:
         headline = f"The run repeated exactly{extent}, in the samples of its weights and gradients."
     elif outputs:
         headline = "The run repeated exactly."
     else:
         headline = "The run ended as before, but its results were not compared."
-    return Rerun(not found, restored, again.record, found, basis, headline)
+    return Rerun(
+        not found, restored, again.record, found, basis, headline, bool(findings.rounded and not found)
+    )
