@@ -393,6 +393,7 @@ static bool is_within_rule(char sort, const char *path) {
 }
 
 static bool is_housekeeping(const char *path) {
+    if (starts_with(path, "/proc/") || starts_with(path, "/sys/")) return true;
     size_t length;
     for (const char *rule = NULL; (rule = next_rule(rule, 'A', &length));)
         if (memmem(path, strlen(path), rule, length)) return true;
@@ -428,13 +429,17 @@ static bool is_of_original(char kind, const char *path) {
     struct stat info;
     bool exists = !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW);
     if (exists && kind == MADE) return false; /* The call fails by itself, in the way that the program expects. */
-    /* sqlite and others open for writing even to read. So such a file is judged by its times alone. */
+    /* A reader may open a lock for update, also within a protected folder. */
     if (!(exists && kind == UPDATED) && is_within_rule('P', path)) return true;
     if (!exists || is_housekeeping(path)) return false;
     long long modified = nanoseconds(info.st_mtim), changed = nanoseconds(info.st_ctim);
     long long since = time_of_rule('S'), until = time_of_rule('U');
     if (S_ISDIR(info.st_mode)) return kind == MOVED && changed < until;
-    return S_ISREG(info.st_mode) && ((since <= modified && modified < until) || (since <= changed && changed < until));
+    if (!S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
+    /* sqlite and numpy's memmap open for update even to read. The original did so, and changed nothing. */
+    if (kind == UPDATED && modified < since && is_within_rule('I', path)) return false;
+    /* An older `modified` alone says nothing, since tar and `cp -p` give that to new files. */
+    return changed < until || (since <= modified && modified < until);
 }
 
 static void tell_guard(char kind, const char *refused) {

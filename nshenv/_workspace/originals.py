@@ -2,8 +2,8 @@
 
 A restore moves the paths in the command into its destination, but not the paths that are written into scripts and
 configs. So the watch's native library guards every program of the rerun. Outside the rerun's own folder, it refuses
-any change to a path that the original's record names, and to a file that was written between the original's start
-and the rerun's. The second rule covers what the record lacks, as when the run was killed.
+any change within a folder that the original's record names, and to any file that was there before the rerun began.
+The second rule covers what the record lacks: an earlier attempt's files, or those that a killed run never came to.
 """
 
 import os
@@ -23,7 +23,7 @@ from .plan import Plan
 
 _GUARDS_LOG = ".held-back"
 _LONGEST_RULES = 100_000
-"""Characters of protected paths. Linux allows a variable 128 kB."""
+"""Characters of the rules that name paths. Linux allows a variable 128 kB."""
 _COARSE_CLOCK = 5
 _CLOCK_TICK_NS = 20_000_000
 """Files are stamped by a coarse clock, which may be this far behind."""
@@ -33,10 +33,11 @@ _HOUSEKEEPING = (
     "/__pycache__/",
     "/torchinductor_",
     "/refs/main",
-    "/.cache/",
     "/.triton/",
     "/.nv/",
     "/.config/",
+    "/wandb/latest-run",
+    "/wandb/debug",
 )
 # These are often static or written in Go, and change no result.
 _HARMLESS_TOOLS = (
@@ -96,8 +97,9 @@ def guarded(
     """Return the variables with those added that keep every program from changing these plans' runs.
 
     The guard's has a rule on each line, after a letter: O for the rerun's own folder, P for a protected path, A for
-    text that any path may have and be changed, S and U for the times since and until which, and L for its log.
-    If there are T rules, they name the only programs that may start although the library cannot enter them.
+    text that any path may have and be changed, S for when the original began, U for when the rerun did, and L for its
+    log. I is for an input, which may be opened for update if the original left it as it was. If there are T rules,
+    they name the only programs that may start although the library cannot enter them.
     """
     library = preload.library()
     if library is None:
@@ -108,11 +110,16 @@ def guarded(
         paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
         paths += (path for path in plan.read if not plan.within_project(path))
     too_broad = (Path("/"), Path.home(), Path("/tmp"))
-    protected = _rules("P", (path for path in paths if path and path.exists() and path not in too_broad))
-    if len(protected) > _LONGEST_RULES:
-        protected = protected[:_LONGEST_RULES].rpartition("\n")[0]
+    # A run that failed may not have come to changing an input.
+    inputs = (
+        path for plan in plans if plan.watched.exit_code == 0 for path in plan.read if path.suffix != ".py"
+    )
+    named = _rules("P", (path for path in paths if path and path.exists() and path not in too_broad))
+    named += _rules("I", inputs)
+    if len(named) > _LONGEST_RULES:
+        named = named[:_LONGEST_RULES].rpartition("\n")[0]
     rules = f"\nS{max(min(map(_start_ns, plans), default=until_ns), 0)}\nU{until_ns}"
-    rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG]) + protected
+    rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG]) + named
     rules += _rules("A", tools_caches(variables)) + "".join(f"\nA{text}" for text in _HOUSEKEEPING)
     knows_its_programs = workspace.watched.watched_by == "library" and workspace.watched.exit_code == 0
     if not knows_its_programs and _in_reach(workspace):

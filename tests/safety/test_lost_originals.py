@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,7 @@ def project(repo, tmp_path):
     for name in ("home", "scratch"):
         (tmp_path / name).mkdir()
         os.environ[name.upper()] = str(tmp_path / name)
+    os.environ.pop("XDG_CACHE_HOME", None)
     return repo
 
 
@@ -44,7 +46,7 @@ def record(files, *command, name="run"):
 
 
 def users_files(tmp_path):
-    return [tree(tmp_path / name, skip=(".git", ".cache")) for name in ("project", "home", "scratch")]
+    return [tree(tmp_path / name, skip=(".git", "uv")) for name in ("project", "home", "scratch")]
 
 
 # The job script, the other files, and the result that it leaves. TOP stands for the test's folder.
@@ -59,6 +61,16 @@ WRITES_TO_THE_ORIGINAL = {
             "net.py": WRITES_THE_TIME.format("'TOP/scratch/loss.out'"),
         },
         "scratch/loss.out",
+    ),
+    "a checkpoint among the caches": (
+        "mkdir -p ~/.cache/chat; date +%N > ~/.cache/chat/model.pt",
+        {},
+        "home/.cache/chat/model.pt",
+    ),
+    "a link to the newest": (
+        "new=$SCRATCH/$(date +%N); mkdir $new; ln -sfn $new $SCRATCH/latest",
+        {},
+        "scratch/latest",
     ),
     "sqlite": ("python train.py", {"train.py": SQLITE.format("'TOP/project/study.db'")}, "project/study.db"),
 }
@@ -76,6 +88,37 @@ def test_a_rerun_is_kept_from_the_originals_result(project, tmp_path, case):
     if case == "a variable":
         os.rename(tmp_path / result, tmp_path / "kept")
         assert nshenv.rerun("../run", "../once-more")
+
+
+@pytest.mark.parametrize("mode", ["w", "r+"])
+def test_a_rerun_is_kept_from_what_an_earlier_attempt_wrote(project, tmp_path, mode):
+    result = write(tmp_path / "scratch", {"pretrained.pt": "0"}) / "pretrained.pt"
+    script = f"""
+        import os, time
+        if not os.path.exists("pretraining.done"):
+            open("{result}", "{mode}").write(str(time.time_ns()))
+            open("pretraining.done", "w")
+    """
+    for _ in range(2):
+        record({"train.py": script, ".gitignore": "*.done"}, "python", "train.py")
+    before = result.read_text()
+    assert f"kept from changing {result}" in str(nshenv.rerun("../run", "../again"))
+    assert result.read_text() == before
+
+
+@pytest.mark.parametrize("mode", ["w", "r+"])
+def test_a_rerun_that_gets_further_than_a_failed_run_keeps_an_older_result(project, tmp_path, mode):
+    result = write(tmp_path / "scratch", {"best.pt": "last week's"}) / "best.pt"
+    script = f"""
+        import os
+        open("{result}").read()
+        assert "again" in os.getcwd()
+        open("{result}", "{mode}").write("new")
+    """
+    commit(".", {"train.py": script})
+    cli("run", "-o", "../run", "--", "python", "train.py", status=1)
+    assert f"kept from changing {result}" in str(nshenv.rerun("../run", "../again"))
+    assert result.read_text() == "last week's"
 
 
 def test_the_plan_warns_and_a_pack_whose_checkout_is_gone_is_held_back_too(project, tmp_path):
@@ -167,12 +210,18 @@ def test_python_is_held_back_however_it_is_started(repo, tmp_path, series):
 @pytest.mark.parametrize("prefix", ["", "PYTHONPATH=."])
 def test_a_run_with_relative_outputs_and_absolute_inputs_is_rerun(project, tmp_path, prefix):
     write(tmp_path, {"scratch/data/rows.csv": "1"})
+    sqlite3.connect(tmp_path / "scratch/data/labels.db").execute("create table labels (x)").connection.close()
     script = f"""
         # As in: python train.py > {project}/loss.out
-        import os, pathlib
-        cache = pathlib.Path.home() / ".cache"
-        cache.mkdir(exist_ok=True)
+        import os, pathlib, shutil, sqlite3, tempfile
+        cache = pathlib.Path.home() / ".cache/fontconfig"
+        cache.mkdir(exist_ok=True, parents=True)
         (cache / "fonts").write_text("")
+        open("/proc/self/oom_score_adj", "w").write("100")
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy2("{tmp_path}/scratch/data/rows.csv", folder)
+        sqlite3.connect("{tmp_path}/scratch/data/labels.db").execute("select * from labels").fetchall()
+        open("{tmp_path}/scratch/data/rows.csv", "r+b").read()
         print(open(os.path.join("{tmp_path}/scratch/data", "rows.csv")).read(), file=open("model.txt", "w"))
     """
     files = {
