@@ -148,7 +148,7 @@ class Mixer:
             self._read_code()
         self._in_both = self.good_code.keys() & self.bad_code.keys()
         task.good.sync()
-        if not task.good.has_environment:
+        if task.good.packages and not task.good.has_environment:
             raise NshenvError(f"the good run's environment could not be built. {listing(task.good.notes())}")
         is_as_recorded = task.good.has_recorded_environment()
         self.notes += task.good.missing.values() if is_as_recorded else task.good.result().notes
@@ -249,10 +249,12 @@ class Mixer:
     def sync(self, applied: Collection[Difference], code: Tree) -> str | None:
         """Put a mix in place. Return why it cannot be, if it cannot."""
         task = self._task
-        packages = task.good.packages
-        assert packages and packages.installer
         self.trees.write(code | self._others, self._dest)
         task.good.code.mkdir(exist_ok=True)
+        packages = task.good.packages
+        if packages is None:
+            return None  # No Python took part in the run.
+        assert packages.installer
         stale = {item.name: item for item in self._stale_projects(packages.installs.values(), code)}
         wanted = {name: install_in(task.good, name) for name in names_of(task.differences, Part.PACKAGE)}
         wanted |= {name: install_in(task.bad, name) for name in names_of(applied, Part.PACKAGE)}

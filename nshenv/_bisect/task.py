@@ -288,11 +288,11 @@ class Task:
 
     def steps(self) -> list[str]:
         """Return what will be done, for the user to approve."""
-        assert self.bad.packages is not None
         steps = [f"Switch between the two runs in: {listing(map(str, self.differences), 10)}"]
         switched = [install_in(self.bad, name) for name in names_of(self.differences, Part.PACKAGE)]
         sources = [f"Install {install.line}" for install in switched if install and "://" in install.line]
-        sources += (step for step in self.bad.packages.index_steps() if step not in self.good.steps())
+        if self.bad.packages:
+            sources += (step for step in self.bad.packages.index_steps() if step not in self.good.steps())
         steps += (f"{step}, for the bad run" for step in sources)
         if self.test:
             texts = [shlex.join(self.test)]

@@ -212,6 +212,14 @@ def test_an_argument_is_not_blamed_for_what_the_data_did(venv, repo):
     assert "run.arguments.#1" in finished.stdout and "#2" not in finished.stderr
 
 
+def test_runs_with_no_python(venv, repo):
+    commits = []
+    for name, loss in (("good", 1), ("bad", 2)):
+        commits.append(commit(repo, {"job.sh": f"echo {loss} > loss.txt"}))
+        cli("run", "-o", f"../{name}", "--", "sh", "job.sh")
+    assert bisect()[0] == {"git.commit_hash": commits}
+
+
 def test_two_lists_of_packages_and_a_test(venv, repo):
     for name, version in (("good", "1"), ("bad", "2")):
         install(venv, version, ["aa", "bb"])
