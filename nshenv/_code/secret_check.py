@@ -14,7 +14,12 @@ from typing import NamedTuple
 
 from .._regex import regex
 from .._secrets.credentials import is_secret_name
-from .._secrets.file_contents import has_credential, has_known_token, has_possible_credential
+from .._secrets.file_contents import (
+    has_credential,
+    has_known_token,
+    has_pickled_credential,
+    has_possible_credential,
+)
 from .._secrets.redaction import own_secrets
 from .._system.errors import NshenvError
 from .._system.files import MIB, read_start
@@ -44,6 +49,7 @@ _FILTERS = ("check-attr", "-z", "--stdin", "filter")
 # Matched against a git filter's name and its command.
 _ENCRYPTION = regex(r"(?i)crypt|cipher|secret|vault|sops|strongbox|gpg|openssl|(?<![a-z])r?age(?![a-z])")
 
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _LARGEST_SETTINGS_FILE = 16 * 1024
 _LONGEST_CREDENTIAL = 8192
 _MOST_NAMES = 50
@@ -107,9 +113,13 @@ def holds_credential(name: str, content: bytes | Path, secrets: Sequence[str]) -
 def _search(name: str, chunks: Iterable[bytes], secrets: Sequence[str]) -> bool:
     """Return whether the pieces of one file have a credential, also across the border of two."""
     is_source = name.endswith(_SOURCE_SUFFIXES)
+    is_pickle = False
     tail = b""
     for chunk in chunks:
         piece = tail + chunk
+        is_pickle |= not tail and piece.startswith(_PICKLE_STARTS)
+        if is_pickle and has_pickled_credential(piece.decode("latin-1")):
+            return True
         text = _as_text(piece)
         if text is None:
             # In arrays and libraries, chance spells anything that is shorter than a whole token.

@@ -106,6 +106,11 @@ WEBHOOK = regex(
     r"(hooks\.slack\.com/\w{1,16}/|/api/webhooks/(?=[0-9]{1,32}/)|\.office\.com/webhookb2/"
     r"|telegram\.org/bot(?=[0-9]{1,16}:))[\w/@:-]+"
 )
+PASSWORD_AFTER_COMMAND = regex(
+    r"((?<![\w-])(?:wandb +login(?: +--\w+){0,4} +|sshpass +-p *|(?:docker|podman) +login\b[^\n;&|]{0,256}? -p +))"
+    r"(?![-$ ])([^\s;&|]+)"
+)
+"""Its groups are the command, and the password."""
 
 
 class _Secrecy(enum.Enum):

@@ -5,11 +5,24 @@ import string
 from collections.abc import Sequence
 
 from .._regex import regex
-from .credentials import KNOWN_TOKEN, SERVICES, WEBHOOK, holds_secret, is_surely_secret_name
+from .credentials import (
+    KNOWN_TOKEN,
+    PASSWORD_AFTER_COMMAND,
+    SERVICES,
+    WEBHOOK,
+    holds_secret,
+    is_surely_secret_name,
+)
 
 _PASSWORD = regex(
     r"""(?:://|\s-u ["']?|\s--user[= ]["']?)[^\s/:@'"]{0,256}:([^\s/@'"]{6,256})(?:@[\w\[]|["']?\s)"""
 )
+# As in `auth=("me", "...")`, `HTTPBasicAuth("me", "...")` and `server.login("me", "...")`.
+_USER_AND_PASSWORD = regex(
+    r"""(?:uth *= *|uth|\.login)\(\s*\\?["'][^\s"']{1,256}["'],\s*\\?["']([^\s"'\\]{6,256})\\?["']"""
+)
+# In a pickle: the end of a name, a note for the memo, and the opcode and length of the string that follows.
+_PICKLED_SETTING = regex(r"(?s)((?i:key|token|pass|secret)\w{0,32}?)(?:\x94|q.|r...\0)(?:\x8c(.)|X(.)\0\0\0)")
 _SIGNED_URL = regex(r"[?&](?:amp;)?(?:sig|(?:X-\w{1,8}-)?[Ss]ignature)=([\w%+/=-]{16,512})")
 _TELLING_WORD = regex(r"key|token|pass|secret|authorization|login")
 _LONGEST_NAME = 128
@@ -17,14 +30,14 @@ _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _NAME = regex(r"[\w.-]{1,128}")
 # What stands between a name and its literal: punctuation, a type, a tag, or the word for a default.
 _FILLER = regex(
-    r"""(?:[\s"'=:,()\[\]|>-]|\\(?=")|\$\{(?:oc\.env:)?\w+[:,]|</name>|<value>
+    r"""(?:[\s"'=:,()\[\]|>-]|\?=|\\(?=")|\$\{(?:oc\.env:)?\w+[:,]|</name>|<value>
     |(?:str|SecretStr|Optional|None|type|default|value|key|token|Bearer|Basic|Field)(?=[\s=:,\[\](|])){1,80}""",
     re.VERBOSE,
 )
 _QUOTED_LITERAL = regex(r"""(?<=["'])[^\s"'\\]{6,512}(?=\\?["'])""")
 _BARE_LITERAL = regex(r"""[^\s"',;()}\]<\\]{8,512}(?![^\s"',;)}\]<\\])""")
-# As in `name = "`, `"name": "`, `["name"] = "` and `<name>`. A notebook escapes its quotes.
-_ASSIGNS = regex(r"""(\\?["'])?\]? *[=:] *(\\?["'])?|>""")
+# As in `name = "`, `"name": "`, `["name"] = "`, `<name>` and make's `NAME ?=`. A notebook escapes its quotes.
+_ASSIGNS = regex(r"""(\\?["'])?\]? *(:|[:?]?=) *(\\?["'])?|>""")
 _PLACEHOLDER = regex(
     r"""(?ix) <.*> | \{.*\} | \$\{ | %\( | %[sd]\b | ^%\w+%$ | \*\*\* | xxxx | \.\.\. | ^[/~.$<{]
     | your | example | dummy | fake | change | placeholder | abc123"""
@@ -32,7 +45,7 @@ _PLACEHOLDER = regex(
 _NAME_IN_CODE = regex(r"([a-z]+[_.])+[a-z0-9]+|([A-Z]+_)+[A-Z0-9]+")
 _CHANGE_OF_CLASS = regex(r"[A-Za-z](?=[0-9])|[0-9](?=[A-Za-z])")
 _LONG_PASSPHRASE = 16
-_GROUP_NAME = regex(r"""(?<![a-z])([a-z]+)["']?(?: *[:=]\s*\{|: *\r?\n|\]|>|\.)""")
+_GROUP_NAME = regex(r"""(?<![a-z])([a-z]+)["']?(?: *[:=]\s*\{|: *\r?\n|\]|>|\.| $)""")
 _REACH_OF_GROUP = 200
 """How far before a setting the name of its group is sought, in characters."""
 _SETTING = regex(r"""(?m)^[ \t]*(?:export +)?["']?([\w.-]{1,128})["']? *[=:] *["']?([^\s"',]+)""")
@@ -82,13 +95,17 @@ def _is_secret_setting(text: str, name: re.Match[str], is_source: bool) -> bool:
     if between is None:
         return False
     literal = _QUOTED_LITERAL.match(text, between.end()) or _BARE_LITERAL.match(text, between.end())
-    # In source code, a value with no quotes is a variable. `name=value` may be within a string, though.
-    if literal is None or (is_source and not re.search(r"""["']|^=$""", between[0])):
+    if literal is None:
         return False
     value = literal[0]
+    # In source code, a value with no quotes is a variable. It may be within a string or a comment, though.
+    may_be_variable = is_source and not re.search(r"""["']|^=$""", between[0])
+    if may_be_variable and not (value.isalnum() and _looks_random(value)):
+        return False
     if is_surely_secret_name(name[0]) and holds_secret(name[0], value):
         is_assigned = _ASSIGNS.fullmatch(between[0]) and (between[0].endswith(("'", '"')) or not is_source)
-        return _looks_chosen(value) if is_assigned else _looks_random(value)
+        is_option = name[0].startswith("--") and between[0] in (" ", ' "', " '")
+        return _looks_chosen(value) if is_assigned or is_option else _looks_random(value)
     # Under other names, such as `sample_token`, random text is more often the id of something.
     last_part = name[0].lstrip("-").rpartition(".")[2].lower()
     if last_part == "key":
@@ -114,6 +131,28 @@ def _has_secret_setting(text: str, is_source: bool) -> bool:
     return False
 
 
+def _passwords_of_commands(text: str) -> list[str]:
+    """Return those that follow a command such as `wandb login`, also where that stands in a string."""
+    if "login" not in text and "sshpass" not in text:
+        return []
+    found = (password.lstrip("\\\"'") for _, password in PASSWORD_AFTER_COMMAND.findall(text))
+    return [re.split(r"""[\\"'`]""", password)[0] for password in found]
+
+
+def has_pickled_credential(text: str) -> bool:
+    """Return whether a pickle, read as Latin-1, has a credential among its settings, as saved arguments may."""
+    for setting in _PICKLED_SETTING.finditer(text):
+        before = text[max(setting.start() - _LONGEST_NAME, 0) : setting.start()]
+        name = before[len(before.rstrip(_NAME_CHARACTERS)) :] + setting[1]
+        value = text[setting.end() : setting.end() + ord(setting[2] or setting[3])]
+        if is_surely_secret_name(name) and holds_secret(name, value):
+            # A plain word such as `secret` may be followed by any other in a vocabulary.
+            looks_secret = _looks_random if name.isalpha() else _looks_chosen
+            if looks_secret(value) and " " not in value:
+                return True
+    return "://" in text and any(map(_looks_chosen, _PASSWORD.findall(text)))
+
+
 def has_known_token(text: str, secrets: Sequence[str]) -> bool:
     """Return whether text has a token of a well-known form, or one of the process's own `secrets`."""
     for secret in secrets:
@@ -134,6 +173,8 @@ def has_credential(text: str, secrets: Sequence[str], is_source: bool) -> bool:
         has_known_token(text, secrets)
         or bool(WEBHOOK.search(text))
         or any(map(_looks_chosen, _PASSWORD.findall(text)))
+        or any(map(_looks_chosen, _USER_AND_PASSWORD.findall(text)))
+        or any(map(_looks_chosen, _passwords_of_commands(text)))
         or any(map(_looks_chosen, _SIGNED_URL.findall(text)))
         or _has_secret_setting(text, is_source)
     )

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from .._regex import regex
 from .credentials import (
     KNOWN_TOKEN,
+    PASSWORD_AFTER_COMMAND,
     TOKEN_STARTS,
     WEBHOOK,
     holds_secret,
@@ -51,10 +52,6 @@ _CONDA_TOKEN = regex(r"(://[^\s/]{1,256}/t/)[^\s/]+")
 _AUTH_SCHEME = regex(r"(?i)\b(bearer +|authorization: *(?:basic|token) +)[\w.~+/=-]{6,}")
 _LOGIN_OPTIONS = ("-u", "--user", "--proxy-user")
 _LOGIN = regex(r"""((?<!\S)(?:-u ?|--(?:proxy-)?user[= ])["']?[A-Za-z][\w.@-]{0,256}:)(?!//)[^\s"']+""")
-_PASSWORD_AFTER_COMMAND = regex(
-    r"((?<![\w-])(?:wandb +login(?: +--\w+){0,4} +|sshpass +-p *|(?:docker|podman) +login\b[^\n;&|]{0,256}? -p +))"
-    r"(?![-$ ])[^\s;&|]+"
-)
 
 _NAMED = regex(r"""(?<![\w.-])(--?[\w.-]{1,128}(?= )|[\w.-]{1,128}(?=\\?["']?\s{0,16}[=:]))""")
 _SEPARATOR = regex(r"""\\?["']?\s{0,16}(?:=|:(?!//))\s{0,64}| +(?!--)""")
@@ -150,7 +147,7 @@ def redact(text: str, secrets: Sequence[str] | None = None) -> str:
         text = KNOWN_TOKEN.sub(MASK, text)
     if _ONE_WORD.fullmatch(text):
         return WEBHOOK.sub(rf"\1{MASK}", text)
-    for pattern in (_CONDA_TOKEN, WEBHOOK, _AUTH_SCHEME, _LOGIN, _PASSWORD_AFTER_COMMAND):
+    for pattern in (_CONDA_TOKEN, WEBHOOK, _AUTH_SCHEME, _LOGIN, PASSWORD_AFTER_COMMAND):
         text = pattern.sub(rf"\1{MASK}", text)
     return _mask_named_values(text)
 

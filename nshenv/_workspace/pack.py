@@ -326,10 +326,14 @@ class _Packer:
                 continue
             is_as_left = file.is_relative_to(plan.unpacked) or output_in_place(plan, name)
             deadline = deadline_in(commands.TIME_OUTSIDE_A_JOB)
-            if is_as_left and not held_back([Candidate(name, file, [plan.original(name)])], deadline):
+            if not is_as_left:
+                continue
+            if not held_back([Candidate(name, file, [plan.original(name)])], deadline):
                 room -= size * (not is_given)
                 self._add(member, file)
                 self._outputs.add(name)
+            elif not is_given:
+                self._left_out["it is an output that holds a credential"].append(name)
 
     def add_given_files(self) -> None:
         """Add what the user named, and what was added to the pack from which this one is made."""

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import pickle
 import shutil
 import sys
 import tarfile
@@ -118,6 +119,56 @@ def test_a_password_with_no_digit_is_held_back_and_what_stands_in_for_one_is_not
         "job.sh": 'PASSWORD=$1\nPASSWORD="$entered"\npassword=$(cat file)\n',
     }
     assert names_held_back_of(secret | plain) == set(secret)
+
+
+@pytest.mark.slow
+def test_a_credential_is_found_in_the_commands_and_calls_that_take_one(repo):
+    key, password = wandb_key("login"), made_up("login", 12) + "7"
+    secret = {
+        "a.ipynb": json.dumps({"cells": [{"source": [f"!wandb login {key}\n"]}]}),
+        "b.sh": f"wandb login --relogin {key}",
+        "c.py": f'os.system("wandb login {key}")',
+        "Makefile": f"export WANDB_API_KEY ?= {key}",
+        "d.sh": f"wget --user me --password {password} $URL",
+        "e.sh": f"docker login -u me -p '{password}' $REGISTRY",
+        "f.sh": f"sshpass -p {password} scp a b",
+        "g.py": f'get(url, auth=("me", "{password}"))',
+        "h.py": f"server.login('me@example.invalid', '{password}')",
+        "i.py": f"# wandb key: {key}",
+    }
+    plain = {
+        "job.sh": 'wandb login "$KEY"\nwandb login $1\ndocker login -u me --password-stdin\nsshpass -p "${PW}" ssh a',
+        "README.md": "Run `wandb login` first, or `wandb login YOUR_KEY`. Give --password interactively.",
+        "client.py": 'get(url, auth=("user", "password"))\nos.system(f"wandb login {key2}")\napi_key = value2',
+    }
+    assert names_held_back_of(secret | plain) == set(secret)
+
+
+@pytest.mark.slow
+def test_a_key_among_a_checkpoints_arguments_keeps_it_out_of_the_pack(repo, watch):
+    key = wandb_key("saved")
+    script = """
+        import pickle, sys, zipfile
+        arguments, word = {"lr": 0.1, "wandb_api_key": sys.argv[2]}, "Sunflower" + str(7)
+        with zipfile.ZipFile("model.pt", "w") as archive:  # As torch.save does.
+            archive.writestr("model/data.pkl", pickle.dumps({"args": arguments}, 2))
+        pickle.dump({**dict.fromkeys(map(str, range(300))), "db_password": word}, open("args.pkl", "wb"), 3)
+        pickle.dump({"api_key": None, "resnet50": 1}, open("plain.pkl", "wb"))
+    """
+    commit(repo, {"train.py": script, ".gitignore": "*.pt\n*.pkl"})
+    watch("train.py", "--wandb_api_key", key)
+    assert held_back(nshenv.pack("../run", "../run.zip")) == {"model.pt", "args.pkl"}
+    assert found_in([key, "Sunflower7", "resnet50"], "../run", "../run.zip") == ["resnet50"]
+
+
+@pytest.mark.slow
+def test_a_pickles_words_and_ids_are_no_credentials(repo):
+    pickles = {
+        "secret.pkl": {"hub_token": made_up("pickled")},
+        "vocabulary.pkl": ["password", "mp3player", "secret", "covid19"],
+        "samples.pkl": {"token": wandb_key("sample"), "scene_token": wandb_key("scene")},
+    }
+    assert names_held_back_of({name: pickle.dumps(data) for name, data in pickles.items()}) == {"secret.pkl"}
 
 
 @pytest.mark.slow
