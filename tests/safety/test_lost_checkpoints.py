@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,9 @@ def set_times(*oldest_first):
         ("logs/exp/version_0/checkpoints/step=900.ckpt", "logs/exp/version_0/checkpoints"),
         ("a/b/c/d/e/f/g/step_900.pt", "a/b/c/d/e/f/g"),
         ("agent.pt", "agent.pt"),
+        ("cp_hifigan/do_00005000", "do_00005000"),
+        ("training_states/5000.state", "5000.state"),
+        ("agent_5000.dat", "agent_5000.dat"),
         ("saves/12/policy/arrays.npz", "arrays.npz"),
         ("checkpoints/forest.joblib", "checkpoints"),
     ],
@@ -59,11 +63,30 @@ def test_a_job_does_not_start_over_above_a_checkpoint(name, named):
     write("run", {"train.log": "", "config.yaml": ""})
     torch.save(torch.ones(2), "run/dataset.pt")
     assert resolve_resume_path("run") is None
-    if name.endswith((".pt", ".ckpt")):
-        save(f"run/{name}", 900)
-    else:
+    if name.endswith((".safetensors", ".npz", ".joblib")):
         write("run", {name: SAFETENSORS})
+    else:
+        save(f"run/{name}", 900)
     assert named in refusal()
+
+
+def test_a_save_of_stable_baselines_is_known_by_its_content():
+    for name, member in (("rows.zip", "rows.csv"), ("ppo_cartpole.zip", "data")):
+        assert resolve_resume_path(".") is None
+        with zipfile.ZipFile(name, "w") as archive:
+            archive.writestr(member, "{}")
+    assert "ppo_cartpole.zip" in refusal(".")
+
+
+def test_a_newer_save_with_no_suffix_is_not_passed_over():
+    save("run/step_100.pt", 100)
+    save("run/emergency", 150)
+    assert "run/emergency may be newer" in refusal()
+
+
+def test_folders_of_an_unknown_layout_are_not_called_incomplete():
+    save("run/step_100/model.pt", 100)
+    assert "for the unknown layout of step_100, pass is_complete" in refusal()
 
 
 def test_the_command_tells_nothing_from_an_error_and_from_a_checkpoint():

@@ -19,7 +19,7 @@ from ..._system.files import PathLike
 from ..._system.text import listing, printable
 from ..._system.time_limit import TimeLimitError, deadline_in, within
 from .checkpoint import Checkpoint, newest_first, stage_count
-from .formats import IncompleteError, UncheckableError, begins_as
+from .formats import IncompleteError, UncheckableError, UnknownLayoutError, begins_as
 from .layouts import apparent_layout
 from .search import Folder, SearchResult, dangling_among, is_usual_place, search_beneath, search_beside
 
@@ -53,6 +53,8 @@ class _Chooser:
     pipeline_stages: int | None
     ambiguities: list[str] = field(default_factory=list)
     """Each continues the sentence "... is the newest usable checkpoint, but"."""
+    of_unknown_layout: list[Path] = field(default_factory=list)
+    """The folders that are named as some framework's checkpoints, and have another layout."""
     visited: set[Path] = field(default_factory=set)
     """The folders that were chosen from, since links may lead back to one."""
 
@@ -72,6 +74,8 @@ class _Chooser:
                 raise IncompleteError("is_complete rejects it")
         except (IncompleteError, OSError) as error:
             _warn(f"Skipping checkpoint {path}: {describe(error)}")
+            if isinstance(error, UnknownLayoutError):
+                self.of_unknown_layout.append(path)
             if isinstance(error, UncheckableError) or getattr(error, "errno", None) in _ERRORS_OF_ACCESS:
                 self.ambiguities.append(f"{path} may be whole: {describe(error)}")
             return False
@@ -224,8 +228,9 @@ def _parent_folder_message(path: Path) -> str:
 
 def _none_complete_message(folder: Folder, chooser: _Chooser) -> str:
     start = f"{folder.path} holds checkpoints, but none is complete"
-    if folder.unknown and not chooser.is_complete:
-        names = listing((path.name for path in folder.unknown), 3)
+    unknown = [*folder.unknown, *chooser.of_unknown_layout]
+    if unknown and not chooser.is_complete:
+        names = listing((path.name for path in unknown), 3)
         return (
             f"{start} in a layout that nshenv knows; for the unknown layout of {names}, pass is_complete "
             "to resolve_resume_path in Python, or save under names such as step_100.pt"

@@ -12,7 +12,7 @@ from ..._system.text import natural_key
 from ..._system.time_limit import keep_alive
 from ..._system.torch_archive import SHARDED_META
 from . import formats
-from .formats import IncompleteError, is_cut_off, is_state, keys_in, stored_step
+from .formats import IncompleteError, UnknownLayoutError, is_cut_off, is_state, keys_in, stored_step
 from .layouts import LAYOUTS, STAGE, CheckpointLayout, contents_of, first_match, layout_of, layouts_named
 
 HAS_A_NUMBER = regex(r"(?!\.).*[0-9]")
@@ -138,7 +138,7 @@ class Checkpoint:
             raise IncompleteError("it is empty, so the save did not finish")
         layout = self.layout
         if layout is None:
-            raise IncompleteError("its layout is unknown; if it is one of your own, pass is_complete")
+            raise UnknownLayoutError("its layout is unknown; if it is one of your own, pass is_complete")
         if marker := first_match(layout.unfinished, self.contents):
             raise IncompleteError(f"{marker} marks it as unfinished")
         for description, pattern in layout.required.items():

@@ -25,8 +25,10 @@ _ZIP_START = b"PK\x03\x04"
 _PICKLE_STARTS = (b"\x80\x04", b"\x80\x05")
 # torch's format before zip pickles this number first. It has no mark of its end.
 _LEGACY_START = rb"\x80.{,21}" + re.escape(0x1950A86A20F9469CFC6C.to_bytes(10, "little"))
-# A zip archive's first member: torch's `<name>/data.pkl`, or Stable-Baselines3's `data`.
-_SAVED_STATE_START = rb"PK\x03\x04.{22}(.{4}[^/]*/data\.pkl|\x04\x00..data)|" + _LEGACY_START
+# A zip archive's first member is torch's `<name>/data.pkl`, or Stable-Baselines3's `data`.
+_TORCH_START = rb"PK\x03\x04.{26}[^/]*/data\.pkl"
+STABLE_BASELINES_START = rb"PK\x03\x04.{22}\x04\x00..data"
+_SAVED_STATE_START = b"|".join([_TORCH_START, STABLE_BASELINES_START, _LEGACY_START])
 _START_SIZE = 512
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".distcp")
 _MAX_SAFETENSORS_HEADER = 100 * MIB
@@ -48,6 +50,10 @@ _QUICK_TO_FOLLOW = MIB
 
 class IncompleteError(NshenvError):
     """A checkpoint cannot be resumed from."""
+
+
+class UnknownLayoutError(IncompleteError):
+    """A checkpoint's folder has the signs of no known framework."""
 
 
 class UncheckableError(IncompleteError):

@@ -12,7 +12,7 @@ from ..._system.files import read_text
 from ..._system.folders import TOOL_FOLDERS
 from ..._system.time_limit import TimeLimitError, deadline_in, keep_alive, within
 from .checkpoint import HAS_A_NUMBER, TRAINING_KEYS
-from .formats import begins_as, keys_in
+from .formats import STABLE_BASELINES_START, begins_as, keys_in
 from .layouts import SECONDARY, apparent_layout, layouts_named
 
 # Lightning makes a folder of what comes before the slash in a metric such as `val/loss`.
@@ -28,8 +28,12 @@ _CHECKPOINT_FILE = regex(
 _STATE_FILE = regex(
     r"""(?ix) (?P<stem> .+? )
     \. ( (?P<of_tensors> pth? | th | pyth | torch | safetensors )
-       | bin | pkl | pickle | joblib | h5 | hdf5 | keras | msgpack | eqx | npz | pdparams | tar )
+       | bin | pkl | pickle | joblib | h5 | hdf5 | keras | msgpack | eqx | npz | pdparams | tar | ubj )
     ( \.(tar|gz|lz4|zst|tmp) )*"""
+)
+# Scripts save under these too, as in `g_00005000` and `5000.state`. Only the content can tell.
+_SUFFIX_OF_ANYTHING = regex(
+    r"(?i)|\.([0-9]+|bak|chk|cpt|dat|data|model|net|p|params|sav|save|state|t7|weights|zip)"
 )
 _WORD_FOR_STATE = regex(
     r"""(?ix) checkpoint | ckpt | snapshot | model | weights | optim | (?<![a-z]) (epoch|step|iter|ep) [_=-]? [0-9]
@@ -85,7 +89,11 @@ def _looks_like_checkpoint(path: Path) -> bool:
     # A file such as `checkpoint` or `ppo_1000_steps.zip` has the word alone, and `agent.pt` the suffix alone.
     if has_word or _WEAKER_WORD_FOR_STATE.search(stem):
         return begins_as(path)
-    return bool(of_state and begins_as(path) and keys_in(path, TRAINING_KEYS))
+    # A link with no suffix more often leads to data, on a disk that may stall.
+    may_be_state = of_state or (_SUFFIX_OF_ANYTHING.fullmatch(path.suffix) and not path.is_symlink())
+    if not (may_be_state and begins_as(path)):
+        return False
+    return bool(keys_in(path, TRAINING_KEYS)) or begins_as(path, STABLE_BASELINES_START)
 
 
 def _split_checkpoints(folder: Path, slashes: int = 1) -> Iterator[Path]:
