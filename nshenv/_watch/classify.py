@@ -304,7 +304,7 @@ class Classifier:
         place = self.by_place(path)
         if place:
             return place
-        if self._is_scratch(path) or is_within(path, *self.writes.snapshots):
+        if self._is_scratch(path) or self.writes.is_frozen_code(path):
             return Classification(Category.PRODUCT, "it is a temporary file, or a copy of the code")
         if is_named_like_secret(path):
             return Classification(Category.SECRET, "it is named like a secret, and so gets no digest")

@@ -7,6 +7,7 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from .._code.frozen import MANIFEST
 from .._observer import log
 from .._system.time_limit import keep_alive
 from .logs import Entry
@@ -41,7 +42,7 @@ class Writes:
         self.declared: set[str] = set()
         """The files and folders that are declared as its output."""
         self.snapshots: list[str] = []
-        """Each holds the run's code and is no product, even if the run made it or a folder above it."""
+        """The code in each is no product, even if the run made it or a folder above it."""
         self.are_all_seen = True
         """False if a process has only the audit hook."""
         self.is_overflowing = False
@@ -111,6 +112,14 @@ class Writes:
             if folder in self.crowded or is_guessed:
                 return True
         return not self.are_all_seen and modified_ns >= self.started_ns and path.endswith(WRITTEN_NATIVELY)
+
+    def is_frozen_code(self, path: str) -> bool:
+        """Return whether a path was copied into a snapshot, and not written there afterwards."""
+        for snapshot in self.snapshots:
+            with contextlib.suppress(OSError):
+                if is_within(path, snapshot):
+                    return os.stat(path).st_ctime_ns <= os.stat(f"{snapshot}/{MANIFEST}").st_ctime_ns
+        return False
 
     def touched(self, path: str) -> bool:
         """Return whether the run wrote this file, or into this folder."""
