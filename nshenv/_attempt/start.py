@@ -51,6 +51,8 @@ def _new_run_dir() -> Path:
         except OSError:
             if os.path.lexists(folder):
                 continue
+        with contextlib.suppress(OSError):
+            (folder / ".gitignore").write_text("*\n")  # A script may insist on a clean checkout.
         break  # If it could not be made, writing the record will say why.
     return folder
 

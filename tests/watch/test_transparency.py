@@ -64,6 +64,7 @@ def test_the_default_folder_a_missing_command_and_one_that_is_no_python(repo):
     (record,) = map(nshenv.load, Path("runs").glob("*/environment.json"))
     assert (record.run.unseen, record.python_version) == ([], None)
     assert nshenv.diff(record, record).verdict == "same"
+    assert cli("run", "git", "status", "--porcelain").stdout == ""
 
 
 def test_it_keeps_the_terminal_and_ctrl_c_arrives_once(repo):
@@ -208,6 +209,15 @@ def test_code_in_a_snapshot_that_the_command_made_is_a_source(repo, dest):
     snapshot = [BIN / "nshenv", "snapshot", dest, "--no-chdir", "--"]
     run(*NSHENV_RUN, *snapshot, sys.executable, "train.py")
     assert sorted(nshenv.load("../run/environment.json").run.sources) == ["train.py", "value.py"]
+
+
+@pytest.mark.parametrize("order", ["snapshot within", "snapshot around"])
+def test_what_a_run_writes_into_its_snapshot_is_an_output(repo, order):
+    write(repo, {"train.py": "import os; os.mkdir('out'); open('out/model.pt', 'w').write('1')"})
+    snapshot = [BIN / "nshenv", "snapshot", "../frozen", "--"]
+    prefix = [*NSHENV_RUN, *snapshot] if order == "snapshot within" else [*snapshot, *NSHENV_RUN]
+    run(*prefix, sys.executable, "train.py")
+    assert list(nshenv.load("../run/environment.json").run.outputs) == ["out/model.pt"]
 
 
 def test_if_watching_fails_the_command_runs_on_and_the_record_says_so(repo):
