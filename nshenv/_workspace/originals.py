@@ -32,6 +32,7 @@ _HOUSEKEEPING = (
     *LOCK_FILES,
     "/__pycache__/",
     "/torchinductor_",
+    "/huggingface/datasets/",
     "/refs/main",
     "/.triton/",
     "/.nv/",
