@@ -54,6 +54,8 @@ _LONG_WORD = regex(r"[A-Za-z0-9]{20,}")
 _PASSWORD_NAME = regex(r"(?i).*pass(word|wd|phrase)")
 _SET_TO_QUOTED = regex(r"""(?:\\?["'])?\]? *[=:] *\\?["']([^\s"'\\]{6,512})\\?["'] *(?![ +%.])""")
 _SET_TO_BARE = regex(r"""(?m)(?: *= *|: +|>)([^\s"'<\\,;(){}\[\]`]{6,512})(?:</|[ \t]+#|[ \t\r]*$)""")
+# A capital follows a small letter, as it does in no sentence about the option, and in no `--password PASSWORD`.
+_GIVEN_TO_OPTION = regex(r""" ["']?(?=\w{0,512}?[a-z][A-Z])([^\s"'\\]{6,512})""")
 # What samples, schemas and local servers have in a password's place.
 _STOCK_PASSWORD = regex(
     r"""(?ix) .* (pass|pwd|secret|admin|test|default|redacted|hidden) .* | [*&!].* | \W+
@@ -79,6 +81,8 @@ def _sets_password(text: str, name: re.Match[str], is_source: bool) -> bool:
     if not _PASSWORD_NAME.fullmatch(name[0]):
         return False
     literal = _SET_TO_QUOTED.match(text, name.end())
+    if literal is None and name[0].startswith("--"):
+        literal = _GIVEN_TO_OPTION.match(text, name.end())
     if literal is None and not is_source:
         literal = _SET_TO_BARE.match(text, name.end())
     if literal is None or not holds_secret(name[0], literal[1]):

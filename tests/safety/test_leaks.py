@@ -108,6 +108,7 @@ def test_a_password_with_no_digit_is_held_back_and_what_stands_in_for_one_is_not
         "d.py": 'connect(user="lab", password="MyDogSpot")',
         "e.sh": "export PGPASSWORD=swordfish\npsql\n",
         "f.xml": "<db><password>marmalade</password></db>",
+        "h.sh": "python fetch.py --password MyDogSpot --lr 1",
         "g.ini": "[db]\npasswd = marmalade\n",
     }
     plain = {
