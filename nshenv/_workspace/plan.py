@@ -194,11 +194,12 @@ class Plan(Layout):
         """Return all the variables with which a command runs in the workspace."""
         dropped = {*VARIABLE_KINDS.kinds, *command.unset}
         inherited = {name: value for name, value in clean_variables().items() if name not in dropped}
+        return {**inherited, **command.variables, "PWD": str(command.cwd), **self.activating_variables()}
+
+    def activating_variables(self) -> dict[str, str]:
+        """Return the variables that make a command use the workspace's environment."""
         return {
-            **inherited,
-            **command.variables,
             "PATH": os.pathsep.join([str(self.venv / "bin"), *os.get_exec_path()]),
-            "PWD": str(command.cwd),
             "VIRTUAL_ENV" if self.record.conda is None else "CONDA_PREFIX": str(self.venv),
             # For a script that calls `uv run`.
             "UV_PROJECT_ENVIRONMENT": str(self.venv),

@@ -115,9 +115,12 @@ def _compare(plan: Plan, again: Run, is_cut_short: bool) -> Diff:
     compiled = (f"run.sources.{file.name}" for file in plan.files if file.is_compiled)
     # An earlier step's verdict has told of what it made.
     provided = (f"inputs.{name}" for name in plan.provided)
+    ours = (f"run.variables.{name}" for name in plan.activating_variables())
     too_early = _KNOWN_AT_THE_END if is_cut_short else ()
     rule = Rule(
-        _COMPARED, (*compiled, *provided, *too_early, "rounding", "run.unseen"), ("run.uncaught_errors",)
+        _COMPARED,
+        (*compiled, *provided, *ours, *too_early, "rounding", "run.unseen"),
+        ("run.uncaught_errors",),
     )
     return compare([recorded, found], rule, _LABELS)
 
