@@ -395,8 +395,11 @@ static bool is_within_rule(char sort, const char *path) {
 static bool is_housekeeping(const char *path) {
     if (starts_with(path, "/proc/") || starts_with(path, "/sys/")) return true;
     size_t length;
-    for (const char *rule = NULL; (rule = next_rule(rule, 'A', &length));)
-        if (memmem(path, strlen(path), rule, length)) return true;
+    for (const char *rule = NULL; (rule = next_rule(rule, 'A', &length));) {
+        bool is_prefix = strchr("/_", rule[length - 1]);
+        for (const char *at = path; (at = memmem(at, strlen(at), rule, length)); at++)
+            if (is_prefix || at[length] == '/' || !at[length]) return true;
+    }
     return false;
 }
 
@@ -429,6 +432,9 @@ static bool is_of_original(char kind, const char *path) {
     struct stat info;
     bool exists = !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW);
     if (exists && kind == MADE) return false; /* The call fails by itself, in the way that the program expects. */
+    /* A reader of an sqlite database makes or opens these beside it, and may remove an empty log. */
+    bool is_of_sqlite = ends_with(path, "-wal") || ends_with(path, "-shm");
+    if (is_of_sqlite && (!exists || kind == UPDATED || !info.st_size)) return false;
     /* A reader may open a lock for update, also within a protected folder. */
     if (!(exists && kind == UPDATED) && is_within_rule('P', path)) return true;
     if (!exists || is_housekeeping(path)) return false;
@@ -436,7 +442,7 @@ static bool is_of_original(char kind, const char *path) {
     long long since = time_of_rule('S'), until = time_of_rule('U');
     if (S_ISDIR(info.st_mode)) return kind == MOVED && changed < until;
     if (!S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
-    /* sqlite and numpy's memmap open for update even to read. The original did so, and changed nothing. */
+    /* sqlite, LMDB and numpy's memmap open for update even to read. The original did so, and changed nothing. */
     if (kind == UPDATED && modified < since && is_within_rule('I', path)) return false;
     /* An older `modified` alone says nothing, since tar and `cp -p` give that to new files. */
     return changed < until || (since <= modified && modified < until);
@@ -495,11 +501,16 @@ static char kind_of_flags(int flags) {
     return (flags & O_ACCMODE) == O_RDWR && !(flags & (O_TRUNC | O_APPEND | O_EXCL)) ? UPDATED : WRITTEN;
 }
 
+/* To the guard, a file that is opened only for writing is also as good as before, unless it is cut or added to. */
+static char guarded_kind_of_flags(int flags) {
+    return kind_of_flags((flags & O_ACCMODE) == O_WRONLY ? (flags & ~O_ACCMODE) | O_RDWR : flags);
+}
+
 static char kind_of_mode(const char *mode) { return mode[0] != 'r' ? WRITTEN : strchr(mode, '+') ? UPDATED : READ; }
 
 /* The body of a wrapper that returns a descriptor. */
 #define OPENING(folder, flags, call) \
-    if (is_refused(kind_of_flags(flags), folder, path)) return -1; \
+    if (is_refused(guarded_kind_of_flags(flags), folder, path)) return -1; \
     int descriptor = call; \
     if (descriptor >= 0 && !((flags) & O_PATH)) log_given(kind_of_flags(flags), folder, path, descriptor); \
     return descriptor;
@@ -530,11 +541,11 @@ static char kind_of_mode(const char *mode) { return mode[0] != 'r' ? WRITTEN : s
         return openat##bits(folder, path, flags, 0); \
     } \
     EXPORT int creat##bits(const char *path, mode_t mode) { \
-        OPENING(AT_FDCWD, O_WRONLY, NEXT(creat##bits)(path, mode)) \
+        OPENING(AT_FDCWD, O_WRONLY | O_TRUNC, NEXT(creat##bits)(path, mode)) \
     } \
-    EXPORT int mkstemp##bits(char *path) { OPENING(AT_FDCWD, O_WRONLY, NEXT(mkstemp##bits)(path)) } \
+    EXPORT int mkstemp##bits(char *path) { OPENING(AT_FDCWD, O_RDWR | O_EXCL, NEXT(mkstemp##bits)(path)) } \
     EXPORT int mkostemp##bits(char *path, int flags) { \
-        OPENING(AT_FDCWD, O_WRONLY, NEXT(mkostemp##bits)(path, flags)) \
+        OPENING(AT_FDCWD, O_RDWR | O_EXCL, NEXT(mkostemp##bits)(path, flags)) \
     } \
     EXPORT FILE *fopen##bits(const char *path, const char *mode) { OPENING_STREAM(NEXT(fopen##bits)(path, mode)) } \
     EXPORT FILE *freopen##bits(const char *path, const char *mode, FILE *stream) { \

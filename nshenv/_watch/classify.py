@@ -76,7 +76,7 @@ _MADE_BY_TEMPFILE = regex(
 )
 # These hold times, hosts or paths, and so differ between equal runs.
 _LOG = regex(
-    r"""(?x) \.(log|out|err|stdout|stderr)(\.[0-9]+)?$ | /(wandb|mlruns|mlartifacts|\.hydra|\.submitit)/
+    r"""(?x) \.(log|out|err|stdout|stderr)(\.[0-9]+)?$ | -wal$ | /(wandb|mlruns|mlartifacts|\.hydra|\.submitit)/
     | /( (.*[-_])?(logs?|stdout|stderr)([-_][^/]*)?\.txt | log | events\.out\.tfevents[^/]* | mlflow\.db
        | trainer_state\.json | training_args\.bin | hparams\.yaml | multirun\.yaml | \.gitignore )$"""
 )

@@ -27,7 +27,7 @@ _LONGEST_RULES = 100_000
 _COARSE_CLOCK = 5
 _CLOCK_TICK_NS = 20_000_000
 """Files are stamped by a coarse clock, which may be this far behind."""
-# Every run changes these, and none is a result.
+# Every run changes these, and none is a result. Each ends a name, unless it ends with `_` or `/`.
 _HOUSEKEEPING = (
     *LOCK_FILES,
     "/__pycache__/",
@@ -38,7 +38,8 @@ _HOUSEKEEPING = (
     "/.nv/",
     "/.config/",
     "/wandb/latest-run",
-    "/wandb/debug",
+    "/wandb/debug.log",
+    "/wandb/debug-internal.log",
 )
 # These are often static or written in Go, and change no result.
 _HARMLESS_TOOLS = (
@@ -121,7 +122,8 @@ def guarded(
         named = named[:_LONGEST_RULES].rpartition("\n")[0]
     rules = f"\nS{max(min(map(_start_ns, plans), default=until_ns), 0)}\nU{until_ns}"
     rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG]) + named
-    rules += _rules("A", tools_caches(variables)) + "".join(f"\nA{text}" for text in _HOUSEKEEPING)
+    caches = (folder for folder in tools_caches(variables) if Path(folder) not in too_broad)
+    rules += _rules("A", caches) + "".join(f"\nA{text}" for text in _HOUSEKEEPING)
     knows_its_programs = workspace.watched.watched_by == "library" and workspace.watched.exit_code == 0
     if not knows_its_programs and _in_reach(workspace):
         rules += "".join(f"\nT{name}" for name in _HARMLESS_TOOLS)

@@ -1,13 +1,16 @@
 """Running a command again never costs the first run's results, and nshenv changes only folders that it made."""
 
+import contextlib
 import os
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import lmdb
 import pytest
 
 import nshenv
@@ -66,6 +69,11 @@ WRITES_TO_THE_ORIGINAL = {
         "mkdir -p ~/.cache/chat; date +%N > ~/.cache/chat/model.pt",
         {},
         "home/.cache/chat/model.pt",
+    ),
+    "a folder that is named nearly as a tool's": (
+        "mkdir -p ~/.cache/pipeline.locked; date +%N > ~/.cache/pipeline.locked/model.pt",
+        {},
+        "home/.cache/pipeline.locked/model.pt",
     ),
     "a link to the newest": (
         "new=$SCRATCH/$(date +%N); mkdir $new; ln -sfn $new $SCRATCH/latest",
@@ -235,6 +243,25 @@ def test_a_run_with_relative_outputs_and_absolute_inputs_is_rerun(project, tmp_p
         os.utime(path, (added.stat().st_mtime + 86400,) * 2)
     assert nshenv.rerun("../run", "../again").record.run.exit_code == 0
     assert Path("../again/code/model.txt").read_text() == "1\n"
+
+
+def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "scratch/rows.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table rows (x); insert into rows values (1)")
+    with lmdb.open(str(tmp_path / "scratch/images")) as store, store.begin(write=True) as change:
+        change.put(b"a", b"2")
+    script = f"""
+        import os, sqlite3, sys
+        sys.path.append({sysconfig.get_path("purelib")!r})
+        import lmdb
+        os.getenv("UV_PROJECT_ENVIRONMENT")  # mlflow asks for it, and a rerun sets it.
+        database = sqlite3.connect("file:{tmp_path}/scratch/rows.db?mode=ro", uri=True)
+        image = lmdb.open("{tmp_path}/scratch/images").begin().get(b"a")
+        print(database.execute("select x from rows").fetchall(), image, file=open("model.txt", "w"))
+    """
+    record({"train.py": script}, "python", "train.py")
+    assert list(nshenv.load("../run").run.outputs) == ["model.txt"]
+    assert str(nshenv.rerun("../run", "../again")).startswith("The run repeated exactly.")
 
 
 @pytest.fixture
