@@ -22,7 +22,7 @@ _USER_AND_PASSWORD = regex(
     r"""(?:uth *= *|uth|\.login)\(\s*\\?["'][^\s"']{1,256}["'],\s*\\?["']([^\s"'\\]{6,256})\\?["']"""
 )
 # In a pickle: the end of a name, a note for the memo, and the opcode and length of the string that follows.
-_PICKLED_SETTING = regex(r"(?s)((?i:key|token|pass|secret)\w{0,32}?)(?:\x94|q.|r...\0)(?:\x8c(.)|X(.)\0\0\0)")
+_PICKLED_SETTING = regex(r"(?s)([\w.-]{3,40}?)(?:\x94|q.|r...\0)(?:\x8c(.)|X(.)\0\0\0)")
 _SIGNED_URL = regex(r"[?&](?:amp;)?(?:sig|(?:X-\w{1,8}-)?[Ss]ignature)=([\w%+/=-]{16,512})")
 _TELLING_WORD = regex(r"key|token|pass|secret|authorization|login")
 _LONGEST_NAME = 128
@@ -145,7 +145,10 @@ def _passwords_of_commands(text: str) -> list[str]:
 
 def has_pickled_credential(text: str) -> bool:
     """Return whether a pickle, read as Latin-1, has a credential among its settings, as saved arguments may."""
-    for setting in _PICKLED_SETTING.finditer(text):
+    for word in _TELLING_WORD.finditer(text.encode("latin-1").lower().decode("latin-1")):
+        setting = _PICKLED_SETTING.match(text, word.start())
+        if setting is None:
+            continue
         before = text[max(setting.start() - _LONGEST_NAME, 0) : setting.start()]
         name = before[len(before.rstrip(_NAME_CHARACTERS)) :] + setting[1]
         value = text[setting.end() : setting.end() + ord(setting[2] or setting[3])]
