@@ -230,5 +230,5 @@ def test_an_install_without_extras_works_outside_the_checkout(
     assert not re.search(r"<list|\{[A-Z]", run(command, "diff", "--help").stdout)
     if resolution == "highest":
         a_run_is_compared_packed_and_repeated(command, Venv(tmp_path / "bare", other_python(series)).python)
-    for extra in ("lightning", "submitit", "transformers"):
-        assert f"nshenv[{extra}]" in run(venv.python, "-c", f"import nshenv.{extra}", status=1).stderr
+    extra = {"3.10": "lightning", "3.13": "submitit", "3.14": "transformers"}[series]
+    assert f"nshenv[{extra}]" in run(venv.python, "-c", f"import nshenv.{extra}", status=1).stderr

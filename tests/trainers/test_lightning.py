@@ -4,15 +4,18 @@ import errno
 import json
 import os
 import pickle
+import pickletools
 import re
 import signal
 import sys
 import threading
+import zipfile
 from pathlib import Path
 from typing import Annotated
 
 import lightning
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
@@ -74,12 +77,11 @@ def test_a_checkpoint_loads_without_nshenv_and_serves_as_a_record_without_torch(
     saver = ModelCheckpoint(save_weights_only=weights_only)
     fit(EnvironmentDumpCallback(git_root=repo), saver, default_root_dir="../run")
     path = saver.best_model_path
-    code = """
-        import sys, torch
-        sys.modules["nshenv"] = None
-        print(torch.load(sys.argv[1], weights_only=True)["global_step"])
-    """
-    assert python(code, path) == "2"
+    assert torch.load(path, weights_only=True)["global_step"] == 2
+    with zipfile.ZipFile(path) as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    imported = {name for opcode, name, _ in pickletools.genops(pickled) if opcode.name == "GLOBAL"}
+    assert {re.split("[. ]", name)[0] for name in imported} == {"collections", "torch"}
     assert (
         python("import sys, nshenv; print(nshenv.load(sys.argv[1]).model.name, 'torch' in sys.modules)", path)
         == "Tiny False"

@@ -70,7 +70,7 @@ def test_a_hydra_app(repo):
 
 
 DISTRIBUTED = """
-    import os, pathlib, time, torch
+    import os, torch
     class Rows(torch.utils.data.Dataset):
         def __len__(self):
             return 2
@@ -78,9 +78,15 @@ DISTRIBUTED = """
             return len(open(f"rank{rank}-row{index}.txt").read())
     torch.manual_seed(5)
     torch.backends.cudnn.benchmark = True
-    rank = os.environ.get("RANK") or os.environ["SLURM_PROCID"]
+    rank = os.environ["RANK"]
     list(torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork"))
-    if os.environ.get("WAIT") and "SLURM_RESTART_COUNT" not in os.environ:
+"""
+REQUEUED = """
+    import multiprocessing, os, pathlib, time
+    rank = os.environ["SLURM_PROCID"]
+    with multiprocessing.get_context("fork").Pool(2) as workers:
+        workers.map(pathlib.Path.read_text, [pathlib.Path(f"rank{rank}-row{row}.txt") for row in range(2)])
+    if "SLURM_RESTART_COUNT" not in os.environ:
         pathlib.Path(f"../ready{rank}").touch()
         time.sleep(600)
 """
@@ -115,9 +121,9 @@ def test_a_two_process_torchrun_with_loader_workers_gives_one_record(repo, order
 
 @pytest.mark.parametrize("command", ["{run} srun {python}", "srun {run} {python}"])
 def test_a_two_node_job_that_is_requeued_has_one_record_per_attempt(repo, slurm, command):
-    write(repo, dict.fromkeys(ROWS, "1") | {"train.py": DISTRIBUTED})
+    write(repo, dict.fromkeys(ROWS, "1") | {"train.py": REQUEUED})
     line = command.format(run=f"{BIN}/nshenv run -o ../run --on-drift error --", python=sys.executable)
-    job = slurm.submit(f"export WAIT=1\nexec {line} train.py", "-N2", "--ntasks=2", "--requeue")
+    job = slurm.submit(f"exec {line} train.py", "-N2", "--ntasks=2", "--requeue")
     wait_for(lambda: Path("../ready0").exists() and Path("../ready1").exists())
     run("scontrol", "requeue", job)
     slurm.hurry(job)
