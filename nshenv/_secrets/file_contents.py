@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._regex import regex
 from .credentials import (
@@ -119,15 +119,25 @@ def _is_secret_setting(text: str, name: re.Match[str], is_source: bool) -> bool:
     return last_part in ("token", "login") and _looks_random(value)
 
 
-def _has_secret_setting(text: str, is_source: bool) -> bool:
+def _telling_words(text: str) -> Iterator[int]:
+    """Yield the index of each word such as `key` or `TOKEN`."""
     # Unlike `text.lower()`, this keeps each character at its index.
     lowered = text.encode("ascii", "replace").lower().decode()
+    return (word.start() for word in _TELLING_WORD.finditer(lowered))
+
+
+def _start_of_name(text: str, word: int, earliest: int = 0) -> int:
+    """Return the index at which the name begins that has a word at this index."""
+    before = text[max(word - _LONGEST_NAME, earliest) : word]
+    return word - len(before) + len(before.rstrip(_NAME_CHARACTERS))
+
+
+def _has_secret_setting(text: str, is_source: bool) -> bool:
     end_of_name = 0
-    for word in _TELLING_WORD.finditer(lowered):
-        if word.start() < end_of_name:
+    for word in _telling_words(text):
+        if word < end_of_name:
             continue
-        before = text[max(word.start() - _LONGEST_NAME, end_of_name) : word.start()]
-        name = _NAME.match(text, word.start() - len(before) + len(before.rstrip(_NAME_CHARACTERS)))
+        name = _NAME.match(text, _start_of_name(text, word, end_of_name))
         if name:
             end_of_name = name.end()
             if _is_secret_setting(text, name, is_source) or _sets_password(text, name, is_source):
@@ -145,12 +155,11 @@ def _passwords_of_commands(text: str) -> list[str]:
 
 def has_pickled_credential(text: str) -> bool:
     """Return whether a pickle, read as Latin-1, has a credential among its settings, as saved arguments may."""
-    for word in _TELLING_WORD.finditer(text.encode("latin-1").lower().decode("latin-1")):
-        setting = _PICKLED_SETTING.match(text, word.start())
+    for word in _telling_words(text):
+        setting = _PICKLED_SETTING.match(text, word)
         if setting is None:
             continue
-        before = text[max(setting.start() - _LONGEST_NAME, 0) : setting.start()]
-        name = before[len(before.rstrip(_NAME_CHARACTERS)) :] + setting[1]
+        name = text[_start_of_name(text, word) : setting.end(1)]
         value = text[setting.end() : setting.end() + ord(setting[2] or setting[3])]
         if is_surely_secret_name(name) and holds_secret(name, value):
             # A plain word such as `secret` may be followed by any other in a vocabulary.
