@@ -148,7 +148,7 @@ class Mixer:
             self._read_code()
         self._in_both = self.good_code.keys() & self.bad_code.keys()
         task.good.sync()
-        if task.good.packages and not task.good.has_environment:
+        if task.good.lacks_environment():
             raise NshenvError(f"the good run's environment could not be built. {listing(task.good.notes())}")
         is_as_recorded = task.good.has_recorded_environment()
         self.notes += task.good.missing.values() if is_as_recorded else task.good.result().notes

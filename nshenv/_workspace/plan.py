@@ -196,6 +196,10 @@ class Plan(Layout):
         inherited = {name: value for name, value in clean_variables().items() if name not in dropped}
         return {**inherited, **command.variables, "PWD": str(command.cwd), **self.activating_variables()}
 
+    def lacks_environment(self) -> bool:
+        """Return whether the run's packages were to be installed, and no environment could be built for them."""
+        return self.packages is not None and not self.has_environment
+
     def activating_variables(self) -> dict[str, str]:
         """Return the variables that make a command use the workspace's environment."""
         return {

@@ -88,7 +88,7 @@ def _rerun_step(
         for file, place in Copy(source).files_as(target):
             plan.copy_in(file, place)
     restored = plan.result()
-    if plan.missing or (plan.packages and not plan.has_environment):
+    if plan.missing or plan.lacks_environment():
         reasons = list(plan.missing.values()) or ["The environment was not built"]
         advice = f"To try again, remove {plan.dest} or name another destination."
         return Rerun(False, restored, None, reasons, [advice])

@@ -250,7 +250,7 @@ class Workspace(Plan):
 
     def has_recorded_environment(self) -> bool:
         """Return whether it has the run's code and, if they were to be restored, its packages."""
-        if any(self.lost_code()) or (self.packages and not self.has_environment):
+        if any(self.lost_code()) or self.lacks_environment():
             return False
         return self._compare().verdict == "same"
 
