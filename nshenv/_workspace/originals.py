@@ -93,6 +93,25 @@ def _rules(letter: str, paths: Iterable[Path | str]) -> str:
     return "".join(f"\n{letter}{os.path.realpath(path)}" for path in paths)
 
 
+def _is_too_broad(path: Path) -> bool:
+    return path in (Path("/"), Path.home(), Path("/tmp"))
+
+
+def _rules_of_recorded_paths(plans: Sequence[Plan]) -> str:
+    """Return the P rules and then the I rules, as many as there is room for."""
+    paths: list[Path | None] = []
+    inputs: list[Path] = []
+    for plan in plans:
+        paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
+        paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
+        paths += (path for path in plan.read if not plan.within_project(path))
+        if plan.watched.exit_code == 0:  # A run that failed may not have come to changing an input.
+            inputs += (path for path in plan.read if path.suffix != ".py")
+    protected = (path for path in paths if path and path.exists() and not _is_too_broad(path))
+    rules = _rules("P", protected) + _rules("I", inputs)
+    return rules[:_LONGEST_RULES].rpartition("\n")[0] if len(rules) > _LONGEST_RULES else rules
+
+
 def guarded(
     variables: dict[str, str], workspace: Plan, plans: Sequence[Plan], until_ns: int
 ) -> dict[str, str]:
@@ -106,23 +125,10 @@ def guarded(
     library = preload.library()
     if library is None:
         return variables
-    paths: list[Path | None] = []
-    for plan in plans:
-        paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
-        paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
-        paths += (path for path in plan.read if not plan.within_project(path))
-    too_broad = (Path("/"), Path.home(), Path("/tmp"))
-    # A run that failed may not have come to changing an input.
-    inputs = (
-        path for plan in plans if plan.watched.exit_code == 0 for path in plan.read if path.suffix != ".py"
-    )
-    named = _rules("P", (path for path in paths if path and path.exists() and path not in too_broad))
-    named += _rules("I", inputs)
-    if len(named) > _LONGEST_RULES:
-        named = named[:_LONGEST_RULES].rpartition("\n")[0]
     rules = f"\nS{max(min(map(_start_ns, plans), default=until_ns), 0)}\nU{until_ns}"
-    rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG]) + named
-    caches = (folder for folder in tools_caches(variables) if Path(folder) not in too_broad)
+    rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG])
+    rules += _rules_of_recorded_paths(plans)
+    caches = (folder for folder in tools_caches(variables) if not _is_too_broad(Path(folder)))
     rules += _rules("A", caches) + "".join(f"\nA{text}" for text in _HOUSEKEEPING)
     knows_its_programs = workspace.watched.watched_by == "library" and workspace.watched.exit_code == 0
     if not knows_its_programs and _in_reach(workspace):
