@@ -442,7 +442,7 @@ static bool is_of_original(char kind, const char *path) {
     long long since = time_of_rule('S'), until = time_of_rule('U');
     if (S_ISDIR(info.st_mode)) return kind == MOVED && changed < until;
     if (!S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
-    /* sqlite, LMDB and numpy's memmap open for update even to read. The original did so, and changed nothing. */
+    /* sqlite, LMDB and numpy's memmap open for update even to read. So any input that the original left alone may be. */
     if (kind == UPDATED && modified < since && is_within_rule('I', path)) return false;
     /* An older `modified` alone says nothing, since tar and `cp -p` give that to new files. */
     return changed < until || (since <= modified && modified < until);
@@ -501,7 +501,7 @@ static char kind_of_flags(int flags) {
     return (flags & O_ACCMODE) == O_RDWR && !(flags & (O_TRUNC | O_APPEND | O_EXCL)) ? UPDATED : WRITTEN;
 }
 
-/* To the guard, a file that is opened only for writing is also as good as before, unless it is cut or added to. */
+/* LMDB opens a file write-only even to read. So to the guard that too is an update, unless it cuts or appends. */
 static char guarded_kind_of_flags(int flags) {
     return kind_of_flags((flags & O_ACCMODE) == O_WRONLY ? (flags & ~O_ACCMODE) | O_RDWR : flags);
 }
