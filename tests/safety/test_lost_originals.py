@@ -10,7 +10,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import lmdb
 import pytest
 
 import nshenv
@@ -246,6 +245,8 @@ def test_a_run_with_relative_outputs_and_absolute_inputs_is_rerun(project, tmp_p
 
 
 def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
+    import lmdb
+
     with contextlib.closing(sqlite3.connect(tmp_path / "scratch/rows.db")) as database:
         database.executescript("pragma journal_mode=wal; create table rows (x); insert into rows values (1)")
     with lmdb.open(str(tmp_path / "scratch/images")) as store, store.begin(write=True) as change:
