@@ -208,7 +208,7 @@ class Trials:
             argv = rerun.under_watch(good, command, *stop, has_outputs=not self._task.test)
             _run_to_log(argv, self.mixer.variables_for(command), command.cwd, file)
             tail = os.pread(file.fileno(), MIB, max(log.stat().st_size - MIB, 0))
-        if kept := held_back(good):
+        if kept := held_back(good).refusal:
             raise NshenvError(f"a trial was {kept}")
         again = rerun.new_run(good)
         run = again.record.run if again else None

@@ -6,6 +6,7 @@ import os
 import sys
 
 from .patches import after_import, hide_from_compiler, imported, wrap
+from .variables import GUARD_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 _LARGEST_PLAIN_SEED = 1 << 53
 _MOST_UNSEEDED = 20
+_MAP_NORESERVE = 0x4000
+"""Without this flag, Linux refuses a private map that is larger than its memory."""
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -40,6 +43,24 @@ def _users_line() -> str | None:
     return None if is_of_library else f"{os.path.basename(file)}:{frame.f_lineno}"
 
 
+def _map_read_only_files_privately() -> None:
+    """Have a writable `mmap` succeed on an input that a rerun's guard has opened read-only.
+
+    The native library cannot do this: with `mmap` wrapped there, UCX fails to install its own memory hooks.
+    """
+    import mmap
+
+    class Map(mmap.mmap):
+        def __new__(cls, fileno: int, length: int, *arguments: Any, **options: Any) -> Map:
+            try:
+                return super().__new__(cls, fileno, length, *arguments, **options)
+            except PermissionError:
+                offset = arguments[3] if len(arguments) > 3 else options.get("offset", 0)
+                return super().__new__(cls, fileno, length, mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=offset)
+
+    vars(mmap)["mmap"] = Map
+
+
 class Libraries:
     """Follows the seeds, the optimizers, the files behind a cached data set, and what trainers log.
 
@@ -64,6 +85,8 @@ class Libraries:
         after_import("lightning.pytorch.trainer.trainer", self._patch_lightning)
         after_import("pytorch_lightning.trainer.trainer", self._patch_lightning)
         after_import("datasets.builder", self._patch_datasets)
+        if GUARD_VARIABLE in os.environ:
+            _map_read_only_files_privately()
 
     def _patch_torch(self, torch: Any) -> None:
         if "torch" not in self._came_late:

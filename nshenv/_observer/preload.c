@@ -39,6 +39,15 @@ __asm__(".symver dlsym, dlsym@GLIBC_2.2.5\n.symver dladdr, dladdr@GLIBC_2.2.5");
 __asm__(".symver dlsym, dlsym@GLIBC_2.17\n.symver dladdr, dladdr@GLIBC_2.17");
 #endif
 
+/* Older headers lack this number. */
+#ifndef SYS_statx
+#ifdef __x86_64__
+#define SYS_statx 332
+#else
+#define SYS_statx 291
+#endif
+#endif
+
 #define EXPORT __attribute__((visibility("default")))
 /* A function with a path on its stack is not inlined, so that a small stack never holds two. */
 #define NOINLINE __attribute__((noinline))
@@ -64,6 +73,7 @@ enum { WRITTEN = 'W', UPDATED = 'B', MADE = 'M', MOVED = 'V', REMOVED = 'D' };
 #define MOST_WATCHES 4
 #define SEEN_SLOTS 65536
 #define ENOUGH_SLOTS 4096
+#define STATX_BIRTH 0x800
 #define LARGEST_LOG (4LL << 30)
 #define LONGEST_VARIABLE 131072
 #define MOST_HIDDEN_AMONG 4096
@@ -427,6 +437,13 @@ static bool make_real(int folder, const char *given, bool follows_link, char *pa
     return !*name || (append(path, PATH_MAX, "/") && append(path, PATH_MAX, name));
 }
 
+/* Return when a file was made, which `touch` and `chmod` do not change. Not every system knows. */
+static long long birth_of(const char *path) {
+    struct { uint32_t known, other[19]; int64_t seconds; uint32_t nanoseconds, rest[41]; } info = {0};
+    syscall(SYS_statx, AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_BIRTH, &info);
+    return info.known & STATX_BIRTH && info.seconds ? info.seconds * 1000000000LL + info.nanoseconds : LLONG_MAX;
+}
+
 static bool is_of_original(char kind, const char *path) {
     if (is_within_rule('O', path)) return false;
     struct stat info;
@@ -442,10 +459,23 @@ static bool is_of_original(char kind, const char *path) {
     long long since = time_of_rule('S'), until = time_of_rule('U');
     if (S_ISDIR(info.st_mode)) return kind == MOVED && changed < until;
     if (!S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
-    /* sqlite, LMDB and numpy's memmap open for update even to read. So any input that the original left alone may be. */
-    if (kind == UPDATED && modified < since && is_within_rule('I', path)) return false;
     /* An older `modified` alone says nothing, since tar and `cp -p` give that to new files. */
-    return changed < until || (since <= modified && modified < until);
+    if (changed < until || (since <= modified && modified < until)) return true;
+    /* The rerun may have touched it. With several links, it may as well be one that the rerun made from a cache. */
+    return info.st_nlink == 1 && birth_of(path) < until;
+}
+
+static bool is_unchanged_input(const char *path) {
+    struct stat info;
+    return is_within_rule('I', path) && !stat_at(AT_FDCWD, path, &info, 0) && nanoseconds(info.st_mtim) < time_of_rule('S');
+}
+
+static bool is_sqlite(const char *path) {
+    char head[16] = "";
+    int descriptor = open_own(AT_FDCWD, path, O_RDONLY);
+    syscall(SYS_read, descriptor, head, sizeof head);
+    syscall(SYS_close, descriptor);
+    return !memcmp(head, "SQLite format 3", sizeof head);
 }
 
 static void tell_guard(char kind, const char *refused) {
@@ -455,16 +485,26 @@ static void tell_guard(char kind, const char *refused) {
     if (rule && length < sizeof file) append_to(memcpy(file, rule, length), O_CREAT, kind, (long long[4]){0}, refused);
 }
 
-/* Return whether a call must fail, since it would change a file of the original run. If so, errno is set. */
-static NOINLINE bool is_refused(char kind, int folder, const char *given) {
-    if (!guard_variable[0] || !given || kind == READ) return false;
+enum answer { ALLOWED, READ_ONLY, REFUSED };
+
+/* Return what becomes of a call that could change a file. If it is not allowed, errno is set. */
+static NOINLINE enum answer ask_guard(char kind, int folder, const char *given) {
+    if (!guard_variable[0] || !given || kind == READ) return ALLOWED;
     int error = errno;
     char path[PATH_MAX];
-    bool refuses = make_real(folder, given, kind == WRITTEN || kind == UPDATED, path) && is_of_original(kind, path);
-    if (refuses) tell_guard(WRITTEN, path);
-    errno = refuses ? EACCES : error;
-    return refuses;
+    enum answer answer = ALLOWED;
+    if (make_real(folder, given, kind == WRITTEN || kind == UPDATED, path) && is_of_original(kind, path)) {
+        /* sqlite, LMDB and numpy's memmap open for update even to read. They get a descriptor that cannot write.
+         * sqlite would then write to its log instead, but if it is refused it goes on as a reader. */
+        bool may_be_reader = kind == UPDATED && is_unchanged_input(path);
+        answer = may_be_reader && !is_sqlite(path) ? READ_ONLY : REFUSED;
+        tell_guard(may_be_reader ? READ : WRITTEN, path);
+    }
+    errno = answer == ALLOWED ? error : EACCES;
+    return answer;
 }
+
+static bool is_refused(char kind, int folder, const char *given) { return ask_guard(kind, folder, given) != ALLOWED; }
 
 /* Return whether a program would run without us, as a static or a Go one does. preload.py asks the same. */
 static bool would_escape(const char *program) {
@@ -508,9 +548,11 @@ static char guarded_kind_of_flags(int flags) {
 
 static char kind_of_mode(const char *mode) { return mode[0] != 'r' ? WRITTEN : strchr(mode, '+') ? UPDATED : READ; }
 
-/* The body of a wrapper that returns a descriptor. */
+/* The body of a wrapper that returns a descriptor. The call is to use the flags that are `allowed`. */
 #define OPENING(folder, flags, call) \
-    if (is_refused(guarded_kind_of_flags(flags), folder, path)) return -1; \
+    enum answer answer = ask_guard(guarded_kind_of_flags(flags), folder, path); \
+    if (answer == REFUSED) return -1; \
+    __attribute__((unused)) int allowed = answer == READ_ONLY ? (flags) & ~O_ACCMODE : (flags); \
     int descriptor = call; \
     if (descriptor >= 0 && !((flags) & O_PATH)) log_given(kind_of_flags(flags), folder, path, descriptor); \
     return descriptor;
@@ -521,19 +563,21 @@ static char kind_of_mode(const char *mode) { return mode[0] != 'r' ? WRITTEN : s
     mode_t mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0; \
     va_end(rest);
 
-/* The body of a wrapper that returns a stream. */
+/* The body of a wrapper that returns a stream. The call is to use the mode that is `allowed`. */
 #define OPENING_STREAM(call) \
-    if (is_refused(kind_of_mode(mode), AT_FDCWD, path)) return NULL; \
+    enum answer answer = ask_guard(kind_of_mode(mode), AT_FDCWD, path); \
+    if (answer == REFUSED) return NULL; \
+    const char *allowed = answer == READ_ONLY ? "r" : mode; \
     FILE *opened = call; \
     if (opened) log_given(kind_of_mode(mode), AT_FDCWD, path, fileno_unlocked(opened)); \
     return opened;
 
 #define WRAP_OPENERS(bits, offset_type) \
     EXPORT int open##bits(const char *path, int flags, ...) { \
-        TAKE_MODE OPENING(AT_FDCWD, flags, NEXT(open##bits)(path, flags, mode)) \
+        TAKE_MODE OPENING(AT_FDCWD, flags, NEXT(open##bits)(path, allowed, mode)) \
     } \
     EXPORT int openat##bits(int folder, const char *path, int flags, ...) { \
-        TAKE_MODE OPENING(folder, flags, NEXT(openat##bits)(folder, path, flags, mode)) \
+        TAKE_MODE OPENING(folder, flags, NEXT(openat##bits)(folder, path, allowed, mode)) \
     } \
     /* A program that was built with _FORTIFY_SOURCE calls these two. */ \
     EXPORT int __open##bits##_2(const char *path, int flags) { return open##bits(path, flags, 0); } \
@@ -547,9 +591,9 @@ static char kind_of_mode(const char *mode) { return mode[0] != 'r' ? WRITTEN : s
     EXPORT int mkostemp##bits(char *path, int flags) { \
         OPENING(AT_FDCWD, O_RDWR | O_EXCL, NEXT(mkostemp##bits)(path, flags)) \
     } \
-    EXPORT FILE *fopen##bits(const char *path, const char *mode) { OPENING_STREAM(NEXT(fopen##bits)(path, mode)) } \
+    EXPORT FILE *fopen##bits(const char *path, const char *mode) { OPENING_STREAM(NEXT(fopen##bits)(path, allowed)) } \
     EXPORT FILE *freopen##bits(const char *path, const char *mode, FILE *stream) { \
-        OPENING_STREAM(NEXT(freopen##bits)(path, mode, stream)) \
+        OPENING_STREAM(NEXT(freopen##bits)(path, allowed, stream)) \
     } \
     EXPORT int truncate##bits(const char *path, offset_type size) { \
         if (is_refused(WRITTEN, AT_FDCWD, path)) return -1; \

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .._observer import log
 from .._observer.variables import GUARD_VARIABLE, preloading
@@ -105,8 +106,7 @@ def _rules_of_recorded_paths(plans: Sequence[Plan]) -> str:
         paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
         paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
         paths += (path for path in plan.read if not plan.within_project(path))
-        if plan.watched.exit_code == 0:  # A run that failed may not have come to changing an input.
-            inputs += (path for path in plan.read if path.suffix != ".py")
+        inputs += (path for path in plan.read if path.suffix != ".py")
     protected = (path for path in paths if path and path.exists() and not _is_too_broad(path))
     rules = _rules("P", protected) + _rules("I", inputs)
     return rules[:_LONGEST_RULES].rpartition("\n")[0] if len(rules) > _LONGEST_RULES else rules
@@ -119,8 +119,8 @@ def guarded(
 
     The guard's has a rule on each line, after a letter: O for the rerun's own folder, P for a protected path, A for
     text that any path may have and be changed, S for when the original began, U for when the rerun did, and L for its
-    log. I is for an input, which may be opened for update if the original left it as it was. If there are T rules,
-    they name the only programs that may start although the library cannot enter them.
+    log. I is for an input: if the original left it as it was, a program that opens it for update gets it read-only.
+    If there are T rules, they name the only programs that may start although the library cannot enter them.
     """
     library = preload.library()
     if library is None:
@@ -136,17 +136,29 @@ def guarded(
     return {**variables, GUARD_VARIABLE: rules, **preloading(library, variables)}
 
 
-def held_back(workspace: Plan) -> str | None:
-    """Return what the guard has kept a command from, and what to do, as the end of a sentence. Then forget it."""
+class HeldBack(NamedTuple):
+    """What the guard did to a command."""
+
+    refusal: str | None
+    """What it was kept from, and what to do, as the end of a sentence."""
+    read_only: list[str]
+    """The inputs that it opened for update, and could only read."""
+
+
+def held_back(workspace: Plan) -> HeldBack:
+    """Return what the guard has logged, and forget it."""
     file = workspace.dest / _GUARDS_LOG
-    if not file.is_file():
-        return None
-    entries = [entry for entry, _ in entries_in(file) if "/__pycache__" not in entry.text]
-    file.unlink()
-    if programs := sorted({entry.text for entry in entries if entry.kind == log.EXECUTED}):
+    entries = {(entry.kind, entry.text) for entry, _ in entries_in(file)} if file.is_file() else set()
+    file.unlink(missing_ok=True)
+
+    def paths_of(wanted: str) -> list[str]:
+        return sorted(path for kind, path in entries if kind == wanted and "/__pycache__" not in path)
+
+    refusal = None
+    if programs := paths_of(log.EXECUTED):
         danger = "which cannot be held back from changing the original's files"
-        return f"kept from starting {listing(programs)}, {danger}. {_WITHOUT_GUARD}"
-    if paths := sorted({entry.text for entry in entries}):
+        refusal = f"kept from starting {listing(programs)}, {danger}. {_WITHOUT_GUARD}"
+    elif paths := paths_of(log.WRITTEN):
         advice = "Move that aside, or take the absolute path out of the code that writes there"
-        return f"kept from changing {listing(paths)}, which may be the original's. {advice}"
-    return None
+        refusal = f"kept from changing {listing(paths)}, which may be the original's. {advice}"
+    return HeldBack(refusal, paths_of(log.READ))

@@ -200,9 +200,10 @@ def verdict(plan: Workspace, restored: Restored, again: Run, how: How, is_fed_ro
         found.append("The code or the packages are not as recorded; see above")
     if python := ran_under_other_python(again, plan.dest):
         found.append(f"It ran under {python}, and not under the restored Python")
-    if kept := held_back(plan):
+    refusal, read_only = held_back(plan)
+    if refusal:
         headline = "The run was held back, and so could not repeat."
-        return Rerun(False, restored, again.record, [f"It was {kept}"], [], headline)
+        return Rerun(False, restored, again.record, [f"It was {refusal}"], [], headline)
     others = [change for change in diff.significant if not change.path.startswith(_MEASURED)]
     found += dict.fromkeys(describe_change(change, ending.error) for change in others)
     # Of the outputs that only one run has, a comparison says nothing.
@@ -224,6 +225,8 @@ def verdict(plan: Workspace, restored: Restored, again: Run, how: How, is_fed_ro
     extent = f", as far as step {reach}" if is_cut_short or not outputs else ""
     if found:
         headline = NOT_REPEATED
+        if read_only:
+            basis.append(f"It opened {listing(read_only)} for update, and was allowed only to read.")
     elif findings.unknown or (diff._obstacles and not findings.rounded) or (is_cut_short and not reach):
         headline = "Cannot tell whether the run repeated."
         found += findings.unknown or [

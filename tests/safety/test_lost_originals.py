@@ -120,12 +120,61 @@ def test_a_rerun_that_gets_further_than_a_failed_run_keeps_an_older_result(proje
         import os
         open("{result}").read()
         assert "again" in os.getcwd()
-        open("{result}", "{mode}").write("new")
+        print("new", file=open("{result}", "{mode}"), flush=True)
     """
     commit(".", {"train.py": script})
     cli("run", "-o", "../run", "--", "python", "train.py", status=1)
-    assert f"kept from changing {result}" in str(nshenv.rerun("../run", "../again"))
+    said = f"kept from changing {result}" if mode == "w" else f"It opened {result} for update"
+    assert said in str(nshenv.rerun("../run", "../again"))
     assert result.read_text() == "last week's"
+
+
+def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none(project, tmp_path):
+    import lmdb
+
+    data = write(tmp_path / "scratch", dict.fromkeys(["rows", "mapped", "stream", "linked"], "old"))
+    for journal in ("wal", "delete"):
+        with contextlib.closing(sqlite3.connect(data / f"{journal}.db")) as database:
+            database.executescript(f"pragma journal_mode={journal}; create table rows (x)")
+    lmdb.open(str(data / "images")).close()
+    older = write(tmp_path / "home", {"older": "old"}) / "older"
+    os.truncate(data / "mapped", 1 << 20)
+    script = f"""
+        import contextlib, ctypes, os, pathlib, sqlite3, sys
+        sys.path.append({sysconfig.get_path("purelib")!r})
+        import lmdb, numpy
+        os.chdir({str(data)!r})
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        rows, mapped = open("rows", "r+b", buffering=0), numpy.memmap("mapped", offset=70_000)
+        stream, images = ctypes.c_void_p(libc.fopen(b"stream", b"r+")), lmdb.open("images")
+        databases = [sqlite3.connect(name, isolation_level=None) for name in ("wal.db", "delete.db")]
+        print([each.execute("select * from rows").fetchall() for each in databases], open("linked").read())
+        def store():
+            with images.begin(write=True) as change:
+                change.put(b"a", b"new")
+        def change_a_link():
+            os.link("linked", sys.path[0] + "/link")
+            open(sys.path[0] + "/link", "w")
+        def touch_and_write():
+            pathlib.Path({str(older)!r}).touch()
+            open({str(older)!r}, "w")
+        if "again" in __file__:
+            mapped[0] = 1
+            mapped.flush()
+            assert mapped[0] == 1
+            libc.fputs(b"new", stream), libc.fclose(stream)
+            inserts = [lambda each=each: each.execute("insert into rows values (1)") for each in databases]
+            for write in (lambda: rows.write(b"new"), rows.truncate, store, change_a_link, touch_and_write, *inserts):
+                with contextlib.suppress(OSError, sqlite3.Error, lmdb.Error):
+                    write()
+    """
+    record({"train.py": script}, "python", "train.py")
+    companions = ("lock.mdb", "wal.db-shm", "wal.db-wal")
+    before = tree(data, skip=companions)
+    assert nshenv.rerun("../run", "../again").record.run.exit_code == 0
+    assert (tree(data, skip=companions), older.read_text()) == (before, "old")
+    assert sqlite3.connect(data / "wal.db").execute("select * from rows").fetchall() == []
 
 
 def test_the_plan_warns_and_a_pack_whose_checkout_is_gone_is_held_back_too(project, tmp_path):
