@@ -197,10 +197,10 @@ def test_a_short_child_logs_little_however_large_its_environment(repo, tmp_path)
     job = f"""
         for n in $(seq 300); do export SETTING_$n=$(printf %0100d $n); done
         for n in $(seq 30); do TASK=$n {python} -c pass; done
-        cat ../run/.watch*/*.log | wc -c
+        cat ../run/.watch*/.git/*.log | wc -c
     """
     size = int(watched("bash", "-c", job)[1].stdout)
-    assert size < 30 * 30_000 / 4
+    assert 0 < size < 30 * 30_000 / 4
 
 
 def test_srun_without_the_watchs_variables_is_named(repo, slurm):
