@@ -23,6 +23,8 @@ _LAUNCH_VARIABLES = (
 )  # fmt: skip
 _AGE_OF_LEFTOVER = 120.0
 _WAIT_FOR_REFUSED = 2.0
+_SPREAD_OF_STARTS = 5.0
+"""Seconds after which a rank that has not begun to watch is taken to have no watch."""
 _BEGUN = ".begun"
 _DONE = ".done"
 _INNER_FOLDER = ".git"
@@ -98,6 +100,7 @@ class LogFolder:
         self._offsets: dict[str, int] = {}
         self._enough: set[str] = set()
         self._gate = contextlib.ExitStack()
+        self._all_have_begun = deadline_in(_SPREAD_OF_STARTS)
         launch = repr([os.environ.get(name) for name in _LAUNCH_VARIABLES])
         name = new_hash(data=launch.encode()).hexdigest()[:8] if ranks.size > 1 else self._tag
         self.path = Path(os.path.abspath(parent), f".watch-{name}{TEMPORARY_SUFFIX}", _INNER_FOLDER)
@@ -168,11 +171,12 @@ class LogFolder:
                     yield entry
 
     def await_other_ranks(self, seconds: float) -> int:
-        """Wait a while for the other ranks that have begun to watch. Return how many have finished."""
+        """Wait a while for the other ranks that watch, or may yet begin to. Return how many have finished."""
         given_up = deadline_in(seconds)
         while True:
             endings = [file.suffix for file in self.path.glob("*") if not self.is_own(file.name)]
-            if endings.count(_DONE) >= endings.count(_BEGUN) or not remaining(given_up):
+            expected = self.ranks.size - 1 if remaining(self._all_have_begun) else endings.count(_BEGUN)
+            if endings.count(_DONE) >= expected or not remaining(given_up):
                 return endings.count(_DONE)
             time.sleep(POLL)
 

@@ -168,3 +168,13 @@ def test_torch_compile_gets_no_new_graph_break_or_recompile(repo):
         for text in ("train.py", "exit 0", "torch was never seeded", "PYTHONHASHSEED", "not pushed")
     )
     assert "run.torch_seed" in record.not_recorded
+
+
+@pytest.mark.slow
+def test_a_rank_that_begins_after_the_first_has_ended_is_waited_for(repo):
+    write(repo, {"rows.txt": "1"})
+    watch = f"{BIN}/nshenv run -o ../run --"
+    late = f"until [ -e ../ended ]; do sleep 0.1; done; sleep 0.5; RANK=1 {watch} cat rows.txt"
+    run("sh", "-c", f"RANK=0 {watch} touch ../ended & {late}; wait", env={"WORLD_SIZE": 2})
+    record = nshenv.load("../run")
+    assert (list(record.inputs), record.run.unseen, list(Path("../run").glob(".watch*"))) == (["rows.txt"], [], [])
