@@ -3,14 +3,13 @@ import contextlib
 import ctypes
 import gc
 import os
-import shutil
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import slurm_cluster
-from support import commit, git, run, skip_for_want_of
+from support import commit, git, skip_for_want_of
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
@@ -18,7 +17,6 @@ settings.register_profile("fuzz", max_examples=5_000, **_QUIET)
 settings.load_profile("seeded")
 
 _DETACH = 2
-_MARKER_OF_FIXTURE = {"slurm": "cluster", "node_tools": "network"}
 _FOREIGN = (
     "SLURM",
     "LSB_",
@@ -52,15 +50,14 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Give each test the markers that its fixtures imply, and `quick` if it then has none of ours.
+    """Give `cluster` to each test that uses SLURM, and `quick` to each that has none of our markers.
 
     The files that take longest go first, so that no worker is left with one at the end.
     """
     cost = collections.Counter()
     for item in items:
-        for fixture, marker in _MARKER_OF_FIXTURE.items():
-            if fixture in item.fixturenames:
-                item.add_marker(marker)
+        if "slurm" in item.fixturenames:
+            item.add_marker("cluster")
         if not any(item.get_closest_marker(name) for name in ("cluster", "network", "slow", "torch")):
             item.add_marker("quick")
         else:
@@ -118,17 +115,6 @@ def slurm(_cluster, _isolated):
     os.environ["SLURM_CONF"] = str(_cluster.conf)
     yield _cluster
     _cluster.cancel_all()
-
-
-@pytest.fixture(scope="session")
-def node_tools(tmp_path_factory):
-    """The folder with pyright, tsc and json2ts. Scripts in its grandparent can also require ajv."""
-    if not shutil.which("npm"):
-        skip_for_want_of("Node.js and npm")
-    folder = tmp_path_factory.mktemp("node")
-    packages = ["ajv@8", "ajv-formats@3", "json-schema-to-typescript@16", "pyright@1", "typescript@5"]
-    run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--no-update-notifier", *packages)
-    return folder / "node_modules" / ".bin"
 
 
 @contextlib.contextmanager

@@ -241,19 +241,31 @@ def wheel(folder, name, version, files=None):
     return path
 
 
-def pyproject(name):
+def pyproject(name, backend="setuptools"):
+    """Where the backend is not the subject, `flit_core` builds in a fraction of the time."""
+    module = {"setuptools": "build_meta", "flit_core": "buildapi"}[backend]
     return f"""
         [build-system]
-        requires = ["setuptools>=64"]
-        build-backend = "setuptools.build_meta"
+        requires = ["{backend}"]
+        build-backend = "{backend}.{module}"
         [project]
         name = "{name}"
         version = "1.0"
+        description = ""
     """
 
 
 def skip_for_want_of(what):
     (pytest.fail if os.environ.get("NSHENV_REQUIRE_ALL") else pytest.skip)(f"this needs {what}")
+
+
+def npm_install(*packages):
+    """Install packages for Node.js below the working directory; returns the folder of their programs."""
+    if not shutil.which("npm"):
+        skip_for_want_of("Node.js and npm")
+    folder = Path("node").absolute()
+    run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--no-update-notifier", *packages)
+    return folder / "node_modules" / ".bin"
 
 
 def other_python(series):

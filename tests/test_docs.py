@@ -20,7 +20,7 @@ import pytest
 
 import nshenv
 import regenerate
-from support import BIN, PROJECT, UV, commit, git, run, write
+from support import BIN, PROJECT, UV, commit, git, npm_install, run, write
 
 README = PROJECT / "README.md"
 TUTORIAL = PROJECT / "docs" / "tutorial.md"
@@ -136,7 +136,8 @@ def test_the_tutorial_from_an_empty_virtualenv(tmp_path):
     assert f"{tmp_path}/tutorial/venv/bin/python" in run("nshenv", "show").stdout
 
 
-def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_tools, tmp_path):
+@pytest.mark.network
+def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(tmp_path):
     examples = {
         saved_name(block) or f"{page.stem.lower()}_{number}.py": block
         for page in PAGES
@@ -157,7 +158,7 @@ def test_the_python_examples_use_public_names_and_pass_mypy_and_pyright(node_too
     mypy = run(BIN / "mypy", ".", cwd=folder, env=installed, status=1)
     write(folder, {"typings/transformers/__init__.pyi": TRANSFORMERS_STUB})
     pyright = run(
-        node_tools / "pyright",
+        npm_install("pyright@1") / "pyright",
         "--pythonpath",
         sys.executable,
         *folder.glob("*.py"),

@@ -25,10 +25,9 @@ class Tiny(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def train_dataloader(self):
-        context = "spawn" if self.workers else None
-        return torch.utils.data.DataLoader(
-            Rows(self), num_workers=self.workers, multiprocessing_context=context
-        )
+        workers = self.workers if self.global_rank == 0 else 0
+        context = "spawn" if workers else None
+        return torch.utils.data.DataLoader(Rows(self), num_workers=workers, multiprocessing_context=context)
 
 
 class Rows(torch.utils.data.Dataset):

@@ -9,19 +9,7 @@ from markdown_it import MarkdownIt
 
 import nshenv
 from nshenv import EnvironmentConfig
-from support import (
-    UV,
-    Venv,
-    capture,
-    capture_in_child,
-    changed,
-    cli,
-    commit,
-    other_python,
-    pyproject,
-    run,
-    write,
-)
+from support import UV, Venv, capture, changed, cli, commit, other_python, pyproject, run, write
 
 
 @pytest.fixture
@@ -71,7 +59,10 @@ def test_cpu_against_cuda_build(venv):
 @pytest.mark.network
 def test_the_same_version_from_another_commit_and_an_edit_in_an_editable_dependency(venv, tmp_path):
     library = tmp_path / "library"
-    commits = [commit(library, {"pyproject.toml": pyproject("library"), "library.py": text}) for text in "12"]
+    commits = [
+        commit(library, {"pyproject.toml": pyproject("library", "flit_core"), "library.py": text})
+        for text in "12"
+    ]
     records = [venv.install(f"git+file://{library}@{at}").capture() for at in commits]
     assert changed(nshenv.diff(*records)) == {"python_packages.library.commit": commits}
     before = venv.install("-e", library).capture()
@@ -95,8 +86,11 @@ def test_another_python():
 
 @pytest.mark.torch
 def test_a_tf32_switch():
-    before = capture_in_child("import torch")
-    after = capture_in_child("import torch; torch.backends.cudnn.allow_tf32 = False")
+    import torch
+
+    before = capture()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        after = capture()
     assert changed(nshenv.diff(before, after)) == {"torch.cudnn_allow_tf32": [True, False]}
 
 

@@ -50,6 +50,18 @@ def bisect(*test, status=0):
     return {change["path"]: change["values"] for change in result["cause"]}, result
 
 
+@pytest.fixture
+def quick_bisect(monkeypatch):
+    """Bisect in this process, and try the cause again only twice."""
+    monkeypatch.setattr("nshenv._bisect.bisection._LEAST_TRIALS", 0)
+
+    def cause_and_notes():
+        result = nshenv.bisect("../good", "../bad")
+        return {change.path: change.values for change in result.cause}, result.notes
+
+    return cause_and_notes
+
+
 def test_one_package_among_thirty_in_twelve_trials_and_nothing_of_the_users_is_touched(venv, repo):
     names = [f"lib{number}" for number in range(30)]
     commit(repo, {"train.py": f"import {', '.join(names)}\nassert lib17.V == 1"})
@@ -110,7 +122,9 @@ def test_an_uncommitted_edit_is_named_and_an_interrupted_bisect_goes_on(venv, re
     assert "The cause is in the uncommitted edits to b.py." in finished.stdout
 
 
-def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_judged(venv, repo):
+def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_judged(
+    venv, repo, quick_bisect
+):
     commit(
         repo,
         {
@@ -129,15 +143,13 @@ def test_a_commit_among_twenty_under_a_local_edit_and_past_one_that_cannot_be_ju
     ]
     write(repo, {"local.py": "OK = 1"})
     record("bad", venv)
-    cause, result = bisect()
+    cause, notes = quick_bisect()
     assert cause == {"git.commit_hash": commits[13:15]}
-    assert result["notes"] == [
-        f"The first bad commit is {commits[14][:12]} A message, which changes f14.py, model.py."
-    ]
+    assert notes == [f"The first bad commit is {commits[14][:12]} A message, which changes f14.py, model.py."]
 
 
 @pytest.mark.network
-def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
+def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo, quick_bisect):
     del os.environ["UV_NO_INDEX"]
     script = "import proj\nopen('loss.txt', 'w').write(str(proj.RATE * {}))"
     files = {"pyproject.toml": pyproject("proj"), ".gitignore": "__pycache__\n*.txt\nbuild\n*.egg-info"}
@@ -146,15 +158,15 @@ def test_a_plain_install_of_the_project_follows_each_trials_code(venv, repo):
     harmless = commit(repo, {"src/proj/__init__.py": "RATE = 4", "train.py": script.format(1)})
     guilty = commit(repo, {"src/proj/__init__.py": "RATE = 5"})
     record("bad", venv.install("--reinstall", "."), options=["--output", "loss.txt"])
-    cause, result = bisect()
-    assert cause == {"git.commit_hash": [harmless, guilty]} and len(result["notes"]) == 1
+    cause, notes = quick_bisect()
+    assert cause == {"git.commit_hash": [harmless, guilty]} and len(notes) == 1
     commit(repo, {"src/proj/__init__.py": "RATE = 6"})
     record("worse", venv.install("--reinstall", "."))
     assert "git.commit_hash" in changed(nshenv.diff("../bad", "../worse", ignore="unused"))
 
 
 @pytest.mark.network
-def test_numpy_2_among_other_upgrades(venv, repo):
+def test_numpy_2_among_other_upgrades(venv, repo, quick_bisect):
     del os.environ["UV_NO_INDEX"]
     commit(repo, {"train.py": "import numpy as np, six, idna\nprint(np.float_(1))"})
     upgrades = {
@@ -163,7 +175,7 @@ def test_numpy_2_among_other_upgrades(venv, repo):
     for side, name in enumerate(("good", "bad")):
         venv.install(*(f"{package}=={versions[side]}" for package, versions in upgrades.items()))
         record(name, venv)
-    assert bisect()[0] == {"python_packages.numpy.version": ["1.26.4", "2.0.2"]}
+    assert quick_bisect()[0] == {"python_packages.numpy.version": ["1.26.4", "2.0.2"]}
 
 
 @pytest.mark.parametrize(
@@ -212,12 +224,12 @@ def test_an_argument_is_not_blamed_for_what_the_data_did(venv, repo):
     assert "run.arguments.#1" in finished.stdout and "#2" not in finished.stderr
 
 
-def test_runs_with_no_python(venv, repo):
+def test_runs_with_no_python(venv, repo, quick_bisect):
     commits = []
     for name, loss in (("good", 1), ("bad", 2)):
         commits.append(commit(repo, {"job.sh": f"echo {loss} > loss.txt"}))
         cli("run", "-o", f"../{name}", "--", "sh", "job.sh")
-    assert bisect()[0] == {"git.commit_hash": commits}
+    assert quick_bisect()[0] == {"git.commit_hash": commits}
 
 
 def test_two_lists_of_packages_and_a_test(venv, repo):

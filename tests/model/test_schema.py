@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import nshenv
 from nshenv import EnvironmentConfig
-from support import DATA, capture, cli, run, write
+from support import DATA, capture, cli, npm_install, run, write
 
 SAMPLE = json.loads((DATA / "formats/record-1.json").read_text())
 
@@ -159,7 +159,8 @@ AJV = """
 """
 
 
-def test_the_plain_schema_compiles_in_ajv_and_judges_real_records(node_tools, repo):
+@pytest.mark.network
+def test_the_plain_schema_compiles_in_ajv_and_judges_real_records(repo):
     damaged = {"count.json": changed("hardware.gpu_count", -1), "time.json": changed("captured_at", "noon")}
     write(repo, {name: json.dumps(fields) for name, fields in damaged.items()})
     write(
@@ -172,11 +173,14 @@ def test_the_plain_schema_compiles_in_ajv_and_judges_real_records(node_tools, re
         DATA / "formats/record-1.json",
         *(repo / name for name in damaged),
     ]
-    finished = run("node", "ajv.js", *files, env={"NODE_PATH": node_tools.parent})
+    modules = npm_install("ajv@8", "ajv-formats@3").parent
+    finished = run("node", "ajv.js", *files, env={"NODE_PATH": modules})
     assert (finished.stdout, finished.stderr) == ("true,true,false,false\n" * 2, "")
 
 
-def test_the_plain_schema_gives_one_typescript_interface_per_model(node_tools):
+@pytest.mark.network
+def test_the_plain_schema_gives_one_typescript_interface_per_model():
+    node_tools = npm_install("json-schema-to-typescript@16", "typescript@5")
     write(".", {"schema.json": cli("schema", "--plain").stdout})
     types = run(node_tools / "json2ts", "--input", "schema.json").stdout
     assert sorted(re.findall(r"(?m)^export (\w+ \w+)", types)) == sorted(

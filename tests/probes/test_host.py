@@ -181,5 +181,10 @@ def test_torchs_switches_are_recorded_only_once_it_is_imported():
 
 @pytest.mark.torch
 def test_torchs_wrappers_are_seen_through():
-    setup = "import torch\nclass Net(torch.nn.Linear): pass\nnet = torch.nn.DataParallel(Net(1, 1))"
-    assert capture_in_child(setup, "model=torch.compile(net), strict=True").model.name == "Net"
+    import torch
+
+    class Net(torch.nn.Linear):
+        pass
+
+    wrapped = torch.compile(torch.nn.DataParallel(Net(1, 1)), backend="eager")
+    assert capture(model=wrapped).model.name == "Net"

@@ -95,8 +95,10 @@ def test_importing_setuptools_changes_nothing():
 
 @pytest.mark.network
 def test_real_vcs_local_and_editable_installs_keep_their_origin(venv, tmp_path):
-    head = commit(tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit"), "sub/fromgit.py": ""})
-    write(tmp_path / "local", {"pyproject.toml": pyproject("local"), "local.py": ""})
+    head = commit(
+        tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit", "flit_core"), "sub/fromgit.py": ""}
+    )
+    write(tmp_path / "local", {"pyproject.toml": pyproject("local", "flit_core"), "local.py": ""})
     edited = commit(tmp_path / "ed it", {"pyproject.toml": pyproject("edited"), "src/edited/__init__.py": ""})
     venv.install(f"git+file://{tmp_path}/mono#subdirectory=sub", tmp_path / "local", "-e", tmp_path / "ed it")
     packages = venv.capture().python_packages

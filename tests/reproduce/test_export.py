@@ -18,7 +18,7 @@ def export(format="requirements", status=0, **fields):
 
 @pytest.mark.network
 def test_the_requirements_really_install(tmp_path):
-    commit(tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit"), "sub/fromgit.py": ""})
+    commit(tmp_path / "mono", {"sub/pyproject.toml": pyproject("fromgit", "flit_core"), "sub/fromgit.py": ""})
     first = Venv(tmp_path / "first").install("six==1.16.0", f"git+file://{tmp_path}/mono#subdirectory=sub")
     nshenv.save(first.capture(), "record.json")
     commit(tmp_path / "mono")

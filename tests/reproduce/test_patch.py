@@ -67,11 +67,12 @@ def test_no_patch_when_clean_or_declined_and_none_is_overwritten(repo):
 @pytest.mark.slow
 @pytest.mark.parametrize("raised", [False, True])
 def test_what_is_left_out_is_named_at_capture_and_at_restore(repo, raised):
-    commit(repo, {"weights.bin": b"\0", "long.txt": "line\n" * 3_000_000})
+    line = b"x" * 99 + b"\n"
+    commit(repo, {"weights.bin": b"\0", "long.txt": line * 150_000})
     write(
         repo, {"weights.bin": random.Random(0).randbytes(9 << 20), "big.json": "1" * (2 << 20), ".env": "A=1"}
     )
-    write(repo, {"train.py": "edited", "long.txt": "line\n" * 3_000_001})
+    write(repo, {"train.py": "edited", "long.txt": line * 150_001})
     options = ["--max-file-size", "3", "--max-patch-size", "20"] if raised else []
     capturing = cli("capture", "-o", "../record.json", *options).stderr
     restoring = cli(

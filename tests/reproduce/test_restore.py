@@ -28,8 +28,13 @@ def installer(request, tmp_path):
 
 @pytest.mark.network
 def test_a_run_comes_back_after_the_checkout_moved_on(repo, tmp_path, installer, request):
-    commit(tmp_path / "fromgit", {"pyproject.toml": pyproject("fromgit"), "fromgit.py": "X = 'git'"})
-    commit(tmp_path / "sibling", {"pyproject.toml": pyproject("sibling"), "sibling.py": "X = 'sibling'"})
+    commit(
+        tmp_path / "fromgit", {"pyproject.toml": pyproject("fromgit", "flit_core"), "fromgit.py": "X = 'git'"}
+    )
+    commit(
+        tmp_path / "sibling",
+        {"pyproject.toml": pyproject("sibling", "flit_core"), "sibling.py": "X = 'sibling'"},
+    )
     commit(tmp_path / "library", {"lib.py": "X = 'committed'"})
     git(repo, "submodule", "add", tmp_path / "library", "vendor")
     commit(repo, {"pyproject.toml": pyproject("net"), "src/net/__init__.py": "X = 0", "table.bin": b"\0"})

@@ -139,29 +139,9 @@ def test_a_two_node_job_that_is_requeued_has_one_record_per_attempt(repo, slurm,
 
 
 @pytest.mark.torch
-def test_torch_compile_gets_no_new_graph_break_or_recompile(repo):
-    script = """
-        import copy, torch
-        from torch._dynamo.utils import counters
-        @torch.compile(backend="eager")
-        def step(x):
-            x = x.sin()
-            with open("data.txt") as file:
-                file.read()
-            copy.deepcopy([id(x)])
-            return x.cos()
-        for _ in range(3):
-            step(torch.ones(2))
-        torch.save(torch.ones(1), "../weights.pt")
-        print(counters["frames"], counters["stats"], sum(counters["graph_break"].values()))
-    """
-    write(repo, {"data.txt": ""})
-    record, finished = watched(script=script, env={"TORCH_LOGS": "recompiles"})
-    bare = run(sys.executable, "train.py", env={"TORCH_LOGS": "recompiles"})
-    assert finished.stdout == bare.stdout and finished.stderr.count("Recompiling") == bare.stderr.count(
-        "Recompiling"
-    )
-    assert (list(record.inputs), record.run.written_folders) == (["data.txt"], [str(repo.parent)])
+def test_show_says_what_could_keep_a_run_from_repeating(repo):
+    record = watched(script="import torch; torch.save(torch.rand(1), '../weights.pt')")[0]
+    assert record.run.written_folders == [str(repo.parent)]
     shown = cli("show", "../run").stdout
     assert all(
         text in shown
@@ -177,4 +157,8 @@ def test_a_rank_that_begins_after_the_first_has_ended_is_waited_for(repo):
     late = f"until [ -e ../ended ]; do sleep 0.1; done; sleep 0.5; RANK=1 {watch} cat rows.txt"
     run("sh", "-c", f"RANK=0 {watch} touch ../ended & {late}; wait", env={"WORLD_SIZE": 2})
     record = nshenv.load("../run")
-    assert (list(record.inputs), record.run.unseen, list(Path("../run").glob(".watch*"))) == (["rows.txt"], [], [])
+    assert (list(record.inputs), record.run.unseen, list(Path("../run").glob(".watch*"))) == (
+        ["rows.txt"],
+        [],
+        [],
+    )

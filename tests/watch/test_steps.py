@@ -48,7 +48,7 @@ def test_each_change_is_placed_and_the_weights_are_those_of_the_bare_run(ways):
 
 
 ODD = """
-    import pickle, sys, torch
+    import copy, pickle, sys, torch
     from torch import nn
     from torch._dynamo.utils import counters
     torch.manual_seed(0)
@@ -83,7 +83,9 @@ ODD = """
     def forward(x):
         with torch.autocast("cpu", torch.bfloat16):
             x = small[:2](x)
-            torch._dynamo.graph_break()
+            with open("data.txt") as file:
+                file.read()
+            copy.deepcopy([id(x)])
             return small[2](x).float().sum()
     step = torch.compile(adam.step, backend="eager")
     for number in range(5):
@@ -95,11 +97,14 @@ ODD = """
 
 
 def test_odd_tensors_a_failing_hook_and_torch_compile_are_not_disturbed(repo):
-    env = {"TORCH_LOGS": "recompiles"}
+    env = {"TORCH_LOGS": "dynamo,recompiles"}
+    write(repo, {"data.txt": ""})
     record, finished = watched("0.1", script=ODD, env=env)
+    assert list(record.inputs) == ["data.txt"]
     bare = run(sys.executable, "train.py", "0.1", env=env)
     assert finished.stdout == bare.stdout
-    assert finished.stderr.count("Recompiling") == bare.stderr.count("Recompiling")
+    compiled = [re.findall(r"start tracing.*|Recompiling.*", each.stderr) for each in (finished, bare)]
+    assert compiled[0] == compiled[1] != []
     large, odd, *_ = record.run.steps
     assert (list(large["marks"]), record.run.unseen) == ([str(2**power) for power in range(8)], [])
     assert (large["tensors"][0], large["tensors"][-1], len(odd["tensors"])) == ("0.weight", "499.bias", 3)
