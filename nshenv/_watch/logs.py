@@ -112,8 +112,13 @@ class LogFolder:
             self.path = Path(tempfile.mkdtemp(prefix=".watch-", suffix=TEMPORARY_SUFFIX), _INNER_FOLDER)
             self._prepare()
         self.setting = Setting(str(self.path), self._tag, os.urandom(32).hex(), str(record or ""))
-        self.started_ns = (self.path / (self._tag + _BEGUN)).stat().st_mtime_ns
-        """The time by the file system's clock."""
+        others = self.path.glob(f"*{_BEGUN}") if ranks.own == 0 else ()
+        self.started_ns = min(file.stat().st_mtime_ns for file in (self._begun, *others))
+        """When the first of the ranks whose logs this one reads began, by the file system's clock."""
+
+    @property
+    def _begun(self) -> Path:
+        return self.path / (self._tag + _BEGUN)
 
     def _prepare(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -123,7 +128,7 @@ class LogFolder:
                 if file.stat().st_mtime < time.time() - _AGE_OF_LEFTOVER:
                     file.unlink(missing_ok=True)
         (self.path / log.WHOLE).touch()
-        (self.path / (self._tag + _BEGUN)).touch()
+        self._begun.touch()
 
     def close_gate(self) -> None:
         """Have each new Python process wait for `answer`, for as long as this process lives."""
@@ -191,4 +196,6 @@ class LogFolder:
             shutil.rmtree(self.path.parent, ignore_errors=True)
             return
         with contextlib.suppress(OSError):
-            (self.path / (self._tag + _DONE)).touch()
+            # If rank 0 came so late that it took this one's files for leftovers, the log is lost too.
+            if self._begun.exists():
+                (self.path / (self._tag + _DONE)).touch()

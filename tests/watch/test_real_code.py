@@ -151,14 +151,21 @@ def test_show_says_what_could_keep_a_run_from_repeating(repo):
 
 
 @pytest.mark.slow
-def test_a_rank_that_begins_after_the_first_has_ended_is_waited_for(repo):
-    write(repo, {"rows.txt": "1"})
-    watch = f"{BIN}/nshenv run -o ../run --"
-    late = f"until [ -e ../ended ]; do sleep 0.1; done; sleep 0.5; RANK=1 {watch} cat rows.txt"
-    run("sh", "-c", f"RANK=0 {watch} touch ../ended & {late}; wait", env={"WORLD_SIZE": 2})
+@pytest.mark.parametrize(("early", "late"), ["01", "10"])
+def test_ranks_that_never_run_at_one_time_give_one_whole_record(repo, early, late):
+    write(repo, {"in0": "0", "in1": "1", "job.sh": "cp in$RANK out$RANK"})
+    watch = f"{BIN}/nshenv run -o ../run -- sh job.sh"
+    afterwards = f"until [ -e out{early} ]; do sleep 0.1; done; sleep 0.5; RANK={late} {watch}"
+    run("sh", "-c", f"RANK={early} {watch} & {afterwards}; wait", env={"WORLD_SIZE": 2})
     record = nshenv.load("../run")
-    assert (list(record.inputs), record.run.unseen, list(Path("../run").glob(".watch*"))) == (
-        ["rows.txt"],
-        [],
-        [],
-    )
+    assert {"in0", "in1"} <= set(record.inputs) and list(record.run.outputs) == ["out0", "out1"]
+    assert (record.run.unseen, list(Path("../run").glob(".watch*"))) == ([], [])
+
+
+@pytest.mark.slow
+def test_a_rank_whose_log_was_taken_for_a_leftover_is_said_to_be_missing(repo):
+    watch = f"{BIN}/nshenv run -o ../run --"
+    second = f"RANK=1 {watch} sh -c 'touch ../began; until [ -e ../go ]; do sleep 0.1; done'"
+    ageing = "until [ -e ../began ]; do sleep 0.1; done; touch -d '1 hour ago' ../run/.watch*/.git/*"
+    run("sh", "-c", f"{second} & {ageing}; RANK=0 {watch} touch ../go; wait", env={"WORLD_SIZE": 2})
+    assert "only 1 of its 2 ranks were watched to their end" in nshenv.load("../run").run.unseen
