@@ -208,8 +208,9 @@ class Trials:
             argv = rerun.under_watch(good, command, *stop, has_outputs=not self._task.test)
             _run_to_log(argv, self.mixer.variables_for(command), command.cwd, file)
             tail = os.pread(file.fileno(), MIB, max(log.stat().st_size - MIB, 0))
-        if kept := held_back(good).refusal:
-            raise NshenvError(f"a trial was {kept}")
+        refusal, read_only = held_back(good)
+        if refusal:
+            raise NshenvError(f"a trial was {refusal}")
         again = rerun.new_run(good)
         run = again.record.run if again else None
         if again is None or run is None or run.exit_code is None:
@@ -230,6 +231,7 @@ class Trials:
             outcome = {"exit_code": run.exit_code, "steps": marks_of(again.facts)}
         outputs = map(describe_change, changes_between(self._expected, outcome, OUTPUTS)[:2])
         parts = [f"exit {run.exit_code}", run.error, *(text[0].lower() + text[1:] for text in outputs)]
+        parts.append(read_only if has_failed else None)
         return Trial(str(log), printable(", ".join(filter(None, parts))), outcome, failures, sorted(loaded))
 
     def trial_of(self, mix: Mix, *, again: bool = False) -> Trial:

@@ -28,9 +28,11 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/utsname.h>
 #include <unistd.h>
+#include <utime.h>
 
 /* glibc 2.34 gave these new versions, which the loader of an older node would refuse. */
 #ifdef __x86_64__
@@ -60,7 +62,8 @@ __asm__(".symver dlsym, dlsym@GLIBC_2.17\n.symver dladdr, dladdr@GLIBC_2.17");
     each(mkostemp) each(mkostemp64) each(fopen) each(fopen64) each(freopen) each(freopen64) each(truncate) \
     each(truncate64) each(opendir) each(dlopen) each(mkdir) each(mkdirat) each(symlink) each(symlinkat) each(unlink) \
     each(unlinkat) each(remove) each(rmdir) each(rename) each(renameat) each(link) each(linkat) each(execve) \
-    each(execvpe) each(fexecve) each(posix_spawn) each(posix_spawnp) each(system) each(popen) each(getenv)
+    each(execvpe) each(fexecve) each(posix_spawn) each(posix_spawnp) each(system) each(popen) each(getenv) \
+    each(chmod) each(fchmod) each(fchmodat) each(utime) each(utimes) each(utimensat) each(futimens) each(fcntl)
 #define DECLARE(name) static __typeof__(&name) next_##name;
 #define LOOK_UP(name) next_##name = dlsym(RTLD_NEXT, #name);
 WRAPPED(DECLARE)
@@ -73,6 +76,7 @@ enum { WRITTEN = 'W', UPDATED = 'B', MADE = 'M', MOVED = 'V', REMOVED = 'D' };
 #define MOST_WATCHES 4
 #define SEEN_SLOTS 65536
 #define ENOUGH_SLOTS 4096
+#define LARGEST_LOCK 256
 #define STATX_BIRTH 0x800
 #define LARGEST_LOG (4LL << 30)
 #define LONGEST_VARIABLE 131072
@@ -413,10 +417,10 @@ static bool is_housekeeping(const char *path) {
     return false;
 }
 
-static long long time_of_rule(char sort) {
+static long long start_of_rerun(void) {
     size_t length = 0;
     long long time = 0;
-    for (const char *digit = next_rule(NULL, sort, &length); length--; digit++) time = 10 * time + (*digit - '0');
+    for (const char *digit = next_rule(NULL, 'U', &length); length--; digit++) time = 10 * time + (*digit - '0');
     return time;
 }
 
@@ -437,7 +441,7 @@ static bool make_real(int folder, const char *given, bool follows_link, char *pa
     return !*name || (append(path, PATH_MAX, "/") && append(path, PATH_MAX, name));
 }
 
-/* Return when a file was made, which `touch` and `chmod` do not change. Not every system knows. */
+/* Return when a file was made, which `chown` and the like do not change. Not every system knows. */
 static long long birth_of(const char *path) {
     struct { uint32_t known, other[19]; int64_t seconds; uint32_t nanoseconds, rest[41]; } info = {0};
     syscall(SYS_statx, AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_BIRTH, &info);
@@ -454,20 +458,15 @@ static bool is_of_original(char kind, const char *path) {
     if (is_of_sqlite && (!exists || kind == UPDATED || !info.st_size)) return false;
     /* A reader may open a lock for update, also within a protected folder. */
     if (!(exists && kind == UPDATED) && is_within_rule('P', path)) return true;
-    if (!exists || is_housekeeping(path)) return false;
-    long long modified = nanoseconds(info.st_mtim), changed = nanoseconds(info.st_ctim);
-    long long since = time_of_rule('S'), until = time_of_rule('U');
-    if (S_ISDIR(info.st_mode)) return kind == MOVED && changed < until;
-    if (!S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
-    /* An older `modified` alone says nothing, since tar and `cp -p` give that to new files. */
-    if (changed < until || (since <= modified && modified < until)) return true;
-    /* The rerun may have touched it. With several links, it may as well be one that the rerun made from a cache. */
-    return info.st_nlink == 1 && birth_of(path) < until;
-}
-
-static bool is_unchanged_input(const char *path) {
-    struct stat info;
-    return is_within_rule('I', path) && !stat_at(AT_FDCWD, path, &info, 0) && nanoseconds(info.st_mtim) < time_of_rule('S');
+    /* A program's lock holds at most its id. A longer one is such as uv.lock. */
+    bool is_document = exists && ends_with(path, ".lock") && info.st_size > LARGEST_LOCK;
+    if (!exists || (is_housekeeping(path) && !is_document)) return false;
+    if (S_ISDIR(info.st_mode) ? kind != MOVED : !S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
+    /* The time of modification says nothing, since tar and `cp -p` give an old one to new files. */
+    long long began = start_of_rerun();
+    if (nanoseconds(info.st_ctim) < began) return true;
+    /* An old file with several links may have got one from the rerun, as uv links files out of its cache. */
+    return (S_ISDIR(info.st_mode) || info.st_nlink == 1) && birth_of(path) < began;
 }
 
 static bool is_sqlite(const char *path) {
@@ -496,7 +495,7 @@ static NOINLINE enum answer ask_guard(char kind, int folder, const char *given) 
     if (make_real(folder, given, kind == WRITTEN || kind == UPDATED, path) && is_of_original(kind, path)) {
         /* sqlite, LMDB and numpy's memmap open for update even to read. They get a descriptor that cannot write.
          * sqlite would then write to its log instead, but if it is refused it goes on as a reader. */
-        bool may_be_reader = kind == UPDATED && is_unchanged_input(path);
+        bool may_be_reader = kind == UPDATED && is_within_rule('I', path);
         answer = may_be_reader && !is_sqlite(path) ? READ_ONLY : REFUSED;
         tell_guard(may_be_reader ? READ : WRITTEN, path);
     }
@@ -667,6 +666,55 @@ EXPORT int link(const char *from, const char *to) { MOVING(UPDATED, AT_FDCWD, AT
 EXPORT int linkat(int from_folder, const char *from, int to_folder, const char *to, int flags) {
     MOVING(UPDATED, from_folder, to_folder, NEXT(linkat)(from_folder, from, to_folder, to, flags))
 }
+
+/* Changing modes, times and locks */
+
+/* Return whether a file is to keep its mode and times. With no path, the descriptor is the file's own.
+ * The call then seems to succeed, since scripts use `chmod +x` and `touch` on what is already as they want it. */
+static NOINLINE bool stays_as_it_is(int folder, const char *given, int flags) {
+    if (!guard_variable[0]) return false;
+    int error = errno;
+    char path[PATH_MAX];
+    struct stat info;
+    bool is_found = given && *given ? make_real(folder, given, !(flags & AT_SYMLINK_NOFOLLOW), path)
+                                    : path_of_descriptor(folder, path);
+    bool stays = is_found && !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW) && is_of_original(MOVED, path);
+    errno = error;
+    return stays;
+}
+
+#define ADJUSTING(folder, path, flags, call) return stays_as_it_is(folder, path, flags) ? 0 : call;
+EXPORT int chmod(const char *path, mode_t mode) { ADJUSTING(AT_FDCWD, path, 0, NEXT(chmod)(path, mode)) }
+EXPORT int fchmod(int descriptor, mode_t mode) { ADJUSTING(descriptor, NULL, 0, NEXT(fchmod)(descriptor, mode)) }
+EXPORT int fchmodat(int folder, const char *path, mode_t mode, int flags) {
+    ADJUSTING(folder, path, flags, NEXT(fchmodat)(folder, path, mode, flags))
+}
+EXPORT int utime(const char *path, const struct utimbuf *times) { ADJUSTING(AT_FDCWD, path, 0, NEXT(utime)(path, times)) }
+EXPORT int utimes(const char *path, const struct timeval times[2]) {
+    ADJUSTING(AT_FDCWD, path, 0, NEXT(utimes)(path, times))
+}
+EXPORT int utimensat(int folder, const char *path, const struct timespec times[2], int flags) {
+    ADJUSTING(folder, path, flags, NEXT(utimensat)(folder, path, times, flags))
+}
+EXPORT int futimens(int descriptor, const struct timespec times[2]) {
+    ADJUSTING(descriptor, NULL, 0, NEXT(futimens)(descriptor, times))
+}
+
+/* A descriptor that the guard has opened read-only cannot take a writer's lock, as duckdb asks. It takes a reader's. */
+EXPORT int fcntl(int descriptor, int command, ...) {
+    va_list rest;
+    va_start(rest, command);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    int result = NEXT(fcntl)(descriptor, command, argument);
+    bool locks = command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW;
+    if (result >= 0 || !locks || errno != EBADF || !guard_variable[0] || !argument) return result;
+    struct flock shared = *(struct flock *)argument;
+    shared.l_type = F_RDLCK;
+    return NEXT(fcntl)(descriptor, command, &shared);
+}
+/* On 64-bit machines this is the same function, under the name that glibc has since 2.28. */
+EXPORT int fcntl64(int descriptor, int command, ...) __attribute__((alias("fcntl")));
 
 /* Starting programs */
 

@@ -26,8 +26,6 @@ _GUARDS_LOG = ".held-back"
 _LONGEST_RULES = 100_000
 """Characters of the rules that name paths. Linux allows a variable 128 kB."""
 _COARSE_CLOCK = 5
-_CLOCK_TICK_NS = 20_000_000
-"""Files are stamped by a coarse clock, which may be this far behind."""
 # Every run changes these, and none is a result. Each ends a name, unless it ends with `_` or `/`.
 _HOUSEKEEPING = (
     *LOCK_FILES,
@@ -50,12 +48,6 @@ _WITHOUT_GUARD = (
     "To go on, rerun a pack on a machine without those files; "
     "or use `nshenv restore`, and run the command that it prints"
 )
-
-
-def _start_ns(plan: Plan) -> int:
-    """Return a time before which the run wrote nothing; 0 if the record does not say."""
-    moments = [moment for moment in (plan.record.captured_at, plan.watched.started_at) if moment]
-    return int(min(moments).timestamp() * 1e9) - _CLOCK_TICK_NS if moments else 0
 
 
 def now_ns() -> int:
@@ -106,7 +98,8 @@ def _rules_of_recorded_paths(plans: Sequence[Plan]) -> str:
         paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
         paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
         paths += (path for path in plan.read if not plan.within_project(path))
-        inputs += (path for path in plan.read if path.suffix != ".py")
+        written = set(plan.written_outside)
+        inputs += (path for path in plan.read if path.suffix != ".py" and path not in written)
     protected = (path for path in paths if path and path.exists() and not _is_too_broad(path))
     rules = _rules("P", protected) + _rules("I", inputs)
     return rules[:_LONGEST_RULES].rpartition("\n")[0] if len(rules) > _LONGEST_RULES else rules
@@ -118,14 +111,14 @@ def guarded(
     """Return the variables with those added that keep every program from changing these plans' runs.
 
     The guard's has a rule on each line, after a letter: O for the rerun's own folder, P for a protected path, A for
-    text that any path may have and be changed, S for when the original began, U for when the rerun did, and L for its
-    log. I is for an input: if the original left it as it was, a program that opens it for update gets it read-only.
-    If there are T rules, they name the only programs that may start although the library cannot enter them.
+    text that any path may have and be changed, U for when the rerun began, and L for its log. I is for an input
+    that the original did not write: a program that opens it for update gets it read-only. If there are T rules,
+    they name the only programs that may start although the library cannot enter them.
     """
     library = preload.library()
     if library is None:
         return variables
-    rules = f"\nS{max(min(map(_start_ns, plans), default=until_ns), 0)}\nU{until_ns}"
+    rules = f"\nU{until_ns}"
     rules += _rules("O", [workspace.dest]) + _rules("L", [workspace.dest / _GUARDS_LOG])
     rules += _rules_of_recorded_paths(plans)
     caches = (folder for folder in tools_caches(variables) if not _is_too_broad(Path(folder)))
@@ -141,8 +134,8 @@ class HeldBack(NamedTuple):
 
     refusal: str | None
     """What it was kept from, and what to do, as the end of a sentence."""
-    read_only: list[str]
-    """The inputs that it opened for update, and could only read."""
+    read_only: str | None
+    """The inputs that it opened for update and could only read, as the end of a sentence."""
 
 
 def held_back(workspace: Plan) -> HeldBack:
@@ -161,4 +154,5 @@ def held_back(workspace: Plan) -> HeldBack:
     elif paths := paths_of(log.WRITTEN):
         advice = "Move that aside, or take the absolute path out of the code that writes there"
         refusal = f"kept from changing {listing(paths)}, which may be the original's. {advice}"
-    return HeldBack(refusal, paths_of(log.READ))
+    inputs = paths_of(log.READ)
+    return HeldBack(refusal, f"allowed only to read {listing(inputs)}, opened for update" if inputs else None)

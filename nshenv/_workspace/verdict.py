@@ -220,13 +220,12 @@ def verdict(plan: Workspace, restored: Restored, again: Run, how: How, is_fed_ro
     basis = [
         *(f"{text}." for text in findings.rounded),
         *_basis(plan, again, {} if is_cut_short else outputs, is_cut_short),
+        *([f"It was {read_only}."] if read_only else []),
     ]
     reach = last_common_step(*map(marks_of, (plan.run.facts, again.facts)))
     extent = f", as far as step {reach}" if is_cut_short or not outputs else ""
     if found:
         headline = NOT_REPEATED
-        if read_only:
-            basis.append(f"It opened {listing(read_only)} for update, and was allowed only to read.")
     elif findings.unknown or (diff._obstacles and not findings.rounded) or (is_cut_short and not reach):
         headline = "Cannot tell whether the run repeated."
         found += findings.unknown or [

@@ -124,7 +124,7 @@ def test_a_rerun_that_gets_further_than_a_failed_run_keeps_an_older_result(proje
     """
     commit(".", {"train.py": script})
     cli("run", "-o", "../run", "--", "python", "train.py", status=1)
-    said = f"kept from changing {result}" if mode == "w" else f"It opened {result} for update"
+    said = f"kept from changing {result}" if mode == "w" else f"allowed only to read {result}"
     assert said in str(nshenv.rerun("../run", "../again"))
     assert result.read_text() == "last week's"
 
@@ -137,7 +137,8 @@ def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none
         with contextlib.closing(sqlite3.connect(data / f"{journal}.db")) as database:
             database.executescript(f"pragma journal_mode={journal}; create table rows (x)")
     lmdb.open(str(data / "images")).close()
-    older = write(tmp_path / "home", {"older": "old"}) / "older"
+    home = write(tmp_path / "home", {"older": "old", "uv.lock": "old" * 100})
+    older = home / "older"
     os.truncate(data / "mapped", 1 << 20)
     script = f"""
         import contextlib, ctypes, os, pathlib, sqlite3, sys
@@ -158,22 +159,30 @@ def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none
             open(sys.path[0] + "/link", "w")
         def touch_and_write():
             pathlib.Path({str(older)!r}).touch()
+            os.system("chmod -R 700 ~ ~/older; touch -c ~/older")
+            os.chown({str(older)!r}, os.getuid(), -1)
             open({str(older)!r}, "w")
+        def lock_anew():
+            open({str(home / "uv.lock")!r}, "w")
         if "again" in __file__:
             mapped[0] = 1
             mapped.flush()
             assert mapped[0] == 1
             libc.fputs(b"new", stream), libc.fclose(stream)
             inserts = [lambda each=each: each.execute("insert into rows values (1)") for each in databases]
-            for write in (lambda: rows.write(b"new"), rows.truncate, store, change_a_link, touch_and_write, *inserts):
+            others = [rows.truncate, store, change_a_link, touch_and_write, lock_anew]
+            for write in (lambda: rows.write(b"new"), *inserts, *others):
                 with contextlib.suppress(OSError, sqlite3.Error, lmdb.Error):
                     write()
     """
     record({"train.py": script}, "python", "train.py")
     companions = ("lock.mdb", "wal.db-shm", "wal.db-wal")
-    before = tree(data, skip=companions)
-    assert nshenv.rerun("../run", "../again").record.run.exit_code == 0
-    assert (tree(data, skip=companions), older.read_text()) == (before, "old")
+
+    def state():
+        return tree(data, skip=companions), tree(home, skip=[".cache"]), older.stat().st_mtime_ns
+
+    before = state()
+    assert nshenv.rerun("../run", "../again").record.run.exit_code == 0 and state() == before
     assert sqlite3.connect(data / "wal.db").execute("select * from rows").fetchall() == []
 
 
@@ -276,6 +285,8 @@ def test_a_run_with_relative_outputs_and_absolute_inputs_is_rerun(project, tmp_p
         open("/proc/self/oom_score_adj", "w").write("100")
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy2("{tmp_path}/scratch/data/rows.csv", folder)
+            os.chmod(shutil.copy2("job.sh", folder), 0o700)
+            assert os.access(folder + "/job.sh", os.X_OK)
         sqlite3.connect("{tmp_path}/scratch/data/labels.db").execute("select * from labels").fetchall()
         open("{tmp_path}/scratch/data/rows.csv", "r+b").read()
         print(open(os.path.join("{tmp_path}/scratch/data", "rows.csv")).read(), file=open("model.txt", "w"))
@@ -294,8 +305,10 @@ def test_a_run_with_relative_outputs_and_absolute_inputs_is_rerun(project, tmp_p
 
 
 def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
+    import duckdb
     import lmdb
 
+    duckdb.connect(tmp_path / "scratch/duck.db").execute("create table rows as select 1").close()
     with contextlib.closing(sqlite3.connect(tmp_path / "scratch/rows.db")) as database:
         database.executescript("pragma journal_mode=wal; create table rows (x); insert into rows values (1)")
     with lmdb.open(str(tmp_path / "scratch/images")) as store, store.begin(write=True) as change:
@@ -303,7 +316,8 @@ def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
     script = f"""
         import os, sqlite3, sys
         sys.path.append({sysconfig.get_path("purelib")!r})
-        import lmdb
+        import duckdb, lmdb
+        duckdb.connect("{tmp_path}/scratch/duck.db").execute("select * from rows").fetchall()
         os.getenv("UV_PROJECT_ENVIRONMENT")  # mlflow asks for it, and a rerun sets it.
         database = sqlite3.connect("file:{tmp_path}/scratch/rows.db?mode=ro", uri=True)
         image = lmdb.open("{tmp_path}/scratch/images").begin().get(b"a")
@@ -311,7 +325,9 @@ def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
     """
     record({"train.py": script}, "python", "train.py")
     assert list(nshenv.load("../run").run.outputs) == ["model.txt"]
-    assert str(nshenv.rerun("../run", "../again")).startswith("The run repeated exactly.")
+    (tmp_path / "scratch/duck.db").touch()  # As when the data has been copied anew.
+    said = str(nshenv.rerun("../run", "../again"))
+    assert said.startswith("The run repeated exactly.") and f"allowed only to read {tmp_path}/scratch" in said
 
 
 @pytest.fixture
@@ -329,6 +345,21 @@ def test_bisect_stops_when_a_trial_is_kept_from_a_result(project):
         with pytest.raises(nshenv.NshenvError, match=r"kept from changing .*loss\.out"):
             nshenv.bisect("../good", "../bad", test, folder="../trials")
     assert Path("loss.out").read_text() == "two\n"
+
+
+def test_bisect_names_an_input_that_a_failed_trial_could_only_read(project, tmp_path):
+    rows = write(tmp_path / "scratch", {"rows": "old"}) / "rows"
+    script = f"""
+        import os, sys
+        file = open("{rows}", "r+b", buffering=0)
+        if "trials" in os.getcwd():
+            file.write(b"new")
+        sys.exit(int(sys.argv[1]))
+    """
+    record({"train.py": script}, "python", "train.py", "0", name="good")
+    cli("run", "-o", "../bad", "--", "python", "train.py", "1", status=1)
+    assert f"allowed only to read {rows}" in nshenv.bisect("../good", "../bad", folder="../trials").verdict
+    assert rows.read_text() == "old"
 
 
 def test_bisect_changes_only_a_folder_that_it_made(good_and_bad, tmp_path):
