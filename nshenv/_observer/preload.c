@@ -1,8 +1,8 @@
 /* The library that LD_PRELOAD loads into each process of a watched command.
  *
- * It wraps the C library's file functions, and appends what they did to the watch's log (see log.py for the format).
- * Under `nshenv rerun` it also refuses changes to the original run's files. And it keeps itself in the environment
- * of each program that is started.
+ * It wraps the C library's file functions, and appends what they did to the watch's log (log.h).
+ * Under `nshenv rerun` it also refuses changes to the original run's files (guard.h). And it keeps itself in the
+ * environment of each program that is started.
  *
  * It runs inside other people's jobs: in signal handlers, after fork and vfork, and beside other allocators. So it
  * never allocates, takes no lock, keeps no descriptor open, leaves errno as it was, and does its own work by raw
@@ -12,27 +12,17 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
-#include <elf.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <spawn.h>
 #include <stdarg.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/auxv.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
-#include <sys/uio.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 #include <utime.h>
+
+#include "guard.h"
+#include "log.h"
+#include "paths.h"
 
 /* glibc 2.34 gave these new versions, which the loader of an older node would refuse. */
 #ifdef __x86_64__
@@ -41,20 +31,7 @@ __asm__(".symver dlsym, dlsym@GLIBC_2.2.5\n.symver dladdr, dladdr@GLIBC_2.2.5");
 __asm__(".symver dlsym, dlsym@GLIBC_2.17\n.symver dladdr, dladdr@GLIBC_2.17");
 #endif
 
-/* Older headers lack this number. */
-#ifndef SYS_statx
-#ifdef __x86_64__
-#define SYS_statx 332
-#else
-#define SYS_statx 291
-#endif
-#endif
-
 #define EXPORT __attribute__((visibility("default")))
-/* A function with a path on its stack is not inlined, so that a small stack never holds two. */
-#define NOINLINE __attribute__((noinline))
-#define LOAD(place) __atomic_load_n(place, __ATOMIC_RELAXED)
-#define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_RELAXED)
 
 /* The functions that we wrap are looked up as we are loaded, since that is not safe in a signal handler. */
 #define WRAPPED(each) \
@@ -70,16 +47,6 @@ WRAPPED(DECLARE)
 /* The function that the program would have called without us. Other libraries may start before this one. */
 #define NEXT(name) (next_##name ? next_##name : (__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
-enum { READ = 'R', SOURCE = 'S', LIBRARY = 'L', LISTED = 'F', EXECUTED = 'X', PROCESS = 'P', MISSED = 'U' };
-enum { WRITTEN = 'W', UPDATED = 'B', MADE = 'M', MOVED = 'V', REMOVED = 'D' };
-
-#define MOST_WATCHES 4
-#define SEEN_SLOTS 65536
-#define ENOUGH_SLOTS 4096
-#define LARGEST_LOCK 256
-#define STATX_BIRTH 0x800
-#define LARGEST_LOG (4LL << 30)
-#define LONGEST_VARIABLE 131072
 #define MOST_HIDDEN_AMONG 4096
 
 static const char WATCH_VARIABLE[] = "NSHENV_WATCH=";
@@ -88,450 +55,14 @@ static const char PRELOAD_VARIABLE[] = "LD_PRELOAD=";
 /* The variables after this one were added by us, and the program is not to see them. */
 static char HIDDEN_FROM_HERE[] = "NSHENV_HIDDEN=1";
 
-struct watch {
-    char log[PATH_MAX];
-    char whole[PATH_MAX];  /* A file that is removed if an entry is lost. That works on a full disk too. */
-    char enough[PATH_MAX]; /* A file that lists the folders of which the watch needs no more entries. */
-    long enough_offset;
-    uint64_t enough_keys[ENOUGH_SLOTS];
-    unsigned entries;
-};
-
 /* These are set once, as the library is loaded. They are copies, as a program may overwrite its environment. */
-static struct watch watches[MOST_WATCHES];
-static int watch_count;
-static char watch_variable[LONGEST_VARIABLE], guard_variable[LONGEST_VARIABLE], own_path[PATH_MAX];
+static char watch_variable[LONGEST_VARIABLE], own_path[PATH_MAX];
 static char python_path[LONGEST_VARIABLE + PATH_MAX];
 static const char *given_python_path;
-static long process_id; /* A forked child goes on under its parent's. */
-static bool is_python, is_first_rank;
-
-/* What has been logged, as hashes. A collision or a race only makes a path be logged again. */
-static uint64_t seen[SEEN_SLOTS];
 
 /* One of these exists if the program is a Python. */
 extern void Py_Initialize(void) __attribute__((weak));
 extern void pypy_main_startup(void) __attribute__((weak));
-
-/* Text and paths */
-
-static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
-}
-
-/* Add text to a buffer, if it fits. */
-static bool append(char *buffer, size_t size, const char *text) {
-    if (strlen(buffer) + strlen(text) >= size) return false;
-    strcat(buffer, text);
-    return true;
-}
-
-/* Write a number, and return its end. */
-static char *put_number(char *out, long long number) {
-    char digits[20];
-    int count = 0;
-    if (number < 0) *out++ = '-';
-    do {
-        digits[count++] = (char)('0' + llabs(number % 10));
-        number /= 10;
-    } while (number);
-    while (count) *out++ = digits[--count];
-    *out = '\0';
-    return out;
-}
-
-/* Return the last entry of an environment that starts with `NAME=`. That is the one which the loader obeys. */
-static char *entry_in(char *const *variables, const char *start) {
-    char *found = NULL;
-    for (; variables && *variables; variables++)
-        if (starts_with(*variables, start)) found = *variables;
-    return found;
-}
-
-static long long nanoseconds(struct timespec time) {
-    return (long long)((unsigned long long)time.tv_sec * 1000000000ULL + (unsigned long long)time.tv_nsec);
-}
-
-static int stat_at(int folder, const char *path, struct stat *info, int flags) {
-    return (int)syscall(SYS_newfstatat, folder, path, info, flags);
-}
-
-static int open_own(int folder, const char *path, int flags) {
-    return (int)syscall(SYS_openat, folder, path, flags | O_CLOEXEC, 0600);
-}
-
-static bool path_of_descriptor(int descriptor, char *path) {
-    char link[40] = "/proc/self/fd/";
-    put_number(link + strlen(link), descriptor);
-    long length = syscall(SYS_readlinkat, AT_FDCWD, link, path, PATH_MAX - 1);
-    path[length < 0 ? 0 : length] = '\0';
-    return path[0] == '/';
-}
-
-/* Spell a path from the root, without `.` and `..`. Links stay, as a record names a file as the run did. */
-static bool make_absolute(int folder, const char *given, char *path) {
-    path[0] = '\0';
-    if (given[0] != '/' && folder == AT_FDCWD && syscall(SYS_getcwd, path, PATH_MAX) < 0) return false;
-    if (given[0] != '/' && folder != AT_FDCWD && !path_of_descriptor(folder, path)) return false;
-    size_t length = path[0] && path[1] ? strlen(path) : 0;
-    while (*given) {
-        size_t step = strcspn(given, "/");
-        if (step == 2 && given[0] == '.' && given[1] == '.') {
-            while (length && path[--length] != '/') {}
-        } else if (step > 1 || (step == 1 && given[0] != '.')) {
-            if (length + step + 2 > PATH_MAX) return false;
-            path[length++] = '/';
-            memcpy(path + length, given, step);
-            length += step;
-        }
-        given += step + (given[step] == '/');
-    }
-    strcpy(path + length, length ? "" : "/");
-    return true;
-}
-
-/* FNV-1a, which can be continued from any prefix. */
-#define EMPTY_HASH 0xcbf29ce484222325ULL
-static uint64_t hashed(uint64_t hash, const char *text, size_t length) {
-    while (length--) hash = (hash ^ (unsigned char)*text++) * 0x100000001b3ULL;
-    return hash;
-}
-
-static uint64_t *slot_of(uint64_t *table, size_t size, uint64_t key) { return &table[(key ^ key >> 32) % size]; }
-
-static bool holds(uint64_t *table, size_t size, uint64_t key) { return LOAD(slot_of(table, size, key)) == key; }
-
-/* The log */
-
-/* Append an entry in one write, so that those of several processes never mix. Return whether that was done. */
-static bool append_to(const char *file, int flags, char kind, const long long numbers[4], const char *text) {
-    char head[128] = {'\0', kind}; /* The first NUL ends what a failed write may have left. */
-    char *end = put_number(head + 2, process_id);
-    for (int index = 0; index < 4; index++) {
-        *end++ = ' ';
-        end = put_number(end, numbers[index]);
-    }
-    *end++ = ' ';
-    struct iovec parts[] = {{head, (size_t)(end - head)}, {(char *)text, strlen(text) + 1}};
-
-    int descriptor = open_own(AT_FDCWD, file, O_WRONLY | O_APPEND | flags);
-    if (descriptor < 0) return false;
-    /* A write past `ulimit -f` would kill the process. The margin is for others that append meanwhile. */
-    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-    syscall(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
-    long long size = syscall(SYS_lseek, descriptor, 0L, SEEK_END);
-    bool has_room = size < LARGEST_LOG && (rlim_t)size + 16 * PATH_MAX < limit.rlim_cur;
-    long written = has_room ? syscall(SYS_writev, descriptor, parts, 2) : -1;
-    bool is_closed = !syscall(SYS_close, descriptor); /* NFS tells of a full disk only here. */
-    return is_closed && written == (long)(parts[0].iov_len + parts[1].iov_len);
-}
-
-/* Learn what the watch has added to its list. Each item is a kind, and `folder/` or `folder/` `*.suffix`. */
-static void read_enough(struct watch *watch) {
-    int descriptor = open_own(AT_FDCWD, watch->enough, O_RDONLY);
-    if (descriptor < 0) return;
-    char chunk[256];
-    uint64_t key = EMPTY_HASH;
-    long offset = LOAD(&watch->enough_offset), count;
-    while ((count = syscall(SYS_pread64, descriptor, chunk, sizeof chunk, offset)) > 0) {
-        for (long index = 0; index < count; index++) {
-            offset++;
-            if (chunk[index]) {
-                key = hashed(key, &chunk[index], 1);
-                continue;
-            }
-            STORE(slot_of(watch->enough_keys, ENOUGH_SLOTS, key), key);
-            STORE(&watch->enough_offset, offset);
-            key = EMPTY_HASH;
-        }
-    }
-    syscall(SYS_close, descriptor);
-}
-
-static bool has_enough(struct watch *watch, char kind, const char *path) {
-    if (!LOAD(&watch->enough_offset) || kind == SOURCE || kind == LIBRARY || kind == EXECUTED) return false;
-    uint64_t key = hashed(EMPTY_HASH, kind == READ || kind == LISTED ? "R" : "W", 1);
-    for (const char *slash; (slash = strchr(path, '/')); path = slash + 1) {
-        key = hashed(key, path, (size_t)(slash + 1 - path));
-        if (holds(watch->enough_keys, ENOUGH_SLOTS, key)) return true;
-    }
-    const char *suffix = strrchr(path, '.');
-    if (!suffix || suffix[1] < 'A') suffix = "";
-    return holds(watch->enough_keys, ENOUGH_SLOTS, hashed(hashed(key, "*", 1), suffix, strlen(suffix)));
-}
-
-static void tell(struct watch *watch, char kind, const long long numbers[4], const char *text) {
-    /* Only a new process makes the log. Else `rm -r` of the run's folder would find it there again, and fail. */
-    errno = 0;
-    if (!append_to(watch->log, kind == PROCESS ? O_CREAT : 0, kind, numbers, text) && errno != ENOENT)
-        syscall(SYS_unlinkat, AT_FDCWD, watch->whole, 0);
-    if (__atomic_add_fetch(&watch->entries, 1, __ATOMIC_RELAXED) % 32 == 0) read_enough(watch);
-}
-
-static void tell_all(char kind, const long long numbers[4], const char *text) {
-    for (int index = 0; index < watch_count; index++) tell(&watches[index], kind, numbers, text);
-}
-
-static void tell_missed(const char *reason) { tell_all(MISSED, (long long[4]){0}, reason); }
-
-/* What nshenv's own threads do, as for a capture within the job, is not the run's. */
-static bool is_own_thread(void) {
-    char name[16] = "";
-    syscall(SYS_prctl, PR_GET_NAME, name);
-    return !strcmp(name, "nshenv");
-}
-
-/* Python opens the bytecode of a module that it imports. Change that path into the source's. */
-static bool to_source(char *path) {
-    char *name = strrchr(path, '/');
-    char *tag = strchr(name, '.');
-    if (!strcmp(tag, ".pyc")) return true; /* It was shipped without a source. */
-    strcpy(tag, ".py");
-    char *cache = strstr(path, "/__pycache__/");
-    if (cache) {
-        memmove(cache, name, strlen(name) + 1);
-        return true;
-    }
-    /* Below PYTHONPYCACHEPREFIX, the path ends with the source's. */
-    struct stat info;
-    for (char *rest = path; rest; rest = strchr(rest + 1, '/')) {
-        if (!stat_at(AT_FDCWD, rest, &info, 0)) {
-            memmove(path, rest, strlen(rest) + 1);
-            return true;
-        }
-    }
-    return false;
-}
-
-static uint64_t key_of(char kind, const char *path) {
-    size_t length = strlen(path);
-    /* A thousand ranks need not each name the same thousands of modules. One file of each package will do. */
-    const char *site = is_first_rank ? NULL : strstr(path, "-packages/");
-    if (site) length = (size_t)(site - path) + 10 + strcspn(site + 10, "/");
-    return hashed(hashed(EMPTY_HASH, path, length), &kind, 1);
-}
-
-static bool is_never_logged(const char *path) {
-    bool is_standard_library = strstr(path, "/lib/python3.") && !strstr(path, "-packages/");
-    return is_standard_library || strstr(path, "/nshenv/_observer/") || starts_with(path, "/proc/") || starts_with(path, "/sys/");
-}
-
-/* Log an absolute path, with the state of its file, unless it is known. `descriptor` is -1 if it is not open. */
-static void log_path(char kind, char *path, int descriptor) {
-    if (is_python && kind == READ && (ends_with(path, ".py") || ends_with(path, ".pyc"))) {
-        if (ends_with(path, ".pyc") && !to_source(path)) return;
-        kind = SOURCE;
-        descriptor = -1;
-    }
-    bool is_wanted[MOST_WATCHES], is_wanted_at_all = false;
-    for (int index = 0; index < watch_count; index++) {
-        is_wanted[index] = !has_enough(&watches[index], kind, path);
-        is_wanted_at_all |= is_wanted[index];
-    }
-    if (!is_wanted_at_all) return;
-    uint64_t key = key_of(kind, path);
-    if (holds(seen, SEEN_SLOTS, key) || is_never_logged(path) || strstr(path, "/__pycache__") || is_own_thread()) return;
-
-    struct stat info = {0};
-    long failed = descriptor < 0 ? stat_at(AT_FDCWD, path, &info, kind == REMOVED ? AT_SYMLINK_NOFOLLOW : 0)
-                                 : syscall(SYS_fstat, descriptor, &info);
-    if (failed && kind != LIBRARY) return; /* A library that is gone was still loaded. */
-    STORE(slot_of(seen, SEEN_SLOTS, key), key);
-    const char of_folders[] = {LISTED, MADE, MOVED, '\0'};
-    if (S_ISDIR(info.st_mode) ? !strchr(of_folders, kind) : !failed && !S_ISREG(info.st_mode)) return;
-    long long state[] = {S_ISDIR(info.st_mode) ? -1 : info.st_size, nanoseconds(info.st_mtim), nanoseconds(info.st_ctim),
-                         (long long)info.st_ino};
-    for (int index = 0; index < watch_count; index++)
-        if (is_wanted[index]) tell(&watches[index], kind, state, path);
-}
-
-/* Log a path as the program gave it. */
-static NOINLINE void log_given(char kind, int folder, const char *given, int descriptor) {
-    if (!watch_count || !given) return;
-    int error = errno;
-    char path[PATH_MAX];
-    struct stat named, opened;
-    if (!make_absolute(folder, given, path)) {
-        tell_missed("a path was too long, or began in a folder that is gone");
-    } else {
-        /* `link/..` is not the folder that holds the link. */
-        if (descriptor >= 0 && strstr(given, "/..") && !syscall(SYS_fstat, descriptor, &opened) &&
-            (stat_at(AT_FDCWD, path, &named, 0) || named.st_ino != opened.st_ino))
-            path_of_descriptor(descriptor, path);
-        log_path(kind, path, descriptor);
-    }
-    errno = error;
-}
-
-/* Log the libraries that are loaded. The loader opens them without calling any function that we could wrap. */
-static NOINLINE void log_libraries(void) {
-    int error = errno;
-    int descriptor = watch_count ? open_own(AT_FDCWD, "/proc/self/maps", O_RDONLY) : -1;
-    char chunk[1024], line[PATH_MAX];
-    size_t length = 0;
-    for (long count; descriptor >= 0 && (count = syscall(SYS_read, descriptor, chunk, sizeof chunk)) > 0;) {
-        for (long index = 0; index < count; index++) {
-            if (chunk[index] != '\n') {
-                if (length < sizeof line - 1) line[length++] = chunk[index];
-                continue;
-            }
-            line[length] = '\0';
-            length = 0;
-            char *path = strchr(line, '/');
-            if (!path || !strstr(line, " r-xp ") || !strstr(path, ".so")) continue;
-            /* The system's are of no interest for each `cat` and subshell. */
-            if (is_python || !(starts_with(path, "/usr/lib") || starts_with(path, "/lib"))) log_path(LIBRARY, path, -1);
-        }
-    }
-    if (descriptor >= 0) syscall(SYS_close, descriptor);
-    errno = error;
-}
-
-/* The guard of a rerun. Its variable has a rule on each line, which originals.py describes. */
-
-/* Return the text of the next rule of a sort, and its length, or NULL. `after` is the last one found. */
-static const char *next_rule(const char *after, char sort, size_t *length) {
-    const char start[] = {'\n', sort, '\0'};
-    const char *rule = strstr(after ? after : guard_variable, start);
-    if (rule) *length = strcspn(rule + 2, "\n");
-    return rule ? rule + 2 : NULL;
-}
-
-static bool is_within_rule(char sort, const char *path) {
-    size_t length;
-    for (const char *rule = NULL; (rule = next_rule(rule, sort, &length));)
-        if (!strncmp(path, rule, length) && (path[length] == '/' || !path[length])) return true;
-    return false;
-}
-
-static bool is_housekeeping(const char *path) {
-    if (starts_with(path, "/proc/") || starts_with(path, "/sys/")) return true;
-    size_t length;
-    for (const char *rule = NULL; (rule = next_rule(rule, 'A', &length));) {
-        bool is_prefix = strchr("/_", rule[length - 1]);
-        for (const char *at = path; (at = memmem(at, strlen(at), rule, length)); at++)
-            if (is_prefix || at[length] == '/' || !at[length]) return true;
-    }
-    return false;
-}
-
-static long long start_of_rerun(void) {
-    size_t length = 0;
-    long long time = 0;
-    for (const char *digit = next_rule(NULL, 'U', &length); length--; digit++) time = 10 * time + (*digit - '0');
-    return time;
-}
-
-/* Find where a path really leads. If nothing is there yet, that is a name in the real place of its folder. */
-static bool make_real(int folder, const char *given, bool follows_link, char *path) {
-    const char *name = "";
-    int descriptor = open_own(folder, given, O_PATH | (follows_link ? 0 : O_NOFOLLOW));
-    if (descriptor < 0 && strlen(given) < PATH_MAX - 1) {
-        const char *slash = strrchr(given, '/');
-        name = slash && slash[1] ? slash + 1 : slash ? "" : given;
-        memcpy(path, given, (size_t)(*name ? name - given : 0));
-        strcpy(path + (*name ? name - given : 0), ".");
-        descriptor = *name ? open_own(folder, path, O_PATH) : -1;
-    }
-    bool is_found = descriptor >= 0 && path_of_descriptor(descriptor, path);
-    if (descriptor >= 0) syscall(SYS_close, descriptor);
-    if (!is_found) return make_absolute(folder, given, path);
-    return !*name || (append(path, PATH_MAX, "/") && append(path, PATH_MAX, name));
-}
-
-/* Return when a file was made, which `chown` and the like do not change. Not every system knows. */
-static long long birth_of(const char *path) {
-    struct { uint32_t known, other[19]; int64_t seconds; uint32_t nanoseconds, rest[41]; } info = {0};
-    syscall(SYS_statx, AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_BIRTH, &info);
-    return info.known & STATX_BIRTH && info.seconds ? info.seconds * 1000000000LL + info.nanoseconds : LLONG_MAX;
-}
-
-static bool is_of_original(char kind, const char *path) {
-    if (is_within_rule('O', path)) return false;
-    struct stat info;
-    bool exists = !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW);
-    if (exists && kind == MADE) return false; /* The call fails by itself, in the way that the program expects. */
-    /* A reader of an sqlite database makes or opens these beside it, and may remove an empty log. */
-    bool is_of_sqlite = ends_with(path, "-wal") || ends_with(path, "-shm");
-    if (is_of_sqlite && (!exists || kind == UPDATED || !info.st_size)) return false;
-    /* A reader may open a lock for update, also within a protected folder. */
-    if (!(exists && kind == UPDATED) && is_within_rule('P', path)) return true;
-    /* A program's lock holds at most its id. A longer one is such as uv.lock. */
-    bool is_document = exists && ends_with(path, ".lock") && info.st_size > LARGEST_LOCK;
-    if (!exists || (is_housekeeping(path) && !is_document)) return false;
-    if (S_ISDIR(info.st_mode) ? kind != MOVED : !S_ISREG(info.st_mode) && !S_ISLNK(info.st_mode)) return false;
-    /* The time of modification says nothing, since tar and `cp -p` give an old one to new files. */
-    long long began = start_of_rerun();
-    if (nanoseconds(info.st_ctim) < began) return true;
-    /* An old file with several links may have got one from the rerun, as uv links files out of its cache. */
-    return (S_ISDIR(info.st_mode) || info.st_nlink == 1) && birth_of(path) < began;
-}
-
-static bool is_sqlite(const char *path) {
-    char head[16] = "";
-    int descriptor = open_own(AT_FDCWD, path, O_RDONLY);
-    syscall(SYS_read, descriptor, head, sizeof head);
-    syscall(SYS_close, descriptor);
-    return !memcmp(head, "SQLite format 3", sizeof head);
-}
-
-static void tell_guard(char kind, const char *refused) {
-    char file[1024] = "";
-    size_t length;
-    const char *rule = next_rule(NULL, 'L', &length);
-    if (rule && length < sizeof file) append_to(memcpy(file, rule, length), O_CREAT, kind, (long long[4]){0}, refused);
-}
-
-enum answer { ALLOWED, READ_ONLY, REFUSED };
-
-/* Return what becomes of a call that could change a file. If it is not allowed, errno is set. */
-static NOINLINE enum answer ask_guard(char kind, int folder, const char *given) {
-    if (!guard_variable[0] || !given || kind == READ) return ALLOWED;
-    int error = errno;
-    char path[PATH_MAX];
-    enum answer answer = ALLOWED;
-    if (make_real(folder, given, kind == WRITTEN || kind == UPDATED, path) && is_of_original(kind, path)) {
-        /* sqlite, LMDB and numpy's memmap open for update even to read. They get a descriptor that cannot write.
-         * sqlite would then write to its log instead, but if it is refused it goes on as a reader. */
-        bool may_be_reader = kind == UPDATED && is_within_rule('I', path);
-        answer = may_be_reader && !is_sqlite(path) ? READ_ONLY : REFUSED;
-        tell_guard(may_be_reader ? READ : WRITTEN, path);
-    }
-    errno = answer == ALLOWED ? error : EACCES;
-    return answer;
-}
-
-static bool is_refused(char kind, int folder, const char *given) { return ask_guard(kind, folder, given) != ALLOWED; }
-
-/* Return whether a program would run without us, as a static or a Go one does. preload.py asks the same. */
-static bool would_escape(const char *program) {
-    int descriptor = open_own(AT_FDCWD, program, O_RDONLY | O_NONBLOCK);
-    if (descriptor < 0) return false;
-    Elf64_Ehdr head = {0};
-    syscall(SYS_pread64, descriptor, &head, sizeof head, 0L);
-    bool is_binary = !memcmp(head.e_ident, ELFMAG, SELFMAG), has_loader = false, is_go = false;
-    for (size_t index = 0; is_binary && head.e_ident[EI_CLASS] == ELFCLASS64 && index < head.e_phnum; index++) {
-        Elf64_Phdr part = {0};
-        char owner[4] = "";
-        syscall(SYS_pread64, descriptor, &part, sizeof part, head.e_phoff + index * sizeof part);
-        if (part.p_type == PT_NOTE) syscall(SYS_pread64, descriptor, owner, sizeof owner, part.p_offset + sizeof(Elf64_Nhdr));
-        has_loader |= part.p_type == PT_INTERP;
-        is_go |= !memcmp(owner, "Go\0", sizeof owner);
-    }
-    syscall(SYS_close, descriptor);
-    return is_binary && (!has_loader || is_go);
-}
-
-/* Return whether a program must not start, since nothing would keep it from the original's files. */
-static bool is_start_refused(const char *program) {
-    size_t length;
-    const char *name = strrchr(program, '/') ? strrchr(program, '/') + 1 : program;
-    if (!next_rule(NULL, 'T', &length) || is_within_rule('T', name) || is_own_thread() || !would_escape(program)) return false;
-    tell_guard(EXECUTED, program);
-    return true;
-}
 
 /* Opening files */
 
