@@ -77,6 +77,15 @@ static long long birth_of(const char *path) {
     return info.known & STATX_BIRTH && info.seconds ? info.seconds * 1000000000LL + info.nanoseconds : LLONG_MAX;
 }
 
+/* duckdb writes each change to such a file first, and the next reader of the database takes it in. */
+static bool is_log_of_input(const char *path) {
+    if (!ends_with(path, ".wal")) return false;
+    size_t length;
+    for (const char *rule = NULL; (rule = next_rule(rule, 'I', &length));)
+        if (!strncmp(path, rule, length) && (path[length] == '/' || !strcmp(path + length, ".wal"))) return true;
+    return false;
+}
+
 static bool is_of_original(char kind, const char *path) {
     if (is_within_rule('O', path)) return false;
     struct stat info;
@@ -85,6 +94,7 @@ static bool is_of_original(char kind, const char *path) {
     /* A reader of an sqlite database makes or opens these beside it, and may remove an empty log. */
     bool is_of_sqlite = ends_with(path, "-wal") || ends_with(path, "-shm");
     if (is_of_sqlite && (!exists || kind == UPDATED || !info.st_size)) return false;
+    if (!exists && kind != REMOVED && is_log_of_input(path)) return true;
     /* A reader may open a lock for update, also within a protected folder. */
     if (!(exists && kind == UPDATED) && is_within_rule('P', path)) return true;
     /* A program's lock holds at most its id. A longer one is such as uv.lock. */
@@ -98,12 +108,17 @@ static bool is_of_original(char kind, const char *path) {
     return (S_ISDIR(info.st_mode) || info.st_nlink == 1) && birth_of(path) < began;
 }
 
-static bool is_sqlite(const char *path) {
+static bool holds_sqlite(int descriptor) {
     char head[16] = "";
-    int descriptor = open_own(AT_FDCWD, path, O_RDONLY);
-    syscall(SYS_read, descriptor, head, sizeof head);
-    syscall(SYS_close, descriptor);
+    syscall(SYS_pread64, descriptor, head, sizeof head, 0L);
     return !memcmp(head, "SQLite format 3", sizeof head);
+}
+
+static bool is_sqlite(const char *path) {
+    int descriptor = open_own(AT_FDCWD, path, O_RDONLY);
+    bool is = holds_sqlite(descriptor);
+    syscall(SYS_close, descriptor);
+    return is;
 }
 
 static void tell_guard(char kind, const char *refused) {

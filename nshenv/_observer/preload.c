@@ -240,6 +240,8 @@ EXPORT int fcntl(int descriptor, int command, ...) {
     int result = NEXT(fcntl)(descriptor, command, argument);
     bool locks = command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW;
     if (result >= 0 || !locks || errno != EBADF || !guard_variable[0] || !argument) return result;
+    /* sqlite knows that it only reads. With that lock it would take itself for the last user, and remove `-shm`. */
+    if (holds_sqlite(descriptor)) return result;
     struct flock shared = *(struct flock *)argument;
     shared.l_type = F_RDLCK;
     return NEXT(fcntl)(descriptor, command, &shared);

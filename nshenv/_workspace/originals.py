@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from .._observer import log
 from .._observer.variables import GUARD_VARIABLE, preloading
+from .._probes.inputs import split_files_of_suffix
 from .._system.errors import NshenvError
 from .._system.text import listing
 from .._watch import preload
@@ -93,13 +94,14 @@ def _is_too_broad(path: Path) -> bool:
 def _rules_of_recorded_paths(plans: Sequence[Plan]) -> str:
     """Return the P rules and then the I rules, as many as there is room for."""
     paths: list[Path | None] = []
-    inputs: list[Path] = []
+    inputs: list[str] = []
     for plan in plans:
         paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
         paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
         paths += (path for path in plan.read if not plan.within_project(path))
         written = set(plan.written_outside)
-        inputs += (path for path in plan.read if path.suffix != ".py" and path not in written)
+        unwritten = (path for path in plan.read if path.suffix != ".py" and path not in written)
+        inputs += (split_files_of_suffix(str(path))[0] for path in unwritten)
     protected = (path for path in paths if path and path.exists() and not _is_too_broad(path))
     rules = _rules("P", protected) + _rules("I", inputs)
     return rules[:_LONGEST_RULES].rpartition("\n")[0] if len(rules) > _LONGEST_RULES else rules

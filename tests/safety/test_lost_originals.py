@@ -130,6 +130,7 @@ def test_a_rerun_that_gets_further_than_a_failed_run_keeps_an_older_result(proje
 
 
 def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none(project, tmp_path):
+    import duckdb
     import lmdb
 
     data = write(tmp_path / "scratch", dict.fromkeys(["rows", "mapped", "stream", "linked"], "old"))
@@ -137,19 +138,21 @@ def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none
         with contextlib.closing(sqlite3.connect(data / f"{journal}.db")) as database:
             database.executescript(f"pragma journal_mode={journal}; create table rows (x)")
     lmdb.open(str(data / "images")).close()
+    duckdb.connect(data / "duck.db").execute("create table rows (x int)").close()
     home = write(tmp_path / "home", {"older": "old", "uv.lock": "old" * 100})
     older = home / "older"
     os.truncate(data / "mapped", 1 << 20)
     script = f"""
         import contextlib, ctypes, os, pathlib, sqlite3, sys
         sys.path.append({sysconfig.get_path("purelib")!r})
-        import lmdb, numpy
+        import duckdb, lmdb, numpy
         os.chdir({str(data)!r})
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p
         rows, mapped = open("rows", "r+b", buffering=0), numpy.memmap("mapped", offset=70_000)
         stream, images = ctypes.c_void_p(libc.fopen(b"stream", b"r+")), lmdb.open("images")
         databases = [sqlite3.connect(name, isolation_level=None) for name in ("wal.db", "delete.db")]
+        databases.append(duckdb.connect("duck.db"))
         print([each.execute("select * from rows").fetchall() for each in databases], open("linked").read())
         def store():
             with images.begin(write=True) as change:
@@ -172,7 +175,7 @@ def test_a_rerun_that_writes_to_inputs_which_the_original_only_read_changes_none
             inserts = [lambda each=each: each.execute("insert into rows values (1)") for each in databases]
             others = [rows.truncate, store, change_a_link, touch_and_write, lock_anew]
             for write in (lambda: rows.write(b"new"), *inserts, *others):
-                with contextlib.suppress(OSError, sqlite3.Error, lmdb.Error):
+                with contextlib.suppress(OSError, sqlite3.Error, lmdb.Error, duckdb.Error):
                     write()
     """
     record({"train.py": script}, "python", "train.py")
@@ -308,6 +311,7 @@ def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
     import duckdb
     import lmdb
 
+    write(tmp_path / "scratch", {f"{number}.db": "" for number in range(80)})  # So many make one input.
     duckdb.connect(tmp_path / "scratch/duck.db").execute("create table rows as select 1").close()
     with contextlib.closing(sqlite3.connect(tmp_path / "scratch/rows.db")) as database:
         database.executescript("pragma journal_mode=wal; create table rows (x); insert into rows values (1)")
@@ -319,9 +323,11 @@ def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
         import duckdb, lmdb
         duckdb.connect("{tmp_path}/scratch/duck.db").execute("select * from rows").fetchall()
         os.getenv("UV_PROJECT_ENVIRONMENT")  # mlflow asks for it, and a rerun sets it.
-        database = sqlite3.connect("file:{tmp_path}/scratch/rows.db?mode=ro", uri=True)
+        database = sqlite3.connect("{tmp_path}/scratch/rows.db")
         image = lmdb.open("{tmp_path}/scratch/images").begin().get(b"a")
         print(database.execute("select x from rows").fetchall(), image, file=open("model.txt", "w"))
+        database.close()
+        [open(f"{tmp_path}/scratch/{{number}}.db").read() for number in range(80)]
     """
     record({"train.py": script}, "python", "train.py")
     assert list(nshenv.load("../run").run.outputs) == ["model.txt"]
