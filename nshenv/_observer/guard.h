@@ -149,6 +149,20 @@ static NOINLINE enum answer ask_guard(char kind, int folder, const char *given) 
 
 static bool is_refused(char kind, int folder, const char *given) { return ask_guard(kind, folder, given) != ALLOWED; }
 
+/* Return whether a file is to keep its mode and times. With no path, the descriptor is the file's own.
+ * The call then seems to succeed, since scripts use `chmod +x` and `touch` on what is already as they want it. */
+static NOINLINE bool stays_as_it_is(int folder, const char *given, int flags) {
+    if (!guard_variable[0]) return false;
+    int error = errno;
+    char path[PATH_MAX];
+    struct stat info;
+    bool is_found = given && *given ? make_real(folder, given, !(flags & AT_SYMLINK_NOFOLLOW), path)
+                                    : path_of_descriptor(folder, path);
+    bool stays = is_found && !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW) && is_of_original(MOVED, path);
+    errno = error;
+    return stays;
+}
+
 /* Return whether a program would run without us, as a static or a Go one does. preload.py asks the same. */
 static bool would_escape(const char *program) {
     int descriptor = open_own(AT_FDCWD, program, O_RDONLY | O_NONBLOCK);

@@ -200,20 +200,6 @@ EXPORT int linkat(int from_folder, const char *from, int to_folder, const char *
 
 /* Changing modes, times and locks */
 
-/* Return whether a file is to keep its mode and times. With no path, the descriptor is the file's own.
- * The call then seems to succeed, since scripts use `chmod +x` and `touch` on what is already as they want it. */
-static NOINLINE bool stays_as_it_is(int folder, const char *given, int flags) {
-    if (!guard_variable[0]) return false;
-    int error = errno;
-    char path[PATH_MAX];
-    struct stat info;
-    bool is_found = given && *given ? make_real(folder, given, !(flags & AT_SYMLINK_NOFOLLOW), path)
-                                    : path_of_descriptor(folder, path);
-    bool stays = is_found && !stat_at(AT_FDCWD, path, &info, AT_SYMLINK_NOFOLLOW) && is_of_original(MOVED, path);
-    errno = error;
-    return stays;
-}
-
 #define ADJUSTING(folder, path, flags, call) return stays_as_it_is(folder, path, flags) ? 0 : call;
 EXPORT int chmod(const char *path, mode_t mode) { ADJUSTING(AT_FDCWD, path, 0, NEXT(chmod)(path, mode)) }
 EXPORT int fchmod(int descriptor, mode_t mode) { ADJUSTING(descriptor, NULL, 0, NEXT(fchmod)(descriptor, mode)) }
