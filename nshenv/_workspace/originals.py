@@ -97,9 +97,9 @@ def _rules_of_recorded_paths(plans: Sequence[Plan]) -> str:
     inputs: list[str] = []
     for plan in plans:
         paths += [*plan.moves, plan.record.base_dir, plan.record.log_dir, plan.record.checkpoint_dir]
-        paths += (path for path in (*plan.given.values(), *plan.written_outside) if _holds_files(path))
+        written = dict.fromkeys(plan.written_outside)
+        paths += (path for path in (*plan.given.values(), *written) if _holds_files(path))
         paths += (path for path in plan.read if not plan.within_project(path))
-        written = set(plan.written_outside)
         unwritten = (path for path in plan.read if path.suffix != ".py" and path not in written)
         inputs += (split_files_of_suffix(str(path))[0] for path in unwritten)
     protected = (path for path in paths if path and path.exists() and not _is_too_broad(path))
