@@ -243,10 +243,10 @@ def wheel(folder, name, version, files=None):
 
 def pyproject(name, backend="setuptools"):
     """Where the backend is not the subject, `flit_core` builds in a fraction of the time."""
-    module = {"setuptools": "build_meta", "flit_core": "buildapi"}[backend]
+    bound, module = {"setuptools": (">=64", "build_meta"), "flit_core": ("", "buildapi")}[backend]
     return f"""
         [build-system]
-        requires = ["{backend}"]
+        requires = ["{backend}{bound}"]
         build-backend = "{backend}.{module}"
         [project]
         name = "{name}"

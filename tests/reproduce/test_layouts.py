@@ -83,7 +83,7 @@ def setuptools_scm(home):
     project = (
         pyproject("net")
         .replace('version = "1.0"', 'dynamic = ["version"]')
-        .replace('["setuptools"]', '["setuptools", "setuptools-scm"]')
+        .replace('64"', '64", "setuptools-scm"')
     )
     project += '[tool.setuptools_scm]\n        version_file = "src/net/_version.py"'
     files = {"pyproject.toml": project, "src/net/__init__.py": "from ._version import version"}

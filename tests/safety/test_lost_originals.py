@@ -323,6 +323,9 @@ def test_a_run_that_only_reads_its_databases_repeats(project, tmp_path):
         import duckdb, lmdb
         duckdb.connect("{tmp_path}/scratch/duck.db").execute("select * from rows").fetchall()
         os.getenv("UV_PROJECT_ENVIRONMENT")  # mlflow asks for it, and a rerun sets it.
+        reader = sqlite3.connect("file:{tmp_path}/scratch/rows.db?mode=ro", uri=True)
+        assert reader.execute("select x from rows").fetchall() == [(1,)]
+        reader.close()
         database = sqlite3.connect("{tmp_path}/scratch/rows.db")
         image = lmdb.open("{tmp_path}/scratch/images").begin().get(b"a")
         print(database.execute("select x from rows").fetchall(), image, file=open("model.txt", "w"))
